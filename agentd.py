@@ -1,0 +1,3522 @@
+#!/usr/bin/env python3
+"""agentd: run commands and move files inside a sandbox, over HTTP.
+
+Copy this file into any image that has Python 3.9 or later and make it the CMD. It serves on Linux
+and imports anywhere, because the client borrows its WebSocket, Noise, tunnel and presign code.
+
+Sections, each using only those above it:
+
+    Settings        the AGENTD_* variables, refusals, the log, and a clock that skips suspends
+    WebSocket       frames and messages
+    Noise           X25519, ChaCha20-Poly1305 and the KK handshake
+    Tunnel          one TCP connection carried over a WebSocket, at either end
+    Bedrock token   the presign, and the guest's own credentials
+    Tar format      headers, and a parser that is fed bytes
+    Requests        one HTTP exchange: query, body, reply
+    Spool           a command's output, in memory and then on disk
+    Reactor         the thread that reads pipes, reaps children and keeps time
+    Accounts        users, groups and a child's environment
+    Execs           a command from start to ack, and the table of them
+    Exec output     JSON, SSE and raw-frame views of a spool
+    Lifecycle       bootstrap, the hook log, hook handlers, identity repair
+    Files           reading, describing and atomically writing single files
+    Trees           walking and packing; extraction confined by a dir_fd walk
+    Sync            the workspace manifest, its conflicts and its changes
+    Uploads         bodies that arrive in retryable pieces
+    Terminal        a shell on a PTY
+    Routes          handlers, and the one table behind dispatch, auth and the schema
+    Server          http.server glue and main
+
+Threads: the main thread waits for a stop signal, one accepts, one is the reactor, and each
+connection has its own. The process is snapshotted once and restored many times, so every random
+value comes from os.urandom at the moment of use.
+"""
+
+from __future__ import annotations
+
+import base64
+import bisect
+import codecs
+import collections
+import contextlib
+import errno
+import hashlib
+import hmac
+import itertools
+import json
+import math
+import os
+import re
+import selectors
+import shutil
+import signal
+import socket
+import stat
+import struct
+import subprocess
+import sys
+import threading
+import time
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, NamedTuple, Optional, Protocol
+from urllib.parse import parse_qsl, quote, unquote
+
+# ── Settings ────────────────────────────────────────────────────────────────────────────────────
+
+VERSION = "0.1.0"
+PROTOCOL_VERSION = "2"
+FEATURES = "run,gzip,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,pty,half-close,bedrock"
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+CHUNK = 256 * KIB
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+LOG_LEVELS = {"trace": 0, "debug": 0, "info": 1, "warn": 2, "error": 3, "off": 4}
+BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+Json = dict[str, Any]
+
+
+class Limits:
+    """Every bound that /v1/schema states. AGENTD_<NAME> replaces one; an unparseable value does not."""
+
+    max_body_bytes = 512 * MIB  # one request, on the wire and after gunzip
+    max_json_bytes = 4 * MIB
+    max_json_depth = 32
+    max_header_bytes = 32 * KIB
+    max_hook_bytes = 32 * KIB
+    max_drain_bytes = 64 * KIB  # of a refused body, to keep its connection
+    max_connections = 256
+    max_running_execs = 256
+    max_unacked_execs = 2048
+    max_unacked_memory_bytes = 20 * MIB
+    max_acked_execs = 1024
+    max_acked_bytes = 64 * MIB
+    max_output_bytes = 8 * MIB  # per stream, in a JSON answer
+    max_spool_bytes = GIB  # per command
+    max_stdin_write_bytes = MIB
+    max_tar_members = 100_000
+    max_tar_bytes = 8 * GIB
+    max_manifest_bytes = 32 * MIB
+    max_open_uploads = 64
+    stream_buffer_bytes = MIB  # replay kept after an ack
+    disk_reserve_bytes = 256 * MIB
+    header_timeout_secs = 10.0
+    hook_body_timeout_secs = 5.0
+    idle_timeout_secs = 75.0  # between requests, or between two bytes of a body
+    send_timeout_secs = 600.0
+    upload_ttl_secs = 120.0
+    sse_keepalive_secs = 15.0
+    stdin_write_timeout_secs = 5.0
+    exec_ttl_secs = 900.0
+    output_linger_secs = 5.0
+    kill_grace_secs = 10.0
+    hook_handler_timeout_secs = 20.0
+
+
+class Settings(Limits):
+    """The limits, and how this process is set up."""
+
+    port = 9000
+    bind = "127.0.0.1"
+    listen_fd = 0  # an inherited listening socket to serve instead of the port
+    log = "info"
+    token_file = ""
+    features = FEATURES  # the additions that responses list; a client uses no others
+    spool_dir = ""
+    repair_identity = False
+
+    def load(self, environ: Mapping[str, str]) -> None:
+        self.repair_identity = os.getpid() == 1
+        self.spool_dir = environ.get("TMPDIR") or "/tmp"
+        for name in (*vars(Limits), *vars(Settings)):
+            if (text := environ.get("AGENTD_" + name.upper())) is None or name.startswith("_") or name == "load":
+                continue
+            kind = type(getattr(self, name))
+            with contextlib.suppress(ValueError, KeyError):
+                value = BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
+                if isinstance(value, str) or 0 <= value <= (65535 if name == "port" else 2**63):
+                    setattr(self, name, value)
+        self.hook_handler_timeout_secs = min(max(self.hook_handler_timeout_secs, 1), 55)
+        self.sse_keepalive_secs = max(self.sse_keepalive_secs, 0.05)
+
+
+SETTINGS = Settings()
+
+
+def unsupported_settings(environ: Mapping[str, str]) -> list[str]:
+    """Upstream settings that restrict commands. Ignoring one would run them with more power than was meant."""
+    asked = [name for name in ("AGENTD_DEFAULT_USER", "AGENTD_PRESERVE_IMAGE_USER") if name in environ]
+    drop = "AGENTD_DROP_EXEC_CAPABILITIES"
+    return asked + ([drop] if environ.get(drop, "0") not in ("0", "false") else [])
+
+
+class Refusal(Exception):
+    """An error reply: the HTTP status, a stable slug, and a sentence for people."""
+
+    def __init__(self, status: int, slug: str, detail: str = "", **extra: Any) -> None:
+        super().__init__(detail)
+        self.status, self.slug, self.detail, self.extra = status, slug, detail, extra
+
+
+def malformed(detail: str) -> Refusal:
+    return Refusal(400, "malformed_request", detail)
+
+
+OS_REFUSALS = {
+    errno.ENOENT: (404, "not_found"),
+    **dict.fromkeys((errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL), (400, "bad_path")),
+    **dict.fromkeys((errno.EEXIST, errno.ENOTEMPTY), (409, "exists")),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE, errno.EAGAIN), (429, "busy")),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), (507, "disk_full")),
+}
+
+
+def refusal_for(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, OSError):
+        status, slug = OS_REFUSALS.get(error.errno or 0, (500, "io_error"))
+        return Refusal(status, slug, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    log("error", "unexpected failure", error=repr(error))
+    return Refusal(500, "internal", f"the daemon failed with {type(error).__name__}")
+
+
+def log(level: str, message: str, **fields: Any) -> None:
+    if LOG_LEVELS[level] >= LOG_LEVELS.get(SETTINGS.log.lower(), 1):
+        with contextlib.suppress(OSError):
+            os.write(2, json.dumps({"level": level, "message": message, **fields}).encode() + b"\n")
+
+
+def in_thread(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class Clock:
+    """Seconds spent awake. Every system clock jumps across a suspend, and hooks can be forged.
+
+    The reactor reads this at least once a TICK, so a much longer step was time spent frozen.
+    """
+
+    TICK = 0.2
+
+    def __init__(self) -> None:
+        self.lock, self.last, self.awake = threading.Lock(), time.monotonic(), 0.0
+
+    def now(self) -> float:
+        with self.lock:
+            previous, self.last = self.last, time.monotonic()
+            step = self.last - previous
+            self.awake += step if step < 3 * self.TICK else self.TICK
+            return self.awake
+
+
+CLOCK = Clock()
+
+
+def free_bytes(where: str | int) -> int:
+    usage = os.statvfs(where)
+    return usage.f_bavail * usage.f_frsize
+
+
+def require_room(where: str | int, size: int = 0) -> None:
+    if SETTINGS.disk_reserve_bytes and (free := free_bytes(where)) - size < SETTINGS.disk_reserve_bytes:
+        detail = f"the disk has {free} bytes free and keeps {SETTINGS.disk_reserve_bytes} in reserve"
+        raise Refusal(507, "disk_full", detail + (f"; {size} more do not fit" if size else ""))
+
+
+def write_all(fd: int, data: bytes | bytearray | memoryview) -> None:
+    while (written := os.write(fd, data)) < len(data):
+        data = memoryview(data)[written:]
+
+
+def wait_for(fd: int | socket.socket, event: int, timeout: float) -> bool:
+    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+        selector.register(fd, event)
+        return bool(selector.select(timeout))
+
+
+# ── WebSocket ───────────────────────────────────────────────────────────────────────────────────
+
+CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
+MAX_MESSAGE = MIB
+
+
+class Closed(Exception):
+    """A WebSocket's end. 1005 is a close with no code and 1006 a dropped connection (RFC 6455, 7.4.1)."""
+
+    def __init__(self, code: int, reason: str = "") -> None:
+        super().__init__(f"{code} {reason}".strip())
+        self.code, self.reason = code, reason
+
+
+def accept_key(key: str) -> str:
+    digest = hashlib.sha1((key + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11").encode(), usedforsecurity=False)
+    return base64.b64encode(digest.digest()).decode()
+
+
+def xor(data: bytes, pad: bytes) -> bytes:
+    size = len(data)
+    return (int.from_bytes(data, "little") ^ int.from_bytes(pad[:size], "little")).to_bytes(size, "little")
+
+
+def make_frame(opcode: int, payload: bytes, masked: bool) -> bytes:
+    size, flag = len(payload), 0x80 if masked else 0
+    code, width = (size, 0) if size < 126 else (126, 2) if size < 1 << 16 else (127, 8)
+    head = bytes((0x80 | opcode, flag | code)) + (size.to_bytes(width, "big") if width else b"")
+    if not masked:
+        return head + payload
+    mask = os.urandom(4)
+    return head + mask + xor(payload, mask * (size // 4 + 1))
+
+
+def take_frame(buffer: bytearray, masked: bool) -> tuple[bool, int, bytes] | None:
+    """Pop one frame as (final, opcode, payload). None means that more bytes are needed."""
+    if len(buffer) < 2:
+        return None
+    final, opcode, size = bool(buffer[0] & 0x80), buffer[0] & 0x7F, buffer[1] & 0x7F
+    known = opcode in (CONTINUATION, TEXT, BINARY) or (opcode in (CLOSE, PING, PONG) and final and size < 126)
+    if not known or bool(buffer[1] & 0x80) != masked:
+        raise Closed(1002, "malformed frame")
+    after_size = {126: 4, 127: 10}.get(size, 2)
+    start = after_size + 4 * masked
+    if len(buffer) < start:
+        return None
+    size = int.from_bytes(buffer[2:after_size], "big") if after_size > 2 else size
+    if size > MAX_MESSAGE:
+        raise Closed(1009, "message too large")
+    if len(buffer) < start + size:
+        return None
+    mask, payload = bytes(buffer[after_size:start]), bytes(buffer[start : start + size])
+    del buffer[: start + size]
+    return final, opcode, xor(payload, mask * (size // 4 + 1)) if masked else payload
+
+
+class WebSocket:
+    """Messages over a byte stream that is past its upgrade. One thread receives; any may send."""
+
+    def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object], client: bool) -> None:
+        self.read, self.write, self.client = read, write, client
+        self.buffer, self.sending, self.closed = bytearray(), threading.Lock(), False
+
+    def send(self, payload: bytes, opcode: int = BINARY) -> None:
+        with self.sending:
+            if self.closed:
+                raise Closed(1006, "already closed")
+            self.closed = opcode == CLOSE
+            try:
+                self.write(make_frame(opcode, payload, self.client))
+            except OSError as error:
+                raise Closed(1006, str(error)) from error
+
+    def close(self, code: int = 1000, reason: str = "") -> None:
+        brief = reason.encode(errors="replace")[:123].decode(errors="ignore").encode()
+        with contextlib.suppress(Closed):
+            self.send(b"" if code in (1005, 1006) else code.to_bytes(2, "big") + brief, CLOSE)
+
+    def receive(self) -> tuple[int, bytes]:
+        """The next (opcode, payload). Raises Closed at the end; the caller then answers with close()."""
+        kind, message = CONTINUATION, bytearray()
+        while True:
+            final, opcode, payload = self._frame()
+            if opcode == CLOSE:
+                raise Closed(int.from_bytes(payload[:2], "big") or 1005, payload[2:].decode(errors="replace"))
+            if opcode == PING:
+                with contextlib.suppress(Closed):
+                    self.send(payload, PONG)
+            elif opcode != PONG:
+                if (opcode == CONTINUATION) == (kind == CONTINUATION):
+                    raise Closed(1002, "fragment out of order")
+                kind = kind or opcode
+                message += payload
+                if len(message) > MAX_MESSAGE:
+                    raise Closed(1009, "message too large")
+                if final:
+                    return kind, bytes(message)
+
+    def _frame(self) -> tuple[bool, int, bytes]:
+        while (frame := take_frame(self.buffer, not self.client)) is None:
+            try:
+                data = self.read(64 * KIB)
+            except OSError as error:
+                raise Closed(1006, str(error)) from error
+            if not data:
+                raise Closed(1006, "the connection dropped")
+            self.buffer += data
+        return frame
+
+
+# ── Noise ───────────────────────────────────────────────────────────────────────────────────────
+# Python's integers take time that depends on their value, so none of this is constant-time.
+
+NOISE_PROTOCOL = b"Noise_KK_25519_ChaChaPoly_BLAKE2s"
+BASE_POINT = (9).to_bytes(32, "little")
+QUARTER_ROUNDS = [(0, 4, 8, 12), (1, 5, 9, 13), (2, 6, 10, 14), (3, 7, 11, 15)]
+QUARTER_ROUNDS += [(0, 5, 10, 15), (1, 6, 11, 12), (2, 7, 8, 13), (3, 4, 9, 14)]
+
+
+def x25519(secret: bytes, point: bytes = BASE_POINT) -> bytes:
+    """RFC 7748, section 5."""
+    prime = 2**255 - 19
+    scalar = int.from_bytes(secret, "little") & (2**254 - 8) | 2**254
+    u = int.from_bytes(point, "little") & (2**255 - 1)
+    x2, z2, x3, z3 = 1, 0, u, 1
+    for position in range(254, -1, -1):
+        if swap := scalar >> position & 1:
+            x2, z2, x3, z3 = x3, z3, x2, z2
+        aa, bb = (x2 + z2) ** 2 % prime, (x2 - z2) ** 2 % prime
+        da, cb = (x3 - z3) * (x2 + z2) % prime, (x3 + z3) * (x2 - z2) % prime
+        x2, z2 = aa * bb % prime, (aa - bb) * (aa + 121665 * (aa - bb)) % prime
+        x3, z3 = (da + cb) ** 2 % prime, u * (da - cb) ** 2 % prime
+        if swap:
+            x2, z2, x3, z3 = x3, z3, x2, z2
+    return (x2 * pow(z2, prime - 2, prime) % prime).to_bytes(32, "little")
+
+
+def chacha20(key: bytes, nonce: bytes, blocks: int) -> bytes:
+    """The RFC 8439 key stream from block 0.
+
+    Each of the 16 state words is one integer with a 64-bit lane per block, so a single Python
+    operation advances every block. The lane's spare upper half takes carries and shifted-out bits.
+    """
+    ones = int.from_bytes(b"\1\0\0\0\0\0\0\0" * blocks, "little")
+    low = ones * 0xFFFFFFFF
+    start = [word * ones for word in struct.unpack("<16I", b"expand 32-byte k" + key + bytes(4) + nonce)]
+    start[12] = int.from_bytes(struct.pack(f"<{blocks}Q", *range(blocks)), "little")
+    state = list(start)
+    for i, j, k, m in QUARTER_ROUNDS * 10:
+        a, b, c, d = state[i], state[j], state[k], state[m]
+        for first, second in ((16, 12), (8, 7)):
+            a = (a + b) & low
+            d ^= a
+            d = (d << first | d >> 32 - first) & low
+            c = (c + d) & low
+            b ^= c
+            b = (b << second | b >> 32 - second) & low
+        state[i], state[j], state[k], state[m] = a, b, c, d
+    stream = array("Q", bytes(64 * blocks))
+    for n in range(0, 16, 2):
+        pair = (state[n] + start[n]) & low | ((state[n + 1] + start[n + 1]) & low) << 32
+        stream[n // 2 :: 8] = array("Q", pair.to_bytes(8 * blocks, "little"))
+    return stream.tobytes()
+
+
+def poly1305(key: bytes, associated: bytes, ciphertext: bytes) -> bytes:
+    """The AEAD's tag (RFC 8439, section 2.8)."""
+    prime, top, total = 2**130 - 5, 2**128, 0
+    r = int.from_bytes(key[:16], "little") & 0x0FFFFFFC0FFFFFFC0FFFFFFC0FFFFFFF
+    padded = b"".join(part + bytes(-len(part) % 16) for part in (associated, ciphertext))
+    number = int.from_bytes
+    for (block,) in struct.iter_unpack("16s", padded + struct.pack("<QQ", len(associated), len(ciphertext))):
+        total = (total + number(block, "little") + top) * r % prime
+    return ((total + number(key[16:32], "little")) % top).to_bytes(16, "little")
+
+
+def seal(key: bytes, nonce: bytes, associated: bytes, plaintext: bytes) -> bytes:
+    stream = chacha20(key, nonce, 1 + -(-len(plaintext) // 64))
+    ciphertext = xor(plaintext, stream[64:])
+    return ciphertext + poly1305(stream[:32], associated, ciphertext)
+
+
+def unseal(key: bytes, nonce: bytes, associated: bytes, sealed: bytes) -> bytes:
+    ciphertext, tag = sealed[:-16], sealed[-16:]
+    stream = chacha20(key, nonce, 1 + -(-len(ciphertext) // 64))
+    if not hmac.compare_digest(tag, poly1305(stream[:32], associated, ciphertext)):
+        raise Closed(4403, "a message did not verify against the pinned keys")
+    return xor(ciphertext, stream[64:])
+
+
+class Cipher:
+    """One direction's key and message counter."""
+
+    def __init__(self, key: bytes) -> None:
+        self.key, self.nonces = key, (struct.pack("<4xQ", count) for count in itertools.count())
+
+    def seal(self, plaintext: bytes, associated: bytes = b"") -> bytes:
+        return seal(self.key, next(self.nonces), associated, plaintext)
+
+    def unseal(self, sealed: bytes, associated: bytes = b"") -> bytes:
+        return unseal(self.key, next(self.nonces), associated, sealed)
+
+
+class Handshake:
+    """Noise KK, `-> e, es, ss` then `<- e, ee, se`: each side knows the other's static key beforehand."""
+
+    def __init__(self, initiator: bool, secret: bytes, peer: bytes, prologue: bytes) -> None:
+        self.initiator, self.secrets, self.publics = initiator, {"s": secret}, {"s": peer}
+        self.hash = self.chain = hashlib.blake2s(NOISE_PROTOCOL).digest()
+        self.steps = iter((("es", "ss"), ("ee", "se")))
+        own = x25519(secret)
+        for known in (prologue, *((own, peer) if initiator else (peer, own))):
+            self._absorb(known)
+
+    def write(self, payload: bytes) -> bytes:
+        self.secrets["e"] = os.urandom(32)
+        public = x25519(self.secrets["e"])
+        sealed = self._agree(public).seal(payload, self.hash)
+        self._absorb(sealed)
+        return public + sealed
+
+    def read(self, message: bytes) -> bytes:
+        self.publics["e"], sealed = message[:32], message[32:]
+        payload = self._agree(message[:32]).unseal(sealed, self.hash)
+        self._absorb(sealed)
+        return payload
+
+    def split(self) -> tuple[Cipher, Cipher]:
+        """The (sending, receiving) ciphers."""
+        first, second = map(Cipher, self._derive(b""))
+        return (first, second) if self.initiator else (second, first)
+
+    def _absorb(self, data: bytes) -> None:
+        self.hash = hashlib.blake2s(self.hash + data).digest()
+
+    def _derive(self, material: bytes) -> tuple[bytes, bytes]:
+        key = hmac.digest(self.chain, material, "blake2s")
+        first = hmac.digest(key, b"\1", "blake2s")
+        return first, hmac.digest(key, first + b"\2", "blake2s")
+
+    def _agree(self, ephemeral: bytes) -> Cipher:
+        self._absorb(ephemeral)
+        for token in next(self.steps):
+            ours, theirs = (token[0], token[1]) if self.initiator else (token[1], token[0])
+            self.chain, key = self._derive(x25519(self.secrets[ours], self.publics[theirs]))
+        return Cipher(key)
+
+
+# ── Tunnel ──────────────────────────────────────────────────────────────────────────────────────
+
+TUNNEL_READY = b"microvms-tunnel-ready"
+
+
+class Tunnel:
+    """A byte stream over a WebSocket, plain until `verify` succeeds.
+
+    An empty message marks the end of one direction. A verified tunnel sends it so that a cut can be
+    told from an end; with `half_close` the other direction then stays open.
+    """
+
+    def __init__(self, socket: WebSocket, half_close: bool) -> None:
+        self.socket, self.half_close, self.marks_end = socket, half_close, half_close
+        self.ciphers: tuple[Cipher, Cipher] | None = None
+        self.sent_end = self.got_end = False
+
+    def verify(self, secret: bytes, peer: bytes, port: int) -> None:
+        parts = (b"microvms-tunnel", NOISE_PROTOCOL, PROTOCOL_VERSION.encode(), b"/v1/tcp", port.to_bytes(2, "big"))
+        handshake = Handshake(self.socket.client, secret, peer, b"\0".join(parts))
+        if self.socket.client:
+            self.socket.send(handshake.write(b"\1"))
+        offer = handshake.read(self.socket.receive()[1])
+        if not self.socket.client:
+            self.socket.send(handshake.write(b"\1"))
+        self.ciphers = handshake.split()
+        self.marks_end |= bool(offer and offer[0] & 1)
+        if self.socket.client:
+            self.send(TUNNEL_READY)
+        elif self.receive() != TUNNEL_READY:
+            raise Closed(4403, "the confirmation is wrong")
+
+    def send(self, data: bytes) -> None:
+        step = 32 * KIB if self.ciphers else 64 * KIB
+        for start in range(0, len(data) or 1, step):
+            piece = data[start : start + step]
+            self.socket.send(self.ciphers[0].seal(piece) if self.ciphers else piece)
+
+    def receive(self) -> bytes:
+        """The next bytes, or none at the marked end."""
+        while True:
+            opcode, data = self.socket.receive()
+            if self.ciphers:
+                if opcode != BINARY or len(data) > 65535:
+                    raise Closed(4403, "not a Noise message")
+                data = self.ciphers[1].unseal(data)
+            if data or self.marks_end:
+                self.got_end |= not data
+                return data
+
+    def bridge(self, local: socket.socket) -> Closed:
+        """Relay both ways until the tunnel ends, close `local`, and say how it ended."""
+        ends: list[Closed] = []
+        with local:
+            inward = in_thread(lambda: ends.append(self._inward(local)))
+            self._outward(local)
+            while inward.is_alive() and not self.socket.closed:
+                inward.join(1)
+            inward.join(60)  # for the peer's own close frame
+        return ends[0] if ends else Closed(1006, "the peer did not answer the close")
+
+    def _outward(self, local: socket.socket) -> None:
+        try:
+            while not self.socket.closed:
+                if wait_for(local, selectors.EVENT_READ, 1):
+                    if not (data := local.recv(64 * KIB)):
+                        break
+                    self.send(data)
+            if self.marks_end:
+                self.send(b"")
+            self.sent_end = True
+            if self.got_end or not self.half_close:
+                self.socket.close()
+        except Closed:
+            pass
+        except OSError as error:
+            self.socket.close(4500, f"reading the connection failed: {error.strerror}")
+
+    def _inward(self, local: socket.socket) -> Closed:
+        try:
+            while True:
+                if data := self.receive():
+                    local.sendall(data)
+                    continue
+                local.shutdown(socket.SHUT_WR)
+                if self.sent_end or not self.half_close:
+                    self.socket.close()
+        except Closed as closed:
+            end = closed
+        except OSError:
+            end = Closed(1000, "the connection stopped accepting writes")
+        cut = self.marks_end and not self.got_end and (self.half_close or not self.sent_end)
+        self.socket.close(end.code, end.reason)
+        with contextlib.suppress(OSError):
+            if cut:  # a reset tells the local program that it did not get everything
+                local.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
+                )
+            local.shutdown(socket.SHUT_RD)
+        return end
+
+
+# ── Bedrock token ───────────────────────────────────────────────────────────────────────────────
+
+MAX_TOKEN_SECONDS = 43200
+
+
+def presign_bedrock(key_id: str, secret: str, session_token: str | None, region: str, seconds: int, now: float) -> str:
+    """A Bedrock API key: a presigned CallWithBearerToken URL in base64. Makes no call."""
+    host, stamp = "bedrock.amazonaws.com", time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    scope = f"{stamp[:8]}/{region}/bedrock/aws4_request"
+    fields = {"Algorithm": "AWS4-HMAC-SHA256", "Credential": f"{key_id}/{scope}", "Date": stamp}
+    fields |= {"Expires": str(seconds), "SignedHeaders": "host", "Security-Token": session_token or ""}
+    query = ["Action=CallWithBearerToken", *(f"X-Amz-{k}={quote(v, safe='')}" for k, v in fields.items() if v)]
+    canonical = f"POST\n/\n{'&'.join(sorted(query))}\nhost:{host}\n\nhost\n{hashlib.sha256().hexdigest()}"
+    summary = f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}"
+    key = f"AWS4{secret}".encode()
+    for part in (*scope.split("/"), summary):
+        key = hmac.digest(key, part.encode(), "sha256")
+    url = f"{host}/?{'&'.join(query)}&X-Amz-Signature={key.hex()}&Version=1"
+    return "bedrock-api-key-" + base64.b64encode(url.encode()).decode()
+
+
+def role_credentials() -> Json:
+    """The execution role's credentials, from the environment or else the metadata service (IMDSv2)."""
+    from urllib import request
+
+    names = {"AccessKeyId": "AWS_ACCESS_KEY_ID", "SecretAccessKey": "AWS_SECRET_ACCESS_KEY"}
+    if all(map(os.environ.get, names.values())):
+        return {key: os.environ.get(name) for key, name in (names | {"Token": "AWS_SESSION_TOKEN"}).items()}
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
+        raise Refusal(409, "no_credentials", "no AWS keys are set, and AWS_EC2_METADATA_DISABLED is true")
+    base = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://169.254.169.254").rstrip("/")
+    opener = request.build_opener(request.ProxyHandler({}))
+
+    def ask(method: str, path: str, headers: dict[str, str]) -> str:
+        with opener.open(request.Request(f"{base}/latest/{path}", headers=headers, method=method), timeout=2) as reply:
+            return str(reply.read(64 * KIB).decode().strip())
+
+    try:
+        session = {"X-aws-ec2-metadata-token": ask("PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})}
+        folder = "meta-data/iam/security-credentials/"
+        return dict(json.loads(ask("GET", folder + quote(ask("GET", folder, session)), session)))
+    except (OSError, ValueError) as error:
+        detail = f"the metadata service gave no credentials ({error}); launch the VM with an execution role"
+        raise Refusal(409, "no_credentials", detail) from error
+
+
+def guest_bedrock_token(region: object, seconds: object) -> Json:
+    from datetime import datetime
+
+    region = region or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    if not isinstance(region, str) or not re.fullmatch(r"[a-z][a-z0-9-]{1,61}[0-9]", region):
+        raise malformed("give a region such as us-east-1, or set AWS_REGION")
+    if type(seconds) is not int or not 0 < seconds <= MAX_TOKEN_SECONDS:
+        raise malformed(f"ttl_seconds must be a whole number from 1 to {MAX_TOKEN_SECONDS}")
+    found, now = role_credentials(), time.time()
+    expires = now + seconds
+    if found.get("Expiration"):
+        expires = min(expires, datetime.fromisoformat(found["Expiration"].replace("Z", "+00:00")).timestamp())
+    token = presign_bedrock(found["AccessKeyId"], found["SecretAccessKey"], found.get("Token"), region, seconds, now)
+    return {"token": token, "region": region, "expires_at": int(expires)}
+
+
+# ── Tar format ──────────────────────────────────────────────────────────────────────────────────
+# tarfile pulls from a file and buffers names of any length; uploads are pushed in bounded pieces.
+
+FILE, HARD_LINK, SYMLINK, DIRECTORY = b"0", b"1", b"2", b"5"
+TAR_HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s80x155s12x")
+TAR_BLOCK = bytes(512)
+
+
+class Member(NamedTuple):
+    name: str
+    kind: bytes
+    mode: int
+    size: int
+    mtime: int
+    target: str = ""
+
+
+def tar_header(member: Member) -> bytes:
+    """GNU format: a name or link target past 100 bytes goes first, as a member of its own."""
+    name, target, before = os.fsencode(member.name), os.fsencode(member.target), b""
+    for kind, text in ((b"K", target), (b"L", name)):
+        if len(text) > 100:
+            before += (
+                tar_header(Member("././@LongLink", kind, 0, len(text) + 1, 0)) + text + bytes(512 - len(text) % 512)
+            )
+    size = b"%011o" % member.size if member.size < 8**11 else b"\x80" + member.size.to_bytes(11, "big")
+    numbers = b"%07o" % member.mode, b"0000000", b"0000000", size, b"%011o" % min(max(member.mtime, 0), 8**11 - 1)
+    block = TAR_HEADER.pack(name, *numbers, b" " * 8, member.kind, target, b"ustar  ", b"")
+    return b"%b%b%06o\0%b" % (before, block[:148], sum(block), block[155:])
+
+
+def tar_number(field: bytes) -> int:
+    if field[0] & 0x80:
+        return int.from_bytes(field[1:], "big") if field[0] == 0x80 else 0
+    return int(field.partition(b"\0")[0].strip() or b"0", 8)
+
+
+def pax_records(data: bytes) -> Iterator[tuple[str, bytes]]:
+    start = 0
+    while start < len(data) and data[start]:
+        space = data.index(b" ", start)
+        end = start + int(data[start:space])
+        if not space < end <= len(data):
+            raise ValueError("a pax record has the wrong length")
+        key, _, value = data[space + 1 : end - 1].partition(b"=")
+        yield key.decode(), value
+        start = end
+
+
+class TarParser:
+    """Bytes in; (member, some of its content, whether that was the last) out. Reads ustar, GNU and pax."""
+
+    def __init__(self) -> None:
+        self.pending, self.overrides = b"", dict[str, bytes]()
+        self.member, self.left, self.padding = Member("", FILE, 0, 0, 0), 0, 0
+        self.headers = self.total = 0
+        self.ended = False
+
+    def feed(self, data: bytes) -> Iterator[tuple[Member, bytes, bool]]:
+        data, at = self.pending + data, 0
+        while not self.ended:
+            if not self.left:
+                start = at + self.padding
+                if (after := self._header(data, start)) is None:
+                    break
+                at = after
+                if self.ended or self.member.kind in b"xgLK":
+                    continue
+            elif at == len(data):
+                break
+            piece = data[at : at + self.left]
+            at, self.left = at + len(piece), self.left - len(piece)
+            yield self.member, piece, not self.left
+        self.pending = b"" if self.ended else data[at:]
+
+    def finish(self) -> None:
+        if not self.ended and (self.headers or self.pending):
+            raise malformed("the archive is cut short: it has no end marker")
+
+    def _header(self, data: bytes, start: int) -> int | None:
+        """Take the header at `start` and return where it ends, or None if it is not all here."""
+        block = data[start : start + 512]
+        if len(block) < 512:
+            return None
+        if block == TAR_BLOCK:
+            self.ended = True
+            return start
+        try:
+            member = self._decode(block)
+            end = start + 512
+            if member.kind in b"xgLK":
+                if member.size > 64 * KIB:
+                    raise ValueError("an extended header is over 64 KiB")
+                if len(data) < end + member.size:
+                    return None
+                self._extend(member.kind, data[end : end + member.size])
+                end += member.size
+            else:
+                member = self._apply_overrides(member)
+                self.left = member.size
+        except (ValueError, OverflowError) as error:
+            raise malformed(f"not a tar archive, or a damaged one: {error}") from error
+        self.member, self.padding = member, -member.size % 512
+        self.headers, self.total = self.headers + 1, self.total + member.size
+        if self.total > SETTINGS.max_tar_bytes or self.headers > 4 * SETTINGS.max_tar_members:
+            raise Refusal(413, "too_large", f"the archive is over {SETTINGS.max_tar_bytes} bytes, or all headers")
+        return end
+
+    @staticmethod
+    def _decode(block: bytes) -> Member:
+        name, mode, _, _, size, mtime, checksum, kind, target, magic, prefix = TAR_HEADER.unpack(block)
+        if tar_number(checksum) != sum(block) - sum(checksum) + 256 or tar_number(size) < 0:
+            raise ValueError("a header fails its checksum")
+        name = name.partition(b"\0")[0]
+        if magic.startswith(b"ustar\0") and prefix[0]:
+            name = prefix.partition(b"\0")[0] + b"/" + name
+        kind = (DIRECTORY if kind == b"\0" and name.endswith(b"/") else FILE) if kind in b"\x007" else kind
+        link = os.fsdecode(target.partition(b"\0")[0])
+        return Member(os.fsdecode(name), kind, tar_number(mode), tar_number(size), tar_number(mtime), link)
+
+    def _extend(self, kind: bytes, data: bytes) -> None:
+        if kind in b"LK":
+            self.overrides["path" if kind == b"L" else "linkpath"] = data.partition(b"\0")[0]
+        elif kind == b"x":
+            for key, value in pax_records(data):
+                if key.startswith("GNU.sparse."):
+                    raise ValueError("sparse members are not supported; pack without --sparse")
+                if key in ("path", "linkpath", "size", "mtime"):
+                    self.overrides[key] = value
+
+    def _apply_overrides(self, member: Member) -> Member:
+        if given := self.overrides:
+            self.overrides = {}
+            name, target = (
+                os.fsdecode(given.get("path", member.name)),
+                os.fsdecode(given.get("linkpath", member.target)),
+            )
+            size, mtime = int(given.get("size", member.size)), int(float(given.get("mtime", member.mtime)))
+            if size < 0:
+                raise ValueError("a size is negative")
+            member = Member(name, member.kind, member.mode, size, mtime, target)
+        return member if member.kind == FILE or not member.size else member._replace(size=0)
+
+
+# ── Requests ────────────────────────────────────────────────────────────────────────────────────
+
+VERSION_HEADER = "microvms-agentd-version"
+JSON_TYPE, BYTES_TYPE, TEXT_TYPE = "application/json", "application/octet-stream", "text/plain; charset=utf-8"
+
+
+class Hangup(Exception):
+    """The peer is gone, so there is nobody to answer."""
+
+
+def parse_json(data: bytes | bytearray | str) -> Json:
+    too_deep = malformed(f"the JSON is nested more than {SETTINGS.max_json_depth} deep")
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise malformed(f"not valid JSON: {getattr(error, 'msg', 'undecodable text')}") from None
+    if not isinstance(value, dict):
+        raise malformed("expected a JSON object")
+    level: list[Any] = [value]
+    for _ in range(SETTINGS.max_json_depth):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, (dict, list))]):
+            return value
+    raise too_deep
+
+
+def gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(31)
+    try:
+        for data in chunks:
+            while True:
+                if inflater.eof:
+                    inflater = zlib.decompressobj(31)
+                yield (plain := inflater.decompress(data, CHUNK))
+                data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                if not data and (inflater.eof or len(plain) < CHUNK):
+                    break
+    except zlib.error as error:
+        raise malformed(f"the gzip body is damaged: {error}") from error
+    if not inflater.eof:
+        raise malformed("the gzip body is cut short")
+
+
+def gzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Flushed after each chunk, so nothing waits on later output. Level 4 outruns the proxy's link."""
+    deflater = zlib.compressobj(4, wbits=31)
+    for chunk in chunks:
+        yield deflater.compress(chunk) + deflater.flush(zlib.Z_SYNC_FLUSH)
+    yield deflater.flush()
+
+
+def batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    batch, size = list[bytes](), 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece)
+        if size >= CHUNK // 4:
+            yield b"".join(batch)
+            batch, size = [], 0
+    yield b"".join(batch)
+
+
+class Peer:
+    """One connection. Its socket blocks; the reactor cuts it once `deadline` passes."""
+
+    def __init__(self, sock: socket.socket, reader: Any, is_local: bool) -> None:
+        self.sock, self.reader, self.is_local = sock, reader, is_local
+        self.deadline, self.idle_since, self.expired, self.writing = math.inf, math.inf, False, False
+
+    def has_left(self) -> bool:
+        return wait_for(self.sock, selectors.EVENT_READ, 0) and not self.transmit(self.sock.recv, 1, socket.MSG_PEEK)
+
+    def allow(self, seconds: float) -> None:
+        self.deadline = CLOCK.awake + seconds
+
+    def cut(self) -> None:
+        """End a blocked read, which can still be answered with 408, or a blocked write."""
+        self.expired, self.deadline = True, math.inf
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR if self.writing else socket.SHUT_RD)
+
+    def send(self, data: bytes) -> None:
+        self.transmit(self.sock.sendall, data)
+
+    def transmit(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        self.writing = True
+        self.allow(SETTINGS.send_timeout_secs)
+        try:
+            return call(*arguments)
+        except OSError as error:
+            raise Hangup from error
+        finally:
+            self.writing, self.deadline = False, math.inf
+
+
+class Request:
+    """A parsed request head, its unread body, and the means to answer it once."""
+
+    def __init__(self, peer: Peer, method: str, target: str, version: str, headers: dict[str, str]) -> None:
+        self.peer, self.method, self.headers, self.modern = peer, method, headers, version == "HTTP/1.1"
+        self.path, _, query = target.partition("?")
+        self.query = dict(parse_qsl(query, keep_blank_values=True, errors="surrogateescape")) if query else {}
+        self.keep_alive = self.modern and "close" not in headers.get("connection", "").lower()
+        self.chunked = "transfer-encoding" in headers
+        length = headers.get("content-length", "0")
+        if not (length.isascii() and length.isdigit() and len(length) < 20):
+            raise malformed("Content-Length is not a number")
+        if self.chunked and (headers["transfer-encoding"].lower() != "chunked" or "content-length" in headers):
+            raise malformed("the only transfer encoding is chunked, without a Content-Length")
+        self.length = int(length)
+        self.unread = self.chunked or self.length > 0
+        self.expects_continue = headers.get("expect", "").lower() == "100-continue"
+        self.authorized = self.replied = False
+        self.finish_by = math.inf  # when the whole body must have arrived
+        self.wire = self._wire()
+
+    def text(self, name: str) -> str:
+        if not (value := self.query.get(name)) or "\0" in value:
+            raise malformed(f"the {name} parameter is required, without NUL bytes")
+        return value
+
+    def number(self, name: str, default: int = 0, low: int = 0, high: int = 2**63 - 1) -> int:
+        text = self.query.get(name)
+        if text is None:
+            return default
+        if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
+            raise malformed(f"{name} must be a whole number from {low} to {high}")
+        return int(text)
+
+    def flag(self, name: str) -> bool:
+        if (value := BOOLEANS.get(self.query.get(name, "false"))) is None:
+            raise malformed(f"{name} must be true or false")
+        return value
+
+    def body(self, limit: int) -> Iterator[bytes]:
+        """The decoded body. The declared length is judged at once, the rest as it is read."""
+        too_large = Refusal(413, "too_large", f"the body is over the limit of {limit} bytes")
+        encoding = self.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip"):
+            raise Refusal(415, "malformed_request", "the only content encoding is gzip")
+        if self.length > limit:
+            raise too_large
+
+        def capped(chunks: Iterable[bytes]) -> Iterator[bytes]:
+            total = 0
+            for chunk in chunks:
+                if (total := total + len(chunk)) > limit:
+                    raise too_large
+                yield chunk
+
+        return capped(gunzip(capped(self.wire))) if encoding == "gzip" else capped(self.wire)
+
+    def json(self, limit: int = 0) -> Json:
+        return parse_json(b"".join(self.body(min(limit or SETTINGS.max_json_bytes, SETTINGS.max_body_bytes))))
+
+    def _read(self, call: Callable[[int], bytes], size: int) -> bytes:
+        self.peer.deadline = min(CLOCK.awake + SETTINGS.idle_timeout_secs, self.finish_by)
+        try:
+            data = call(size)
+        except OSError:
+            data = b""
+        self.peer.deadline = math.inf
+        if not data:
+            raise Refusal(408 if self.peer.expired else 400, "body_cut", "the body stopped before its end")
+        return data
+
+    def _wire(self) -> Iterator[bytes]:
+        reader = self.peer.reader
+        if self.expects_continue and self.unread:
+            self.expects_continue = False
+            self.peer.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+        for left in self._chunk_sizes() if self.chunked else (self.length,):
+            while left:
+                yield (data := self._read(reader.read1, min(left, CHUNK)))
+                left -= len(data)
+        self.unread = False
+
+    def _chunk_sizes(self) -> Iterator[int]:
+        def line(shape: bytes) -> re.Match[bytes]:
+            text = self._read(self.peer.reader.readline, KIB)
+            if not (found := re.fullmatch(shape + rb"\r\n", text)):
+                raise Refusal(400, "body_cut", "the chunked body is malformed or cut short")
+            return found
+
+        while size := int(line(rb"([0-9a-fA-F]{1,15})[ \t]*(;[^\r\n]*)?")[1], 16):
+            yield size
+            line(b"")
+        if all(line(rb"(.*)")[1] for _ in range(32)):
+            raise malformed("too many trailer lines")
+
+    def _drain(self) -> None:
+        """Read a body that nobody wanted, so that the connection lives and a proxy passes the answer on."""
+        budget = 16 * MIB if self.authorized else SETTINGS.max_drain_bytes
+        if not self.expects_continue and self.length <= budget:
+            self.finish_by = min(self.finish_by, CLOCK.awake + (20 if self.authorized else 2))
+            with contextlib.suppress(Refusal):
+                for chunk in self.wire:
+                    if (budget := budget - len(chunk)) < 0:
+                        break
+        self.keep_alive &= not self.unread
+
+    def head(self, status: int, headers: Mapping[str, object]) -> bytes:
+        if self.unread:
+            self._drain()
+        self.replied = True
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items() if value is not None])
+        lines += "" if self.keep_alive or status == 101 else "Connection: close\r\n"
+        start = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{VERSION_HEADER}: {VERSION}\r\n"
+        return f"{start}agentd-features: {SETTINGS.features}\r\n{lines}\r\n".encode("latin-1")
+
+    @property
+    def takes_gzip(self) -> bool:
+        offer = self.headers.get("accept-encoding", "")
+        return "gzip" in offer and not re.search(r"gzip\s*;\s*q=0(\.0*)?\s*(,|$)", offer)
+
+    def reply(self, status: int, body: bytes = b"", kind: str | None = None, headers: Json | None = None) -> None:
+        fields = {"Content-Type": kind, **(headers or {})}
+        if len(body) > KIB and self.takes_gzip:
+            body, fields["Content-Encoding"] = b"".join(gzip([body])), "gzip"
+        head = self.head(status, {**fields, "Content-Length": None if status == 204 else len(body)})
+        self.peer.send(head if self.method == "HEAD" else head + body)
+
+    def stream(self, kind: str, chunks: Iterable[bytes], headers: Json | None = None) -> None:
+        """Send each chunk as it comes. A failure midway drops the connection, so the cut is visible."""
+        self.keep_alive &= self.modern
+        fields = {"Content-Type": kind, "Transfer-Encoding": "chunked" if self.modern else None, **(headers or {})}
+        if self.takes_gzip:
+            chunks, fields["Content-Encoding"] = gzip(chunks), "gzip"
+        self.peer.send(self.head(200, fields))
+        for chunk in filter(None, chunks):
+            self.peer.send(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.modern else chunk)
+        if self.modern:
+            self.peer.send(b"0\r\n\r\n")
+
+    def send(self, kind: str, pieces: Iterable[bytes]) -> None:
+        """Answer in one write if the pieces are few, and as a stream otherwise."""
+        batches = batched(pieces)
+        opening = list(itertools.islice(batches, 2))
+        if len(opening) == 1:
+            self.reply(200, opening[0], kind)
+        else:
+            self.stream(kind, itertools.chain(opening, batches))
+
+    def upgrade(self) -> WebSocket:
+        key = self.headers.get("sec-websocket-key")
+        if self.headers.get("upgrade", "").lower() != "websocket" or not key:
+            raise malformed("this route is a WebSocket; send an upgrade request")
+        if self.headers.get("sec-websocket-version") != "13":
+            raise Refusal(426, "malformed_request", "the only WebSocket version is 13")
+        offered = [name.strip() for name in self.headers.get("sec-websocket-protocol", "").split(",")]
+        fields = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Accept": accept_key(key)}
+        chosen = {"Sec-WebSocket-Protocol": "lambda-microvms"} if "lambda-microvms" in offered else {}
+        self.keep_alive = False
+        self.peer.send(self.head(101, fields | chosen))
+        return WebSocket(self.peer.reader.read1, self.peer.sock.sendall, client=False)
+
+
+# ── Spool ───────────────────────────────────────────────────────────────────────────────────────
+
+HEARTBEAT, STDOUT, STDERR, GAP, EXIT = range(5)
+FRAME = struct.Struct("!BI")  # kind and length: the spool's records and the raw stream's frames
+
+
+class Block(NamedTuple):
+    """Records that cover offsets [start, end): `size` bytes at `position` in the file, or `data`."""
+
+    end: int
+    start: int
+    position: int = 0
+    size: int = 0
+    data: bytes | bytearray = b""
+
+
+class Cursor:
+    """A reader's offset, and where that is within its block, so that following costs no rescan."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset, self.block_start, self.position = offset, -1, 0
+
+
+class Spool:
+    """Both streams of one command, in order, under one byte counter. The caller holds the lock.
+
+    Full blocks go to a file that is opened per use, so a finished command holds no descriptor. Past
+    the cap or the disk reserve only the newest few blocks are kept, in memory: the middle is lost.
+    """
+
+    BLOCK, RESIDENT_BLOCKS, SMALL = 128 * KIB, 3, 8 * KIB
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.open, self.open_start, self.end = bytearray(), 0, 0
+        self.totals, self.path, self.on_disk, self.lost = {STDOUT: 0, STDERR: 0}, "", 0, False
+
+    @property
+    def in_memory(self) -> int:
+        return len(self.open) + sum(len(block.data) for block in self.blocks)
+
+    def append(self, stream: int, data: bytes) -> None:
+        self.open += FRAME.pack(stream, len(data))
+        self.open += data
+        self.end += len(data)
+        self.totals[stream] += len(data)
+        if len(self.open) >= self.BLOCK:
+            self._seal()
+
+    def finish(self) -> None:
+        if len(self.open) > self.SMALL:
+            self._seal()
+
+    def _seal(self) -> None:
+        self._store(Block(self.end, self.open_start, data=bytes(self.open)))
+        self.open, self.open_start = bytearray(), self.end
+
+    def _store(self, block: Block) -> None:
+        if block.end <= SETTINGS.max_spool_bytes and self.on_disk < 2 * SETTINGS.max_spool_bytes:
+            with contextlib.suppress(OSError, Refusal):
+                self.blocks.append(self._written(block))
+                return
+        self.blocks.append(block)
+        resident = (index for index in reversed(range(len(self.blocks))) if self.blocks[index].data)
+        for index in itertools.islice(resident, self.RESIDENT_BLOCKS, self.RESIDENT_BLOCKS + 1):
+            del self.blocks[index]
+            self.lost = True
+
+    def _written(self, block: Block) -> Block:
+        require_room(SETTINGS.spool_dir, len(block.data))
+        path = self.path or os.path.join(SETTINGS.spool_dir, f".agentd-{os.urandom(8).hex()}.spool")
+        fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | (0 if self.path else os.O_CREAT | os.O_EXCL), 0o600)
+        self.path = path
+        try:
+            os.lseek(fd, self.on_disk, os.SEEK_SET)
+            write_all(fd, block.data)
+        finally:
+            os.close(fd)
+        self.on_disk += len(block.data)
+        return Block(block.end, block.start, self.on_disk - len(block.data), len(block.data))
+
+    def _load(self, block: Block, skip: int = 0) -> bytes:
+        if not block.size:
+            return bytes(block.data[skip:])
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                return os.pread(file.fileno(), block.size - skip, block.position + skip)
+        except FileNotFoundError:  # a command cleaned the folder; readers see a gap
+            self.lost = True
+            return b""
+
+    def read(self, cursor: Cursor) -> list[tuple[int, int, bytes]]:
+        """The next block's worth of (offset, stream, data). A jump in offsets is lost output."""
+        records: list[tuple[int, int, bytes]] = []
+        while not records and cursor.offset < self.end:
+            index = bisect.bisect_left(self.blocks, (cursor.offset + 1,))
+            block = self.blocks[index] if index < len(self.blocks) else Block(self.end, self.open_start, data=self.open)
+            offset, skip = (cursor.offset, cursor.position) if cursor.block_start == block.start else (block.start, 0)
+            data, at = self._load(block, skip), 0
+            while at + FRAME.size <= len(data):
+                stream, size = FRAME.unpack_from(data, at)
+                at += FRAME.size + size
+                if (seen := max(cursor.offset - offset, 0)) < size:
+                    records.append((offset + seen, stream, data[at - size + seen : at]))
+                offset += size
+            cursor.offset, cursor.block_start, cursor.position = block.end, block.start, skip + at
+        return records
+
+    def keep_last(self, size: int) -> None:
+        if self.end <= size:
+            return
+        kept = [block for block in self.blocks if block.end > self.end - size]
+        loaded = [Block(block.end, block.start, data=self._load(block)) for block in kept]
+        if self.path:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)
+        self.blocks, self.path, self.on_disk = [], "", 0
+        for block in loaded:
+            self._store(block)
+        if not size:
+            self.open, self.open_start = bytearray(), self.end
+
+
+# ── Reactor ─────────────────────────────────────────────────────────────────────────────────────
+
+
+class Reactor:
+    """Runs every pipe, exit and alarm callback on one thread. Any thread may register one.
+
+    It is the only caller of waitpid, so orphans are reaped and no child's status is lost to them.
+    """
+
+    def __init__(self) -> None:
+        self.selector, self.lock = selectors.DefaultSelector(), threading.Lock()
+        self.children: dict[int, Callable[[int], object]] = {}
+        self.unclaimed: dict[int, int] = {}  # exits seen while some spawn had yet to learn its pid
+        self.spawns = 0
+        self.alarms: dict[Callable[[], object], float] = {}
+        self.woken, self.waker = os.pipe()
+        os.set_blocking(self.waker, False)
+        self.watch(self.woken, self._reap)
+
+    def watch(self, fd: int, callback: Callable[[int], object]) -> None:
+        with self.lock:
+            self.selector.register(fd, selectors.EVENT_READ, callback)
+
+    def close(self, fd: int) -> None:
+        with self.lock:
+            self.selector.unregister(fd)
+        os.close(fd)
+
+    def after(self, seconds: float, callback: Callable[[], object]) -> None:
+        self.alarms[callback] = CLOCK.now() + seconds
+        if seconds < CLOCK.TICK:
+            with contextlib.suppress(BlockingIOError):
+                os.write(self.waker, b"\0")
+
+    def spawn(self, argv: list[str], on_exit: Callable[[int], object], **options: Any) -> int:
+        """Start a session leader. `on_exit` gets its exit code, negative for a signal."""
+        with self.lock:
+            self.spawns += 1
+        try:
+            child = subprocess.Popen(argv, start_new_session=True, **options)
+            child.returncode = 0  # or subprocess would wait for it too
+            with self.lock:
+                if (code := self.unclaimed.pop(child.pid, None)) is None:
+                    self.children[child.pid] = on_exit
+                else:
+                    self.after(0, lambda: on_exit(code))
+            return child.pid
+        finally:
+            with self.lock:
+                self.spawns -= 1
+                if not self.spawns:
+                    self.unclaimed.clear()
+
+    def _reap(self, woken: int) -> None:
+        os.read(woken, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, code = found[0], os.waitstatus_to_exitcode(found[1])
+                with self.lock:
+                    if (callback := self.children.pop(pid, None)) is None and self.spawns:
+                        self.unclaimed[pid] = code
+                if callback:
+                    self._call(callback, code)
+
+    def run(self) -> None:
+        while True:
+            now, pause = CLOCK.now(), CLOCK.TICK
+            for callback, due in self.alarms.copy().items():
+                if due > now:
+                    pause = min(pause, due - now)
+                elif self.alarms.pop(callback, None) is not None:
+                    self._call(callback)
+            for key, _ in self.selector.select(pause):
+                self._call(key.data, key.fd)
+
+    @staticmethod
+    def _call(callback: Callable[..., object], *arguments: int) -> None:
+        try:
+            callback(*arguments)
+        except Exception as error:  # PID 1 outlives any one failure
+            log("error", "a reactor callback failed", error=repr(error))
+
+
+def live_groups() -> dict[int, list[int]]:
+    """The pids in each process group. A zombie counts only while it still has threads."""
+    groups = collections.defaultdict(list)
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError, IndexError):
+            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                fields = file.read(KIB).rpartition(b")")[2].split()
+            if fields[0] not in b"ZX" or int(fields[17]) > 1:
+                groups[int(fields[2])].append(int(name))
+    return groups
+
+
+def signal_group(group: int, number: int) -> bool:
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def stop_group(group: int, grace: float) -> bool:
+    """SIGTERM, then SIGKILL for what outlives the grace. False if nothing was alive."""
+
+    def gone_within(seconds: float) -> bool:
+        deadline, pause = CLOCK.now() + seconds, 0.001
+        while signal_group(group, 0) and group in live_groups():
+            if CLOCK.now() >= deadline:
+                return False
+            time.sleep(pause := min(2 * pause, 0.1))
+        return True
+
+    if gone_within(0):
+        return False
+    signal_group(group, signal.SIGTERM)
+    signal_group(group, signal.SIGCONT)
+    if not gone_within(grace):
+        signal_group(group, signal.SIGKILL)
+        gone_within(2)
+    return True
+
+
+# ── Accounts ────────────────────────────────────────────────────────────────────────────────────
+
+
+class Account(NamedTuple):
+    """Whom a child runs as, and what the passwd file says of them."""
+
+    uid: int
+    gid: int
+    groups: list[int]
+    env: dict[str, str]
+
+
+def find_row(by_name: Callable[[str], Any], by_id: Callable[[int], Any], who: int | str, slug: str) -> tuple[int, Any]:
+    """The id and its passwd or group row, if any. Digits that match no name are an id."""
+    if isinstance(who, str):
+        with contextlib.suppress(KeyError, ValueError):
+            row = by_name(who)
+            return row[2], row
+        if not (who.isascii() and who.isdigit() and len(who) <= 10 and int(who) < 2**32 - 1):
+            raise Refusal(400, slug, f"this image has no {slug.partition('_')[2]} named {who!r}")
+    try:
+        return int(who), by_id(int(who))
+    except KeyError:
+        return int(who), None
+
+
+def find_account(user: int | str | None, group: int | str | None, login: bool) -> Account:
+    """With `login`, a user also gets the primary and supplementary groups that a login would give."""
+    import grp
+    import pwd
+
+    uid, gid, groups, env = os.geteuid(), os.getegid(), [], {}
+    if user is not None:
+        uid, row = find_row(pwd.getpwnam, pwd.getpwuid, user, "unknown_user")
+        if row:
+            env = {"HOME": row.pw_dir, "USER": row.pw_name, "LOGNAME": row.pw_name}
+            gid = row.pw_gid if login or user == row.pw_name else gid
+            groups = os.getgrouplist(row.pw_name, row.pw_gid) if login else []
+        elif login:
+            env, gid = {"HOME": "/", "USER": str(uid), "LOGNAME": str(uid)}, uid
+    if group is not None:
+        gid = find_row(grp.getgrnam, grp.getgrgid, group, "unknown_group")[0]
+    return Account(uid, gid, groups, env)
+
+
+def has_one_id() -> bool:
+    """Whether this is a user namespace with a single uid, as an ordinary user's local sandbox is."""
+    with contextlib.suppress(OSError), open("/proc/self/uid_map", "rb") as file:
+        return file.read().split()[2:] == [b"1"]
+    return False
+
+
+def demotion(account: Account) -> Json:
+    """Popen's options for running as this account."""
+    uid, gid = os.geteuid(), os.getegid()
+    if (account.uid, account.gid) == (uid, gid):
+        return {}
+    if not has_one_id():
+        return {"user": account.uid, "group": account.gid, "extra_groups": account.groups}
+    import ctypes
+
+    unshare = ctypes.CDLL(None).unshare
+    maps = {"setgroups": "deny", "uid_map": f"{account.uid} {uid} 1", "gid_map": f"{account.gid} {gid} 1"}
+
+    def rename_the_one_id() -> None:
+        unshare(0x10000000)  # CLONE_NEWUSER
+        for name, text in maps.items():
+            os.write(os.open(f"/proc/self/{name}", os.O_WRONLY), text.encode())
+
+    return {"preexec_fn": rename_the_one_id}
+
+
+def give(path: int | str, owner: tuple[int, int] | None, folder: int | None = None) -> None:
+    """Change the owner, never through a link. A namespace with one id has nobody else to give it to."""
+    try:
+        if owner and isinstance(path, int):
+            os.fchown(path, *owner)
+        elif owner:
+            os.chown(path, *owner, dir_fd=folder, follow_symlinks=False)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+
+
+class Environment:
+    """What children inherit: the image's variables without AGENTD_*, and the launch's."""
+
+    def __init__(self) -> None:
+        self.image = {key: value for key, value in os.environ.items() if not key.startswith("AGENTD_")}
+        self.login = {"PATH": DEFAULT_PATH, **find_account(os.geteuid(), None, login=True).env}
+        self.launch: dict[str, str] = {}
+
+    def compose(self, account: Account, extra: Mapping[str, str], image: bool, login: bool) -> dict[str, str]:
+        return {**(self.login if login else {}), **(self.image if image else {}), **account.env, **self.launch, **extra}
+
+    def find(self, program: str, env: Mapping[str, str]) -> str | None:
+        folders = ":".join((env.get("PATH", ""), self.image.get("PATH", ""), DEFAULT_PATH)).split(":")
+        return shutil.which(program, path=":".join(filter(os.path.isabs, folders)))
+
+
+def is_text(value: object) -> bool:
+    """Whether a JSON value can be handed to the kernel as a string."""
+    try:
+        return isinstance(value, str) and b"\0" not in os.fsencode(value)
+    except UnicodeError:
+        return False
+
+
+def check_env(env: object) -> dict[str, str]:
+    if not isinstance(env, dict):
+        raise malformed("env must be an object of strings")
+    for key, value in env.items():
+        if not (key and is_text(key) and "=" not in key and is_text(value)):
+            raise malformed(f"env key {key!r:.80} needs a name without '=' and a string value, both free of NUL")
+    return env
+
+
+# ── Execs ───────────────────────────────────────────────────────────────────────────────────────
+
+
+class Field(NamedTuple):
+    types: tuple[type, ...]
+    default: object
+    summary: str
+
+
+START_FIELDS = {
+    "exec_id": Field((str,), None, "The caller's name for this command. A repeat starts nothing."),
+    "command": Field((list, str), None, "An argv, or lines of a script with shell. One string is a script."),
+    "shell": Field((bool, str), False, "true for /bin/sh, or a shell's name or path."),
+    "cwd": Field((str,), None, "Defaults to the daemon's own."),
+    "env": Field((dict,), {}, "Set over the launch environment."),
+    "user": Field((int, str), None, "A name or uid."),
+    "group": Field((int, str), None, "A name or gid."),
+    "timeout_sec": Field((int, float), None, "Stop the process group after this much time awake."),
+    "linger_sec": Field((int, float), None, "How long to keep reading pipes that outlive the command."),
+    "stdin": Field((bool,), False, "Give the command a pipe rather than /dev/null."),
+    "reap_group_on_exit": Field((bool,), False, "Stop what is left of the group when the command exits."),
+    "inherit_image_env": Field((bool,), False, "Start from the image's environment."),
+    "login": Field((bool,), False, "Give PATH, HOME, USER and the user's groups, as a login would."),
+    "poweroff_on_exit": Field((bool,), False, "Not supported: true is refused."),
+}
+MAX_ARGUMENT = 100_000  # bytes; Linux takes 128 KiB in one argument
+
+
+def check_start(body: Json) -> Json:
+    """The start request with its defaults filled in."""
+    spec: Json = {}
+    for name, field in START_FIELDS.items():
+        spec[name] = value = body.get(name)
+        if value is None:
+            spec[name] = field.default
+        elif type(value) not in field.types or (isinstance(value, str) and not is_text(value)):
+            raise malformed(f"{name} must be {' or '.join(kind.__name__ for kind in field.types)}, free of NUL")
+    if isinstance(spec["command"], str):
+        spec.update(command=[spec["command"]], shell=spec["shell"] or True)
+    if not spec["exec_id"] or len(spec["exec_id"]) > 256:
+        raise malformed("exec_id is required, and at most 256 characters")
+    if spec["command"] is None or not all(map(is_text, spec["command"])) or spec["shell"] == "":
+        raise malformed("command must be a list of strings free of NUL, and shell cannot be empty")
+    if not all(0 <= spec[name] < 2**32 - 1 for name in ("user", "group") if isinstance(spec[name], int)):
+        raise malformed("a uid or gid must fit in 32 bits")
+    check_env(spec["env"])
+    if spec["poweroff_on_exit"]:
+        raise Refusal(400, "poweroff_unavailable", "this daemon cannot power the guest off; terminate the VM instead")
+    for name in ("timeout_sec", "linger_sec"):
+        if spec[name] is not None and not 0 < spec[name] < 2**64:
+            raise malformed(f"{name} must be a finite number of seconds above 0")
+    return spec
+
+
+def script_argv(shell: str, script: str) -> list[str]:
+    """`shell -c script`. One too long for an argument is passed as several, and joined by eval."""
+    data = os.fsencode(script)
+    if len(data) <= MAX_ARGUMENT:
+        return [shell, "-c", *(["--"] if script.startswith(("-", "+")) else []), script]
+    parts = [os.fsdecode(data[start : start + MAX_ARGUMENT]) for start in range(0, len(data), MAX_ARGUMENT)]
+    return [shell, "-c", 'eval "set --; ' + "".join(f"${{{n + 1}}}" for n in range(len(parts))) + '"', shell, *parts]
+
+
+class Launch(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str | None
+    account: Account
+    executable: str | None = None
+
+    def spawn(self, reactor: Reactor, on_exit: Callable[[int], object], **streams: int) -> int:
+        try:
+            options = {**demotion(self.account), **streams, "executable": self.executable}
+            return reactor.spawn(self.argv, on_exit, env=self.env, cwd=self.cwd, **options)
+        except (OSError, subprocess.SubprocessError) as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: Exception) -> Refusal:
+        code, program = getattr(error, "errno", None), self.argv[0]
+        if code in (errno.EMFILE, errno.ENFILE, errno.EAGAIN):
+            return refusal_for(error)
+        if self.cwd is not None and not os.path.isdir(self.cwd):
+            return Refusal(500, "spawn_failed", f"the working directory {self.cwd!r} does not exist")
+        cause = {
+            errno.ENOENT: "there is no such program, or no such interpreter on its first line",
+            errno.EACCES: "it is not an executable file for this user",
+            errno.ENOEXEC: "it is not a program, and has no #! line",
+            errno.E2BIG: "its arguments and environment are too large; upload the script as a file",
+            errno.EPERM: f"the daemon may not become uid {self.account.uid}, gid {self.account.gid}",
+        }.get(code or 0, str(error))
+        return Refusal(500, "spawn_failed", f"cannot run {program!r:.200}: {cause}")
+
+
+def plan_launch(spec: Json, environment: Environment) -> Launch:
+    account = find_account(spec["user"], spec["group"], spec["login"])
+    env = environment.compose(account, spec["env"], spec["inherit_image_env"], spec["login"])
+    if shell := spec["shell"]:
+        program = "/bin/sh" if shell is True else environment.find(shell, env)
+        if not program or not os.path.isabs(program):
+            raise Refusal(400, "unknown_shell", f"this image has no shell named {shell!r}")
+        return Launch(script_argv(program, "\n".join(spec["command"])), env, spec["cwd"], account)
+    if not (argv := spec["command"]):
+        raise malformed("command is empty")
+    found = None if "PATH" in env or "/" in argv[0] else environment.find(argv[0], env)
+    return Launch(argv, env, spec["cwd"], account, found)
+
+
+class Stdin:
+    """The write end of a command's stdin. With an offset, bytes that were already taken are skipped."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self.fd, self.taken, self.lock, self.ended = fd, 0, threading.Lock(), False
+
+    def write(self, data: bytes, offset: int | None, eof: bool) -> None:
+        deadline = CLOCK.now() + SETTINGS.stdin_write_timeout_secs
+        with self.lock:
+            if offset is not None and offset > self.taken:
+                raise Refusal(409, "stdin_offset", f"stdin is at byte {self.taken}, not {offset}", offset=self.taken)
+            rest = memoryview(data)[0 if offset is None else self.taken - offset :]
+            if self.fd < 0 and (rest or offset is None):
+                raise Refusal(410, "stdin_closed", "stdin is closed")
+            try:
+                self._feed(rest, deadline)
+                self.ended |= eof
+            finally:
+                if self.ended:
+                    self._close()
+
+    def _feed(self, rest: memoryview, deadline: float) -> None:
+        while rest:
+            try:
+                written = os.write(self.fd, rest)
+                self.taken, rest = self.taken + written, rest[written:]
+            except BrokenPipeError:
+                self.ended = True
+                raise Refusal(410, "stdin_closed", "the command closed its stdin") from None
+            except BlockingIOError:
+                if CLOCK.now() > deadline:
+                    raise Refusal(408, "stdin_write_timeout", "the command is not reading", offset=self.taken) from None
+                wait_for(self.fd, selectors.EVENT_WRITE, CLOCK.TICK)
+
+    def end(self) -> None:
+        """Close without waiting: a write in progress closes the pipe as it leaves."""
+        self.ended = True
+        if self.lock.acquire(blocking=False):
+            self._close()
+            self.lock.release()
+
+    def _close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+
+
+class Exec:
+    """One command. `changed` guards every field, and is notified on output and on the outcome."""
+
+    def __init__(self, reactor: Reactor, spec: Json, on_finish: Callable[[Exec], object]) -> None:
+        self.reactor, self.on_finish, self.changed = reactor, on_finish, threading.Condition()
+        self.id: str = spec["exec_id"]
+        self.reap, self.started_at = spec["reap_group_on_exit"], int(time.time())
+        self.linger = max(spec["linger_sec"] or SETTINGS.output_linger_secs, 0.05)
+        self.spool, self.pipes = Spool(), dict[int, int]()
+        self.pid = self.stoppers = self.interruptions = 0
+        self.timed_out = self.lingered = self.group_gone = False
+        self.stdin: Stdin | None = None
+        self.code: int | None = None
+        self.outcome: Json | None = None
+        self.failure: Exception | None = None
+        self.acked_at: float | None = None
+
+    @property
+    def phase(self) -> str:
+        return "acked" if self.acked_at is not None else "exited" if self.outcome else "running"
+
+    def start(self, launch: Launch, wants_stdin: bool, timeout: float | None) -> None:
+        ours, theirs = dict[str, int](), dict[str, int]()
+        try:
+            for name in ("stdout", "stderr", *(["stdin"] if wants_stdin else [])):
+                ours[name], theirs[name] = os.pipe()[:: -1 if name == "stdin" else 1]
+                if launch.account.uid and not os.geteuid():  # or the child could not open /dev/stdout
+                    give(theirs[name], launch.account[:2])
+            self.pid = launch.spawn(self.reactor, self._exited, **{"stdin": subprocess.DEVNULL, **theirs})
+        except BaseException:
+            theirs.update({f"our {name}": fd for name, fd in ours.items()})
+            raise
+        finally:
+            for fd in theirs.values():
+                os.close(fd)
+        self.stdin = Stdin(ours["stdin"]) if wants_stdin else None
+        self.pipes = {ours["stdout"]: STDOUT, ours["stderr"]: STDERR}
+        for fd in list(self.pipes):
+            self.reactor.watch(fd, self._readable)
+        if timeout:
+            self.reactor.after(timeout, self._expired)
+
+    def has_group(self) -> bool:
+        """Once the group is seen empty its id may be reused, so it is never signalled again."""
+        self.group_gone = self.group_gone or not self.pid or not signal_group(self.pid, 0)
+        return not self.group_gone
+
+    def stop(self) -> bool:
+        with self.changed:
+            self.stoppers += 1
+        return self._stop()
+
+    def _stop(self) -> bool:
+        try:
+            return self.has_group() and stop_group(self.pid, SETTINGS.kill_grace_secs)
+        finally:
+            with self.changed:
+                self.stoppers -= 1
+                self._settle()
+
+    def _stop_in_background(self) -> None:
+        in_thread(self._stop)
+        self.stoppers += 1
+
+    def _readable(self, fd: int) -> None:
+        data = os.read(fd, 64 * KIB)
+        with self.changed:
+            if not data:
+                del self.pipes[fd]
+                self.reactor.close(fd)
+                self._settle()
+            elif not self.outcome:  # later output is dropped, but read, so that its writer lives on
+                self.spool.append(self.pipes[fd], data)
+                self.changed.notify_all()
+
+    def _expired(self) -> None:
+        with self.changed:
+            if self.code is None:
+                self.timed_out = True
+                self._stop_in_background()
+
+    def _exited(self, code: int) -> None:
+        with self.changed:
+            self.code = code
+            self.reactor.alarms.pop(self._expired, None)
+            if self.has_group() and self.reap and not self.stoppers:
+                self._stop_in_background()
+            self._settle()
+
+    def _linger_over(self) -> None:
+        with self.changed:
+            self.lingered = True
+            self._settle()
+
+    def _settle(self) -> None:
+        """Publish the outcome once the child has exited, any stop is done, and the pipes end or outstay."""
+        if self.outcome or self.code is None or self.stoppers:
+            return
+        if self.pipes and not self.lingered:
+            if self._linger_over not in self.reactor.alarms:
+                self.reactor.after(self.linger, self._linger_over)
+            return
+        self.reactor.alarms.pop(self._linger_over, None)
+        self.spool.finish()
+        if self.stdin:
+            self.stdin.end()
+        self.outcome = {
+            "exit_code": self.code if self.code >= 0 else None,
+            "signal": -self.code if self.code < 0 else None,
+            "timed_out": self.timed_out,
+            "truncated": self.spool.lost or max(self.spool.totals.values()) > SETTINGS.max_output_bytes,
+            "writers_may_be_alive": bool(self.pipes),
+        }
+        self.on_finish(self)
+        self.changed.notify_all()
+
+
+class Execs:
+    """Every command by id. Unacked output is never dropped: past a limit, new commands are refused.
+
+    The table's lock is taken inside an exec's, never around it.
+    """
+
+    def __init__(self, reactor: Reactor, environment: Environment) -> None:
+        self.reactor, self.environment, self.lock = reactor, environment, threading.Lock()
+        self.all: dict[str, Exec] = {}
+        self.running: set[Exec] = set()
+        self.unacked: dict[Exec, int] = {}  # and the bytes that each holds in memory
+        self.acked: dict[Exec, int] = {}  # oldest first, and the bytes that each holds anywhere
+        self.unacked_bytes = self.acked_bytes = 0
+
+    def get(self, exec_id: str) -> Exec:
+        if entry := self.all.get(exec_id):
+            with entry.changed:  # held by its starter until the spawn has an answer
+                if not entry.failure:
+                    return entry
+        raise Refusal(404, "unknown_exec", f"no command has the id {exec_id!r:.80}")
+
+    def start(self, body: Json) -> Exec:
+        spec = check_start(body)
+        launch, fresh = plan_launch(spec, self.environment), Exec(self.reactor, spec, self._finished)
+        with fresh.changed:
+            if (entry := self._admit(fresh)) is fresh:
+                try:
+                    fresh.start(launch, spec["stdin"], spec["timeout_sec"])
+                except Exception as error:
+                    fresh.failure = error
+                    with self.lock:
+                        self.running.discard(self.all.pop(fresh.id))
+        with entry.changed:
+            if entry.failure:
+                raise entry.failure
+        return entry
+
+    def _admit(self, fresh: Exec) -> Exec:
+        with self.lock:
+            if known := self.all.get(fresh.id):
+                return known
+            if len(self.running) >= SETTINGS.max_running_execs:
+                raise Refusal(429, "busy", f"{len(self.running)} commands are running, which is the limit")
+            held = len(self.unacked) + len(self.running)
+            if held >= SETTINGS.max_unacked_execs or self.unacked_bytes >= SETTINGS.max_unacked_memory_bytes:
+                raise Refusal(429, "too_many_unacked", f"{held} commands await their ack; ack some, as /v1/procs lists")
+            self.all[fresh.id] = fresh
+            self.running.add(fresh)
+            return fresh
+
+    def _finished(self, entry: Exec) -> None:
+        with self.lock:
+            self.running.discard(entry)
+            self.unacked[entry] = entry.spool.in_memory
+            self.unacked_bytes += self.unacked[entry]
+
+    def claim(self, entry: Exec) -> None:
+        """Take the one ack. `release` follows once the output has been sent."""
+        with entry.changed:
+            if entry.phase != "exited":
+                slug = "still_running" if entry.phase == "running" else "already_acked"
+                raise Refusal(409, slug, f"the command is {slug.replace('_', ' ')}")
+            entry.acked_at = CLOCK.awake
+
+    def release(self, entry: Exec) -> None:
+        with entry.changed:
+            with contextlib.suppress(OSError):
+                entry.spool.keep_last(SETTINGS.stream_buffer_bytes)
+            with self.lock:
+                self.unacked_bytes -= self.unacked.pop(entry)
+                self.acked[entry] = entry.spool.in_memory + entry.spool.on_disk
+                self.acked_bytes += self.acked[entry]
+        self.expire()
+
+    def ack_quietly(self, exec_id: str) -> None:
+        with contextlib.suppress(Refusal):
+            self.claim(entry := self.get(exec_id))
+            self.release(entry)
+
+    def expire(self) -> None:
+        """Forget the oldest acked commands. One whose group lives on stays listed, so that it can be killed."""
+        victims, oldest = [], CLOCK.awake - SETTINGS.exec_ttl_secs
+        with self.lock:
+            for _ in range(len(self.acked)):
+                entry = next(iter(self.acked))
+                crowded = len(self.acked) > SETTINGS.max_acked_execs or self.acked_bytes > SETTINGS.max_acked_bytes
+                if not crowded and (entry.acked_at or 0) > oldest:
+                    break
+                victims.append(entry)
+                self.acked_bytes -= self.acked.pop(entry)
+                if entry.has_group():
+                    self.acked[entry], entry.acked_at = 0, CLOCK.awake
+                else:
+                    del self.all[entry.id]
+        for entry in victims:
+            with entry.changed:
+                entry.spool.keep_last(0)
+
+    def tend(self) -> None:
+        for entry in self.all.copy().values():
+            if entry.outcome and not entry.group_gone:
+                entry.has_group()
+        self.expire()
+
+    def interrupt_streams(self) -> None:
+        """End every stream, so that its reader reconnects now rather than waiting on a frozen socket."""
+        for entry in self.running.copy():
+            with entry.changed:
+                entry.interruptions += 1
+                entry.changed.notify_all()
+
+    def shut_down(self) -> None:
+        for entry in self.all.copy().values():
+            with entry.changed:
+                if entry.has_group():
+                    signal_group(entry.pid, signal.SIGKILL)
+                entry.outcome = entry.outcome or {"signal": signal.SIGKILL}
+                entry.spool.keep_last(0)
+
+
+# ── Exec output ─────────────────────────────────────────────────────────────────────────────────
+
+STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+FRAMES_TYPE, SSE_TYPE = "application/x-agentd-frames", "text/event-stream"
+Event = tuple[int, int, bytes]  # kind, offset, and the output or a JSON object
+
+
+def compact(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def stream_text(entry: Exec, stream: int) -> Iterator[str]:
+    """The start of one stream as text, up to the size of a JSON answer."""
+    cursor, decoder = Cursor(0), codecs.getincrementaldecoder("utf-8")("replace")
+    left = min(entry.spool.totals[stream], SETTINGS.max_output_bytes)
+    while left and cursor.offset < entry.spool.end:
+        with entry.changed:
+            data = b"".join(data for _, kind, data in entry.spool.read(cursor) if kind == stream)[:left]
+        left -= len(data)
+        yield decoder.decode(data)
+    yield decoder.decode(b"", final=True)
+
+
+def result_json(entry: Exec, phase: str) -> Iterator[bytes]:
+    yield compact({"exec_id": entry.id, "phase": phase, **(entry.outcome or {})})[:-1]
+    for stream, name in STREAM_NAMES.items():
+        yield f',"{name}":"'.encode()
+        for text in stream_text(entry, stream):
+            yield json.dumps(text, ensure_ascii=False)[1:-1].encode()
+        yield b'"'
+    yield b"}"
+
+
+def follow(entry: Exec, offset: int, heartbeat: float) -> Iterator[list[Event]]:
+    """Batches of events from an offset. The last ends with EXIT, unless a suspend interrupts."""
+    cursor, spool, interruptions = Cursor(offset), entry.spool, entry.interruptions
+    while entry.interruptions == interruptions:
+        with entry.changed:
+            if cursor.offset >= spool.end and not entry.outcome:
+                entry.changed.wait(heartbeat)
+            records = spool.read(cursor)
+            outcome = entry.outcome if cursor.offset >= spool.end else None
+        events: list[Event] = []
+        if (resumes := records[0][0] if records else cursor.offset) > offset:
+            events.append((GAP, offset, compact({"from": offset, "to": resumes})))
+        events += [(stream, start, data) for start, stream, data in records]
+        offset = cursor.offset
+        if outcome:
+            yield [*events, (EXIT, offset, compact({**outcome, "offset": spool.end}))]
+            return
+        yield events or [(HEARTBEAT, offset, b"")]
+
+
+def as_frames(events: list[Event]) -> bytes:
+    return b"".join([part for kind, _, data in events for part in (FRAME.pack(kind, len(data)), data)])
+
+
+def as_sse(events: list[Event]) -> bytes:
+    lines = []
+    for kind, offset, data in events:
+        if kind == HEARTBEAT:
+            lines.append(b":\n\n")
+        elif kind in (GAP, EXIT):
+            lines.append(b"event: %b\ndata: %b\n\n" % (b"gap" if kind == GAP else b"exit", data))
+        else:
+            shape = b'event: output\ndata: {"offset":%d,"stream":"%b","output":"%b"}\n\n'
+            for start in range(0, len(data), 16 * KIB):
+                text = base64.b64encode(data[start : start + 16 * KIB])
+                lines.append(shape % (offset + start, STREAM_NAMES[kind].encode(), text))
+    return b"".join(lines)
+
+
+def send_events(request: Request, entry: Exec, offset: int, heartbeat: float) -> None:
+    batches, headers = follow(entry, offset, heartbeat), {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    if FRAMES_TYPE not in request.headers.get("accept", ""):
+        request.stream(SSE_TYPE, map(as_sse, batches), headers)
+        return
+    first = next(batches, [(HEARTBEAT, offset, b"")])
+    if first[-1][0] == EXIT:
+        request.reply(200, as_frames(first), FRAMES_TYPE)
+    else:
+        request.stream(FRAMES_TYPE, map(as_frames, itertools.chain([first], batches)), headers)
+
+
+# ── Lifecycle ───────────────────────────────────────────────────────────────────────────────────
+
+HOOK_PREFIX = "/aws/lambda-microvms/runtime/v1"
+HANDLER_FOLDER = "/etc/agentd/hooks.d"
+MAX_LOGGED_HOOKS = 64
+
+
+def parse_key(payload: Json, name: str) -> bytes:
+    try:
+        key = base64.b64decode(payload[name], validate=True)
+    except (KeyError, TypeError, ValueError):
+        key = b""
+    if len(key) != 32 or not any(key):
+        raise malformed(f"{name} must be 32 bytes, not all zero, in base64; the two identity keys come together")
+    return key
+
+
+def parse_payload(body: bytes) -> tuple[bytes, dict[str, str], tuple[bytes, bytes] | None]:
+    """The token, launch environment and tunnel keys in a run hook. Errors name keys, never values."""
+    if not isinstance(text := parse_json(body).get("runHookPayload"), str):
+        raise malformed("runHookPayload must be a string that holds a JSON object")
+    payload = parse_json(text)
+    if not (is_text(token := payload.get("agent_token", "")) and token):
+        raise malformed("agent_token must be a string that is not empty")
+    env, keys = payload.get("env"), None
+    if payload.get("identity_seed") is not None or payload.get("identity_host_public_key") is not None:
+        keys = parse_key(payload, "identity_seed"), parse_key(payload, "identity_host_public_key")
+    return os.fsencode(token), {} if env is None else check_env(env), keys
+
+
+def replace_text(path: str, text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)  # it may be read-only, or a link
+    with open(path, "w", encoding="ascii") as file:
+        file.write(text + "\n")
+
+
+def replace_boot_id() -> None:
+    import ctypes
+    import uuid
+
+    source, libc = "/run/agentd-boot-id", ctypes.CDLL(None, use_errno=True)
+    replace_text(source, str(uuid.uuid4()))
+    if libc.mount(source.encode(), b"/proc/sys/kernel/random/boot_id", None, ctypes.c_ulong(4096), None):  # MS_BIND
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def repair_identity() -> list[Json]:
+    """Replace what every VM restored from one snapshot would otherwise share."""
+    machine = os.urandom(16).hex()
+    steps: dict[str, Callable[[], None]] = {
+        "machine-id": lambda: replace_text("/etc/machine-id", machine),
+        "hostname": lambda: socket.sethostname(f"microvm-{machine[:12]}"),
+        "boot-id": replace_boot_id,
+        "random-seed": lambda: os.unlink("/var/lib/systemd/random-seed"),
+        "cached-credential": lambda: os.unlink("/var/lib/dbus/machine-id"),
+    }
+    report = []
+    for name, step in steps.items():
+        try:
+            step()
+            report.append({"name": name, "outcome": "repaired"})
+        except FileNotFoundError:
+            report.append({"name": name, "outcome": "not_applicable"})
+        except (OSError, ImportError) as error:
+            report.append({"name": name, "outcome": "failed", "error": str(error)})
+    return report
+
+
+def run_privately(reactor: Reactor, launch: Launch, seconds: float) -> tuple[Json, Json]:
+    """Run a command outside the table of execs, to its end or its budget: the outcome and the output's start."""
+    entry = Exec(reactor, check_start({"exec_id": "-", "command": [], "linger_sec": seconds}), lambda _: None)
+    with entry.changed:
+        entry.start(launch, wants_stdin=False, timeout=None)
+        if not entry.changed.wait_for(lambda: entry.outcome, seconds):
+            entry.timed_out = entry.lingered = True
+            signal_group(entry.pid, signal.SIGKILL)
+            reactor.after(0, entry._linger_over)
+            entry.changed.wait_for(lambda: entry.outcome, 2)
+        output = {name: "".join(stream_text(entry, stream))[: 4 * KIB] for stream, name in STREAM_NAMES.items()}
+        entry.spool.keep_last(0)
+    return entry.outcome or {"timed_out": True}, output
+
+
+class Lifecycle:
+    """The one-shot bootstrap, and what the platform's hooks did."""
+
+    def __init__(self, reactor: Reactor, environment: Environment) -> None:
+        self.reactor, self.environment = reactor, environment
+        self.lock, self.handling = threading.Lock(), threading.RLock()
+        self.token, self.instance, self.ready = b"", "", False
+        self.keys: tuple[bytes, bytes] | None = None
+        self.hooks: list[Json] = []
+        self.hooks_dropped = 0
+        self.identity_steps: list[Json] = []
+
+    def observe(self, hook: str) -> Json | None:
+        """Log a call. The earliest are kept, because those are the platform's and later ones may be forged."""
+        with self.lock:
+            if len(self.hooks) >= MAX_LOGGED_HOOKS:
+                self.hooks_dropped += 1
+                return None
+            self.hooks.append(seen := {"hook": hook, "fired_at": int(time.time())})
+        log("info", "hook", hook=hook)
+        return seen
+
+    def bootstrap(self, token: bytes, env: dict[str, str], keys: tuple[bytes, bytes] | None, seen: Json | None) -> None:
+        """The first token wins. The VM reads as ready only once repair and the run handler are done."""
+        with self.lock:
+            if won := not self.token:
+                self.token, self.keys, self.environment.launch = token, keys, env
+                self.instance = os.urandom(8).hex()
+        if not hmac.compare_digest(token, self.token):
+            raise Refusal(409, "already_bootstrapped", "another token is already installed")
+        if won:
+            try:
+                self.identity_steps = repair_identity() if SETTINGS.repair_identity else []
+                self.handle(seen)
+            finally:
+                self.ready = True
+        while not self.ready:
+            time.sleep(0.01)
+
+    def handle(self, seen: Json | None) -> None:
+        """Run the image's handler for a logged hook, if it has one, and note how that went."""
+        if not seen or not os.path.lexists(path := os.path.join(HANDLER_FOLDER, seen["hook"])):
+            return
+        with self.handling:
+            began, report = time.monotonic(), {"exit_code": None, "signal": None, "timed_out": False}
+            if not os.path.isfile(path) or not os.access(path, os.X_OK):
+                error: str | None = "not executable" if os.path.isfile(path) else "not a regular file"
+            else:
+                error = self._run_handler(path, seen["hook"], report)
+            timing = {"duration_ms": int((time.monotonic() - began) * 1000)}
+            seen["handler"] = {**report, **timing, **({"error": error} if error else {})}
+
+    def _run_handler(self, path: str, hook: str, report: Json) -> str | None:
+        account = find_account(None, None, login=False)
+        env = self.environment.compose(account, {"AGENTD_HOOK": hook}, image=True, login=False)
+        try:
+            outcome, output = run_privately(
+                self.reactor, Launch([path], env, "/", account), SETTINGS.hook_handler_timeout_secs
+            )
+        except (Refusal, OSError) as error:
+            return f"spawn failed: {error}"
+        report.update({key: outcome.get(key) for key in report})
+        log("info", "hook handler", hook=hook, **report, **output)
+        return None
+
+    def warm(self) -> None:
+        """Take the first command's path once: pages that validate touches are prefetched at launch."""
+        spec = check_start({"exec_id": "-", "command": "echo warm", "user": os.geteuid(), "login": True})
+        with contextlib.suppress(Refusal, OSError):
+            output = run_privately(self.reactor, plan_launch(spec, self.environment), 5)
+            hashlib.sha256(b"".join(gunzip(gzip([compact(output)]))))
+
+
+# ── Files ───────────────────────────────────────────────────────────────────────────────────────
+
+Owner = Optional[tuple[int, int]]  # None leaves what is created to the daemon's own user
+KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+SCRATCH_NAME = re.compile(r"\.agentd-[0-9a-f]{16}\.(part|spool)")
+
+
+class Sink(Protocol):
+    """Where an upload's bytes go. Exactly one of `finish` and `abort` succeeds, last."""
+
+    def feed(self, data: bytes) -> None: ...
+    def finish(self) -> Json | None: ...
+    def abort(self) -> None: ...
+
+
+def scratch_name() -> str:
+    return f".agentd-{os.urandom(8).hex()}.part"
+
+
+def parse_mode(text: str | None) -> int | None:
+    if text is not None and not re.fullmatch(r"(0o)?0*[0-7]{1,4}", text):
+        raise malformed("mode must be octal, at most 7777")
+    return None if text is None else int(text, 8)
+
+
+def parse_owner(text: str | None, path: str) -> Owner:
+    """`user[:group]`, or `inherit` for the owner of the path or else of its nearest existing parent."""
+    if text == "inherit":
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+        found = os.stat(path)
+        return (found.st_uid, found.st_gid) if found.st_uid and not os.geteuid() else None
+    if text is None:
+        return None
+    user, _, group = text.partition(":")
+    account = find_account(user, group or None, login=True)
+    return account.uid, account.gid
+
+
+def make_folders(path: str, owner: Owner) -> None:
+    missing = []
+    while not os.path.isdir(path):
+        if os.path.lexists(path):
+            raise Refusal(400, "bad_path", f"{path} is not a directory")
+        missing.append(path)
+        path = os.path.dirname(path)
+    for folder in reversed(missing):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder, 0o755)
+            give(folder, owner)
+
+
+def describe(path: str, follow: bool = False) -> Json:
+    found = os.stat(path, follow_symlinks=follow)
+    return {
+        "name": os.path.basename(path.rstrip("/")),
+        "type": KINDS.get(stat.S_IFMT(found.st_mode), "other"),
+        "size": found.st_size,
+        "mode": f"{stat.S_IMODE(found.st_mode):04o}",
+        "mtime": found.st_mtime,
+        "uid": found.st_uid,
+        "gid": found.st_gid,
+        "target": os.readlink(path) if stat.S_ISLNK(found.st_mode) else None,
+    }
+
+
+def read_chunks(fd: int) -> Iterator[bytes]:
+    return iter(lambda: os.read(fd, CHUNK), b"")
+
+
+def between_lines(chunks: Iterable[bytes], first: int, last: int) -> Iterator[bytes]:
+    """Lines `first` to `last`, counted from 1, each with its newline."""
+    line = 1
+
+    def start_of(wanted: int, chunk: bytes) -> int:
+        ahead = min(max(wanted - line, 0), len(chunk))
+        parts = chunk.split(b"\n", ahead)
+        return len(chunk) - len(parts[-1]) if len(parts) > ahead else len(chunk)
+
+    for chunk in chunks:
+        breaks = chunk.count(b"\n")
+        if line + breaks >= first:
+            yield chunk[start_of(first, chunk) : start_of(last + 1, chunk) if line + breaks > last else None]
+        if (line := line + breaks) > last:
+            return
+
+
+def send_file(request: Request, fd: int, offset: int) -> None:
+    found = os.fstat(fd)
+    tag = {"ETag": f'"{found.st_ino:x}-{found.st_size:x}-{found.st_ctime_ns:x}"'}
+    if offset:
+        os.lseek(fd, offset, os.SEEK_SET)
+    if found.st_size - offset <= 64 * KIB:  # which takes in /proc, where sizes mean nothing
+        request.send(BYTES_TYPE, read_chunks(fd))
+    elif request.takes_gzip and compresses(fd, offset, found.st_size):
+        request.stream(BYTES_TYPE, read_chunks(fd), tag)
+    else:
+        request.peer.send(
+            request.head(200, {"Content-Type": BYTES_TYPE, "Content-Length": found.st_size - offset, **tag})
+        )
+        while offset < found.st_size:
+            size = min(found.st_size - offset, 8 * MIB)
+            if not (sent := request.peer.transmit(os.sendfile, request.peer.sock.fileno(), fd, offset, size)):
+                raise Hangup  # the file shrank
+            offset += sent
+
+
+def compresses(fd: int, start: int, end: int) -> bool:
+    sample = b"".join(os.pread(fd, 4 * KIB, at) for at in range(start, end, (end - start) // 8))
+    return len(zlib.compress(sample, 1)) < 0.9 * len(sample)
+
+
+class RoomWatch:
+    """Holds a writer to the disk reserve, looking once every few megabytes."""
+
+    def __init__(self) -> None:
+        self.credit = 0
+
+    def spend(self, fd: int, size: int) -> None:
+        self.credit -= size
+        if self.credit < 0:
+            require_room(fd, size)
+            self.credit = 4 * MIB
+
+
+class FileSink:
+    """Writes beside the target and renames at the end, so a failed upload leaves the old file."""
+
+    def __init__(self, path: str, mode: int | None, owner_text: str | None, size: int) -> None:
+        self.path, self.room = os.path.realpath(path), RoomWatch()
+        self.owner, self.mode = parse_owner(owner_text, self.path), 0o644 if mode is None else mode
+        old = os.stat(self.path) if os.path.exists(self.path) else None
+        if path.endswith("/") or (old and not stat.S_ISREG(old.st_mode)):
+            raise Refusal(400, "bad_path", f"{path} is not a regular file")
+        if old:
+            self.mode = stat.S_IMODE(old.st_mode) if mode is None else mode
+            self.owner = self.owner or (None if os.geteuid() or owner_text else (old.st_uid, old.st_gid))
+        make_folders(folder := os.path.dirname(self.path), self.owner)
+        require_room(folder, size)
+        self.scratch = os.path.join(folder, scratch_name())
+        try:
+            self.file = open(self.scratch, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from error
+
+    def feed(self, data: bytes) -> None:
+        self.room.spend(self.file.fileno(), len(data))
+        write_all(self.file.fileno(), data)
+
+    def finish(self) -> None:
+        give(self.file.fileno(), self.owner)
+        os.fchmod(self.file.fileno(), self.mode)
+        self.file.close()
+        try:
+            os.rename(self.scratch, self.path)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
+            shutil.copyfile(self.scratch, self.path)  # a mount point, as /etc/hosts is in a container
+            os.unlink(self.scratch)
+
+    def abort(self) -> None:
+        self.file.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self.scratch)
+
+
+def remove_path(path: str, recursive: bool) -> None:
+    if not stat.S_ISDIR(os.lstat(path).st_mode):
+        os.unlink(path)
+    elif os.path.realpath(path) == "/":
+        raise Refusal(400, "bad_path", "the root directory cannot be removed")
+    elif recursive:
+        shutil.rmtree(path)
+    else:
+        os.rmdir(path)
+
+
+# ── Trees ───────────────────────────────────────────────────────────────────────────────────────
+
+
+def too_many_members() -> Refusal:
+    return Refusal(413, "too_large", f"the tree has more than {SETTINGS.max_tar_members} members")
+
+
+def require_directory(path: str) -> None:
+    if not stat.S_ISDIR(os.stat(path).st_mode):
+        raise Refusal(400, "bad_path", f"{path} is not a directory")
+
+
+def walk(root: str, skip: Callable[[str], object] | None = None) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Everything under a folder by relative name, parents first. Links are not followed."""
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        with contextlib.suppress(FileNotFoundError), os.scandir(f"{root}/{prefix}") as listing:
+            for item in sorted(listing, key=lambda item: item.name):
+                name = prefix + item.name
+                if not (skip and skip(name)) and not SCRATCH_NAME.fullmatch(item.name):
+                    yield name, item
+                    if item.is_dir(follow_symlinks=False):
+                        pending.append(name + "/")
+
+
+def choose_members(root: str, match: re.Pattern[str] | None, skip: re.Pattern[str] | None) -> list[str]:
+    """Names to pack, held to the caps before any byte is sent. With `match`, only regular files."""
+    names, total = [] if match else ["."], 0
+    for name, item in walk(root, skip.fullmatch if skip else None):
+        regular = item.is_file(follow_symlinks=False)
+        if match and not (regular and match.fullmatch(name)):
+            continue
+        names.append(name)
+        with contextlib.suppress(FileNotFoundError):
+            total += item.stat().st_size if regular else 0
+            if regular and os.geteuid() and not os.access(item.path, os.R_OK):
+                os.close(os.open(item.path, os.O_RDONLY))  # for its error
+        if len(names) > SETTINGS.max_tar_members + 1:
+            raise too_many_members()
+        if total > SETTINGS.max_tar_bytes:
+            raise Refusal(413, "too_large", f"the tree is over {SETTINGS.max_tar_bytes} bytes")
+    return names
+
+
+def pack(root: str, names: Iterable[str]) -> Iterator[bytes]:
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):  # removed since it was listed
+            yield from pack_member(f"{root}/{name}", name)
+    yield TAR_BLOCK * 2
+
+
+def pack_member(path: str, name: str) -> Iterator[bytes]:
+    found = os.lstat(path)
+    mode, mtime = stat.S_IMODE(found.st_mode), int(found.st_mtime)
+    if stat.S_ISDIR(found.st_mode):
+        yield tar_header(Member(name + "/", DIRECTORY, mode, 0, mtime))
+    elif stat.S_ISLNK(found.st_mode):
+        yield tar_header(Member(name, SYMLINK, mode, 0, mtime, os.readlink(path)))
+    elif stat.S_ISREG(found.st_mode):
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            size = left = os.fstat(fd).st_size
+            yield tar_header(Member(name, FILE, mode, size, mtime))
+            while left:
+                if not (data := os.read(fd, min(left, CHUNK))):
+                    raise Refusal(409, "changed", f"{path} shrank while it was being read")
+                yield data
+                left -= len(data)
+            yield TAR_BLOCK[: -size % 512]
+        finally:
+            os.close(fd)
+
+
+def member_path(name: str) -> str:
+    """A name without `.` or empty parts. The root itself is the empty string."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts or "\0" in name or len(name) > 4096:
+        raise Refusal(400, "unsafe_member", f"{name!r:.200} is not a path inside the target")
+    return "/".join(parts)
+
+
+class Tree:
+    """A folder reached only through descriptors, one component at a time, so no link is ever followed."""
+
+    def __init__(self, root: str, owner: Owner = None, displace: bool = False) -> None:
+        self.root, self.owner, self.displace = root, owner, displace
+        self.flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        self.top = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        self.current, self.fd = "", self.top
+
+    def folder(self, path: str, create: bool = False) -> int:
+        """A descriptor for a folder, valid until the next call."""
+        if path != self.current:
+            if self.current and not path.startswith(self.current + "/"):
+                self.rewind()
+            for part in filter(None, path[len(self.current) :].split("/")):
+                inner = self._enter(part, create, path)
+                if self.fd != self.top:
+                    os.close(self.fd)
+                self.current, self.fd = f"{self.current}/{part}".lstrip("/"), inner
+        return self.fd
+
+    def parent(self, path: str, create: bool = False) -> tuple[int, str]:
+        folder, _, name = path.rpartition("/")
+        return self.folder(folder, create), name
+
+    def _enter(self, name: str, create: bool, path: str) -> int:
+        try:
+            return os.open(name, self.flags, dir_fd=self.fd)
+        except FileNotFoundError:
+            if not create:
+                raise
+        except OSError as error:
+            if error.errno not in (errno.ELOOP, errno.ENOTDIR):
+                raise
+            if not (create and self.displace):
+                raise Refusal(400, "unsafe_member", f"{path!r:.200} passes through a symlink or a file") from error
+            os.unlink(name, dir_fd=self.fd)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(name, 0o755, dir_fd=self.fd)
+            give(name, self.owner, self.fd)
+        return os.open(name, self.flags, dir_fd=self.fd)
+
+    def rewind(self) -> None:
+        if self.fd != self.top:
+            os.close(self.fd)
+        self.current, self.fd = "", self.top
+
+    def close(self) -> None:
+        self.rewind()
+        if self.top >= 0:
+            os.close(self.top)
+        self.top = self.fd = -1
+
+
+def open_tree(path: str, owner_text: str | None, displace: bool = False) -> Tree:
+    if not os.path.isabs(path):
+        raise malformed("path must be absolute")
+    owner = parse_owner(owner_text, path := os.path.realpath(path))
+    make_folders(path, owner)
+    return Tree(path, owner, displace)
+
+
+class TarSink:
+    """Extracts into a Tree. Each file appears whole, as a new inode; folder modes are applied last.
+
+    A `project` upload keeps any link, since none is ever written through, and all nine mode bits.
+    """
+
+    def __init__(self, tree: Tree, project: bool) -> None:
+        self.tree, self.project, self.mask = tree, project, 0o777 if project else 0o755
+        self.parser, self.room, self.folders, self.count = TarParser(), RoomWatch(), dict[str, int](), 0
+        self.fd, self.path, self.written_as = -1, "", ""  # the file being written
+
+    def feed(self, data: bytes) -> None:
+        for member, content, last in self.parser.feed(data):
+            try:
+                if self.fd < 0:
+                    self._begin(member, whole=last)
+                if self.fd >= 0:
+                    self._write(content)
+                    if last:
+                        self._commit(member)
+                if last and self.path:
+                    self._done(member)
+            except OSError as error:
+                refusal = refusal_for(OSError(error.errno, error.strerror, member.name))
+                refusal.status = 400 if refusal.status in (404, 409) else refusal.status
+                raise refusal from error
+
+    def _begin(self, member: Member, whole: bool) -> None:
+        self.path = member_path(member.name)
+        self.count += bool(self.path)
+        if self.count > SETTINGS.max_tar_members:
+            raise too_many_members()
+        self.room.spend(self.tree.top, 4 * KIB)
+        if member.kind == DIRECTORY:
+            self.tree.folder(self.path, create=True)
+            if self.path:
+                self.folders[self.path] = member.mode & self.mask
+        elif not self.path or member.kind not in (FILE, SYMLINK, HARD_LINK):
+            raise Refusal(400, "unsafe_member", f"{member.name!r:.200} is not a file, folder or link")
+        elif member.kind == FILE:
+            self._create(whole)
+        else:
+            self._link(member)
+
+    def _create(self, whole: bool) -> None:
+        folder, name = self.tree.parent(self.path, create=True)
+        self.written_as = name if whole else scratch_name()  # a new file that is all here needs no rename
+        try:
+            self.fd = os.open(self.written_as, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        except FileExistsError:
+            self._create(whole=False)
+
+    def _write(self, content: bytes) -> None:
+        self.room.spend(self.fd, len(content))
+        write_all(self.fd, content)
+
+    def _commit(self, member: Member) -> None:
+        folder, name = self.tree.parent(self.path)
+        give(self.fd, self.tree.owner)
+        os.fchmod(self.fd, member.mode & self.mask)
+        if self._keeps_mtime() and 0 < member.mtime < 2**33:
+            os.utime(self.fd, (member.mtime, member.mtime))
+        if self.written_as != name:
+            os.rename(self.written_as, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.close(self.fd)
+        self.fd = -1
+
+    def _link(self, member: Member) -> None:
+        target, scratch = member.target, scratch_name()
+        reach = os.path.normpath(os.path.join(os.path.dirname(self.path), target))
+        escapes = reach.split("/")[0] in ("", "..") and member.kind == SYMLINK and not self.project
+        if escapes or not target or "\0" in target:
+            raise Refusal(400, "unsafe_member", f"{member.name!r:.200} links outside the target")
+        if member.kind == SYMLINK:
+            folder, name = self.tree.parent(self.path, create=True)
+            os.symlink(target, scratch, dir_fd=folder)
+            give(scratch, self.tree.owner, folder)
+        else:
+            folder, name = self._hard_link(member_path(os.path.normpath(target)), scratch)
+        try:
+            os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+        finally:
+            with contextlib.suppress(FileNotFoundError):  # a rename onto the same inode leaves both names
+                os.unlink(scratch, dir_fd=folder)
+
+    def _hard_link(self, source: str, scratch: str) -> tuple[int, str]:
+        origin, source_name = self.tree.parent(source)
+        if not stat.S_ISREG(os.lstat(source_name, dir_fd=origin).st_mode):
+            raise Refusal(400, "unsafe_member", f"{self.path!r:.200} is a hard link to what is not a regular file")
+        origin = os.dup(origin)
+        try:
+            folder, name = self.tree.parent(self.path, create=True)
+            os.link(source_name, scratch, src_dir_fd=origin, dst_dir_fd=folder, follow_symlinks=False)
+        finally:
+            os.close(origin)
+        return folder, name
+
+    def _keeps_mtime(self) -> bool:
+        return True
+
+    def _done(self, member: Member) -> None:
+        """Called once the member at `self.path` is in place."""
+
+    def finish(self) -> Json | None:
+        self.parser.finish()
+        for path in sorted(self.folders, reverse=True):
+            os.fchmod(self.tree.folder(path), self.folders[path] | (0o700 if self.project else 0))
+        self.tree.close()
+        return None
+
+    def _discard_file(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+            with contextlib.suppress(OSError):
+                os.unlink(self.written_as, dir_fd=self.tree.fd)
+
+    def abort(self) -> None:
+        self._discard_file()
+        self.tree.close()
+
+
+# ── Sync ────────────────────────────────────────────────────────────────────────────────────────
+# An entry says what is at a path: "d", "l:<target>", or "<octal mode>:<sha256>".
+
+MANIFEST = ".microvm-sync-manifest.json"
+
+
+def read_manifest(root: str) -> tuple[bytes, str]:
+    """The manifest's bytes and their digest, both empty if there is none."""
+    try:
+        fd = os.open(f"{root}/{MANIFEST}", os.O_RDONLY | os.O_NONBLOCK)
+    except (FileNotFoundError, NotADirectoryError):
+        return b"", ""
+    with open(fd, "rb") as file:
+        data = file.read(min(os.fstat(fd).st_size, SETTINGS.max_manifest_bytes)) or b""
+    return data, hashlib.sha256(data).hexdigest() if data else ""
+
+
+def manifest_entries(data: bytes) -> dict[str, str]:
+    try:
+        manifest = parse_json(data)
+        modes = manifest.get("modes", {})
+        entries = {path: f"{modes.get(path, '644')}:{digest}" for path, digest in manifest["files"].items()}
+        entries |= {path: f"l:{target}" for path, target in manifest["symlinks"].items()}
+        return entries | dict.fromkeys(manifest["dirs"], "d")
+    except (Refusal, KeyError, AttributeError, TypeError):
+        return {}
+
+
+def manifest_bytes(entries: Mapping[str, str]) -> bytes:
+    """Upstream's format, plus the modes that are not 644."""
+    manifest: Json = {"version": 1, "files": {}, "symlinks": {}, "dirs": [], "modes": {}}
+    for path in sorted(entries):
+        kind, _, rest = entries[path].partition(":")
+        if kind == "d":
+            manifest["dirs"].append(path)
+        else:
+            manifest["symlinks" if kind == "l" else "files"][path] = rest
+            if kind not in ("l", "644"):
+                manifest["modes"][path] = kind
+    return compact(manifest)
+
+
+def entry_at(name: str, folder: int | None = None) -> str | None:
+    """What is there now: an entry, "?" for anything that cannot be synced, or None for nothing."""
+    try:
+        mode = os.lstat(name, dir_fd=folder).st_mode
+        if stat.S_ISLNK(mode):
+            return "l:" + os.readlink(name, dir_fd=folder)
+        if not stat.S_ISREG(mode):
+            return "d" if stat.S_ISDIR(mode) else "?"
+        fd, digest = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), hashlib.sha256()
+    except FileNotFoundError:
+        return None
+    try:
+        for chunk in read_chunks(fd):
+            digest.update(chunk)
+    finally:
+        os.close(fd)
+    return f"{mode & 0o777:o}:{digest.hexdigest()}"
+
+
+def changes_since_manifest(root: str, skip: re.Pattern[str] | None) -> Json:
+    """How the tree differs from its manifest; None marks a deletion. `skip` hides only unrecorded paths."""
+    require_directory(root)
+    data, digest = read_manifest(root)
+    recorded, changed = manifest_entries(data), dict[str, Optional[str]]()
+    for name, item in walk(
+        root, lambda name: name == MANIFEST or (name not in recorded and skip and skip.fullmatch(name))
+    ):
+        if (entry := entry_at(item.path)) != recorded.pop(name, None):
+            changed[name] = entry
+        if len(changed) > SETTINGS.max_tar_members:
+            raise too_many_members()
+    return {"manifest": digest, "changed": changed | dict.fromkeys(recorded)}
+
+
+class SyncSink(TarSink):
+    """One line of JSON, the plan, and then a tar of what it names. The manifest records what really landed.
+
+    The plan has `base`, the digest of the manifest that it was made against; `set`, path to entry, or
+    to null for a deletion; and `mode`: "safe" refuses to lose a change made here, "force" overwrites,
+    and "record" only updates the manifest.
+    """
+
+    def __init__(self, tree: Tree, instance: str) -> None:
+        super().__init__(tree, project=True)
+        self.instance, self.line, self.digest = instance, bytearray(), hashlib.sha256()
+        self.plan: dict[str, str | None] | None = None
+        self.base, self.recorded, self.landed = "", dict[str, str](), dict[str, Optional[str]]()
+
+    def feed(self, data: bytes) -> None:
+        if self.plan is None:
+            line, newline, data = data.partition(b"\n")
+            self.line += line
+            if len(self.line) > SETTINGS.max_manifest_bytes:
+                raise Refusal(413, "too_large", f"the plan is over {SETTINGS.max_manifest_bytes} bytes")
+            if not newline:
+                return
+            plan, self.line = parse_json(self.line), bytearray()
+            self._start(plan.get("base"), plan.get("set"), plan.get("mode", "safe"))
+        super().feed(data)
+
+    def _start(self, base: object, plan: Any, mode: object) -> None:
+        if not isinstance(plan, dict) or mode not in ("safe", "force", "record"):
+            raise malformed('a plan needs "set", an object, and a mode of safe, force or record')
+        for path, entry in plan.items():
+            if not (is_text(path) and path and member_path(path) == path and (entry is None or is_text(entry))):
+                raise malformed(f"{path!r:.200} is not a clean relative path with an entry")
+        data, self.base = read_manifest(self.tree.root)
+        if base != self.base:
+            raise Refusal(409, "stale_manifest", "the manifest is not the one that the plan was made against")
+        self.recorded, self.tree.displace = manifest_entries(data) if plan else {}, mode == "force"
+        if mode == "safe" and (conflicts := [path for path in sorted(plan) if self._would_lose(path, plan[path])]):
+            raise Refusal(409, "sync_conflict", "these paths changed here since the last sync", conflicts=conflicts)
+        self.plan = plan
+        if mode == "record":
+            self.landed = plan
+            return
+        for path in sorted(plan, reverse=True):
+            self._clear(path, plan[path])
+
+    def _would_lose(self, path: str, wanted: str | None) -> bool:
+        try:
+            folder, name = self.tree.parent(path)
+        except FileNotFoundError:
+            return False
+        except Refusal:  # a parent is not a folder: fine only if the plan is about to make it one
+            blocker = f"{self.tree.current}/{path[len(self.tree.current) :].lstrip('/').partition('/')[0]}".lstrip("/")
+            return wanted is not None and self.recorded.get(blocker) == "d"
+        current, recorded = entry_at(name, folder), self.recorded.get(path)
+        if current == "d" and wanted not in ("d", None):
+            return any(f"{path}/{inner}" not in self.recorded for inner, _ in walk(f"{self.tree.root}/{path}"))
+        same_content = bool(current and wanted and not recorded and current[-64:] == wanted[-64:])
+        return current not in (None, recorded, wanted) and not same_content
+
+    def _clear(self, path: str, wanted: str | None) -> None:
+        """Remove what is deleted, or is of another kind than what comes. A folder with new files stays."""
+        with contextlib.suppress(FileNotFoundError, Refusal):
+            folder, name = self.tree.parent(path)
+            if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+                if wanted in (None, "d"):
+                    os.unlink(name, dir_fd=folder)
+            elif wanted is None:
+                with contextlib.suppress(OSError):
+                    os.rmdir(name, dir_fd=folder)
+            elif wanted != "d":
+                shutil.rmtree(f"{self.tree.root}/{path}")
+        if wanted is None:
+            self.landed[path] = None
+
+    def _write(self, content: bytes) -> None:
+        super()._write(content)
+        self.digest.update(content)
+
+    def _keeps_mtime(self) -> bool:
+        """An edit is dated on arrival, so that it is newer than anything built from the old content."""
+        return self.path not in self.recorded
+
+    def _done(self, member: Member) -> None:
+        if member.kind == FILE:
+            self.landed[self.path] = f"{member.mode & 0o777:o}:{self.digest.hexdigest()}"
+            self.digest = hashlib.sha256()
+        elif member.kind != HARD_LINK:
+            self.landed[self.path] = "d" if member.kind == DIRECTORY else f"l:{member.target}"
+
+    def _record(self) -> str:
+        if not self.landed:
+            return self.base
+        if read_manifest(self.tree.root)[1] != self.base:
+            raise Refusal(409, "stale_manifest", "another sync ran at the same time")
+        data = manifest_bytes({path: entry for path, entry in {**self.recorded, **self.landed}.items() if entry})
+        self.path = MANIFEST
+        self._create(whole=False)
+        write_all(self.fd, data)
+        self._commit(Member(MANIFEST, FILE, 0o644, len(data), 0))
+        return hashlib.sha256(data).hexdigest()
+
+    def finish(self) -> Json:
+        if self.plan is None:
+            raise malformed("the body must start with one line of JSON")
+        self.parser.finish()
+        digest = self._record()
+        actual = {path: self.landed.get(path, self.recorded.get(path)) for path in self.plan}
+        differs = {path: entry for path, entry in actual.items() if entry != self.plan[path]}
+        super().finish()
+        return {"instance": self.instance, "manifest": digest, "differs": differs}
+
+    def abort(self) -> None:
+        """What did land is recorded, or the next sync would take it for a change made here."""
+        self._discard_file()
+        with contextlib.suppress(OSError, Refusal):
+            self._record()
+        super().abort()
+
+
+# ── Uploads ─────────────────────────────────────────────────────────────────────────────────────
+
+
+class Upload:
+    """A sink that is fed by successive requests. Bytes it already took are skipped, so any piece can repeat."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink: Sink | None = sink
+        self.taken, self.touched, self.lock = 0, CLOCK.awake, threading.Lock()
+        self.feeder: Peer | None = None
+        self.result: Json | Refusal | None = None
+
+    def take(self, chunks: Iterable[bytes], offset: int, more: bool, resumable: bool) -> Json | None:
+        if self.sink:
+            if offset > self.taken:
+                raise Refusal(409, "upload_offset", f"the upload is at byte {self.taken}, not {offset}")
+            try:
+                self._feed(self.sink, chunks, offset)
+                if more:
+                    return None
+                self.result, self.sink = self.sink.finish(), None
+            except Exception as error:
+                if resumable and getattr(error, "slug", "") == "body_cut":
+                    raise
+                self.fail(refusal_for(error))
+        if isinstance(self.result, Refusal):
+            raise Refusal(self.result.status, self.result.slug, self.result.detail, **self.result.extra)
+        return self.result
+
+    def _feed(self, sink: Sink, chunks: Iterable[bytes], offset: int) -> None:
+        for chunk in chunks:
+            fresh, offset = chunk[self.taken - offset :], offset + len(chunk)
+            sink.feed(fresh)
+            self.taken, self.touched = self.taken + len(fresh), CLOCK.awake
+
+    def fail(self, refusal: Refusal) -> None:
+        sink, self.sink = self.sink, None
+        if sink:
+            self.result = Refusal(refusal.status, refusal.slug, refusal.detail, **refusal.extra)
+            sink.abort()
+
+
+class Uploads:
+    """Uploads by the id in `?upload=`. A finished one keeps its answer for a caller that lost the reply."""
+
+    KEPT_ANSWERS = 512
+
+    def __init__(self) -> None:
+        self.lock, self.all = threading.Lock(), dict[str, Upload]()
+        self.active: set[Upload] = set()
+
+    def receive(self, request: Request, open_sink: Callable[[], Sink]) -> None:
+        name, offset, more = request.query.get("upload", ""), request.number("offset"), request.flag("more")
+        if (more or offset) and not name:
+            raise malformed("offset and more need an upload id")
+        chunks = request.body(SETTINGS.max_body_bytes)
+        upload = self._find(name, offset, open_sink) if name else Upload(open_sink())
+        if stuck := upload.feeder:  # a retry means that the earlier connection is dead
+            stuck.cut()
+        with upload.lock:
+            upload.feeder = request.peer
+            self.active.add(upload)
+            try:
+                result = upload.take(chunks, offset, more, resumable=bool(name))
+            finally:
+                upload.feeder, upload.touched = None, CLOCK.awake
+                self.active.discard(upload)
+        if result is None:
+            request.reply(204)
+        else:
+            request.reply(200, compact(result), JSON_TYPE)
+
+    def _find(self, name: str, offset: int, open_sink: Callable[[], Sink]) -> Upload:
+        with self.lock:
+            if name not in self.all:
+                if offset:
+                    raise Refusal(410, "upload_expired", "the upload is unknown or sat idle too long; send it again")
+                finished = [key for key, upload in self.all.items() if not upload.sink]
+                if len(self.all) - len(finished) >= SETTINGS.max_open_uploads:
+                    raise Refusal(429, "busy", f"{SETTINGS.max_open_uploads} uploads are open, which is the limit")
+                for key in finished[: -self.KEPT_ANSWERS]:
+                    del self.all[key]
+                self.all[name] = Upload(open_sink())
+            return self.all[name]
+
+    def expire(self) -> None:
+        for name, upload in self.all.copy().items():
+            if upload.touched < CLOCK.awake - SETTINGS.upload_ttl_secs and upload.lock.acquire(blocking=False):
+                try:
+                    with self.lock:
+                        self.all.pop(name, None)
+                    upload.fail(Refusal(410, "upload_expired", "the upload sat idle too long; send it again"))
+                finally:
+                    upload.lock.release()
+
+    def shut_down(self) -> None:
+        for upload in (*self.all.copy().values(), *self.active.copy()):
+            if feeder := upload.feeder:
+                feeder.cut()
+            if upload.lock.acquire(timeout=1):
+                upload.fail(Refusal(503, "stopping", "the daemon is stopping"))
+
+
+# ── Terminal ────────────────────────────────────────────────────────────────────────────────────
+
+
+class Terminal:
+    """A shell on a PTY, speaking the platform shell's messages: binary is terminal data, text is control."""
+
+    def __init__(self, reactor: Reactor, launch: Launch, columns: int, rows: int) -> None:
+        self.master, slave = os.openpty()
+        self.exited = False
+        try:
+            self.resize(columns, rows)
+            give(slave, None if os.geteuid() else launch.account[:2])
+            # A session leader that opens a terminal by name makes it its controlling terminal.
+            argv = ["/bin/sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(slave), *launch.argv]
+            self.pid = launch._replace(argv=argv).spawn(reactor, self._exit, stdin=slave, stdout=slave, stderr=slave)
+        except BaseException:
+            os.close(self.master)
+            raise
+        finally:
+            os.close(slave)
+        os.set_blocking(self.master, False)
+
+    def _exit(self, code: int) -> None:
+        self.exited = True
+
+    def resize(self, columns: int, rows: int) -> None:
+        import fcntl
+        import termios
+
+        fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+    def serve(self, websocket: WebSocket) -> None:
+        import uuid
+
+        websocket.send(compact({"type": "session_init", "session_id": str(uuid.uuid4())}), TEXT)
+        screen = in_thread(self._show, websocket)
+        try:
+            while True:
+                self._type(*websocket.receive())
+        except Closed as end:
+            websocket.close(end.code)
+        screen.join()
+
+    def _show(self, websocket: WebSocket) -> None:
+        """Send output until the terminal closes. After the shell exits, stop at the first pause or megabyte."""
+        allowance = MIB
+        with contextlib.suppress(OSError, Closed):
+            while not websocket.closed and allowance > 0:
+                exited = self.exited
+                if wait_for(self.master, selectors.EVENT_READ, 0.1):
+                    with contextlib.suppress(BlockingIOError):
+                        websocket.send(data := os.read(self.master, 64 * KIB))
+                        allowance -= len(data) * exited
+                elif exited:
+                    break
+        websocket.close(1000, "shell exited")
+
+    def _type(self, opcode: int, data: bytes) -> None:
+        if opcode == TEXT:
+            with contextlib.suppress(Refusal, KeyError, struct.error):
+                if (message := parse_json(data))["type"] == "resize":
+                    self.resize(message["cols"], message["rows"])
+                    return
+        with contextlib.suppress(OSError):
+            while data and not self.exited:
+                if wait_for(self.master, selectors.EVENT_WRITE, 0.1):
+                    with contextlib.suppress(BlockingIOError):
+                        data = data[os.write(self.master, data) :]
+
+    def close(self) -> None:
+        os.close(self.master)  # the kernel hangs the session up
+        if not self.exited:
+            signal_group(self.pid, signal.SIGHUP)
+
+
+# ── Routes ──────────────────────────────────────────────────────────────────────────────────────
+
+
+class Daemon:
+    """Everything that outlives a request."""
+
+    def __init__(self) -> None:
+        self.reactor, self.environment, self.uploads = Reactor(), Environment(), Uploads()
+        self.execs = Execs(self.reactor, self.environment)
+        self.lifecycle = Lifecycle(self.reactor, self.environment)
+
+
+def hook(daemon: Daemon, request: Request) -> None:
+    """A lifecycle hook from the platform. `run` installs the token, once."""
+    if not request.peer.is_local or "origin" in request.headers:
+        raise Refusal(403, "forbidden", "hooks are taken only from loopback, and never from a browser")
+    name, lifecycle = request.path.rpartition("/")[2], daemon.lifecycle
+    seen = lifecycle.observe(name)
+    request.finish_by = CLOCK.awake + SETTINGS.hook_body_timeout_secs
+    body = b"".join(request.body(SETTINGS.max_hook_bytes))
+    if name == "run":
+        lifecycle.bootstrap(*parse_payload(body), seen)
+    elif name == "validate" and not lifecycle.token:
+        lifecycle.warm()
+    elif name in ("suspend", "resume", "terminate"):
+        try:
+            lifecycle.handle(seen)
+            if name == "suspend":
+                daemon.execs.interrupt_streams()
+        except Exception as error:  # any answer but 200 would end the VM
+            log("error", "a hook failed", hook=name, error=repr(error))
+    request.reply(200)
+
+
+def health(daemon: Daemon, request: Request) -> None:
+    """Liveness, bootstrap state, disk, activity and the hook log."""
+    lifecycle, disk = daemon.lifecycle, None
+    with contextlib.suppress(OSError):
+        free, reserve = free_bytes("."), SETTINGS.disk_reserve_bytes
+        disk = {"available_bytes": free, "reserve_bytes": reserve, "under_pressure": free < reserve}
+    report = {
+        "version": VERSION,
+        "bootstrapped": lifecycle.ready,
+        "disk": disk,
+        "identity_degraded": any(step["outcome"] == "failed" for step in lifecycle.identity_steps),
+        "identity_repaired": bool(lifecycle.identity_steps),
+        "identity_steps": lifecycle.identity_steps,
+        "busy": bool(daemon.execs.running),
+        "execs": len(daemon.execs.all),
+        "hooks": [seen.copy() for seen in lifecycle.hooks.copy()],
+        "hooks_dropped": lifecycle.hooks_dropped,
+        "image_env_keys": len(daemon.environment.image),
+    }
+    request.reply(200, compact(report), JSON_TYPE, {"microvm-poweroff-on-exit": 0})
+
+
+def discovery(daemon: Daemon, request: Request) -> Json:
+    """The image's default user, which this daemon never has."""
+    return {"default_user": None}
+
+
+def start_exec(daemon: Daemon, request: Request) -> Json:
+    """Start a command under the caller's id. A repeated id starts nothing."""
+    return {"exec_id": daemon.execs.start(request.json()).id, "phase": "running"}
+
+
+def stream_position(request: Request) -> tuple[int, float]:
+    return request.number("offset"), request.number(
+        "heartbeat_ms", 0, 50, 3_600_000
+    ) / 1000 or SETTINGS.sse_keepalive_secs
+
+
+def run_exec(daemon: Daemon, request: Request) -> None:
+    """Start a command and answer with its result: one JSON object, or a stream if Accept asks for one."""
+    position, body, accept = stream_position(request), request.json(), request.headers.get("accept", "")
+    anonymous = body.get("exec_id") is None  # nobody can come back for it, so delivery is its ack
+    entry = daemon.execs.start({**body, "exec_id": f"x-{os.urandom(8).hex()}"} if anonymous else body)
+    if FRAMES_TYPE in accept or SSE_TYPE in accept:
+        send_events(request, entry, *position)
+    else:
+        with entry.changed:
+            while not entry.changed.wait_for(lambda: entry.outcome, 1):
+                if request.peer.has_left():
+                    raise Hangup
+        anonymous &= not (entry.outcome or {})["truncated"]
+        request.send(JSON_TYPE, result_json(entry, "acked" if anonymous else entry.phase))
+    if anonymous:
+        daemon.execs.ack_quietly(entry.id)
+
+
+def poll_exec(daemon: Daemon, request: Request, exec_id: str) -> Json | None:
+    """A command's phase, with its outcome and output once it has exited. Changes nothing."""
+    entry = daemon.execs.get(exec_id)
+    if (phase := entry.phase) != "exited":
+        return {"exec_id": entry.id, "phase": phase}
+    request.send(JSON_TYPE, result_json(entry, phase))
+    return None
+
+
+def stream_exec(daemon: Daemon, request: Request, exec_id: str) -> None:
+    """Follow output from a byte offset, as SSE or raw frames, to the exit event."""
+    position = stream_position(request)
+    send_events(request, daemon.execs.get(exec_id), *position)
+
+
+def ack_exec(daemon: Daemon, request: Request, exec_id: str) -> None:
+    """Take a finished command's result and release its output."""
+    daemon.execs.claim(entry := daemon.execs.get(exec_id))
+    try:
+        request.send(JSON_TYPE, result_json(entry, "acked"))
+    finally:
+        daemon.execs.release(entry)
+
+
+def kill_exec(daemon: Daemon, request: Request, exec_id: str) -> Json:
+    """SIGTERM the command's process group, then SIGKILL what outlives the grace."""
+    return {"exec_id": exec_id, "killed": daemon.execs.get(exec_id).stop()}
+
+
+def stdin_message(body: Json) -> tuple[bytes, int | None, bool]:
+    text, signal_name, offset = body.get("data_b64"), body.get("signal"), body.get("offset")
+    if signal_name not in (None, "eof") or not (offset is None or (type(offset) is int and offset >= 0)):
+        raise malformed('signal can only be "eof", and offset a whole number')
+    try:
+        return base64.b64decode("" if text is None else text, validate=True), offset, signal_name == "eof"
+    except (TypeError, ValueError) as error:
+        raise malformed("data_b64 is not base64") from error
+
+
+def write_stdin(daemon: Daemon, request: Request, exec_id: str) -> Json:
+    """Write to a command's stdin, or close it: JSON, or a raw body with ?offset=."""
+    raw, limit = "offset" in request.query, SETTINGS.max_stdin_write_bytes
+    body = b"".join(request.body(max(SETTINGS.max_json_bytes, 2 * limit)))
+    fields = {} if raw else parse_json(body)
+    if not (stdin := daemon.execs.get(exec_id).stdin):
+        raise Refusal(409, "stdin_not_requested", "the command was started without stdin")
+    data, offset, eof = (body, request.number("offset"), request.flag("eof")) if raw else stdin_message(fields)
+    if len(data) > limit:
+        raise Refusal(413, "stdin_write_too_large", f"one write takes at most {limit} bytes")
+    if data or eof or offset is None:
+        stdin.write(data, offset, eof)
+    return {"exec_id": exec_id, "written": len(data), "eof": eof, "offset": stdin.taken}
+
+
+def list_procs(daemon: Daemon, request: Request) -> Json:
+    """Every command's process group and its live pids."""
+    groups = live_groups()
+    rows = [
+        {"exec_id": entry.id, "pgid": entry.pid, "started_at": entry.started_at, "child_exited": entry.code is not None}
+        | {"reap": entry.reap, "pids": [] if entry.group_gone else sorted(groups.get(entry.pid, []))}
+        for entry in daemon.execs.all.copy().values()
+        if entry.pid
+    ]
+    return {"procs": rows}
+
+
+def get_file(daemon: Daemon, request: Request) -> None:
+    """Read a file, from a byte offset or between two lines."""
+    path, offset, first = request.text("path"), request.number("offset"), request.number("start_line", 1, low=1)
+    last = request.number("end_line", 2**63, low=first)
+    if not stat.S_ISREG(os.stat(path).st_mode) and path != os.devnull:
+        raise Refusal(400, "bad_path", f"{path} is {'a directory' if os.path.isdir(path) else 'not a regular file'}")
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        if "start_line" in request.query or "end_line" in request.query:
+            request.send(BYTES_TYPE, between_lines(read_chunks(fd), first, last))
+        else:
+            send_file(request, fd, offset)
+    finally:
+        os.close(fd)
+
+
+def put_file(daemon: Daemon, request: Request) -> None:
+    """Write a file atomically, creating its parents."""
+    path, mode = request.text("path"), parse_mode(request.query.get("mode"))
+    size = request.number("size", request.length)
+    daemon.uploads.receive(request, lambda: FileSink(path, mode, request.query.get("owner"), size))
+
+
+def get_tar(daemon: Daemon, request: Request) -> None:
+    """Download a folder as a tar."""
+    require_directory(root := request.text("path"))
+    request.send("application/x-tar", pack(root, choose_members(root, None, None)))
+
+
+def put_tar(daemon: Daemon, request: Request) -> None:
+    """Extract a tar into a folder, writing nothing outside it."""
+    path, project = request.text("path"), request.flag("project")
+    daemon.uploads.receive(request, lambda: TarSink(open_tree(path, request.query.get("owner")), project))
+
+
+def pattern(body: Json, name: str) -> re.Pattern[str] | None:
+    try:
+        return None if body.get(name) is None else re.compile(body[name], re.DOTALL)
+    except (re.error, TypeError, RecursionError, OverflowError) as error:
+        raise malformed(f"{name} is not a regular expression: {error}") from error
+
+
+def pack_some(daemon: Daemon, request: Request) -> None:
+    """Download part of a folder as a tar: listed paths, or files whose names match a regular expression."""
+    require_directory(root := request.text("path"))
+    body = request.json(SETTINGS.max_manifest_bytes)
+    if (names := body.get("paths")) is None:
+        names = choose_members(root, pattern(body, "match"), pattern(body, "skip"))
+    elif not isinstance(names, list) or not all(is_text(name) and member_path(name) for name in names):
+        raise malformed("paths must be a list of relative paths")
+    request.send("application/x-tar", pack(root, names))
+
+
+def stat_path(daemon: Daemon, request: Request) -> Json:
+    """Describe a path. A link is followed only with follow=true."""
+    return describe(request.text("path"), request.flag("follow"))
+
+
+def list_folder(daemon: Daemon, request: Request) -> None:
+    """Describe everything in a folder, by name."""
+    names = sorted(os.listdir(path := request.text("path")))
+    if len(names) > SETTINGS.max_tar_members:
+        raise too_many_members()
+
+    def rows() -> Iterator[bytes]:
+        comma = b""
+        for name in itertools.filterfalse(SCRATCH_NAME.fullmatch, names):
+            with contextlib.suppress(FileNotFoundError):
+                yield comma + compact(describe(os.path.join(path, name)))
+                comma = b","
+
+    request.send(JSON_TYPE, itertools.chain([b'{"entries":['], rows(), [b"]}"]))
+
+
+def make_directory(daemon: Daemon, request: Request) -> None:
+    """Make a folder and its parents. One that exists is fine."""
+    path, mode = os.path.realpath(request.text("path")), parse_mode(request.query.get("mode"))
+    make_folders(path, parse_owner(request.query.get("owner"), path))
+    if mode is not None:
+        os.chmod(path, mode)
+    request.reply(204)
+
+
+def move_path(daemon: Daemon, request: Request) -> None:
+    """Rename a path. What is at the destination is replaced only with overwrite=true."""
+    source, target, overwrite = request.text("path"), os.path.abspath(request.text("to")), request.flag("overwrite")
+    os.lstat(source)
+    if os.path.lexists(target) and not overwrite:
+        raise Refusal(409, "exists", f"{target} exists; pass overwrite=true to replace it")
+    make_folders(os.path.dirname(target), parse_owner("inherit", target))
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV or os.path.isdir(target):
+            raise
+        shutil.move(source, target)
+    request.reply(204)
+
+
+def remove(daemon: Daemon, request: Request) -> None:
+    """Remove a file, a link or an empty folder; with recursive=true, a whole folder."""
+    remove_path(request.text("path").rstrip("/") or "/", request.flag("recursive"))
+    request.reply(204)
+
+
+def sync(daemon: Daemon, request: Request) -> None:
+    """Apply a plan and its tar to a workspace and update the manifest, refusing to lose changes made here."""
+    path, owner = request.text("path"), request.query.get("owner")
+    daemon.uploads.receive(request, lambda: SyncSink(open_tree(path, owner), daemon.lifecycle.instance))
+
+
+def changes(daemon: Daemon, request: Request) -> Json:
+    """How a workspace differs from its manifest."""
+    found = changes_since_manifest(request.text("path"), pattern(request.json(), "skip"))
+    return {"instance": daemon.lifecycle.instance, **found}
+
+
+def relay_tcp(daemon: Daemon, request: Request) -> None:
+    """A WebSocket that carries one TCP connection to a port on the guest's loopback."""
+    request.text("port")
+    port, verified, half_close = (
+        request.number("port", high=65535),
+        request.flag("identity"),
+        request.flag("half_close"),
+    )
+    tunnel = Tunnel(request.upgrade(), half_close)
+    try:
+        if not port:
+            raise Closed(4400, "port 0 cannot be dialled")
+        if verified:
+            if not daemon.lifecycle.keys:
+                raise Closed(4401, "this VM was launched without identity keys")
+            request.peer.allow(10)
+            try:
+                tunnel.verify(*daemon.lifecycle.keys, port)
+            except Closed as failure:
+                raise Closed(4403, f"the handshake failed: {failure.reason}") from failure
+            request.peer.allow(math.inf)
+        tunnel.bridge(dial(port))
+    except Closed as refusal:
+        tunnel.socket.close(refusal.code, refusal.reason)
+
+
+def dial(port: int) -> socket.socket:
+    """IPv4 first; a server told to listen on localhost may have taken ::1 alone."""
+    failures = []
+    for host in ("127.0.0.1", "::1"):
+        try:
+            connection = socket.create_connection((host, port), timeout=2)
+        except OSError as error:
+            failures.append(error)
+            continue
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+    raise Closed(4502, f"nothing answers on port {port} in the guest: {failures[0].strerror or 'timed out'}")
+
+
+def open_terminal(daemon: Daemon, request: Request) -> None:
+    """A WebSocket that carries an interactive shell on a PTY."""
+    query, size = request.query, (request.number("cols", 80, high=65535), request.number("rows", 24, high=65535))
+    fields = {name: query.get(name) for name in ("user", "group", "cwd")}
+    shell = query.get("shell") or daemon.environment.find("bash", {}) or True
+    wanted: Json = {"exec_id": "-", "command": [], "shell": shell, "env": {"TERM": query.get("term", "xterm-256color")}}
+    launch = plan_launch(
+        check_start({**fields, **wanted, "login": True, "inherit_image_env": True}), daemon.environment
+    )
+    launch.env.setdefault("SHELL", launch.argv[0])
+    with contextlib.closing(Terminal(daemon.reactor, launch._replace(argv=[launch.argv[0], "-i"]), *size)) as terminal:
+        terminal.serve(request.upgrade())
+
+
+def bedrock_token(daemon: Daemon, request: Request) -> Json:
+    """Mint a Bedrock API key from the execution role's credentials."""
+    body = request.json() if request.unread else {}
+    return guest_bedrock_token(body.get("region"), body.get("ttl_seconds", MAX_TOKEN_SECONDS))
+
+
+def schema(daemon: Daemon, request: Request) -> Json:
+    """This contract: routes, limits and the start request."""
+    names = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+    properties = {
+        name: {"type": [*map(names.get, field.types), "null"], "default": field.default, "description": field.summary}
+        for name, field in START_FIELDS.items()
+    }
+    limits = {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "agentd wire protocol",
+        "daemon_version": VERSION,
+        "protocol_version": PROTOCOL_VERSION,
+        "version_header": VERSION_HEADER,
+        "hook_prefix": HOOK_PREFIX,
+        "features": [name for name in SETTINGS.features.split(",") if name],
+        "auth": {"scheme": "Bearer", "before_bootstrap": 503, "wrong_token": 401},
+        "unmatched_path": {"status": 404},
+        "limits": {
+            **limits,
+            "stream_replay_bytes": SETTINGS.stream_buffer_bytes,
+            "max_websocket_message_bytes": MAX_MESSAGE,
+        },
+        "routes": [
+            {"method": route.method, "path": route.path, "auth": route.auth, "summary": route.handler.__doc__}
+            | {"query": route.query.split()}
+            for route in ROUTES
+        ],
+        "$defs": {"StartRequest": {"type": "object", "required": ["exec_id", "command"], "properties": properties}},
+    }
+
+
+class Route(NamedTuple):
+    """A handler returns a JSON object, or None once it has answered by itself."""
+
+    method: str
+    path: str
+    handler: Callable[..., Optional[Json]]
+    query: str = ""
+    auth: str = "bearer"
+    text_errors: bool = False
+
+
+PIECES = "owner upload offset more"
+HOOKS = ("ready", "validate", "run", "suspend", "resume", "terminate")
+ROUTES = [
+    *(Route("POST", f"{HOOK_PREFIX}/{name}", hook, auth="platform_hook", text_errors=True) for name in HOOKS),
+    Route("GET", "/v1/health", health, auth="none"),
+    Route("GET", "/v1/schema", schema, auth="none"),
+    Route("GET", "/v1/discovery", discovery),
+    Route("POST", "/v1/run", run_exec, "offset heartbeat_ms"),
+    Route("POST", "/v1/exec/start", start_exec),
+    Route("GET", "/v1/exec/{id}", poll_exec),
+    Route("GET", "/v1/exec/{id}/stream", stream_exec, "offset heartbeat_ms"),
+    Route("POST", "/v1/exec/{id}/stdin", write_stdin, "offset eof"),
+    Route("POST", "/v1/exec/{id}/ack", ack_exec),
+    Route("POST", "/v1/exec/{id}/kill", kill_exec),
+    Route("GET", "/v1/procs", list_procs),
+    Route("GET", "/v1/fs/file", get_file, "path start_line end_line offset", text_errors=True),
+    Route("PUT", "/v1/fs/file", put_file, f"path mode size {PIECES}", text_errors=True),
+    Route("GET", "/v1/fs/tar", get_tar, "path", text_errors=True),
+    Route("PUT", "/v1/fs/tar", put_tar, f"path project {PIECES}", text_errors=True),
+    Route("POST", "/v1/fs/pack", pack_some, "path"),
+    Route("GET", "/v1/fs/stat", stat_path, "path follow"),
+    Route("GET", "/v1/fs/list", list_folder, "path"),
+    Route("POST", "/v1/fs/mkdir", make_directory, "path mode owner"),
+    Route("POST", "/v1/fs/move", move_path, "path to overwrite"),
+    Route("POST", "/v1/fs/remove", remove, "path recursive"),
+    Route("POST", "/v1/sync", sync, f"path {PIECES}"),
+    Route("POST", "/v1/sync/changes", changes, "path"),
+    Route("GET", "/v1/tcp", relay_tcp, "port identity half_close"),
+    Route("GET", "/v1/pty", open_terminal, "cols rows term shell user group cwd"),
+    Route("POST", "/v1/bedrock/token", bedrock_token),
+]
+ROUTE_INDEX = {(route.method, route.path): route for route in ROUTES}
+
+
+def resolve(method: str, path: str) -> tuple[Route, list[str]]:
+    if "{" not in path and (route := ROUTE_INDEX.get((method, path))):
+        return route, []
+    shape = path
+    if found := re.fullmatch(r"/v1/exec/([^/]+)(/[a-z]+)?", path):
+        shape = "/v1/exec/{id}" + (found[2] or "")
+        if route := ROUTE_INDEX.get((method, shape)):
+            return route, [unquote(found[1])]
+    if allowed := [route.method for route in ROUTES if route.path == shape]:
+        raise Refusal(405, "method_not_allowed", Allow=", ".join(allowed))
+    raise Refusal(404, "no_route")
+
+
+def authorize(daemon: Daemon, request: Request, route: Route) -> None:
+    """Decided before any of the body is read. An authorized request may also carry acks."""
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if daemon.lifecycle.ready and scheme.lower() == "bearer":
+        request.authorized = hmac.compare_digest(token.encode("latin-1"), daemon.lifecycle.token)
+    if request.authorized:
+        for exec_id in request.headers.get("agentd-ack", "").split():
+            daemon.execs.ack_quietly(unquote(exec_id))
+    elif route.auth == "bearer":
+        raise Refusal(401, "unauthorized") if daemon.lifecycle.ready else Refusal(503, "not_bootstrapped")
+
+
+def refuse(request: Request, refusal: Refusal, as_text: bool = False) -> None:
+    headers = {"agentd-error": refusal.slug}
+    if not refusal.detail:
+        request.reply(refusal.status, headers=headers | refusal.extra)
+    elif as_text:
+        request.reply(refusal.status, refusal.detail.encode(errors="backslashreplace"), TEXT_TYPE, headers)
+    else:
+        body = compact({"error": refusal.slug, "detail": refusal.detail, **refusal.extra})
+        request.reply(refusal.status, body, JSON_TYPE, headers)
+
+
+def dispatch(daemon: Daemon, request: Request) -> None:
+    text_errors = False
+    try:
+        route, arguments = resolve(request.method, request.path)
+        text_errors = route.text_errors
+        authorize(daemon, request, route)
+        if (answer := route.handler(daemon, request, *arguments)) is not None:
+            request.reply(200, compact(answer), JSON_TYPE)
+    except (Hangup, Closed):
+        raise Hangup from None
+    except Exception as error:
+        refusal = refusal_for(error)
+        if request.replied:
+            log("warn", "a reply was cut", path=request.path, cause=refusal.detail)
+            raise Hangup from error
+        refuse(request, refusal, text_errors)
+
+
+# ── Server ──────────────────────────────────────────────────────────────────────────────────────
+
+REQUEST_LINE = re.compile(r"([A-Z]{1,16}) (/[^ ]*) (HTTP/1\.[01])")
+
+
+def read_head(peer: Peer) -> Request:
+    """A leaner parse than http.server's, which spends half of a small request's time in the email package."""
+    lines, room = list[str](), SETTINGS.max_header_bytes
+    while (line := peer.reader.readline(room + 1)) not in (b"\r\n", b"\n") or not lines:
+        if (room := room - len(line)) < 0:
+            raise Refusal(431, "too_large", f"the request head is over {SETTINGS.max_header_bytes} bytes")
+        if not line.endswith(b"\n"):
+            raise Refusal(408 if peer.expired else 400, "malformed_request", "the request head stopped before its end")
+        if text := line.rstrip(b"\r\n").decode("latin-1"):
+            lines.append(text)
+    if not (start := REQUEST_LINE.fullmatch(lines[0])):
+        raise malformed("not an HTTP/1.x request")
+    headers: dict[str, str] = {}
+    for text in lines[1:]:
+        name, colon, value = text.partition(":")
+        if not colon or not name or name != name.strip():
+            raise malformed("a header line is malformed")
+        name, value = name.lower(), value.strip(" \t")
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return Request(peer, start[1], os.fsdecode(start[2].encode("latin-1")), start[3], headers)
+
+
+class Handler(BaseHTTPRequestHandler):
+    """One connection, on its own thread."""
+
+    server: Server
+    rbufsize = 16 * KIB
+
+    def handle(self) -> None:
+        host = self.client_address[0] if self.client_address else "127.0.0.1"  # a Unix socket has no address
+        peer = Peer(self.connection, self.rfile, host.startswith(("127.", "::ffff:127.")) or host == "::1")
+        try:
+            if self.connection.family != socket.AF_UNIX:
+                self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            try:
+                self.server.admit(peer)
+                wait = SETTINGS.header_timeout_secs
+                while self._serve_one(peer, wait):
+                    wait = SETTINGS.idle_timeout_secs
+            except Refusal as refusal:
+                log("debug", "request refused", cause=refusal.detail)
+                refuse(Request(peer, "GET", "/", "HTTP/1.0", {}), refusal)
+            self._let_the_reply_arrive()
+        except (Hangup, OSError):
+            pass
+        finally:
+            self.server.peers.discard(peer)
+
+    def _serve_one(self, peer: Peer, wait: float) -> bool:
+        peer.allow(wait)
+        peer.idle_since = time.monotonic()
+        first = peer.reader.peek(1)[:1]
+        peer.idle_since = math.inf
+        if not first or peer.expired:
+            raise Hangup
+        if not (first.isupper() or first.isspace()):  # the platform probes the port with TLS
+            raise malformed("not an HTTP request")
+        peer.allow(SETTINGS.header_timeout_secs)
+        request = read_head(peer)
+        peer.allow(math.inf)
+        dispatch(self.server.daemon, request)
+        return request.keep_alive
+
+    def _let_the_reply_arrive(self) -> None:
+        """Closing on unread bytes sends a reset, which can overtake the reply."""
+        self.connection.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + 2
+        while (left := deadline - time.monotonic()) > 0 and wait_for(self.connection, selectors.EVENT_READ, left):
+            if not self.connection.recv(64 * KIB):
+                break
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self, listener: socket.socket, daemon: Daemon) -> None:
+        super().__init__(("", 0), Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket, self.daemon, self.lock = listener, daemon, threading.Lock()
+        self.peers: set[Peer] = set()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return self.socket.accept()
+        except OSError:  # out of descriptors: the listener stays readable, so do not spin
+            time.sleep(0.05)
+            raise
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log("error", "a connection failed", error=repr(sys.exc_info()[1]))
+
+    def admit(self, peer: Peer) -> None:
+        """At the limit, the connection that has been idle longest makes room."""
+        with self.lock:
+            if len(self.peers) >= SETTINGS.max_connections:
+                idlest = min(self.peers.copy(), key=lambda other: other.idle_since, default=peer)
+                if idlest.idle_since > time.monotonic() - 0.5:
+                    raise Refusal(429, "busy", f"{SETTINGS.max_connections} connections are in use, which is the limit")
+                self.peers.discard(idlest)
+                idlest.cut()
+            self.peers.add(peer)
+
+    def tend(self) -> None:
+        self.daemon.reactor.after(0.5, self.tend)
+        for peer in self.peers.copy():
+            if peer.deadline < CLOCK.awake:
+                peer.cut()
+        self.daemon.execs.tend()
+        self.daemon.uploads.expire()
+
+
+def listen() -> socket.socket:
+    if SETTINGS.listen_fd:
+        os.set_inheritable(SETTINGS.listen_fd, False)
+        return socket.socket(fileno=SETTINGS.listen_fd)
+    family = socket.AF_INET6 if ":" in SETTINGS.bind else socket.AF_INET
+    address = (SETTINGS.bind, SETTINGS.port)
+    return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=SETTINGS.bind == "::")
+
+
+def read_token(path: str) -> bytes:
+    with open(path, encoding="utf-8-sig") as file:
+        if not (token := file.read().strip()) or not token.isprintable():
+            raise ValueError(f"{path} must hold the token, on one line")
+    return token.encode()
+
+
+def serve() -> None:
+    daemon = Daemon()
+    if SETTINGS.token_file:
+        daemon.lifecycle.bootstrap(read_token(SETTINGS.token_file), {}, None, None)
+    server = Server(listen(), daemon)
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w", encoding="ascii") as name:
+        name.write("agentd")  # so that `pkill python` spares it
+    stops = {signal.SIGTERM, signal.SIGINT}
+    for number in (*stops, signal.SIGCHLD):  # a stop that misses sigwaitinfo has no known sender
+        signal.signal(number, signal.default_int_handler if number in stops and os.getpid() != 1 else lambda *_: None)
+    signal.set_wakeup_fd(daemon.reactor.waker, warn_on_full_buffer=False)
+    server.tend()
+    in_thread(daemon.reactor.run)
+    in_thread(server.serve_forever, 3600)
+    where = server.socket.getsockname()
+    address, port = where[:2] if isinstance(where, tuple) else ("unix", None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})  # only here: children inherit their thread's mask
+    with contextlib.suppress(KeyboardInterrupt):
+        log("info", "agentd listening", address=address, port=port, version=VERSION)
+        # As PID 1, a signal from inside (a sender with a pid here) must not end the VM and its work.
+        while signal.sigwaitinfo(stops).si_pid and os.getpid() == 1:
+            log("warn", "ignored a stop signal from inside the VM")
+    daemon.uploads.shut_down()
+    daemon.execs.shut_down()
+
+
+def main() -> int:
+    if sys.argv[1:]:
+        import argparse
+
+        parser = argparse.ArgumentParser(prog="agentd", description="With no arguments, serve. AGENTD_* sets it up.")
+        parser.add_argument("--version", action="version", version=f"agentd {VERSION}")
+        commands = parser.add_subparsers(dest="command", required=True)
+        mint = commands.add_parser("bedrock-token", help="print a Bedrock API key made from this VM's role")
+        mint.add_argument("--region", help="defaults to $AWS_REGION")
+        mint.add_argument("--ttl-seconds", type=int, default=MAX_TOKEN_SECONDS, help="at most 43200, the default")
+        options = parser.parse_args()
+    try:
+        if sys.argv[1:]:
+            print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])
+            return 0
+        if refused := unsupported_settings(os.environ):
+            raise ValueError(f"{', '.join(refused)} is not supported; unset it, and give each command a user instead")
+        if sys.platform != "linux":
+            raise ValueError("the daemon serves on Linux only")
+        SETTINGS.load(os.environ)
+        serve()
+    except (Refusal, OSError, ValueError) as error:
+        print(f"agentd: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
