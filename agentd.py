@@ -61,6 +61,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
+from http.client import HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple, Optional, Protocol
 from urllib.parse import parse_qsl, quote, unquote
@@ -324,7 +325,8 @@ class WebSocket:
         while True:
             final, opcode, payload = self._frame()
             if opcode == CLOSE:
-                raise Closed(int.from_bytes(payload[:2], "big") or 1005, payload[2:].decode(errors="replace"))
+                code = int.from_bytes(payload[:2], "big") if payload else 1005
+                raise Closed(code if 1000 <= code < 5000 else 1002, payload[2:].decode(errors="replace"))
             if opcode == PING:
                 with contextlib.suppress(Closed):
                     self.send(payload, PONG)
@@ -580,7 +582,7 @@ class Tunnel:
         except OSError:
             end = Closed(1000, "the connection stopped accepting writes")
         cut = self.marks_end and not self.got_end and (self.half_close or not self.sent_end)
-        self.socket.close(end.code, end.reason)
+        self.socket.close(1000 if end.code == 1005 else end.code, end.reason)
         with contextlib.suppress(OSError):
             if cut:  # a reset tells the local program that it did not get everything
                 local.setsockopt(
@@ -630,8 +632,11 @@ def role_credentials() -> Json:
     try:
         session = {"X-aws-ec2-metadata-token": ask("PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})}
         folder = "meta-data/iam/security-credentials/"
-        return dict(json.loads(ask("GET", folder + quote(ask("GET", folder, session)), session)))
-    except (OSError, ValueError) as error:
+        found = dict(json.loads(ask("GET", folder + quote(ask("GET", folder, session)), session)))
+        if not all(isinstance(found.get(key), str) for key in names):
+            raise ValueError("its answer holds no keys")
+        return found
+    except (OSError, HTTPException, TypeError, ValueError) as error:
         detail = f"the metadata service gave no credentials ({error}); launch the VM with an execution role"
         raise Refusal(409, "no_credentials", detail) from error
 
@@ -1032,14 +1037,14 @@ class Request:
         if self.modern:
             self.peer.send(b"0\r\n\r\n")
 
-    def send(self, kind: str, pieces: Iterable[bytes]) -> None:
+    def send(self, kind: str, pieces: Iterable[bytes], headers: Json | None = None) -> None:
         """Answer in one write if the pieces are few, and as a stream otherwise."""
         batches = batched(pieces)
         opening = list(itertools.islice(batches, 2))
         if len(opening) == 1:
-            self.reply(200, opening[0], kind)
+            self.reply(200, opening[0], kind, headers)
         else:
-            self.stream(kind, itertools.chain(opening, batches))
+            self.stream(kind, itertools.chain(opening, batches), headers)
 
     def upgrade(self) -> WebSocket:
         key = self.headers.get("sec-websocket-key")
@@ -1115,7 +1120,8 @@ class Spool:
     def _store(self, block: Block) -> None:
         if block.end <= SETTINGS.max_spool_bytes and self.on_disk < 2 * SETTINGS.max_spool_bytes:
             with contextlib.suppress(OSError, Refusal):
-                self.blocks.append(self._written(block))
+                written = self._written(block)
+                self.blocks.append(written)
                 return
         self.blocks.append(block)
         resident = (index for index in reversed(range(len(self.blocks))) if self.blocks[index].data)
@@ -1125,6 +1131,8 @@ class Spool:
 
     def _written(self, block: Block) -> Block:
         require_room(SETTINGS.spool_dir, len(block.data))
+        if self.path and not os.path.exists(self.path):  # a command cleaned the folder; what follows is kept
+            self.blocks, self.path, self.on_disk, self.lost = [], "", 0, True
         path = self.path or os.path.join(SETTINGS.spool_dir, f".agentd-{os.urandom(8).hex()}.spool")
         fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | (0 if self.path else os.O_CREAT | os.O_EXCL), 0o600)
         self.path = path
@@ -1216,6 +1224,7 @@ class Reactor:
         """Start a session leader. `on_exit` gets its exit code, negative for a signal."""
         with self.lock:
             self.spawns += 1
+        blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a child inherits its thread's mask
         try:
             child = subprocess.Popen(argv, start_new_session=True, **options)
             child.returncode = 0  # or subprocess would wait for it too
@@ -1226,6 +1235,7 @@ class Reactor:
                     self.after(0, lambda: on_exit(code))
             return child.pid
         finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             with self.lock:
                 self.spawns -= 1
                 if not self.spawns:
@@ -1535,18 +1545,21 @@ class Stdin:
 
     def write(self, data: bytes, offset: int | None, eof: bool) -> None:
         deadline = CLOCK.now() + SETTINGS.stdin_write_timeout_secs
-        with self.lock:
-            if offset is not None and offset > self.taken:
-                raise Refusal(409, "stdin_offset", f"stdin is at byte {self.taken}, not {offset}", offset=self.taken)
-            rest = memoryview(data)[0 if offset is None else self.taken - offset :]
-            if self.fd < 0 and (rest or offset is None):
-                raise Refusal(410, "stdin_closed", "stdin is closed")
-            try:
-                self._feed(rest, deadline)
+        try:
+            with self.lock:
+                self._feed(self._unseen(data, offset), deadline)
                 self.ended |= eof
-            finally:
-                if self.ended:
-                    self._close()
+        finally:
+            if self.ended:  # read after the lock is free, or an end() that found it taken could be missed
+                self.end()
+
+    def _unseen(self, data: bytes, offset: int | None) -> memoryview:
+        if offset is not None and offset > self.taken:
+            raise Refusal(409, "stdin_offset", f"stdin is at byte {self.taken}, not {offset}", offset=self.taken)
+        rest = memoryview(data)[0 if offset is None else self.taken - offset :]
+        if self.ended and (rest or offset is None):
+            raise Refusal(410, "stdin_closed", "stdin is closed")
+        return rest
 
     def _feed(self, rest: memoryview, deadline: float) -> None:
         while rest:
@@ -1565,13 +1578,10 @@ class Stdin:
         """Close without waiting: a write in progress closes the pipe as it leaves."""
         self.ended = True
         if self.lock.acquire(blocking=False):
-            self._close()
+            fd, self.fd = self.fd, -1
             self.lock.release()
-
-    def _close(self) -> None:
-        if self.fd >= 0:
-            os.close(self.fd)
-            self.fd = -1
+            if fd >= 0:
+                os.close(fd)
 
 
 class Exec:
@@ -1584,7 +1594,7 @@ class Exec:
         self.linger = max(spec["linger_sec"] or SETTINGS.output_linger_secs, 0.05)
         self.spool, self.pipes = Spool(), dict[int, int]()
         self.pid = self.stoppers = self.interruptions = 0
-        self.timed_out = self.lingered = self.group_gone = False
+        self.timed_out = self.lingered = self.group_gone = self.abandoned = False
         self.stdin: Stdin | None = None
         self.code: int | None = None
         self.outcome: Json | None = None
@@ -1600,6 +1610,8 @@ class Exec:
         try:
             for name in ("stdout", "stderr", *(["stdin"] if wants_stdin else [])):
                 ours[name], theirs[name] = os.pipe()[:: -1 if name == "stdin" else 1]
+                if ours[name] >= os.sysconf("SC_OPEN_MAX") * 7 // 8:  # the rest are for connections and files
+                    raise Refusal(429, "busy", "too many pipes are open; kill some commands, as /v1/procs lists")
                 if launch.account.uid and not os.geteuid():  # or the child could not open /dev/stdout
                     give(theirs[name], launch.account[:2])
             self.pid = launch.spawn(self.reactor, self._exited, **{"stdin": subprocess.DEVNULL, **theirs})
@@ -1638,8 +1650,8 @@ class Exec:
         in_thread(self._stop)
         self.stoppers += 1
 
-    def _readable(self, fd: int) -> None:
-        data = os.read(fd, 64 * KIB)
+    def _readable(self, fd: int, size: int = 64 * KIB) -> None:
+        data = os.read(fd, size)
         with self.changed:
             if not data:
                 del self.pipes[fd]
@@ -1664,7 +1676,13 @@ class Exec:
             self._settle()
 
     def _linger_over(self) -> None:
+        """What the command wrote before it exited is read first, however late the reactor comes to it."""
         with self.changed:
+            for fd in list(self.pipes):
+                if wait_for(fd, selectors.EVENT_READ, 0):
+                    self._readable(fd, MIB)  # the most that a pipe holds
+                if fd in self.pipes and wait_for(fd, selectors.EVENT_READ, 0):
+                    self._readable(fd)  # its end, if nobody else holds it
             self.lingered = True
             self._settle()
 
@@ -1793,6 +1811,8 @@ class Execs:
         for entry in self.all.copy().values():
             if entry.outcome and not entry.group_gone:
                 entry.has_group()
+            if entry.abandoned and entry.phase == "exited":
+                self.ack_quietly(entry.id)
         self.expire()
 
     def interrupt_streams(self) -> None:
@@ -1835,7 +1855,9 @@ def stream_text(entry: Exec, stream: int) -> Iterator[str]:
 
 
 def result_json(entry: Exec, phase: str) -> Iterator[bytes]:
-    yield compact({"exec_id": entry.id, "phase": phase, **(entry.outcome or {})})[:-1]
+    with entry.changed:
+        erased = {"truncated": True} if entry.spool.path and not os.path.exists(entry.spool.path) else {}
+    yield compact({"exec_id": entry.id, "phase": phase, **(entry.outcome or {}), **erased})[:-1]
     for stream, name in STREAM_NAMES.items():
         yield f',"{name}":"'.encode()
         for text in stream_text(entry, stream):
@@ -2145,7 +2167,7 @@ def send_file(request: Request, fd: int, offset: int) -> None:
     if offset:
         os.lseek(fd, offset, os.SEEK_SET)
     if found.st_size - offset <= 64 * KIB:  # which takes in /proc, where sizes mean nothing
-        request.send(BYTES_TYPE, read_chunks(fd))
+        request.send(BYTES_TYPE, read_chunks(fd), tag)
     elif request.takes_gzip and compresses(fd, offset, found.st_size):
         request.stream(BYTES_TYPE, read_chunks(fd), tag)
     else:
@@ -2508,8 +2530,10 @@ def read_manifest(root: str) -> tuple[bytes, str]:
         fd = os.open(f"{root}/{MANIFEST}", os.O_RDONLY | os.O_NONBLOCK)
     except (FileNotFoundError, NotADirectoryError):
         return b"", ""
-    with open(fd, "rb") as file:
-        data = file.read(min(os.fstat(fd).st_size, SETTINGS.max_manifest_bytes)) or b""
+    try:
+        data = os.read(fd, min(os.fstat(fd).st_size, SETTINGS.max_manifest_bytes))
+    finally:
+        os.close(fd)
     return data, hashlib.sha256(data).hexdigest() if data else ""
 
 
@@ -2519,7 +2543,7 @@ def manifest_entries(data: bytes) -> dict[str, str]:
         modes = manifest.get("modes", {})
         entries = {path: f"{modes.get(path, '644')}:{digest}" for path, digest in manifest["files"].items()}
         entries |= {path: f"l:{target}" for path, target in manifest["symlinks"].items()}
-        return entries | dict.fromkeys(manifest["dirs"], "d")
+        return entries | dict.fromkeys(map(str, manifest["dirs"]), "d")
     except (Refusal, KeyError, AttributeError, TypeError):
         return {}
 
@@ -2646,6 +2670,11 @@ class SyncSink(TarSink):
         if wanted is None:
             self.landed[path] = None
 
+    def _begin(self, member: Member, whole: bool) -> None:
+        if member.kind != DIRECTORY and member_path(member.name) not in (self.plan or ()):
+            raise malformed(f"{member.name!r:.200} is not in the plan, so it was not checked for a conflict")
+        super()._begin(member, whole)
+
     def _write(self, content: bytes) -> None:
         super()._write(content)
         self.digest.update(content)
@@ -2662,7 +2691,7 @@ class SyncSink(TarSink):
             self.landed[self.path] = "d" if member.kind == DIRECTORY else f"l:{member.target}"
 
     def _record(self) -> str:
-        if not self.landed:
+        if not (self.plan and self.landed):
             return self.base
         if read_manifest(self.tree.root)[1] != self.base:
             raise Refusal(409, "stale_manifest", "another sync ran at the same time")
@@ -2946,17 +2975,20 @@ def run_exec(daemon: Daemon, request: Request) -> None:
     position, body, accept = stream_position(request), request.json(), request.headers.get("accept", "")
     anonymous = body.get("exec_id") is None  # nobody can come back for it, so delivery is its ack
     entry = daemon.execs.start({**body, "exec_id": f"x-{os.urandom(8).hex()}"} if anonymous else body)
-    if FRAMES_TYPE in accept or SSE_TYPE in accept:
-        send_events(request, entry, *position)
-    else:
+    try:
+        if FRAMES_TYPE in accept or SSE_TYPE in accept:
+            send_events(request, entry, *position)
+            return
         with entry.changed:
             while not entry.changed.wait_for(lambda: entry.outcome, 1):
                 if request.peer.has_left():
                     raise Hangup
-        anonymous &= not (entry.outcome or {})["truncated"]
+        anonymous &= not (entry.outcome or {}).get("truncated")
         request.send(JSON_TYPE, result_json(entry, "acked" if anonymous else entry.phase))
-    if anonymous:
-        daemon.execs.ack_quietly(entry.id)
+    finally:
+        if anonymous:
+            entry.abandoned = True  # if it is still running, it is acked once it ends
+            daemon.execs.ack_quietly(entry.id)
 
 
 def poll_exec(daemon: Daemon, request: Request, exec_id: str) -> Json | None:
@@ -3163,7 +3195,8 @@ def relay_tcp(daemon: Daemon, request: Request) -> None:
             except Closed as failure:
                 raise Closed(4403, f"the handshake failed: {failure.reason}") from failure
             request.peer.allow(math.inf)
-        tunnel.bridge(dial(port))
+        if tunnel.bridge(dial(port)).code == 1006:
+            request.peer.cut()  # a silent peer would keep the reading thread, and so the connection
     except Closed as refusal:
         tunnel.socket.close(refusal.code, refusal.reason)
 
@@ -3200,7 +3233,8 @@ def open_terminal(daemon: Daemon, request: Request) -> None:
 def bedrock_token(daemon: Daemon, request: Request) -> Json:
     """Mint a Bedrock API key from the execution role's credentials."""
     body = request.json() if request.unread else {}
-    return guest_bedrock_token(body.get("region"), body.get("ttl_seconds", MAX_TOKEN_SECONDS))
+    seconds = body.get("ttl_seconds")
+    return guest_bedrock_token(body.get("region"), MAX_TOKEN_SECONDS if seconds is None else seconds)
 
 
 def schema(daemon: Daemon, request: Request) -> Json:
@@ -3465,6 +3499,18 @@ def read_token(path: str) -> bytes:
     return token.encode()
 
 
+def wait_for_stop(stops: set[signal.Signals]) -> None:
+    """As PID 1, a signal from inside (a sender with a pid here) must not end the VM and its work."""
+    if os.getpid() == 1:
+        while signal.sigwaitinfo(stops).si_pid:  # not sigtimedwait, which invents a signal after a freeze
+            log("warn", "ignored a stop signal from inside the VM")
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
+        while True:
+            time.sleep(1)  # a handler that another thread tripped runs only when this one wakes
+
+
 def serve() -> None:
     daemon = Daemon()
     if SETTINGS.token_file:
@@ -3473,7 +3519,8 @@ def serve() -> None:
     with contextlib.suppress(OSError), open("/proc/self/comm", "w", encoding="ascii") as name:
         name.write("agentd")  # so that `pkill python` spares it
     stops = {signal.SIGTERM, signal.SIGINT}
-    for number in (*stops, signal.SIGCHLD):  # a stop that misses sigwaitinfo has no known sender
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # in every thread, or one could take a stop from this one
+    for number in (*stops, signal.SIGCHLD):  # a stop that a spawning thread takes has no known sender
         signal.signal(number, signal.default_int_handler if number in stops and os.getpid() != 1 else lambda *_: None)
     signal.set_wakeup_fd(daemon.reactor.waker, warn_on_full_buffer=False)
     server.tend()
@@ -3481,12 +3528,9 @@ def serve() -> None:
     in_thread(server.serve_forever, 3600)
     where = server.socket.getsockname()
     address, port = where[:2] if isinstance(where, tuple) else ("unix", None)
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})  # only here: children inherit their thread's mask
-    with contextlib.suppress(KeyboardInterrupt):
-        log("info", "agentd listening", address=address, port=port, version=VERSION)
-        # As PID 1, a signal from inside (a sender with a pid here) must not end the VM and its work.
-        while signal.sigwaitinfo(stops).si_pid and os.getpid() == 1:
-            log("warn", "ignored a stop signal from inside the VM")
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})  # only here: another thread wakes the reactor
+    log("info", "agentd listening", address=address, port=port, version=VERSION)
+    wait_for_stop(stops)
     daemon.uploads.shut_down()
     daemon.execs.shut_down()
 
