@@ -1,0 +1,911 @@
+"""The daemon's tests: every conformance check, then what a black box on one daemon cannot show."""
+
+import base64
+import contextlib
+import gzip
+import http.server
+import io
+import itertools
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+import agentd
+import conformance
+from conformance import FRAMES, HOOKS, eventually, frame_data, has, link, member, raw_frames, read_reply, sync, tar_of
+from conftest import needs_namespaces, needs_root, sections_use_only_those_above
+
+HERE = Path(__file__).parent
+MANUAL = (HERE / "docs/protocol.md").read_text(encoding="utf-8")
+KIB, MIB = 1 << 10, 1 << 20
+SEEDS = range(int(os.environ.get("FUZZ_SEEDS", "200")))  # raise it for a longer hunt
+
+
+def run_script(name, *arguments, **env):
+    argv, env = [sys.executable, str(HERE / name), *arguments], {"AWS_EC2_METADATA_DISABLED": "true", **env}
+    return subprocess.run(argv, env=env, capture_output=True, text=True, timeout=60)
+
+
+def peak_memory(daemon):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1]) * KIB
+
+
+def descriptors(daemon):
+    return len(os.listdir(f"/proc/{daemon.pid}/fd"))
+
+
+def run_quickly(daemon, script, **fields):
+    return daemon.call("POST /v1/run", {"command": script, **fields}).json()
+
+
+def all_frames(daemon, exec_id):
+    return raw_frames(daemon.call(f"GET /v1/exec/{exec_id}/stream", headers=FRAMES).ok().body)
+
+
+def begin(daemon, method, target, declared, sent):
+    """A connection that has sent only part of its body."""
+    connection = daemon.open()
+    connection.sendall(daemon.head(method, target, {"Content-Length": declared}) + sent)
+    return connection
+
+
+def cut(connection):
+    connection.shutdown(socket.SHUT_WR)
+    return read_reply(connection)
+
+
+def splits(data):
+    """The data byte by byte, and in two at every boundary."""
+    yield [data[at : at + 1] for at in range(len(data))]
+    yield from ([data[:at], data[at:]] for at in range(1, len(data)))
+
+
+def damaged(data, rng):
+    data = bytearray(data)
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.choice((0, 1, 1, 1, 9))] = rng.choice((b"", b"\0", b"\xff", b"-", b"9", rng.randbytes(1)))
+    return bytes(data)
+
+
+# ── Conformance ─────────────────────────────────────────────────────────────────────────────────
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with conformance.started() as daemon:
+        yield daemon
+
+
+@pytest.mark.parametrize("check", conformance.CHECKS, ids=lambda check: check.body.__name__)
+def test_conformance(check, shared):
+    assert set(check.features) <= set(shared.features)
+    try:
+        conformance.perform(check, shared)
+    except conformance.Skip as reason:
+        pytest.skip(str(reason))
+
+
+def test_conformance_skips_what_a_daemon_at_a_url_cannot_give(start_daemon, tmp_path):
+    daemon = start_daemon(features="")
+    (tmp_path / "token").write_text(daemon.token + "\n")
+    target = ["--url", daemon.url, "--token-file", str(tmp_path / "token")]
+    done = run_script("conformance.py", *target, "--json", "-k", "token")
+    skips = {row["detail"] for row in json.loads(done.stdout)["checks"] if row["verdict"] == "skip"}
+    assert done.returncode == 0 and len(skips) == 2 and "the daemon does not list the feature bedrock" in skips
+
+
+def test_conformance_fails_a_daemon_that_breaks_a_rule(tmp_path):
+    source = (HERE / "agentd.py").read_text(encoding="utf-8")
+    (tmp_path / "broken.py").write_text(source.replace('404, "unknown_exec"', '400, "unknown_exec"'), encoding="utf-8")
+    done = run_script("conformance.py", "--daemon", str(tmp_path / "broken.py"), "-k", "unknown_id")
+    assert done.returncode == 1 and done.stdout.startswith("FAIL  an unknown id is 404")
+    assert done.stdout.endswith("1 passed, 1 failed, 0 skipped\n")
+
+
+# ── The source and the manual ───────────────────────────────────────────────────────────────────
+
+
+@pytest.mark.parametrize("name", ["agentd.py", "conformance.py"])
+def test_each_section_uses_only_those_above_it(name):
+    sections_use_only_those_above(HERE / name)
+
+
+@pytest.mark.parametrize(("listed", "body", "fault"), [("A\nB", "late", "uses late"), ("B\nA", "1", "opening map")])
+def test_the_rule_on_sections_catches_a_breach(tmp_path, listed, body, fault):
+    source = f'"""{listed}"""\n# ── A ──\ndef early():\n    return {body}\n# ── B ──\nlate = 1\n'
+    (tmp_path / "a.py").write_text(source, encoding="utf-8")
+    with pytest.raises(AssertionError, match=fault):
+        sections_use_only_those_above(tmp_path / "a.py")
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_manuals_curl_lines_succeed_and_reach_every_route(start_daemon, tmp_path):
+    daemon = start_daemon(env={"AWS_ACCESS_KEY_ID": "AKIDEXAMPLE", "AWS_SECRET_ACCESS_KEY": "example"})
+    script = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL))
+    logged = 'curl() { command curl -qs -w "%{stderr}%{http_code} %{method} %{url}\\n" "$@"; }\n'
+    logged += script.replace("-m 1", "-m 2")
+    env = {"PATH": os.environ["PATH"], "URL": daemon.url, "TOKEN": daemon.token, "DIR": str(tmp_path)}
+    calls = [
+        line.split() for line in subprocess.run(logged, shell=True, env=env, capture_output=True).stderr.split(b"\n")
+    ]
+    assert [call for call in calls[:-1] if call[0] not in (b"101", b"200", b"204")] == []
+    reached = {agentd.resolve(method.decode(), urlsplit(url.decode()).path)[0] for _, method, url in calls[:-1]}
+    assert reached == set(agentd.ROUTES)
+    assert (tmp_path / "big").read_text() == "abcdef"
+
+
+def test_the_manual_states_every_route_field_feature_setting_and_limit(start_daemon):
+    schema = start_daemon().call("GET /v1/schema").json()
+    names = [*schema["features"], *schema["$defs"]["StartRequest"]["properties"]]
+    names += [f"AGENTD_{name.upper()}" for name in vars(agentd.Settings) if name[0] != "_" and name != "load"]
+    names += re.findall(r'Refusal\(\d+, "(\w+)"', (HERE / "agentd.py").read_text(encoding="utf-8"))
+    for route in schema["routes"]:
+        hook = route["path"].partition(HOOKS + "/")[2]
+        names += [hook or f"{route['method']} {route['path']}", *route["query"]]
+    assert [name for name in names if not re.search(f"`{re.escape(name)}[`=]", MANUAL)] == []
+    rows = re.findall(r"^\| `(\w+)` \| (\d+) ?(\w*) \|", MANUAL.partition("\n## Limits")[2], re.MULTILINE)
+    units = {"": 1, "KiB": KIB, "MiB": MIB, "GiB": KIB * MIB}
+    assert {name: int(number) * units[unit] for name, number, unit in rows} == schema["limits"]
+
+
+# ── Settings ────────────────────────────────────────────────────────────────────────────────────
+
+
+def test_a_setting_replaces_its_default_unless_it_is_unparseable(start_daemon):
+    daemon = start_daemon(max_body_bytes=99, kill_grace_secs="nan", max_tar_members=-1, hook_handler_timeout_secs=99)
+    has(daemon.limits, max_body_bytes=99, kill_grace_secs=10, max_tar_members=100_000, hook_handler_timeout_secs=55)
+    assert json.loads(daemon.log.read_text().split("\n")[0])["address"] == "127.0.0.1"
+
+
+@pytest.mark.parametrize("name", ["DEFAULT_USER", "PRESERVE_IMAGE_USER", "DROP_EXEC_CAPABILITIES", "TOKEN_FILE"])
+def test_a_setting_that_cannot_be_honoured_stops_startup_with_one_line(name):
+    done = run_script("agentd.py", AGENTD_PORT="0", **{f"AGENTD_{name}": "no-such-thing"})
+    assert done.returncode == 1 and re.fullmatch(rf"agentd: .*({name}|no-such-thing).*\n", done.stderr)
+
+
+def test_power_off_is_refused_and_health_says_so(shared):
+    shared.try_start(["true"], poweroff_on_exit=True).refused(400, "poweroff_unavailable")
+    assert shared.call("GET /v1/health").headers["microvm-poweroff-on-exit"] == "0"
+
+
+def test_a_token_file_bootstraps_even_with_a_bom_and_crlf(start_daemon, tmp_path):
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbffrom-file\r\n")
+    daemon = start_daemon(bootstrap=False, token_file=tmp_path / "token")
+    daemon.hook("run", agent_token=daemon.token).ok(409)
+    daemon.token = "from-file"
+    assert daemon.sh("pwd") == f"{daemon.folder}\n"
+    has(daemon.health(), identity_repaired=False)
+
+
+def test_a_hook_from_a_browser_is_refused(start_daemon):
+    daemon = start_daemon(bootstrap=False)
+    daemon.call(f"POST {HOOKS}/run", {"runHookPayload": '{"agent_token": "x"}'}, {"Origin": "null"}).ok(403)
+    has(daemon.health(), bootstrapped=False, hooks=[])
+
+
+def test_a_stop_signal_ends_the_commands_and_leaves_no_scratch_file(start_daemon):
+    daemon = start_daemon()
+    daemon.write("f", b"part", upload="u", more="true")
+    group = daemon.procs(daemon.try_start("seq 200000; sleep 600").json()["exec_id"])["pgid"]
+    eventually(lambda: os.listdir(daemon.spool), "output spools")
+    os.kill(daemon.pid, signal.SIGTERM)
+    assert daemon.process.wait(60) == 0
+    assert os.listdir(daemon.spool) == os.listdir(daemon.folder) == []
+    eventually(lambda: group not in agentd.live_groups(), "the command is gone")
+
+
+# ── Limits ──────────────────────────────────────────────────────────────────────────────────────
+
+
+def test_each_limit_on_size_is_refused_and_the_daemon_keeps_serving(start_daemon):
+    sizes = {"max_body_bytes": 9000, "max_json_bytes": 3000, "max_header_bytes": 2000, "max_manifest_bytes": 100}
+    daemon = start_daemon(max_tar_members=2, max_tar_bytes=1000, **sizes)
+    daemon.sh("mkdir many big; touch many/a many/b many/c; seq 1000 >big/f")
+    root = str(daemon.folder / "root")
+    daemon.call("PUT /v1/fs/file", bytes(9001), path="f").ok(413)
+    daemon.call("PUT /v1/fs/file", gzip.compress(bytes(9001)), {"Content-Encoding": "gzip"}, path="f").ok(413)
+    daemon.call("PUT /v1/fs/file", b"x", {"Content-Encoding": "br"}, path="f").ok(415)
+    daemon.try_start("#" * 3000).refused(413, "too_large")
+    daemon.try_start(["true"], deep=json.loads("[" * 32 + "]" * 32)).refused(400, "malformed_request")
+    daemon.call("POST /v1/exec/start", b"[" * 2999).refused(400, "malformed_request")
+    daemon.call("GET /v1/health", headers={"Padding": "x" * 2000}).refused(431, "too_large")
+    daemon.call("PUT /v1/fs/tar", tar_of(*map(member, "abc")), path=root).ok(413)
+    daemon.call("PUT /v1/fs/tar", tar_of(member("a", bytes(1001))), path=root).ok(413)
+    daemon.call("POST /v1/sync", b" " * 101, path=root).refused(413, "too_large")
+    for route, path in (("GET /v1/fs/tar", "many"), ("GET /v1/fs/tar", "big"), ("GET /v1/fs/list", "many")):
+        daemon.call(route, path=path).ok(413)
+    daemon.write("f", bytes(9000))
+    assert daemon.sh("ls -A") == "big\nf\nmany\nroot\n"
+
+
+def test_an_unauthorized_body_past_the_drain_limit_closes_its_connection(start_daemon):
+    reply = start_daemon(max_drain_bytes=10).call("POST /v1/run", bytes(11), {"Authorization": None})
+    assert (reply.status, reply.headers["Connection"]) == (401, "close")
+
+
+def test_a_stalled_peer_is_cut_off(start_daemon):
+    waits = dict.fromkeys(("header_timeout_secs", "hook_body_timeout_secs", "idle_timeout_secs"), 1)
+    daemon = start_daemon(send_timeout_secs=1, **waits)
+    run_quickly(daemon, "truncate -s 1G big")
+    silent, headless, deaf = daemon.open(), daemon.open(), begin(daemon, "GET", "/v1/fs/file?path=big", 0, b"")
+    headless.sendall(b"GET /v1/health HTTP/1.1\r\n")
+    stalled = [begin(daemon, "POST", f"{HOOKS}/resume", 9, b"x"), begin(daemon, "PUT", "/v1/fs/file?path=f", 9, b"x")]
+    assert [read_reply(connection).status for connection in (headless, *stalled)] == [408] * 3
+    assert silent.recv(1) == b"" and deaf.recv(12) == b"HTTP/1.1 200"
+    table = Path(f"/proc/{daemon.pid}/fd")
+    eventually(lambda: not any(os.path.isfile(fd) and int(fd.name) > 2 for fd in table.iterdir()), "it gives up")
+    assert os.listdir(daemon.folder) == ["big"]
+
+
+def test_past_the_connection_limit_busy_ones_stay_and_an_idle_one_makes_room(start_daemon, tmp_path):
+    (tmp_path / "token").write_text("t")
+    daemon = start_daemon(bootstrap=False, token_file=tmp_path / "token", max_connections=2)
+    daemon.token = "t"
+    busy = [begin(daemon, "PUT", f"/v1/fs/file?path={name}", 2, b"x") for name in "ab"]
+    eventually(lambda: len(os.listdir(daemon.folder)) == 2, "both uploads begin")
+    daemon.call("GET /v1/health").refused(429, "busy")
+    busy[0].sendall(b"y")
+    read_reply(busy[0]).ok(204)
+    eventually(lambda: daemon.call("GET /v1/health").status == 200, "the idle connection makes room")
+    assert busy[0].recv(1) == b""
+    busy[1].sendall(b"y")
+    read_reply(busy[1]).ok(204)
+
+
+def test_past_the_limit_on_running_commands_only_a_repeat_is_taken(start_daemon):
+    daemon = start_daemon(max_running_execs=1)
+    exec_id = daemon.start(["sleep", "600"])
+    daemon.try_start(["true"]).refused(429, "busy")
+    daemon.try_start(["true"], exec_id=exec_id).ok()
+
+
+@pytest.mark.parametrize("limit", [{"max_unacked_execs": 1}, {"max_unacked_memory_bytes": 4}])
+def test_unacked_output_is_never_dropped_to_make_room(start_daemon, limit):
+    daemon = start_daemon(**limit)
+    daemon.wait(exec_id := daemon.start("echo kept"))
+    daemon.try_start(["true"]).refused(429, "too_many_unacked")
+    assert daemon.finish(exec_id)["stdout"] == "kept\n"
+    eventually(lambda: daemon.try_start(["true"]).status == 200, "there is room again")
+
+
+@pytest.mark.parametrize("limit", [{"exec_ttl_secs": 0.1}, {"max_acked_execs": 0}, {"max_acked_bytes": 1}])
+def test_an_acked_command_is_forgotten_with_its_spool_unless_its_group_lives(start_daemon, limit):
+    daemon = start_daemon(**limit)
+    daemon.finish(survivor := daemon.start("sleep 600 >/dev/null 2>&1 &"))
+    exec_id = daemon.run("seq 100000")["exec_id"]
+    eventually(lambda: daemon.call(f"GET /v1/exec/{exec_id}").status == 404, "it is forgotten")
+    eventually(lambda: not os.listdir(daemon.spool), "its spool is removed")
+    assert len(daemon.procs(survivor)["pids"]) == 1
+
+
+def test_an_idle_upload_is_discarded_and_frees_its_place(start_daemon):
+    daemon = start_daemon(max_open_uploads=1, upload_ttl_secs=0.1)
+    held = begin(daemon, "PUT", "/v1/fs/file?path=f&upload=u&more=true", 9, b"x")
+    eventually(lambda: any(path.stat().st_size for path in daemon.folder.iterdir()), "the upload begins")
+    daemon.call("PUT /v1/fs/file", b"x", path="g", upload="v").ok(429)
+    cut(held).ok(400)
+    eventually(lambda: not os.listdir(daemon.folder), "it is discarded")
+    daemon.call("PUT /v1/fs/file", b"x", path="f", upload="u", offset=1).ok(410)
+    daemon.write("g", b"x", upload="v")
+
+
+def test_pipes_held_by_background_children_leave_descriptors_for_everything_else(start_daemon):
+    daemon = start_daemon(prepare="ulimit -n 96")
+    replies = [daemon.call("POST /v1/run", {"command": "sleep 600 &", "linger_sec": 0.05}) for _ in range(8)]
+    replies += [daemon.try_start("sleep 600 &") for _ in range(60)]
+    assert {reply.status for reply in replies} == {200, 429}
+    uploads = [begin(daemon, "PUT", f"/v1/fs/file?path={name}", 2, b"x") for name in "abc"]
+    eventually(lambda: len(os.listdir(daemon.folder)) == 3, "three uploads begin")
+    has(daemon.health(), bootstrapped=True)
+    assert [cut(connection).status for connection in uploads] == [400] * 3
+
+
+def test_memory_stays_under_64_mib_with_1000_unacked_commands_and_a_gzip_bomb(start_daemon):
+    daemon = start_daemon(max_body_bytes=100 * MIB, disk_reserve_bytes=0)
+    before, command = descriptors(daemon), ["head", "-c", "8000", "/dev/zero"]  # the most that stays in memory
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: daemon.try_start(command).ok(), range(1000)))
+    eventually(lambda: not daemon.health()["busy"], "they finish")
+    deflater = zlib.compressobj(1, wbits=31)
+    bomb = b"".join(deflater.compress(bytes(MIB)) for _ in range(101)) + deflater.flush()
+    for route in ("PUT /v1/fs/tar", "POST /v1/run"):
+        daemon.call(route, bomb, {"Content-Encoding": "gzip"}, path=daemon.folder).ok(413)
+    assert daemon.health()["execs"] == 1000 and peak_memory(daemon) < 64 * MIB
+    eventually(lambda: descriptors(daemon) <= before, "no descriptor is held")
+
+
+# ── Output ──────────────────────────────────────────────────────────────────────────────────────
+
+
+@pytest.mark.parametrize("limit", [{"max_spool_bytes": 300_000}, {"disk_reserve_bytes": 2**62}])
+def test_output_past_the_spool_keeps_its_end_and_marks_the_gap(start_daemon, limit):
+    daemon, whole = start_daemon(**limit), "".join(f"{n + 1}\n" for n in range(400_000)).encode() + b"FATAL\n"
+    daemon.wait(exec_id := daemon.start("seq 400000; echo FATAL"))
+    frames = all_frames(daemon, exec_id)
+    gap = json.loads(frame_data(frames, agentd.GAP))
+    assert frame_data(frames) == whole[: gap["from"]] + whole[gap["to"] :]
+    assert len(whole) - gap["to"] >= 250 * KIB and bool(gap["from"]) == ("max_spool_bytes" in limit)
+    assert json.loads(frames[-1][1])["truncated"]
+
+
+def test_a_command_that_deletes_the_spool_loses_only_what_was_in_it_and_is_told(start_daemon):
+    daemon = start_daemon()
+    daemon.wait(exec_id := daemon.start(f"yes a | head -c 500000; rm {daemon.spool}/.a*; yes b | head -c 2000000"))
+    frames = all_frames(daemon, exec_id)
+    assert frames[0][0] == agentd.GAP and frame_data(frames).endswith(b"b\n" * 1_000_000)
+    daemon.wait(later := daemon.start("seq 100000"))
+    daemon.sh(f"rm {daemon.spool}/.a*")
+    assert daemon.finish(later)["truncated"]
+
+
+def test_what_a_command_wrote_is_read_even_if_its_linger_ends_first():
+    reactor = agentd.Reactor()  # never run, as if it were starved
+    entry = agentd.Exec(reactor, agentd.check_start({"exec_id": "x", "command": []}), lambda _: None)
+    entry.start(agentd.Launch(["/bin/echo", "hi"], {}, None, agentd.find_account(None, None, False)), False, None)
+    os.waitpid(entry.pid, 0)
+    entry._exited(0)
+    entry._linger_over()
+    has(json.loads(b"".join(agentd.result_json(entry, "exited"))), stdout="hi\n", writers_may_be_alive=False)
+
+
+def test_a_background_writer_lives_on_after_the_result(start_daemon):
+    daemon = start_daemon()
+    script = "(until [ -e go ]; do sleep .01; done; seq 100000 && touch survived) & echo hi"
+    has(run_quickly(daemon, script, linger_sec=0.05), stdout="hi\n", writers_may_be_alive=True)
+    (daemon.folder / "go").touch()
+    eventually((daemon.folder / "survived").exists, "the writer finishes")
+
+
+def test_a_run_without_an_id_is_acked_even_if_its_caller_leaves(start_daemon):
+    daemon, body = start_daemon(), b'{"command": "until [ -e go ]; do sleep .01; done"}'
+    connection = begin(daemon, "POST", "/v1/run", len(body), body)
+    connection.shutdown(socket.SHUT_WR)
+    assert connection.recv(1) == b""
+    (daemon.folder / "go").touch()
+    exec_id = daemon.call("GET /v1/procs").json()["procs"][0]["exec_id"]
+    eventually(lambda: daemon.call(f"GET /v1/exec/{exec_id}").json()["phase"] == "acked", "it is acked")
+
+
+def test_time_spent_frozen_does_not_count_against_a_deadline(start_daemon):
+    daemon = start_daemon()
+    exec_id = daemon.start(["cat"], stdin=True, timeout_sec=2)
+    os.kill(daemon.pid, signal.SIGSTOP)
+    time.sleep(2.2)
+    os.kill(daemon.pid, signal.SIGCONT)
+    daemon.call(f"POST /v1/exec/{exec_id}/stdin", {"signal": "eof"}).ok()
+    has(daemon.finish(exec_id), timed_out=False, exit_code=0)
+
+
+def test_the_suspend_hook_ends_a_stream_without_an_exit(start_daemon):
+    daemon = start_daemon()
+    events = daemon.events(daemon.start("echo a; sleep 600"))
+    assert next(events)[0] == "output"
+    daemon.hook("suspend").ok()
+    assert list(events) == []
+
+
+def test_a_command_starts_with_no_signal_blocked(shared):
+    assert shared.run(["grep", "SigBlk", "/proc/self/status"])["stdout"].split() == ["SigBlk:", "0" * 16]
+
+
+def test_a_failed_spawn_names_its_cause(start_daemon):
+    daemon = start_daemon()
+    daemon.write("plain", b"")
+    for argv, cwd, cause in (
+        (["nope"], None, "no such"),
+        (["./plain"], None, "executable"),
+        (["true"], "x", "directory"),
+    ):
+        assert cause in daemon.try_start(argv, cwd=cwd).ok(500).body.decode()
+
+
+# ── PID 1 ───────────────────────────────────────────────────────────────────────────────────────
+
+
+@needs_namespaces
+def test_as_pid_1_every_status_is_kept_and_no_zombie_stays(start_daemon):
+    daemon = start_daemon(as_init=True)
+    assert daemon.sh("echo $PPID; ulimit -n") == "1\n1024\n"
+    with ThreadPoolExecutor(200) as pool:
+        codes = list(pool.map(lambda _: run_quickly(daemon, "sleep .01 & exit 7")["exit_code"], range(200)))
+    assert codes == [7] * 200
+    eventually(lambda: [*filter(str.isdigit, os.listdir(f"/proc/{daemon.pid}/root/proc"))] == ["1"], "all are reaped")
+
+
+@needs_namespaces
+def test_as_pid_1_only_a_signal_from_outside_stops_it(start_daemon):
+    daemon = start_daemon(as_init=True)
+    daemon.sh("for name in TERM INT HUP QUIT USR1 KILL; do kill -s $name 1; done")
+    eventually(lambda: "ignored a stop signal" in daemon.log.read_text(), "the signal is noticed")
+    assert daemon.sh("echo alive") == "alive\n"
+    os.kill(daemon.pid, signal.SIGTERM)
+    assert daemon.process.wait(60) == 0
+
+
+@needs_namespaces
+def test_as_pid_1_the_winning_run_hook_repairs_identity_once(start_daemon):
+    prepare = "echo old >/etc/machine-id; mkdir /var/lib/systemd; : >/var/lib/systemd/random-seed"
+    daemon = start_daemon(bootstrap=False, as_init=True, prepare=prepare, repair_identity=None)
+    has(daemon.health(), identity_repaired=False, identity_steps=[])
+    daemon.bootstrap()
+    assert [step["outcome"] for step in daemon.health()["identity_steps"]] == ["repaired"] * 4 + ["not_applicable"]
+    show = "cat /etc/machine-id /proc/sys/kernel/hostname /proc/sys/kernel/random/boot_id; ls /var/lib/systemd"
+    machine, host, boot = identity = daemon.sh(show).split()
+    assert re.fullmatch("[0-9a-f]{32}", machine) and host == f"microvm-{machine[:12]}"
+    assert boot not in Path("/proc/sys/kernel/random/boot_id").read_text()
+    daemon.bootstrap()
+    assert daemon.sh(show).split() == identity
+
+
+@needs_namespaces
+def test_hook_handlers_are_reported_and_never_change_the_answer(start_daemon):
+    prepare = """mkdir -p /etc/agentd/hooks.d/terminate; (cd /etc/agentd/hooks.d; : >resume
+        printf '#!/bin/sh\\nenv >/run/seen; exit 3' >run; printf '#!/bin/sh\\nsleep 600' >suspend
+        chmod +x run suspend)"""
+    daemon = start_daemon(bootstrap=False, as_init=True, prepare=prepare, hook_handler_timeout_secs=1)
+    daemon.bootstrap(env={"LAUNCH": "yes"})
+    for name in ("suspend", "resume", "terminate", "run"):
+        daemon.hook(name, agent_token=daemon.token).ok()
+    run, suspend, resume, terminate, replay = (seen.get("handler") for seen in daemon.health()["hooks"])
+    has(run, exit_code=3, timed_out=False)
+    has(suspend, signal=9, timed_out=True)
+    assert (resume["error"], terminate["error"], replay) == ("not executable", "not a regular file", None)
+    seen = daemon.read("/run/seen").decode()
+    assert {"AGENTD_HOOK=run", "LAUNCH=yes", "PWD=/"} <= set(seen.split("\n")) and daemon.token not in seen
+
+
+@needs_root
+@needs_namespaces
+def test_a_login_has_the_users_home_and_groups_in_a_command_and_a_terminal(start_daemon):
+    prepare = "echo ann:x:4242:4343::/home/ann:/bin/sh >>/etc/passwd; echo crew:x:4444:ann >>/etc/group"
+    daemon, show = start_daemon(as_init=True, prepare=prepare), "echo $HOME $(id -G)"
+    assert daemon.sh(show, user="ann") == "/home/ann 4343\n"
+    assert daemon.sh(show, user="ann", login=True) == "/home/ann 4343 4444\n"
+    (terminal := daemon.websocket("/v1/pty", user="ann", shell="sh")).send(f"{show}; exit\n".encode())
+    assert b"/home/ann 4343 4444" in terminal.rest()[0]
+
+
+def test_in_every_order_of_racing_run_hooks_one_token_wins_and_stays(monkeypatch):
+    monkeypatch.setattr(agentd.SETTINGS, "repair_identity", False)
+
+    def attempt(lifecycle, token):
+        with contextlib.suppress(agentd.Refusal):
+            lifecycle.bootstrap(token, {"OWNER": token}, (token, token), None)
+            return token
+
+    with ThreadPoolExecutor(4) as pool:
+        for order, apply in itertools.product(itertools.permutations([b"a", b"a", b"b", b"c"]), (map, pool.map)):
+            lifecycle = agentd.Lifecycle(None, agentd.Environment())
+            answers, winner = list(apply(attempt, [lifecycle] * 4, order)), lifecycle.token
+            assert answers == [token if token == winner else None for token in order] and winner in answers
+            assert (lifecycle.environment.launch, lifecycle.keys) == ({"OWNER": winner}, (winner, winner))
+            assert apply is not map or winner == order[0]
+
+
+# ── Files and sync ──────────────────────────────────────────────────────────────────────────────
+
+
+@needs_namespaces
+@pytest.mark.parametrize("reserve", [0, MIB])
+def test_a_full_disk_gives_507_keeps_the_old_file_and_recovers(start_daemon, reserve):
+    prepare = 'mount -t tmpfs -o size=2m tmpfs "$PWD"; cd "$PWD"'
+    daemon = start_daemon(as_init=True, prepare=prepare, disk_reserve_bytes=reserve, spool_dir=".")
+    daemon.write("f", b"old")
+    daemon.call("PUT /v1/fs/file", bytes(3 * MIB), path="f").ok(507)
+    daemon.call("PUT /v1/fs/tar", tar_of(member("f", bytes(3 * MIB))), path=daemon.folder).ok(507)
+    assert daemon.sh("ls -A; cat f; cat /dev/zero >filler 2>&- || :") == "f\nold"
+    daemon.call("PUT /v1/fs/file", b"new", path="f").ok(507)
+    assert daemon.health()["disk"]["under_pressure"] == bool(reserve)
+    result = daemon.run("seq 300000; echo END")
+    assert result["truncated"] and result["stdout"].endswith("300000\nEND\n")
+    daemon.sh("rm filler")
+    daemon.write("f", b"new")
+    assert daemon.read("f") == b"new"
+
+
+def test_a_cut_upload_leaves_the_old_file_and_nothing_else(start_daemon):
+    daemon, archive = start_daemon(), tar_of(member("f", bytes(1000)))
+    daemon.write("f", b"old")
+    cut(begin(daemon, "PUT", "/v1/fs/file?path=f", 1000, bytes(500))).ok(400)
+    cut(begin(daemon, "PUT", f"/v1/fs/tar?path={daemon.folder}", len(archive), archive[:1000])).ok(400)
+    daemon.call("PUT /v1/fs/tar", archive[:1000], path=daemon.folder).ok(400)
+    assert {path.name: path.read_bytes() for path in daemon.folder.iterdir()} == {"f": b"old"}
+
+
+def test_a_retried_piece_takes_over_from_a_connection_that_went_silent(start_daemon):
+    daemon = start_daemon()
+    begin(daemon, "PUT", "/v1/fs/file?path=f&upload=u", 6, b"abc")
+    eventually(lambda: any(path.stat().st_size for path in daemon.folder.iterdir()), "the upload begins")
+    daemon.write("f", b"abcdef", upload="u")
+    assert daemon.read("f") == b"abcdef"
+
+
+def test_a_cut_sync_records_what_landed_so_the_next_has_no_conflict(start_daemon):
+    daemon, files = start_daemon(), {"a": b"new", "b": b"new"}
+    base = sync(daemon, daemon.folder, "", {"a": b"old", "b": b"old"}).json()["manifest"]
+    plan = {"base": base, "set": {name: conformance.entry_for(data) for name, data in files.items()}}
+    body = json.dumps(plan).encode() + b"\n" + tar_of(member("a", b"new"))[:1024]
+    daemon.call("POST /v1/sync", body, path=daemon.folder).refused(400, "malformed_request")
+    changes = daemon.call("POST /v1/sync/changes", {}, path=daemon.folder).json()
+    assert changes["changed"] == {} and daemon.sh("cat a b") == "newold"
+    assert sync(daemon, daemon.folder, changes["manifest"], files).json()["differs"] == {}
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [("chmod +x a", "a"), ("echo mine >new", "new"), ("rm a; mkdir a; : >a/mine", "a"), ("ln -sf d/f a", "a")],
+)
+def test_sync_refuses_to_lose_any_kind_of_change_made_in_the_guest(shared, tmp_path, change, path):
+    base = sync(shared, tmp_path, "", {"a": b"1", "d/f": b"2"}).json()["manifest"]
+    shared.sh(change, cwd=str(tmp_path))
+    assert json.loads(sync(shared, tmp_path, base, {path: b"3"}).ok(409).body)["conflicts"] == [path]
+    sync(shared, tmp_path, base, {path: b"3"}, "force").ok()
+    assert ((tmp_path / path).read_bytes(), (tmp_path / "d/f").read_bytes()) == (b"3", b"2")
+
+
+def test_a_member_outside_the_plan_cannot_overwrite_work_or_the_manifest(shared, tmp_path):
+    base = sync(shared, tmp_path, "", {"a": b"1"}).json()["manifest"]
+    plan = json.dumps({"base": base, "set": {}}).encode() + b"\n"
+    shared.call("POST /v1/sync", plan + tar_of(member("a", b"2")), path=tmp_path).refused(400, "malformed_request")
+    reply = shared.call("POST /v1/sync", plan + tar_of(member("d", type=tarfile.DIRTYPE, mode=0o755)), path=tmp_path)
+    assert reply.json()["manifest"] == base and (tmp_path / "a").read_bytes() == b"1"
+
+
+def test_a_sync_can_delete_20000_paths(shared, tmp_path):
+    names = [f"file-with-a-long-name-{n}" for n in range(20_000)]
+    base = sync(shared, tmp_path, "", dict.fromkeys(names[::100], b"x")).json()["manifest"]
+    sync(shared, tmp_path, base, dict.fromkeys(names)).ok()
+    assert os.listdir(tmp_path) == [agentd.MANIFEST]
+
+
+def test_refused_requests_leak_no_descriptor(start_daemon):
+    daemon = start_daemon()
+    before, root = descriptors(daemon), daemon.folder
+    (root / agentd.MANIFEST).mkdir()
+    for _ in range(3):
+        daemon.call("POST /v1/sync/changes", {}, path=root).ok(400)
+        sync(daemon, root, "", {"a": b"1"}).ok(400)
+        daemon.call("PUT /v1/fs/tar", tar_of(member("d/f"), member("d")), path=root).ok(400)
+        daemon.try_start(["no-such-program"], stdin=True).ok(500)
+        daemon.call("GET /v1/pty", shell="sh").ok(400)
+    eventually(lambda: descriptors(daemon) <= before, "every descriptor is closed")
+
+
+def snapshot(folder, but):
+    paths = [folder, *(path for path in folder.rglob("*") if but not in (path, *path.parents))]
+    stats = {path: path.lstat() for path in paths}
+    return {path: (found.st_mode, found.st_mtime_ns, found.st_size, found.st_nlink) for path, found in stats.items()}
+
+
+def hostile_archive(rng, root, outside):
+    """Plant links in the root, and return members that try to use them, and their own."""
+    targets = [".", "..", "a", "b/..", "a/../..", "../outside", "../outside/a", str(outside), str(outside / "a")]
+    root.mkdir()
+    for name in rng.sample("abc", rng.randrange(3)):
+        (root / name).symlink_to(rng.choice(targets))
+    names = ["/".join(rng.choices("abc.", k=rng.randint(1, 3))) for _ in range(rng.randint(1, 6))]
+    names[-1] = rng.choice([names[-1], names[-1], rng.choice(targets)])
+    kinds = [tarfile.REGTYPE, tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE]
+    return [member(name, type=rng.choice(kinds), linkname=rng.choice(targets + names), mode=0o700) for name in names]
+
+
+def test_no_archive_or_plan_changes_anything_outside_its_target(tmp_path, monkeypatch):
+    monkeypatch.setattr(agentd.SETTINGS, "disk_reserve_bytes", 0)
+    root, outside, landed = tmp_path / "1/2/3/root", tmp_path / "1/2/3/outside", 0
+    (outside / "b").mkdir(parents=True)
+    (outside / "a").write_text("untouched")
+    for seed, style in itertools.product(SEEDS, ("plain", "project", "safe", "force")):
+        members = hostile_archive(rng := random.Random(seed), root, outside)
+        before, tree, body = snapshot(tmp_path, root), agentd.open_tree(str(root), None), tar_of(*members)
+        sink = agentd.TarSink(tree, style == "project")
+        if style in ("safe", "force"):
+            wanted = {os.path.normpath(info.name): rng.choice([None, "d", "644:0"]) for info, _ in members}
+            plan = {"base": "", "mode": style, "set": {name: wanted[name] for name in wanted if name != "."}}
+            sink, body = agentd.SyncSink(tree, ""), json.dumps(plan).encode() + b"\n" + body
+        try:
+            agentd.Upload(sink).take([body], 0, more=False, resumable=False)
+            landed += 1
+        except agentd.Refusal as refusal:
+            assert refusal.status < 500, (seed, style)
+        assert snapshot(tmp_path, root) == before, (seed, style)
+        shutil.rmtree(root)
+    assert landed > len(SEEDS) // 10
+
+
+# ── Parsers ─────────────────────────────────────────────────────────────────────────────────────
+
+
+def websocket_reading(chunks, client=False):
+    chunks = filter(None, chunks)
+    return agentd.WebSocket(lambda _: next(chunks, b""), lambda _: None, client)
+
+
+def messages_in(chunks):
+    websocket, messages = websocket_reading(chunks), []
+    try:
+        while True:
+            messages.append(websocket.receive())
+    except agentd.Closed as end:
+        return messages, end.code
+
+
+def members_in(chunks):
+    parser, found = agentd.TarParser(), {}
+    for entry, content, _ in itertools.chain.from_iterable(map(parser.feed, chunks)):
+        found[entry.name] = found.get(entry.name, entry.target.encode(errors="replace")) + content
+    parser.finish()
+    return found
+
+
+class Trickle(io.RawIOBase):
+    def __init__(self, chunks):
+        self.chunks = [io.BytesIO(chunk) for chunk in chunks]
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        return next(filter(None, (chunk.readinto(buffer) for chunk in self.chunks)), 0)
+
+
+def body_in(chunks):
+    return b"".join(agentd.read_head(agentd.Peer(None, io.BufferedReader(Trickle(chunks)), True)).body(MIB))
+
+
+def gunzipped(chunks):
+    return b"".join(agentd.gunzip(chunks))
+
+
+RFC_6455_HELLO = bytes.fromhex("818537fa213d7f9f4d5158")
+FRAGMENTS = b"\x02\x81\0\0\0\0a" + b"\x89\x80\0\0\0\0" + b"\x80\xfe\0\x7e\0\0\0\0" + b"b" * 126
+GOODBYE = b"\x88\x82\0\0\0\0\x03\xe8"
+LONG = "é" * 60
+ARCHIVE = [member(LONG, b"x" * 513), link("l", LONG), member("empty")]
+CHUNKED = (
+    b"PUT /f?a=%41 HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\nA;x=y\r\n0123456789\r\n0\r\nT: 1\r\n\r\n"
+)
+SAMPLES = {
+    "websocket": (messages_in, RFC_6455_HELLO + FRAGMENTS + GOODBYE, ([(1, b"Hello"), (2, b"a" + b"b" * 126)], 1000)),
+    "gnu": (members_in, tar_of(*ARCHIVE), {LONG: b"x" * 513, "l": LONG.encode(), "empty": b""}),
+    "pax": (members_in, tar_of(ARCHIVE[0], layout=tarfile.PAX_FORMAT), {LONG: b"x" * 513}),
+    "chunked": (body_in, CHUNKED, b"ab0123456789"),
+    "gzip": (gunzipped, gzip.compress(bytes(600_000), mtime=0) + gzip.compress(b"x", mtime=0), bytes(600_000) + b"x"),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_parser_reads_the_same_wherever_its_input_is_split(name):
+    parse, data, expected = SAMPLES[name]
+    assert all(parse(chunks) == expected for chunks in splits(data))
+
+
+@pytest.mark.parametrize("name", ["chunked", "pax"])
+def test_input_that_is_cut_anywhere_is_refused(name):
+    parse, data, _ = SAMPLES[name]
+    for at in range(1, len(data) - 512 * (name == "pax")):  # one of a tar's two end blocks is enough
+        with pytest.raises(agentd.Refusal):
+            parse([data[:at]])
+
+
+def with_true_checksums(data):
+    """So that damage reaches past the checksum."""
+    blocks = [data[at : at + 512] for at in range(0, len(data), 512)]
+    summed = (b"%b%06o\0 %b" % (b[:148], sum(b[:148] + b[156:]) + 256, b[156:]) if b"ustar" in b else b for b in blocks)
+    return b"".join(summed)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_damaged_input_is_read_or_refused_alike_however_it_is_split(name):
+    parse, data, _ = SAMPLES[name]
+
+    def verdict(chunks):
+        try:
+            return parse(chunks)
+        except agentd.Refusal as refusal:
+            assert 400 <= refusal.status < 500
+            return "refused"
+
+    for seed in SEEDS:
+        broken = with_true_checksums(damaged(data, rng := random.Random(seed)))
+        at = rng.randrange(1, len(broken))
+        assert verdict([broken]) == verdict([broken[:at], broken[at:]]), seed
+
+
+def test_any_json_in_any_field_is_taken_or_refused_with_400():
+    values = [None, True, 0, -1, 2**70, 10**400, 0.5, float("nan"), "", "\0", "\ud800", "é", "=", [], {}]
+    values += [[value] for value in values] + [{"\ud800": "a"}, {"": ""}, {"a": None}]
+    start, payload = {"exec_id": "x", "command": ["true"]}, {"agent_token": "t", "identity_seed": None, "env": {}}
+    readers = [
+        (
+            lambda body: agentd.plan_launch(agentd.check_start({**start, **body}), agentd.Environment()),
+            agentd.START_FIELDS,
+        ),
+        (lambda body: agentd.parse_payload(json.dumps({"runHookPayload": json.dumps({**payload, **body})})), payload),
+        (agentd.stdin_message, ["data_b64", "signal", "offset"]),
+    ]
+    for read, fields in readers:
+        for field, value in itertools.product(fields, values):
+            try:
+                read({field: value})
+            except agentd.Refusal as refusal:
+                assert refusal.status == 400, (field, value)
+
+
+@pytest.mark.parametrize(
+    ("frame", "code"),
+    [("8200", 1002), ("c280", 1002), ("808000000000", 1002), ("88810000000003", 1002), ("82ff" + "7f" * 12, 1009)],
+)
+def test_a_bad_websocket_frame_has_its_close_code(frame, code):
+    assert messages_in([bytes.fromhex(frame)]) == ([], code)
+
+
+def test_line_ranges_match_slicing_however_the_file_is_split():
+    for rng in map(random.Random, SEEDS):
+        data, first = bytes(rng.choices(b"a\n", k=rng.randint(1, 12))), rng.randint(1, 8)
+        last = rng.choice([first, first + 2, 2**63])
+        for chunks in splits(data):
+            assert b"".join(agentd.between_lines(chunks, first, last)) == b"".join(
+                data.splitlines(True)[first - 1 : last]
+            )
+
+
+# ── Cryptography and tunnels ────────────────────────────────────────────────────────────────────
+
+
+def test_x25519_matches_rfc_7748():
+    alice = bytes.fromhex("77076d0a7318a57d3c16c17251b26645df4c2f87ebc0992ab177fba51db92c2a")
+    bob = bytes.fromhex("de9edb7d7b7dc1b4d35b61c2ece435373f8343c85b78674dadfc7e146f882b4f")
+    assert agentd.x25519(alice).hex() == "8520f0098930a754748b7ddcb43ef75a0dbf3a0d26381af4eba4a98eaa9b4e6a"
+    assert agentd.x25519(alice, bob).hex() == "4a5d9d5ba4ce2de1728e3bf480350f25e07e21c947d19e3376f09b3c1e161742"
+
+
+def test_chacha20_poly1305_matches_rfc_8439():
+    given = (
+        bytes(range(0x80, 0xA0)),
+        bytes.fromhex("070000004041424344454647"),
+        bytes.fromhex("50515253c0c1c2c3c4c5c6c7"),
+    )
+    text = b"Ladies and Gentlemen of the class of '99: If I could offer you only one tip for the future, "
+    sealed = agentd.seal(*given, text := text + b"sunscreen would be it.")
+    assert sealed[:16].hex() == "d31a8d34648e60db7b86afbc53ef7ec2"
+    assert sealed[-16:].hex() == "1ae10b594f09e26a7e902ecbd0600691"
+    assert agentd.unseal(*given, sealed) == text
+
+
+def test_a_noise_message_survives_any_split_and_no_damage_or_replay():
+    message = agentd.Cipher(key := bytes(range(32))).seal(b"secret")
+
+    def tunnel_reading(*chunks):
+        tunnel = agentd.Tunnel(websocket_reading(chunks, client=True), half_close=False)
+        tunnel.ciphers = None, agentd.Cipher(key)
+        return tunnel
+
+    frame = agentd.make_frame(agentd.BINARY, message, masked=False)
+    assert {tunnel_reading(*chunks).receive() for chunks in splits(frame)} == {b"secret"}
+    (replayed := tunnel_reading(frame, frame)).receive()
+    forgeries = {damaged(message, random.Random(seed)) for seed in SEEDS} - {message}
+    for tunnel in (replayed, *(tunnel_reading(agentd.make_frame(agentd.BINARY, one, False)) for one in forgeries)):
+        with pytest.raises(agentd.Closed, match="4403"):
+            tunnel.receive()
+
+
+@pytest.fixture
+def verified(start_daemon):
+    """Opens a verified tunnel to a socket of the test's own, and gives both ends."""
+    daemon, vm_key, host_key = start_daemon(bootstrap=False), os.urandom(32), os.urandom(32)
+    seed, public = (base64.b64encode(key).decode() for key in (vm_key, agentd.x25519(host_key)))
+    daemon.bootstrap(identity_seed=seed, identity_host_public_key=public)
+    server = daemon.cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    port = server.getsockname()[1]
+
+    def open_tunnel(secret=host_key, signed_port=port):
+        wire = daemon.websocket("/v1/tcp", port=port, identity="true")
+        tunnel = agentd.Tunnel(agentd.WebSocket(wire.reader.read1, wire.connection.sendall, client=True), False)
+        tunnel.verify(secret, agentd.x25519(vm_key), signed_port)
+        return tunnel, daemon.cleanup.enter_context(server.accept()[0])
+
+    return open_tunnel
+
+
+def test_a_verified_tunnel_carries_bytes_and_marks_their_end(verified):
+    tunnel, guest = verified()
+    tunnel.send(data := os.urandom(50_000))
+    guest.sendall(guest.recv(len(data), socket.MSG_WAITALL))
+    guest.close()
+    assert b"".join(iter(tunnel.receive, b"")) == data
+
+
+def test_a_verified_tunnel_that_closes_without_its_end_mark_resets_the_guests_connection(verified):
+    tunnel, guest = verified()
+    tunnel.socket.close()
+    with pytest.raises(ConnectionResetError):
+        guest.recv(1)
+
+
+@pytest.mark.parametrize("wrong", [{"secret": bytes(range(32))}, {"signed_port": 1}])
+def test_a_verified_tunnel_is_bound_to_the_hosts_key_and_the_port(verified, wrong):
+    with pytest.raises(agentd.Closed, match="4403"):
+        verified(**wrong)
+
+
+# ── Bedrock token ───────────────────────────────────────────────────────────────────────────────
+
+
+def url_in(token):
+    assert token.startswith("bedrock-api-key-")
+    return base64.b64decode(token[16:]).decode()
+
+
+@pytest.mark.parametrize(
+    ("session", "ending"),
+    [
+        (None, "Signature=c0eb97d770dfb1ad7337f0b678ad5603ca6770ee0bc56a7f2423420612426016"),
+        (
+            "a/b+c=",
+            "Security-Token=a%2Fb%2Bc%3D&X-Amz-Signature=d37511aafcb6c62fb31a0976ee12c599ee42f002b34198fbd3dcfa72c48f7335",
+        ),
+    ],
+)
+def test_the_token_is_what_aws_bedrock_token_generator_makes(session, ending):
+    token = agentd.presign_bedrock("AKIDEXAMPLE", "example/secret+key", session, "us-west-2", 43200, 1767323045)
+    assert url_in(token) == (
+        "bedrock.amazonaws.com/?Action=CallWithBearerToken&X-Amz-Algorithm=AWS4-HMAC-SHA256"
+        "&X-Amz-Credential=AKIDEXAMPLE%2F20260102%2Fus-west-2%2Fbedrock%2Faws4_request"
+        f"&X-Amz-Date=20260102T030405Z&X-Amz-Expires=43200&X-Amz-SignedHeaders=host&X-Amz-{ending}&Version=1"
+    )
+
+
+@pytest.fixture
+def metadata():
+    """An IMDSv2 mock on loopback: the role's credentials, to edit, and the variables that point at it."""
+    role = {"AccessKeyId": "ASIAROLE", "SecretAccessKey": "secret", "Token": "session"}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            folder = "/latest/meta-data/iam/security-credentials/"
+            pages = {("GET", folder, "pass"): "role", ("GET", folder + "role", "pass"): json.dumps(role)}
+            pages["PUT", "/latest/api/token", None] = "pass"
+            page = pages.get((self.command, self.path, self.headers["X-aws-ec2-metadata-token"]))
+            self.wfile.write(f"HTTP/1.0 {200 if page else 401} -\r\n\r\n{page}".encode())
+
+        do_GET = do_PUT = answer
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        yield role, {"AWS_EC2_METADATA_DISABLED": "false", "AWS_EC2_METADATA_SERVICE_ENDPOINT": endpoint}
+        server.shutdown()
+
+
+def test_the_token_route_signs_with_the_role_and_expires_with_it(start_daemon, metadata):
+    role, env = metadata
+    role["Expiration"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(expiry := int(time.time()) + 600))
+    daemon = start_daemon(env={**env, "AWS_REGION": "eu-west-1"})
+    answer = daemon.call("POST /v1/bedrock/token", {"region": None, "ttl_seconds": None}).json()
+    has(answer, region="eu-west-1", expires_at=expiry)
+    assert re.search("Credential=ASIAROLE%2F.*eu-west-1.*Security-Token=session&", url_in(answer["token"]))
+    role.clear()
+    daemon.call("POST /v1/bedrock/token").refused(409, "no_credentials")
+
+
+def test_the_token_subcommand_prints_a_token_or_says_what_is_missing(metadata):
+    command = ["agentd.py", "bedrock-token", "--region", "us-east-1", "--ttl-seconds", "60"]
+    assert re.search("ASIAROLE.*Expires=60&", url_in(run_script(*command, **metadata[1]).stdout.strip()))
+    done = run_script(*command, **{**metadata[1], "AWS_EC2_METADATA_DISABLED": "true"})
+    assert (done.returncode, done.stdout) == (1, "") and done.stderr.startswith("agentd: no AWS keys")
