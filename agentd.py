@@ -871,6 +871,7 @@ class Peer:
     def __init__(self, sock: socket.socket, reader: Any, is_local: bool) -> None:
         self.sock, self.reader, self.is_local = sock, reader, is_local
         self.deadline, self.idle_since, self.expired, self.writing = math.inf, math.inf, False, False
+        self.spare = False  # past the limit on connections: good for one request that needs no token
 
     def has_left(self) -> bool:
         return wait_for(self.sock, selectors.EVENT_READ, 0) and not self.transmit(self.sock.recv, 1, socket.MSG_PEEK)
@@ -1179,6 +1180,7 @@ class Spool:
         if self.path:
             with contextlib.suppress(OSError):
                 os.unlink(self.path)
+        self.lost |= len(kept) < len(self.blocks) or not size
         self.blocks, self.path, self.on_disk = [], "", 0
         for block in loaded:
             self._store(block)
@@ -1856,13 +1858,17 @@ def stream_text(entry: Exec, stream: int) -> Iterator[str]:
 
 def result_json(entry: Exec, phase: str) -> Iterator[bytes]:
     with entry.changed:
-        erased = {"truncated": True} if entry.spool.path and not os.path.exists(entry.spool.path) else {}
-    yield compact({"exec_id": entry.id, "phase": phase, **(entry.outcome or {}), **erased})[:-1]
+        fields = {"exec_id": entry.id, "phase": phase, **(entry.outcome or {})}
+        if entry.spool.lost or (entry.spool.path and not os.path.exists(entry.spool.path)):
+            fields["truncated"] = True  # since the exit, by an ack or by a command that cleaned the folder
+    yield compact(fields)[:-1]
     for stream, name in STREAM_NAMES.items():
         yield f',"{name}":"'.encode()
         for text in stream_text(entry, stream):
             yield json.dumps(text, ensure_ascii=False)[1:-1].encode()
         yield b'"'
+    if entry.spool.lost and not fields.get("truncated"):
+        raise Refusal(409, "changed", "the output was released while it was being read")
     yield b"}"
 
 
@@ -2482,12 +2488,13 @@ class TarSink:
                 os.unlink(scratch, dir_fd=folder)
 
     def _hard_link(self, source: str, scratch: str) -> tuple[int, str]:
+        self.tree.parent(self.path, create=True)  # first, because making it may displace the source
         origin, source_name = self.tree.parent(source)
         if not stat.S_ISREG(os.lstat(source_name, dir_fd=origin).st_mode):
             raise Refusal(400, "unsafe_member", f"{self.path!r:.200} is a hard link to what is not a regular file")
         origin = os.dup(origin)
         try:
-            folder, name = self.tree.parent(self.path, create=True)
+            folder, name = self.tree.parent(self.path)
             os.link(source_name, scratch, src_dir_fd=origin, dst_dir_fd=folder, follow_symlinks=False)
         finally:
             os.close(origin)
@@ -3327,8 +3334,14 @@ def resolve(method: str, path: str) -> tuple[Route, list[str]]:
     raise Refusal(404, "no_route")
 
 
+def too_many_connections() -> Refusal:
+    return Refusal(429, "busy", f"{SETTINGS.max_connections} connections are in use, which is the limit")
+
+
 def authorize(daemon: Daemon, request: Request, route: Route) -> None:
     """Decided before any of the body is read. An authorized request may also carry acks."""
+    if request.peer.spare and route.auth == "bearer":
+        raise too_many_connections()
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if daemon.lifecycle.ready and scheme.lower() == "bearer":
         request.authorized = hmac.compare_digest(token.encode("latin-1"), daemon.lifecycle.token)
@@ -3433,6 +3446,7 @@ class Handler(BaseHTTPRequestHandler):
             raise malformed("not an HTTP request")
         peer.allow(SETTINGS.header_timeout_secs)
         request = read_head(peer)
+        request.keep_alive &= not peer.spare
         peer.allow(math.inf)
         dispatch(self.server.daemon, request)
         return request.keep_alive
@@ -3447,6 +3461,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
+    SPARE_CONNECTIONS = 32
+
     def __init__(self, listener: socket.socket, daemon: Daemon) -> None:
         super().__init__(("", 0), Handler, bind_and_activate=False)
         self.socket.close()
@@ -3464,14 +3480,20 @@ class Server(ThreadingHTTPServer):
         log("error", "a connection failed", error=repr(sys.exc_info()[1]))
 
     def admit(self, peer: Peer) -> None:
-        """At the limit, the connection that has been idle longest makes room."""
+        """At the limit, the connection that has been idle longest makes room.
+
+        Failing that, a few spare ones keep health and the hooks answering: a refused hook ends the VM.
+        """
         with self.lock:
-            if len(self.peers) >= SETTINGS.max_connections:
-                idlest = min(self.peers.copy(), key=lambda other: other.idle_since, default=peer)
-                if idlest.idle_since > time.monotonic() - 0.5:
-                    raise Refusal(429, "busy", f"{SETTINGS.max_connections} connections are in use, which is the limit")
-                self.peers.discard(idlest)
-                idlest.cut()
+            if len(regular := [other for other in self.peers.copy() if not other.spare]) >= SETTINGS.max_connections:
+                idlest = min(regular, key=lambda other: other.idle_since, default=peer)
+                if idlest.idle_since <= time.monotonic() - 0.5:
+                    self.peers.discard(idlest)
+                    idlest.cut()
+                elif len(self.peers) < SETTINGS.max_connections + self.SPARE_CONNECTIONS:
+                    peer.spare = True
+                else:
+                    raise too_many_connections()
             self.peers.add(peer)
 
     def tend(self) -> None:

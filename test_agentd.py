@@ -253,16 +253,18 @@ def test_a_stalled_peer_is_cut_off(start_daemon):
     assert os.listdir(daemon.folder) == ["big"]
 
 
-def test_past_the_connection_limit_busy_ones_stay_and_an_idle_one_makes_room(start_daemon, tmp_path):
+def test_past_the_connection_limit_hooks_answer_and_only_an_idle_one_makes_room(start_daemon, tmp_path):
     (tmp_path / "token").write_text("t")
     daemon = start_daemon(bootstrap=False, token_file=tmp_path / "token", max_connections=2)
     daemon.token = "t"
     busy = [begin(daemon, "PUT", f"/v1/fs/file?path={name}", 2, b"x") for name in "ab"]
     eventually(lambda: len(os.listdir(daemon.folder)) == 2, "both uploads begin")
-    daemon.call("GET /v1/health").refused(429, "busy")
+    daemon.call("GET /v1/procs").refused(429, "busy")
+    daemon.hook("suspend").ok()
+    has(daemon.health(), bootstrapped=True)
     busy[0].sendall(b"y")
     read_reply(busy[0]).ok(204)
-    eventually(lambda: daemon.call("GET /v1/health").status == 200, "the idle connection makes room")
+    eventually(lambda: daemon.call("GET /v1/procs").status == 200, "the idle connection makes room")
     assert busy[0].recv(1) == b""
     busy[1].sendall(b"y")
     read_reply(busy[1]).ok(204)
@@ -306,14 +308,12 @@ def test_an_idle_upload_is_discarded_and_frees_its_place(start_daemon):
 
 
 def test_pipes_held_by_background_children_leave_descriptors_for_everything_else(start_daemon):
-    daemon = start_daemon(prepare="ulimit -n 96")
-    replies = [daemon.call("POST /v1/run", {"command": "sleep 600 &", "linger_sec": 0.05}) for _ in range(8)]
-    replies += [daemon.try_start("sleep 600 &") for _ in range(60)]
-    assert {reply.status for reply in replies} == {200, 429}
-    uploads = [begin(daemon, "PUT", f"/v1/fs/file?path={name}", 2, b"x") for name in "abc"]
-    eventually(lambda: len(os.listdir(daemon.folder)) == 3, "three uploads begin")
+    daemon = start_daemon(prepare="ulimit -n 128")
+    assert {daemon.try_start("sleep 600 &").status for _ in range(70)} == {200, 429}
+    uploads = [begin(daemon, "PUT", f"/v1/fs/file?path={name}", 2, b"x") for name in "abcde"]
+    eventually(lambda: len(os.listdir(daemon.folder)) == 5, "five uploads begin")
     has(daemon.health(), bootstrapped=True)
-    assert [cut(connection).status for connection in uploads] == [400] * 3
+    assert [cut(connection).status for connection in uploads] == [400] * 5
 
 
 def test_memory_stays_under_64_mib_with_1000_unacked_commands_and_a_gzip_bomb(start_daemon):
@@ -352,6 +352,12 @@ def test_a_command_that_deletes_the_spool_loses_only_what_was_in_it_and_is_told(
     daemon.wait(later := daemon.start("seq 100000"))
     daemon.sh(f"rm {daemon.spool}/.a*")
     assert daemon.finish(later)["truncated"]
+
+
+def test_a_run_repeated_after_its_ack_says_that_its_output_is_no_longer_whole(shared):
+    exec_id = shared.run("seq 300000")["exec_id"]
+    eventually(lambda: next(shared.events(exec_id))[0] == "gap", "the output is released")
+    has(run_quickly(shared, "true", exec_id=exec_id), phase="acked", truncated=True)
 
 
 def test_what_a_command_wrote_is_read_even_if_its_linger_ends_first():
@@ -431,9 +437,13 @@ def test_as_pid_1_every_status_is_kept_and_no_zombie_stays(start_daemon):
 @needs_namespaces
 def test_as_pid_1_only_a_signal_from_outside_stops_it(start_daemon):
     daemon = start_daemon(as_init=True)
-    daemon.sh("for name in TERM INT HUP QUIT USR1 KILL; do kill -s $name 1; done")
+    # It waits on stdin because a signal that lands during a spawn is ignored without a line in the log.
+    exec_id = daemon.start("cat; for name in TERM INT HUP QUIT USR1 KILL; do kill -s $name 1; done", stdin=True)
+    daemon.call(f"POST /v1/exec/{exec_id}/stdin", {"signal": "eof"}).ok()
+    has(daemon.finish(exec_id), exit_code=0)
     eventually(lambda: "ignored a stop signal" in daemon.log.read_text(), "the signal is noticed")
     assert daemon.sh("echo alive") == "alive\n"
+    daemon.cleanup.close()
     os.kill(daemon.pid, signal.SIGTERM)
     assert daemon.process.wait(60) == 0
 
@@ -565,6 +575,12 @@ def test_a_member_outside_the_plan_cannot_overwrite_work_or_the_manifest(shared,
     shared.call("POST /v1/sync", plan + tar_of(member("a", b"2")), path=tmp_path).refused(400, "malformed_request")
     reply = shared.call("POST /v1/sync", plan + tar_of(member("d", type=tarfile.DIRTYPE, mode=0o755)), path=tmp_path)
     assert reply.json()["manifest"] == base and (tmp_path / "a").read_bytes() == b"1"
+
+
+def test_a_hard_link_whose_own_folder_displaces_its_source_is_400(shared, tmp_path):
+    plan = json.dumps({"base": "", "mode": "force", "set": {"c": "644:0", "c/c": "644:0"}}).encode() + b"\n"
+    archive = tar_of(member("c"), link("c/c", "c", tarfile.LNKTYPE))
+    shared.call("POST /v1/sync", plan + archive, path=tmp_path).refused(400, "unsafe_member")
 
 
 def test_a_sync_can_delete_20000_paths(shared, tmp_path):
