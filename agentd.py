@@ -86,6 +86,7 @@ class Limits:
     max_body_bytes = 512 * MIB  # one request, on the wire and after gunzip
     max_json_bytes = 4 * MIB
     max_json_depth = 32
+    max_json_values = 250_000
     max_header_bytes = 32 * KIB
     max_hook_bytes = 32 * KIB
     max_drain_bytes = 64 * KIB  # of a refused body, to keep its connection
@@ -811,7 +812,14 @@ class Hangup(Exception):
     """The peer is gone, so there is nobody to answer."""
 
 
-def parse_json(data: bytes | bytearray | str) -> Json:
+def parse_json(data: bytes | bytearray) -> Json:
+    """Values are counted first, because a few bytes of JSON can become a hundred of memory."""
+    if len(data) > SETTINGS.max_json_values:
+        bare = bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        marks = re.finditer(rb'"[^"]*"?|([,\[{])', bare)
+        values = (mark for mark in itertools.islice(marks, 4 * SETTINGS.max_json_values) if mark[1])
+        if next(itertools.islice(values, SETTINGS.max_json_values, None), None):
+            raise Refusal(413, "too_large", f"the JSON has more than {SETTINGS.max_json_values} values")
     too_deep = malformed(f"the JSON is nested more than {SETTINGS.max_json_depth} deep")
     try:
         value = json.loads(data)
@@ -1539,41 +1547,47 @@ def plan_launch(spec: Json, environment: Environment) -> Launch:
 
 
 class Stdin:
-    """The write end of a command's stdin. With an offset, bytes that were already taken are skipped."""
+    """The write end of a command's stdin. With an offset, bytes already taken from that writer are skipped."""
+
+    MAX_WRITERS = 256  # the counts of the least recent are forgotten
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
-        self.fd, self.taken, self.lock, self.ended = fd, 0, threading.Lock(), False
+        self.fd, self.taken, self.lock, self.ended = fd, dict[str, int](), threading.Lock(), False
 
-    def write(self, data: bytes, offset: int | None, eof: bool) -> None:
+    def write(self, data: bytes, offset: int | None, eof: bool, writer: str) -> None:
         deadline = CLOCK.now() + SETTINGS.stdin_write_timeout_secs
         try:
             with self.lock:
-                self._feed(self._unseen(data, offset), deadline)
+                self.taken[writer] = self.taken.pop(writer, 0)
+                if len(self.taken) > self.MAX_WRITERS:
+                    del self.taken[next(iter(self.taken))]
+                self._feed(self._unseen(data, offset, self.taken[writer]), writer, deadline)
                 self.ended |= eof
         finally:
             if self.ended:  # read after the lock is free, or an end() that found it taken could be missed
                 self.end()
 
-    def _unseen(self, data: bytes, offset: int | None) -> memoryview:
-        if offset is not None and offset > self.taken:
-            raise Refusal(409, "stdin_offset", f"stdin is at byte {self.taken}, not {offset}", offset=self.taken)
-        rest = memoryview(data)[0 if offset is None else self.taken - offset :]
+    def _unseen(self, data: bytes, offset: int | None, taken: int) -> memoryview:
+        if offset is not None and offset > taken:
+            raise Refusal(409, "stdin_offset", f"stdin is at byte {taken}, not {offset}", offset=taken)
+        rest = memoryview(data)[0 if offset is None else taken - offset :]
         if self.ended and (rest or offset is None):
             raise Refusal(410, "stdin_closed", "stdin is closed")
         return rest
 
-    def _feed(self, rest: memoryview, deadline: float) -> None:
+    def _feed(self, rest: memoryview, writer: str, deadline: float) -> None:
         while rest:
             try:
                 written = os.write(self.fd, rest)
-                self.taken, rest = self.taken + written, rest[written:]
+                self.taken[writer], rest = self.taken[writer] + written, rest[written:]
             except BrokenPipeError:
                 self.ended = True
                 raise Refusal(410, "stdin_closed", "the command closed its stdin") from None
             except BlockingIOError:
                 if CLOCK.now() > deadline:
-                    raise Refusal(408, "stdin_write_timeout", "the command is not reading", offset=self.taken) from None
+                    reached = self.taken[writer]
+                    raise Refusal(408, "stdin_write_timeout", "the command is not reading", offset=reached) from None
                 wait_for(self.fd, selectors.EVENT_WRITE, CLOCK.TICK)
 
     def end(self) -> None:
@@ -1944,7 +1958,7 @@ def parse_payload(body: bytes) -> tuple[bytes, dict[str, str], tuple[bytes, byte
     """The token, launch environment and tunnel keys in a run hook. Errors name keys, never values."""
     if not isinstance(text := parse_json(body).get("runHookPayload"), str):
         raise malformed("runHookPayload must be a string that holds a JSON object")
-    payload = parse_json(text)
+    payload = parse_json(text.encode(errors="surrogatepass"))
     if not (is_text(token := payload.get("agent_token", "")) and token):
         raise malformed("agent_token must be a string that is not empty")
     env, keys = payload.get("env"), None
@@ -3047,9 +3061,10 @@ def write_stdin(daemon: Daemon, request: Request, exec_id: str) -> Json:
     data, offset, eof = (body, request.number("offset"), request.flag("eof")) if raw else stdin_message(fields)
     if len(data) > limit:
         raise Refusal(413, "stdin_write_too_large", f"one write takes at most {limit} bytes")
+    writer = request.query.get("writer", "")[:64]
     if data or eof or offset is None:
-        stdin.write(data, offset, eof)
-    return {"exec_id": exec_id, "written": len(data), "eof": eof, "offset": stdin.taken}
+        stdin.write(data, offset, eof, writer)
+    return {"exec_id": exec_id, "written": len(data), "eof": eof, "offset": stdin.taken.get(writer, 0)}
 
 
 def list_procs(daemon: Daemon, request: Request) -> Json:
@@ -3298,7 +3313,7 @@ ROUTES = [
     Route("POST", "/v1/exec/start", start_exec),
     Route("GET", "/v1/exec/{id}", poll_exec),
     Route("GET", "/v1/exec/{id}/stream", stream_exec, "offset heartbeat_ms"),
-    Route("POST", "/v1/exec/{id}/stdin", write_stdin, "offset eof"),
+    Route("POST", "/v1/exec/{id}/stdin", write_stdin, "offset eof writer"),
     Route("POST", "/v1/exec/{id}/ack", ack_exec),
     Route("POST", "/v1/exec/{id}/kill", kill_exec),
     Route("GET", "/v1/procs", list_procs),
