@@ -6952,7 +6952,7 @@ class AgentVm:
 
     def launch(self, **options: Any) -> Session:
         """`Sandbox.run`, with egress unless VPC connectors are given, since the agents must reach Bedrock."""
-        return self.sandbox.run(egress=not options.get("egress_network_connectors"), **options)
+        return self.sandbox.run(**options | {"egress": not options.get("egress_network_connectors")})
 
     def install_access(self, *, token: BearerToken | None = None, ttl_seconds: float | None = None) -> BearerToken:
         """Install a fresh token, or yours. Call it again to renew."""
@@ -7220,9 +7220,7 @@ def run_report(
         items.append(stored("image-storage", image, image_retained or Duration.projected(MINIMUM_RETENTION_SEC)))
     if bool(running or image is not None) if launched is None else launched:
         items.append(
-            _line_item(
-                table, "launch", "snapshot-read", snapshot if image is None else image, None, "one snapshot read"
-            )
+            _line_item(table, "launch", "snapshot-read", snapshot if image is None else image, None, "read at launch")
         )
     for line, each in (("vcpu", size.baseline_vcpu), ("memory", size.baseline_gb)) if running else ():
         assert running
@@ -8956,7 +8954,7 @@ class _Run:
                 image = self._image() if self.items != [] else ""
                 self._one(image, claim) if self.items is None else self._each(image, self.items)
         data["leaked"] += data.pop("itemLeaks", [])
-        data["cost"] = self._cost(data["runningSeconds"], data["buildSeconds"])
+        data["cost"] = self._cost(data.get("results", [data]), data["buildSeconds"])
         if data["cost"]:
             self.console.say(f"cost: {data['cost']['total']['render']}")
         if not data["kept"]:
@@ -8972,17 +8970,17 @@ class _Run:
             )
         return Reply(data, "", None, self.exit_code)
 
-    def _cost(self, running: float | None, build: float | None = None) -> Json | None:
+    def _cost(self, runs: Sequence[Json], build: float = 0) -> Json | None:
         if not self.platform.billed:
             return None
+        running, launches = sum(run["runningSeconds"] for run in runs), sum(bool(run["microvmId"]) for run in runs)
         phases: Json = {
             name: Duration.measured(seconds)
             for name, seconds in (("running", running), ("image_build", build))
             if seconds
         }
-        return run_report(
-            SizeClass(self.o.memory), rates=RateTable(self.platform.place, self.o.arch), **phases
-        ).to_dict()
+        size, rates = SizeClass(self.o.memory), RateTable(self.platform.place, self.o.arch)
+        return run_report(size, snapshot_gb=size.baseline_gb * launches, rates=rates, **phases).to_dict()
 
     def _image(self) -> str:
         began, self.data["buildSeconds"] = time.monotonic(), 0.0
@@ -9169,7 +9167,7 @@ class _Run:
                 "leaked": list(outcome.undeleted),
                 "runningSeconds": round(outcome.running_seconds, 3),
             }
-            row["cost"] = self._cost(outcome.running_seconds)
+            row["cost"] = self._cost([row])
             if outcome.error:
                 failure = _as_failure(outcome.error)
                 row |= {
