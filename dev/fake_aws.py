@@ -406,11 +406,12 @@ class Faults:
         return Fault(self._random.choice(kinds), "", self._random.random() < 0.5, self._random.randrange(4))
 
 
-def withhold(fault: Fault, client: Wire) -> None:
+def withhold(fault: Fault, client: Wire, silence_seconds: float | None = None) -> None:
     """Apply the faults that come between carrying a request out and answering it."""
     if fault.kind == "lose_reply":
         raise ConnectionAbortedError
     if fault.kind == "silence":
+        client.sock.settimeout(silence_seconds)
         client.discard()
     if fault.kind == "delay":
         fault.released.wait()
@@ -430,6 +431,7 @@ class World(Faults):
     max_connections = 8
     skew = 0.0  # How many seconds AWS's clock is ahead of this host's.
     time_scale = 1.0  # How many seconds of idle policy and maximum duration pass in a real one.
+    api_silence_seconds: float | None = None  # When the API drops a silenced connection; None leaves it to the client.
     credential_seconds = 3600.0
     sso_token = "fake-sso-token"
     sso_refresh_token = "fake-sso-refresh-token"
@@ -953,6 +955,7 @@ S3_OPERATIONS = {  # By method, and by the subresource or whether there is a key
 class Bucket:
     region: str | None  # None answers in every region.
     objects: dict[str, bytes] = field(default_factory=dict)
+    metadata: dict[str, dict[str, str]] = field(default_factory=dict)  # Each object's x-amz-meta-* headers.
     tags: dict[str, str] = field(default_factory=dict)
     public_access_block: dict[str, str] = field(default_factory=dict)
 
@@ -979,6 +982,7 @@ class S3(Service):
 
     def perform(self, call: Call, request: Request) -> Reply:
         call.params["Body"] = request.body
+        call.params["Metadata"] = {k.lower(): v for k, v in request.headers.items() if re.match("(?i)x-amz-meta-", k)}
         digest = base64.b64encode(hashlib.md5(request.body).digest()).decode()
         if request.headers.get("Content-MD5", digest) != digest:
             raise Violation(400, "BadDigest", "The Content-MD5 you specified did not match what we received.")
@@ -1033,17 +1037,19 @@ class S3(Service):
 
     def PutObject(self, call: Call) -> Reply:
         self.bucket(call).objects[call.params["Key"]] = call.params["Body"]
+        self.bucket(call).metadata[call.params["Key"]] = call.params["Metadata"]
         return Reply(headers={"ETag": etag(call.params["Body"])})
 
     def GetObject(self, call: Call) -> Reply:
         if (data := self.bucket(call).objects.get(call.params["Key"])) is None:
             raise Refusal(404, "NoSuchKey", "The specified key does not exist.")
-        return Reply(200, data, {"ETag": etag(data)})
+        return Reply(200, data, {"ETag": etag(data), **self.bucket(call).metadata.get(call.params["Key"], {})})
 
     HeadObject = GetObject
 
     def DeleteObject(self, call: Call) -> None:
         self.bucket(call).objects.pop(call.params["Key"], None)
+        self.bucket(call).metadata.pop(call.params["Key"], None)
 
     def ListObjectsV2(self, call: Call) -> Reply:
         objects, prefix = self.bucket(call).objects, call.params.get("prefix", "")
@@ -1558,7 +1564,7 @@ class Api:
             reply = HTML_ERROR if early else self.answer(request, auth, call, fault)
             reply = HTML_ERROR if fault.kind == "html_5xx" else reply
             call.status = reply.status
-            withhold(fault, client)
+            withhold(fault, client, self.world.api_silence_seconds)
             self.world.send(client, request, reply, cut=fault.kind == "cut_reply")
 
     def identify(self, request: Request, auth: re.Match[str] | None) -> Call:
