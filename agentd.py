@@ -2184,6 +2184,7 @@ def between_lines(chunks: Iterable[bytes], first: int, last: int) -> Iterator[by
 def send_file(request: Request, fd: int, offset: int) -> None:
     found = os.fstat(fd)
     tag = {"ETag": f'"{found.st_ino:x}-{found.st_size:x}-{found.st_ctime_ns:x}"'}
+    tag["agentd-mode"] = f"{stat.S_IMODE(found.st_mode):04o}"
     if offset:
         os.lseek(fd, offset, os.SEEK_SET)
     if found.st_size - offset <= 64 * KIB:  # which takes in /proc, where sizes mean nothing

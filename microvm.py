@@ -11,9 +11,10 @@ Building an image, running locally, tunnels, shells and Bedrock tokens need agen
 Sections, each using only those above it:
 
     Foundations       lazy imports, records, errors, argument checks, small file helpers
+    AWS config        the shared config and credentials files
     Platform facts    regions, sizes and limits
     HTTP              connections, proxy, TLS, the pool, backoff
-    AWS calls         SigV4, the config files, one retried call
+    AWS calls         SigV4, and one retried call
     Credentials       the provider chain
     Globs             patterns as regular expressions
     Dockerfiles       reading, checking, generating and wrapping them
@@ -30,8 +31,11 @@ Sections, each using only those above it:
     Sync              what a project uploads, and keeping the VM's copy current
     Pull              bringing the VM's changes home, as files or as a diff
     Relays            tunnels, port forwards and terminals
-    Session           everything that one running VM can do
-    Sandbox           one VM's life; many at once; clearing up
+    Session           one running VM: each of the seven sections above adds a layer, and this is the top
+    Launch plans      a launch's request and secrets, checked
+    Clearing up       deleting what a ledger names; gc
+    Sandbox           one VM's life
+    Fan-out           one VM per item, many at once
     Agents            coding agents on Bedrock
     Cost              estimates from published rates
     Account setup     the bucket and roles, and checks of them
@@ -352,7 +356,8 @@ def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
 
 def _printable(text: object, keep: str = "\n\t") -> str:
     """Text from the VM or from AWS, with whatever could steer a terminal spelled out."""
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
+    steering = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(steering, lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], str(text))
 
 
 def _some(names: Sequence[str], most: int = 8) -> str:
@@ -432,10 +437,64 @@ class _Task:
         return self.value
 
 
+# ── AWS config ───────────────────────────────────────────────────────────────────────────────────
+
+
+def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
+    path = os.path.expanduser(os.path.expandvars(os.environ.get(variable) or default))
+    if not os.path.isfile(path):
+        return {}
+    import configparser
+
+    parser = configparser.RawConfigParser()
+    try:
+        parser.read_string(_read_text(path, CredentialsError))
+    except configparser.Error as error:  # its message would quote the line, which may hold a key
+        line = getattr(error, "lineno", None) or getattr(error, "errors", [["?"]])[0][0]
+        raise CredentialsError(f"{path} cannot be parsed at line {line}: {type(error).__name__}") from None
+    return {
+        " ".join(name.replace('"', " ").replace("'", " ").split()): dict(parser[name]) for name in parser.sections()
+    }
+
+
+class _AwsConfig:
+    """~/.aws/config and ~/.aws/credentials."""
+
+    def __init__(self) -> None:
+        self.sections = _read_ini("AWS_CONFIG_FILE", "~/.aws/config")
+        self.keys = _read_ini("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+        self.chosen = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE")
+        self.name = self.chosen or "default"
+
+    def profile(self, name: str) -> dict[str, str]:
+        bare = self.sections.get("default", {}) if name == "default" else {}
+        return {**bare, **self.sections.get(f"profile {name}", {}), **self.keys.get(name, {})}
+
+    def setting(self, name: str) -> str | None:
+        return os.environ.get("AWS_" + name.upper()) or self.profile(self.name).get(name) or None
+
+    @property
+    def ca_bundle(self) -> str | None:
+        return (path := self.setting("ca_bundle")) and os.path.expanduser(path)
+
+    def is_set(self, name: str) -> bool:
+        return (self.setting(name) or "").lower() == "true"
+
+    def endpoint(self, service: str) -> str | None:
+        if self.is_set("ignore_configured_endpoint_urls"):
+            return None
+        profile = self.profile(self.name)
+        nested = self.sections.get(f"services {profile.get('services')}", {}).get(service.lower(), "")
+        listed = nested and re.search(r"endpoint_url\s*=\s*(\S+)", nested)
+        variable = os.environ.get(f"AWS_ENDPOINT_URL_{service}") or os.environ.get("AWS_ENDPOINT_URL")
+        return variable or (listed[1] if listed else profile.get("endpoint_url"))
+
+
 # ── Platform facts ──────────────────────────────────────────────────────────────────────────────
 
 DEFAULT_PORT = 9000
 WORKSPACE = "/workspace"
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 BASE_IMAGE, BASE_REF = "al2023-1", "public.ecr.aws/amazonlinux/amazonlinux:2023-minimal"
 LOG_GROUP_PREFIX = "/aws/lambda-microvms/"
 ARCHITECTURES = {"arm64": "ARM_64", "x86_64": "X86_64"}
@@ -465,6 +524,26 @@ def _shaped(kind: str, value: Any) -> Any:
     return value if value is None else _matching(f"the {kind}", value, *SHAPES[kind])
 
 
+PARTITIONS = {  # by the start of a region's name
+    "cn-": ("aws-cn", "amazonaws.com.cn", "iam.cn-north-1", "cn-north-1"),
+    "us-gov-": ("aws-us-gov", "amazonaws.com", "iam.us-gov", "us-gov-west-1"),
+    "eusc-": ("aws-eusc", "amazonaws.eu", "iam.eusc-de-east-1", "eusc-de-east-1"),
+    "us-iso-": ("aws-iso", "c2s.ic.gov", "iam.us-iso-east-1", "us-iso-east-1"),
+    "us-isob-": ("aws-iso-b", "sc2s.sgov.gov", "iam.us-isob-east-1", "us-isob-east-1"),
+    "us-isof-": ("aws-iso-f", "csp.hci.ic.gov", "iam.us-isof-south-1", "us-isof-south-1"),
+    "eu-isoe-": ("aws-iso-e", "cloud.adc-e.uk", "iam.eu-isoe-west-1", "eu-isoe-west-1"),
+    "": ("aws", "amazonaws.com", "iam", "us-east-1"),
+}
+
+
+@record
+class Partition:
+    name: str
+    domain: str
+    iam_host: str
+    iam_region: str
+
+
 @record
 class Region:
     """An AWS region. Any well-formed name is taken; `is_measured` says whether MicroVMs are known to run there."""
@@ -490,7 +569,11 @@ class Region:
 
     @staticmethod
     def default() -> Region:
-        return Region(os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1")
+        """$AWS_REGION, $AWS_DEFAULT_REGION, the profile's region, or us-east-1."""
+        name = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        with contextlib.suppress(CredentialsError):  # a broken file is reported by whatever needs its credentials
+            name = name or _AwsConfig().setting("region")
+        return Region(name or "us-east-1")
 
     @staticmethod
     def measured() -> list[Region]:
@@ -505,11 +588,11 @@ class Region:
     is_supported = is_measured
 
     def arn(self, account: str, resource: str) -> str:
-        return f"arn:{self.partition}:lambda:{self.name}:{account}:{resource}"
+        return f"arn:{self.partition.name}:lambda:{self.name}:{account}:{resource}"
 
     @property
-    def partition(self) -> str:
-        return "aws-cn" if self.name.startswith("cn-") else "aws-us-gov" if self.name.startswith("us-gov-") else "aws"
+    def partition(self) -> Partition:
+        return Partition(*next(row for prefix, row in PARTITIONS.items() if self.name.startswith(prefix)))
 
 
 @record
@@ -688,11 +771,13 @@ class _Response:
         closing = words[0] == "HTTP/1.0" or "close" in self.headers.get("connection", "").lower()
         self.reusable = framed and not closing and self.status != 101
 
-    def chunks(self, verbatim: bool = False) -> Generator[bytes, None, None]:
+    def chunks(self, verbatim: bool = False, steady: bool = False) -> Generator[bytes, None, None]:
+        """With `steady`, a body may take any time in all, but may not trickle."""
         body = iter(()) if self.empty else self.wire.body(self.headers, until_close=True, framing=verbatim)
-        zipped = self.headers.get("content-encoding") == "gzip" and not (verbatim or self.empty)
+        if self.headers.get("content-encoding") == "gzip" and not (verbatim or self.empty):
+            body = _gunzip(body)
         try:
-            yield from _gunzip(body) if zipped else body
+            yield from self._steadily(body) if steady else body
             if self.reusable and not self.wire.buffer:
                 self.settled = True
                 self.release(self.wire)
@@ -701,15 +786,20 @@ class _Response:
         finally:
             self.close()
 
+    def _steadily(self, body: Iterator[bytes]) -> Iterator[bytes]:
+        credit = 0
+        for chunk in itertools.chain([b""], body):
+            yield chunk
+            if (credit := credit - len(chunk)) <= 0:
+                self.wire.deadline, credit = time.monotonic() + 2 * self.wire.silence, 16 * KIB
+
     def read(self, limit: int = 64 * MIB) -> bytes:
-        """A small body, whole. A peer that trickles it cannot hold us for ever."""
-        self.wire.deadline = min(self.wire.deadline, time.monotonic() + 5 * self.wire.silence)
         body = bytearray()
-        for chunk in self.chunks():
-            body += chunk
-            if len(body) > limit:
-                self.close()
-                raise ProtocolError(f"the reply is over {limit} bytes", wire_kind="TooLarge")
+        with contextlib.closing(self):
+            for chunk in self.chunks(steady=True):
+                body += chunk
+                if len(body) > limit:
+                    raise ProtocolError(f"the reply is over {limit} bytes", wire_kind="TooLarge")
         return bytes(body)
 
     def close(self) -> None:
@@ -818,7 +908,8 @@ class _Origin:
             return _tls_context(self.ca_bundle).wrap_socket(sock, server_hostname=self.name)
         except ssl.SSLCertVerificationError as error:
             message = f"the certificate of {self.name} is not trusted: {error.verify_message}"
-            raise PreconditionError(message, "behind a private CA, set AWS_CA_BUNDLE to its PEM file") from error
+            hint = "set AWS_CA_BUNDLE to your CA's PEM file; python.org's macOS build needs its Install Certificates"
+            raise PreconditionError(message, hint) from error
 
 
 def _request_head(method: str, target: str, headers: Mapping[str, object]) -> bytes:
@@ -919,7 +1010,7 @@ class _Backoff:
         self.reset()
 
     def reset(self) -> None:
-        self.count = self.failures = self.refusals = 0
+        self.count = self.failures = 0
         self.slept = self.began = 0.0
 
     @property
@@ -950,11 +1041,6 @@ SERVICES = {  # the name in AWS_ENDPOINT_URL_<NAME>: host prefix and signing nam
     "CLOUDWATCH_LOGS": ("logs", "logs"),
     "SSO": ("portal.sso", ""),
     "SSO_OIDC": ("oidc", ""),
-}
-IAM_HOMES = {
-    "aws": ("iam", "us-east-1"),
-    "aws-cn": ("iam.cn-north-1", "cn-north-1"),
-    "aws-us-gov": ("iam.us-gov", "us-gov-west-1"),
 }
 THROTTLES = {"ThrottlingException", "Throttling", "TooManyRequestsException", "SlowDown", "RequestLimitExceeded"}
 BAD_IDENTITY = {"ExpiredToken", "ExpiredTokenException", "UnrecognizedClientException", "InvalidClientTokenId"}
@@ -1014,49 +1100,6 @@ def _xml_value(document: bytes, tag: str) -> str:
     return (_xml_values(document, tag) or [""])[0]
 
 
-def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
-    path = os.path.expanduser(os.path.expandvars(os.environ.get(variable) or default))
-    if not os.path.isfile(path):
-        return {}
-    import configparser
-
-    parser = configparser.RawConfigParser()
-    try:
-        parser.read_string(_read_text(path, CredentialsError))
-    except configparser.Error as error:  # its message would quote the line, which may hold a key
-        line = getattr(error, "lineno", None) or getattr(error, "errors", [["?"]])[0][0]
-        raise CredentialsError(f"{path} cannot be parsed at line {line}: {type(error).__name__}") from None
-    return {
-        " ".join(name.replace('"', " ").replace("'", " ").split()): dict(parser[name]) for name in parser.sections()
-    }
-
-
-class _AwsConfig:
-    """~/.aws/config and ~/.aws/credentials."""
-
-    def __init__(self) -> None:
-        self.sections = _read_ini("AWS_CONFIG_FILE", "~/.aws/config")
-        self.keys = _read_ini("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-        self.chosen = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE")
-        self.name = self.chosen or "default"
-
-    def profile(self, name: str) -> dict[str, str]:
-        bare = self.sections.get("default", {}) if name == "default" else {}
-        return {**bare, **self.sections.get(f"profile {name}", {}), **self.keys.get(name, {})}
-
-    def setting(self, name: str) -> str | None:
-        return os.environ.get("AWS_" + name.upper()) or self.profile(self.name).get(name) or None
-
-    @property
-    def ca_bundle(self) -> str | None:
-        return (path := self.setting("ca_bundle")) and os.path.expanduser(path)
-
-    def endpoint(self, service: str) -> str | None:
-        if (self.setting("ignore_configured_endpoint_urls") or "").lower() == "true":
-            return None
-        return os.environ.get(f"AWS_ENDPOINT_URL_{service}") or self.setting("endpoint_url")
-
-
 def _aws_error(action: str, response: _Response, body: bytes) -> MicrovmError:
     code, message, status = response.headers.get("x-amzn-errortype", ""), "", response.status
     try:
@@ -1095,14 +1138,16 @@ class _Aws:
     def _locate(self, service: str, bucket: str | None) -> tuple[_Pool, str]:
         """The pool for a service, and the prefix of its paths."""
         partition, custom = self.region.partition, self.config.endpoint(service)
-        host = IAM_HOMES[partition][0] if service == "IAM" else f"{SERVICES[service][0]}.{self.region}"
-        in_host = bool(bucket and not custom and "." not in bucket)
-        url = custom or f"{f'{bucket}.' * in_host}{host}.amazonaws.com{'.cn' * (partition == 'aws-cn')}"
-        if url not in self.pools:
+        host = partition.iam_host if service == "IAM" else f"{SERVICES[service][0]}.{self.region}"
+        if self.config.is_set("use_fips_endpoint"):
+            host = host.replace(SERVICES[service][0], SERVICES[service][0] + "-fips", 1)
+        if bucket and not custom and "." not in bucket:
+            host, bucket = f"{bucket}.{host}", None
+        if (url := custom or f"{host}.{partition.domain}") not in self.pools:
             origin = _Origin(url, self.config.ca_bundle)
             self.pools[url] = origin, _Pool(origin.dial, origin.host, keep=16)
         origin, pool = self.pools[url]
-        return pool, origin.path + (f"/{bucket}" if bucket and not in_host else "")
+        return pool, origin.path + (f"/{bucket}" if bucket else "")
 
     def _sign(self, service: str, method: str, target: str, headers: Json, digest: str) -> Json:
         if not (self.identity and SERVICES[service][1]):
@@ -1110,7 +1155,7 @@ class _Aws:
         credentials, stamp = self.identity(), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + self.skew))
         extra = {"X-Amz-Date": stamp, "X-Amz-Security-Token": credentials.token}
         headers = _present(**headers, **extra, **{"X-Amz-Content-Sha256": digest if service == "S3" else None})
-        region = IAM_HOMES[self.region.partition][1] if service == "IAM" else self.region.name
+        region = self.region.partition.iam_region if service == "IAM" else self.region.name
         return {
             **headers,
             "Authorization": sign_v4(method, target, headers, digest, credentials, region, SERVICES[service][1]),
@@ -1120,7 +1165,7 @@ class _Aws:
         """Adopt AWS's clock if ours is far from it, which makes a signature expire."""
         from email.utils import parsedate_to_datetime
 
-        with contextlib.suppress(KeyError, TypeError, ValueError):
+        with contextlib.suppress(LookupError, OverflowError, TypeError, ValueError):
             skew = parsedate_to_datetime(response.headers["date"]).timestamp() - time.time()
             if abs(skew - signed_with) > 120:
                 self.skew = skew
@@ -1142,10 +1187,8 @@ class _Aws:
         target = prefix + (target[1:] if prefix and target.partition("?")[0] == "/" else target)
         backoff, unreachable = _Backoff(self.attempts, self.patience), 0
         while True:
-            skew, signed = (
-                self.skew,
-                self._sign(service, method, target, {"Host": pool.host, **(headers or {})}, digest),
-            )
+            skew = self.skew
+            signed = self._sign(service, method, target, {"Host": pool.host, **(headers or {})}, digest)
             try:
                 response = pool.request(method, target, {**signed, "User-Agent": f"microvm/{__version__}"}, body, 30)
                 content = response.read()
@@ -1228,6 +1271,8 @@ def _timestamp(text: object) -> float:
 def _credentials_from(source: str, key_id: Any, secret: Any, token: Any, expiry: Any = None) -> Credentials:
     if not (key_id and secret and isinstance(key_id, str) and isinstance(secret, str)):
         raise CredentialsError(f"{source} gave an access key id without its secret, or no key at all")
+    if not re.fullmatch(r"[^\s\"'#;/,]+", key_id.strip()):
+        raise CredentialsError(f"the access key id from {source} holds quotes, spaces or a comment", "remove them")
     expires_at = expiry / 1000 if isinstance(expiry, int) else _timestamp(expiry)
     return Credentials(key_id.strip(), secret.strip(), str(token or "").strip() or None, expires_at, source)
 
@@ -1448,8 +1493,13 @@ class _CredentialChain:
         base = (self.config.setting("ec2_metadata_service_endpoint") or default).rstrip("/") + "/latest/"
         folder = base + "meta-data/iam/security-credentials/"
         with contextlib.suppress(RetryableError):
-            status, token = _fetch(base + "api/token", "PUT", {"X-aws-ec2-metadata-token-ttl-seconds": 21600}, 1)
-            if status != 200 and (self.config.setting("ec2_metadata_v1_disabled") or "").lower() == "true":
+            try:
+                status, token = _fetch(base + "api/token", "PUT", {"X-aws-ec2-metadata-token-ttl-seconds": 21600}, 1)
+            except RetryableError as error:
+                if not error.maybe_done:
+                    raise
+                status, token = 0, b""  # in a container, the token's reply may run out of hops
+            if status != 200 and self.config.is_set("ec2_metadata_v1_disabled"):
                 return None
             headers = {"X-aws-ec2-metadata-token": token.decode("latin-1")} if status == 200 else {}
             status, role = _fetch(folder, "GET", headers, 1)
@@ -1525,14 +1575,25 @@ PYTHON_SCRIPT = r"""
         f.write(b"#!%b -I%c%b" % (sys.argv[1].encode(), 10, rest)); f.truncate(); f.close()' "$python"
 """
 ENSURE_PYTHON = "RUN " + " ".join(PYTHON_SCRIPT.split())
-PROJECT_KINDS = {  # lockfile: its manifest, and how to install from the two
+PROJECT_KINDS = {  # lockfile: its manifest, the packages, the install, and how a command in any folder finds the result
     "uv.lock": (
         "pyproject.toml",
         "python3.12 python3.12-pip",
         "python3.12 -m pip install uv && uv sync --locked --no-install-project",
+        f"ENV UV_PROJECT_ENVIRONMENT=/project/.venv PATH=/project/.venv/bin:{SYSTEM_PATH}",
     ),
-    "package-lock.json": ("package.json", "nodejs22 nodejs22-npm", "npm ci"),
-    "Cargo.lock": ("Cargo.toml", "cargo", "mkdir src && touch src/lib.rs && cargo fetch --locked && rm -r src"),
+    "package-lock.json": (
+        "package.json",
+        "nodejs22 nodejs22-npm",
+        "npm ci && ln -s /project/node_modules /node_modules",
+        f"ENV PATH=/project/node_modules/.bin:{SYSTEM_PATH}",
+    ),
+    "Cargo.lock": (
+        "Cargo.toml",
+        "cargo",
+        "mkdir src && touch src/lib.rs && cargo fetch --locked && rm -r src",
+        "ENV CARGO_HOME=/root/.cargo",
+    ),
 }
 
 
@@ -1587,7 +1648,7 @@ def _final_stage(text: str) -> list[tuple[str, str]]:
         elif stage is not None:
             stage.append((word, rest))
     if stage is None:
-        raise InvalidArgError("the Dockerfile has no FROM line")
+        raise InvalidArgError(f"the Dockerfile, which starts {text[:30]!r}, has no FROM line")
     return stage
 
 
@@ -1705,7 +1766,9 @@ def provision_agentd(
             return file.read()
     except OSError as error:
         message = f"cannot read {os.fspath(path)}: {error.strerror}"
-        raise PreconditionError(message, "give a project directory or a daemon file, or neither") from error
+        raise PreconditionError(
+            message, "give a daemon file or nothing; `build` takes a directory by --context or --project"
+        ) from error
 
 
 def _check_daemon(content: bytes, arch: str) -> bytes:
@@ -1734,8 +1797,14 @@ def _project_files(folder: PathLike) -> tuple[dict[str, str], list[str]]:
             message, "make the lockfile (uv lock, npm install, cargo generate-lockfile), or use --dockerfile"
         )
     lock = present[0]
-    manifest, packages, install = PROJECT_KINDS[lock]
-    layers = [DNF.format(packages), f"COPY {manifest} {lock} /project/", f"RUN cd /project && {install}"]
+    manifest, packages, install, env = PROJECT_KINDS[lock]
+    layers = [
+        DNF.format(packages),
+        f"COPY {manifest} {lock} /project/",
+        f"RUN cd /project && {install}",
+        env,
+        ENSURE_PYTHON,
+    ]
     return {name: os.path.join(folder, name) for name in (manifest, lock)}, layers
 
 
@@ -1805,12 +1874,12 @@ class Recipe:
         log_group: str | None = None,
         log_stream: str | None = None,
     ) -> None:
+        if not isinstance(dockerfile, (str, type(None))) or not isinstance(size, (SizeClass, type(None))):
+            raise InvalidArgError("dockerfile takes the file's text, and size a SizeClass")
         self.arch = _matching("the architecture", arch, "arm64|x86_64", "arm64 or x86_64")
-        self.size, self.base, self.port = (
-            size or SizeClass(),
-            base_image or BaseImage(),
-            _whole("the port", port, 1, 65535),
-        )
+        self.size = size or SizeClass()
+        self.base = base_image or BaseImage()
+        self.port = _whole("the port", port, 1, 65535)
         self.base_version, self.repair = _shaped("version", base_image_version), repair_guest_identity
         self.run_timeout = _whole("run_hook_timeout", run_hook_timeout.seconds if run_hook_timeout else 30, 1, 60)
         self.build_timeout = _whole(
@@ -1844,8 +1913,8 @@ class Recipe:
         yield "Dockerfile", 0o100644, io.BytesIO(self.dockerfile.encode())
         yield "agentd", 0o100755, io.BytesIO(self.daemon)
         for name, path in sorted(self.files.items()):
-            if _printable(name, keep="\n\t") != name:
-                raise InvalidArgError(f"a zip cannot hold the name {_printable(name)}", "list it in .dockerignore")
+            if name.encode(errors="replace").decode() != name:
+                raise InvalidArgError(f"the name {_printable(name)} is not UTF-8", "list it in .dockerignore")
             if name.endswith("/"):
                 yield name, 0o40755, io.BytesIO()
                 continue
@@ -1921,6 +1990,13 @@ def _check_tags(tags: Mapping[str, str]) -> dict[str, str]:
 # Files are replaced whole and locks die with their process, so kill -9 leaves a readable directory.
 
 PENDING_LAUNCH = "launch:"
+# What a ledger can name, by how its identifier starts, in the order of deletion.
+KINDS = {"launch": PENDING_LAUNCH, "microvm": "", "image": "arn:", "artifact": "s3://", "log-group": "/"}
+BILLING_VM = ("launch", "microvm")
+
+
+def _kind(identifier: str) -> str:
+    return next((kind for kind, prefix in KINDS.items() if prefix and identifier.startswith(prefix)), "microvm")
 
 
 def _state_root(state_dir: PathLike | None) -> str:
@@ -2036,19 +2112,34 @@ class _Ledger:
         return next((run for run in reversed(_Ledger.read_all(root)) if run.fields["microvmId"] == microvm_id), None)
 
     def note(self, made: Iterable[str] = (), gone: Iterable[str] = (), **fields: object) -> None:
-        """Failing to write stops a run from making anything, but never from deleting."""
-        made, gone = list(made), set(gone)
-        self.fields |= {**fields, "leaked": [item for item in dict.fromkeys([*self.leaked, *made]) if item not in gone]}
-        if not any(item.startswith(PENDING_LAUNCH) for item in self.leaked):
+        """Record what exists. A failure to write is ignored, so that it never stops a teardown."""
+        with contextlib.suppress(PreconditionError):
+            self._write(list(made), set(gone), fields)
+
+    def intend(self, made: Sequence[str], **fields: object) -> None:
+        """Record what is about to be made, or raise so that it is not."""
+        before = self.fields
+        try:
+            self._write(made, set(), fields)
+        except PreconditionError:
+            self.fields = before
+            raise
+
+    def _write(self, made: Sequence[str], gone: set[str], fields: Json) -> None:
+        leaked = [item for item in dict.fromkeys([*self.leaked, *made]) if item not in gone]
+        self.fields = {**self.fields, **fields, "leaked": leaked}
+        if not self.of("launch"):
             self.fields.pop("launchRequest", None)
-        if not self.leaked:
+        if not leaked:
             _remove(self.path)
             self.lock.release()
             return
-        with contextlib.nullcontext() if made and not gone else contextlib.suppress(PreconditionError):
-            if made and not self.lock.file:
-                self.lock.acquire()
-            _save_json(self.path, self.fields)
+        if made and not self.lock.file:
+            self.lock.acquire()
+        _save_json(self.path, self.fields)
+
+    def of(self, *kinds: str) -> list[str]:
+        return [item for kind in KINDS if kind in kinds for item in self.leaked if _kind(item) == kind]
 
     def in_use(self) -> bool:
         with contextlib.suppress(PreconditionError):
@@ -2244,6 +2335,10 @@ class _History:
         return events
 
 
+def _sync_cache(root: str, microvm_id: str) -> str:
+    return os.path.join(root, "sync", microvm_id)
+
+
 def _setup_path(root: str, region: Region) -> str:
     return os.path.join(root, "setup", f"{region}.json")
 
@@ -2301,6 +2396,7 @@ class Platform:
 
     def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
         self._region, self.root = region, _state_root(state_dir)
+        self.private: list[str] = []  # host folders that a sandbox must not see, wherever they are
         self.hurry = threading.Event()  # set to make a teardown stop waiting for what it cannot yet delete
 
     @property
@@ -2319,6 +2415,10 @@ class Platform:
 
     def resolve_image(self, identifier: str) -> str:
         raise self._unsupported("launch")
+
+    def image_size(self, arn: str, version: str | None) -> SizeClass | None:
+        """The size that an image was built with, if that can be learned."""
+        return None
 
     def build(self, recipe: Recipe, name: str, ledger: _Ledger, **options: Any) -> EnsuredImage:
         raise self._unsupported("build images")
@@ -2393,6 +2493,19 @@ IMAGE_READY = ("CREATED", "UPDATED", "ACTIVE", "AVAILABLE")
 SETTING_SHAPES = {"bucket": "bucket", "build_role_arn": "role ARN", "execution_role_arn": "role ARN"}
 
 
+def _until_accepted(call: Callable[[], T], is_passing: Callable[[PlatformError], bool], patience: float = 60) -> T:
+    """Repeat a call for as long as AWS refuses it for a reason that time will remove."""
+    backoff = _Backoff(FOREVER, patience, longest=2)
+    while True:
+        try:
+            return call()
+        except PlatformError as error:
+            if not is_passing(error):
+                raise
+            error.maybe_done |= error.status == 409
+            backoff.pause(error)
+
+
 class AwsPlatform(Platform):
     """The Lambda MicroVMs control plane of one region."""
 
@@ -2439,7 +2552,8 @@ class AwsPlatform(Platform):
         )
 
     def launch(self, request: Json) -> Microvm:
-        return _load(Microvm, self._call("RunMicrovm", "POST", "/microvms", body=request))
+        call = functools.partial(self._call, "RunMicrovm", "POST", "/microvms", body=request)
+        return _load(Microvm, _until_accepted(call, lambda error: error.status == 409, 15))  # the token is in flight
 
     def get(self, microvm_id: str) -> Microvm:
         return _load(Microvm, self._call("GetMicrovm", "GET", "/microvms/{}", microvm_id))
@@ -2450,18 +2564,15 @@ class AwsPlatform(Platform):
 
     def _transition(self, microvm_id: str, verb: str) -> None:
         """The control plane lags the endpoint, and refuses a change while it still shows the last one."""
-        backoff = _Backoff(FOREVER, 60, longest=1)
-        while True:
-            try:
-                self._call(f"{verb.title()}Microvm", "POST", "/microvms/{}/" + verb, microvm_id, body={})
-                return
-            except PlatformError as error:
-                if (state := self.explain_silence(microvm_id)) in ENDED:
-                    hint = "its suspended window or maximum duration passed; launch a new VM"
-                    raise WindowClosedError(f"{microvm_id} is {state}, so it cannot {verb}", hint) from error
-                if error.status != 409 and state not in ("PENDING", "SUSPENDING"):
-                    raise
-                backoff.pause(error)
+
+        def is_passing(error: PlatformError) -> bool:
+            if (state := self.explain_silence(microvm_id)) in ENDED:
+                hint = "its suspended window or maximum duration passed; launch a new VM"
+                raise WindowClosedError(f"{microvm_id} is {state}, so it cannot {verb}", hint) from error
+            return error.status == 409 or state in ("PENDING", "SUSPENDING")
+
+        path = "/microvms/{}/" + verb
+        _until_accepted(lambda: self._call(f"{verb.title()}Microvm", "POST", path, microvm_id, body={}), is_passing)
 
     def suspend(self, microvm_id: str) -> None:
         self._transition(microvm_id, "suspend")
@@ -2470,19 +2581,15 @@ class AwsPlatform(Platform):
         self._transition(microvm_id, "resume")
 
     def terminate(self, microvm_id: str) -> None:
-        backoff = _Backoff(FOREVER, 60, longest=1)
-        while True:
-            try:
-                self._call("TerminateMicrovm", "DELETE", "/microvms/{}", microvm_id)
-                return
-            except PlatformError as error:
-                if error.status not in (400, 409):
-                    raise
-                if self.explain_silence(microvm_id) in ENDED:
-                    return
-                if error.status == 400:
-                    raise
-                backoff.pause(error)
+        def has_ended(error: PlatformError) -> bool:
+            return error.status in (400, 409) and self.explain_silence(microvm_id) in ENDED
+
+        call = functools.partial(self._call, "TerminateMicrovm", "DELETE", "/microvms/{}", microvm_id)
+        try:
+            _until_accepted(call, lambda error: error.status == 409 and not has_ended(error))
+        except PlatformError as error:
+            if not has_ended(error):
+                raise
 
     def proxy_token(self, microvm_id: str, ports: Iterable[int] | None) -> str:
         action, path = (
@@ -2528,7 +2635,10 @@ class AwsPlatform(Platform):
             return identifier
         if found := self.find_image(identifier):
             return found.image_arn
-        hint = "`microvm build` makes one and prints its full name; `microvm ls --remote` lists them"
+        near = [image.name for image in self.list_images(identifier)]
+        hint = (
+            f"did you mean {_some(near, 3)}?" if near else "`microvm build` makes one; `microvm ls --remote` lists them"
+        )
         raise PreconditionError(f"no image is named {identifier!r} in {self.place}", hint)
 
     def _image(self, arn: str) -> ImageSummary | None:
@@ -2543,6 +2653,15 @@ class AwsPlatform(Platform):
             for item in self._list("ListMicrovmImageVersions", "/microvm-images/{}/versions", arn)
         ]
 
+    def image_size(self, arn: str, version: str | None) -> SizeClass | None:
+        with contextlib.suppress(MicrovmError, LookupError, TypeError):
+            versions = self._list("ListMicrovmImageVersions", "/microvm-images/{}/versions", arn)
+            chosen = [item for item in versions if version in (None, item.get("imageVersion"))]
+            return SizeClass(
+                max(chosen or [{}], key=lambda item: item["createdAt"])["resources"][0]["minimumMemoryInMiB"]
+            )
+        return None
+
     def _builds(self, arn: str) -> Sequence[Json]:
         path = "/microvm-images/{}/versions/{}/builds"
         return [
@@ -2553,10 +2672,8 @@ class AwsPlatform(Platform):
 
     def build(self, recipe: Recipe, name: str, ledger: _Ledger, **options: Any) -> EnsuredImage:
         """Options: bucket, build_role_arn, artifact_uri (never written to), key_prefix, reuse, force, timeout."""
-        role, own_uri = (
-            self._required("build_role_arn", options.get("build_role_arn")),
-            _shaped("artifact URI", options.get("artifact_uri")),
-        )
+        role = self._required("build_role_arn", options.get("build_role_arn"))
+        own_uri = _shaped("artifact URI", options.get("artifact_uri"))
         reuse, timeout = options.get("reuse"), _seconds("the build timeout", options.get("timeout") or 2700)
         key = "/".join(
             filter(None, [(options.get("key_prefix") or "").strip("/"), name + ("/artifact.zip" if reuse else ".zip")])
@@ -2565,10 +2682,13 @@ class AwsPlatform(Platform):
         arn = self.region.arn(role.split(":")[4], f"microvm-image:{_shaped('image name', name)}")
         request, group = recipe.request(self.region, name, uri, role), recipe.log_group or LOG_GROUP_PREFIX + name
         if (existing := self._image(arn)) and not reuse:
-            raise PreconditionError(
-                f"an image named {name} already exists",
-                "launch it with --image, or build with --reuse or another --name",
+            hint = (
+                "launch it with --image"
+                if existing.state in IMAGE_READY
+                else f"delete it with `microvm gc --image {name} --yes`"
             )
+            message = f"an image named {name} already exists, and is {existing.state}"
+            raise PreconditionError(message, f"{hint}, or build with --reuse or another --name")
         if existing and (options.get("force") or "FAILED" in existing.state or existing.state == "DELETING"):
             self._make_way(arn)
             existing = None
@@ -2589,13 +2709,13 @@ class AwsPlatform(Platform):
         self, recipe: Recipe, request: Json, ledger: _Ledger, made: Sequence[str], upload: bool, shared: bool
     ) -> bool:
         """False if someone else's build of the same inputs got there first."""
-        ledger.note(made, imageIdentifier=made[0], imageName=request["name"])
+        ledger.intend(made, imageIdentifier=made[0], imageName=request["name"])
         uploaded = False
         try:
             if upload:
                 self._upload(recipe, request["codeArtifact"]["uri"])
                 uploaded = True
-            self._request_build(request)
+            self._request_build(request, made[0])
         except MicrovmError as error:
             theirs = uploaded == upload and isinstance(error, PlatformError) and self._image(made[0])
             if theirs or not error.maybe_done:
@@ -2613,16 +2733,16 @@ class AwsPlatform(Platform):
             headers = {"Content-Type": "application/zip", "x-amz-meta-made-by": MADE_BY}
             self.aws.s3("PutObject", "PUT", bucket, "/" + _quote(key, "/"), file, **headers)
 
-    def _request_build(self, request: Json) -> None:
-        backoff = _Backoff(FOREVER, 30)
-        while True:
-            try:
-                self._call("CreateMicrovmImage", "POST", "/microvm-images", body=request)
-                return
-            except PlatformError as error:
-                if "assume" not in str(error).lower():  # a new role takes some seconds to become usable
-                    raise
-                backoff.pause(error)
+    def _request_build(self, request: Json, arn: str) -> None:
+        """A new role takes some seconds to become usable, and a deleted image's name up to a minute to come free."""
+
+        def is_passing(error: PlatformError) -> bool:
+            taken = error.status == 409 or "already exists" in str(error)
+            return "assume" in str(error).lower() or (taken and not self._image(arn))
+
+        _until_accepted(
+            lambda: self._call("CreateMicrovmImage", "POST", "/microvm-images", body=request), is_passing, 90
+        )
 
     def _await_image(self, arn: str, group: str, timeout: float) -> ImageSummary:
         began, pause, checked = time.monotonic(), 0.05, False
@@ -2677,16 +2797,15 @@ class AwsPlatform(Platform):
         return not image_arn or f":{self.account}:" in image_arn
 
     def delete(self, identifier: str, patience: float) -> bool:
+        bucket, _, key = identifier.removeprefix("s3://").partition("/")
+        ways: dict[str, Callable[[], object]] = {
+            "microvm": lambda: self.terminate(identifier),
+            "image": lambda: self._delete_image(identifier, patience),
+            "artifact": lambda: self.aws.s3("DeleteObject", "DELETE", bucket, "/" + _quote(key, "/")),
+            "log-group": lambda: self.aws.logs("DeleteLogGroup", logGroupName=identifier),
+        }
         with _unless_absent():
-            if identifier.startswith("arn:"):
-                self._delete_image(identifier, patience)
-            elif identifier.startswith("/"):
-                self.aws.logs("DeleteLogGroup", logGroupName=identifier)
-            elif identifier.startswith("s3://"):
-                bucket, _, key = identifier[5:].partition("/")
-                self.aws.s3("DeleteObject", "DELETE", bucket, "/" + _quote(key, "/"))
-            else:
-                self.terminate(identifier)
+            ways[_kind(identifier)]()
             return True
         return False
 
@@ -2703,7 +2822,10 @@ class AwsPlatform(Platform):
         while True:
             try:
                 for version in self._versions(arn)[1:]:
-                    self._call("DeleteMicrovmImageVersion", "DELETE", "/microvm-images/{}/versions/{}", arn, version)
+                    with _unless_absent():
+                        self._call(
+                            "DeleteMicrovmImageVersion", "DELETE", "/microvm-images/{}/versions/{}", arn, version
+                        )
                 if "FAILED" in str(self._call("DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn).get("state")):
                     raise PlatformError(f"AWS failed to delete {arn}")
                 return
@@ -2721,28 +2843,28 @@ class AwsPlatform(Platform):
                 backoff.pause(error)
 
 
-ControlPlane = AwsPlatform
+ControlPlane, MicrovmSummary = AwsPlatform, Microvm  # upstream's names
 
 
 # ── Local supervisor ────────────────────────────────────────────────────────────────────────────
 # A fresh interpreter, outside the sandbox, forks a child that makes the namespaces, whose own child
 # builds a root in memory, drops its power over it and becomes agentd.py as PID 1. Each dies with its parent.
 
-SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix")
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store")
 DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 NAMESPACES = 0x10000000 | 0x20000 | 0x20000000 | 0x4000000 | 0x8000000 | 0x2000000  # user, mount, pid, uts, ipc, cgroup
 NEW_NETWORK = 0x40000000
-MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = (
-    1,
-    2,
-    4,
-    8,
-    32,
-    1 << 12,
-    1 << 14,
-    1 << 18,
-)
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOEXEC = 8
+MS_REMOUNT = 32
+MS_BIND = 1 << 12
+MS_REC = 1 << 14
+MS_PRIVATE = 1 << 18
+AF_INET, SOCK_DGRAM, SIOCSIFFLAGS, IFF_UP = 2, 2, 0x8914, 1
+SYS_KEYCTL = {"x86_64": 250, "aarch64": 219, "riscv64": 219}
+SYS_LANDLOCK_CREATE, SYS_LANDLOCK_RESTRICT = 444, 446
 GUEST_CAPABILITIES = 0xA80425FB  # the bounding set of a MicroVM, which has no CAP_SYS_ADMIN
 SPARE_IDS = 0x70000000  # above the ranges that systemd and useradd hand out
 NEW_ROOT = "/dev"  # any folder that exists will do: it is covered only inside the new namespace
@@ -2809,6 +2931,7 @@ class _Root:
             ]
             return added + b"".join(system)
 
+        hosts, resolver = (_slurp(f"/etc/{name}") if self.plan["egress"] else b"" for name in ("hosts", "resolv.conf"))
         users = (
             b"root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/workspace:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
         )
@@ -2816,8 +2939,8 @@ class _Root:
             "/etc/passwd": accounts("/etc/passwd", users),
             "/etc/group": accounts("/etc/group", b"root:x:0:\nagent:x:1000:\nnogroup:x:65534:\n"),
             "/etc/hostname": b"microvm\n",
-            "/etc/hosts": b"127.0.0.1 localhost microvm\n::1 localhost\n" + _slurp("/etc/hosts") * self.plan["egress"],
-            "/etc/resolv.conf": _slurp("/etc/resolv.conf") * self.plan["egress"],
+            "/etc/hosts": b"127.0.0.1 localhost microvm\n::1 localhost\n" + hosts,
+            "/etc/resolv.conf": resolver,
             "/etc/machine-id": os.urandom(16).hex().encode() + b"\n",
             "/agentd": _slurp(self.plan["daemon"]),
             "/.host/agentd.pyc": self.plan["compiled"],
@@ -2855,8 +2978,8 @@ class _Root:
             os.chmod(f"{NEW_ROOT}/{folder}", 0o1777 if folder.endswith(("tmp", "shm")) else 0o755)
         for source in (path for path in self.sources if path not in self.plan["interpreter"]):
             self._bind(source, "/.host/etc" if source == "/etc" else source)
-        for secret in (path for path in self.plan["hidden"] if os.path.isdir(NEW_ROOT + path)):
-            _system("mount", "tmpfs", NEW_ROOT + secret, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755,size=64k")
+        for secret in self.plan["hidden"]:
+            self._cover(NEW_ROOT + ("/.host" if _is_within(secret, ["/etc"]) else "") + secret)
         for source in (path for path in self.plan["interpreter"] if path in self.sources):
             self._bind(source, source)
         self._make_read_only()
@@ -2875,6 +2998,13 @@ class _Root:
             "newinstance,ptmxmode=666,mode=620",
         )
         _system("mount", "proc", f"{NEW_ROOT}/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, None)
+
+    @staticmethod
+    def _cover(path: str) -> None:
+        if os.path.isdir(path):
+            _system("mount", "tmpfs", path, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755,size=64k")
+        elif os.path.exists(path):
+            _system("mount", f"{NEW_ROOT}/dev/null", path, None, MS_BIND, None)
 
     def _make_read_only(self) -> None:
         """Every mount that came from the host, with those beneath it."""
@@ -2919,10 +3049,11 @@ def _give_up_power(shares_network: bool) -> None:
             _system("prctl", 24, capability, 0, 0, 0)  # PR_CAPBSET_DROP
     _system("prctl", 38, 1, 0, 0, 0)  # PR_SET_NO_NEW_PRIVS
     with contextlib.suppress(OSError, KeyError):  # leave the caller's session keyring
-        _system("syscall", {"x86_64": 250, "aarch64": 219, "riscv64": 219}[os.uname().machine], 1, None)
+        _system("syscall", SYS_KEYCTL[os.uname().machine], 1, None)
     if shares_network:
         with contextlib.suppress(OSError):  # Landlock, from Linux 6.12: no abstract socket of the host's (X11, D-Bus)
-            _system("syscall", 446, _system("syscall", 444, bytes(16) + (1).to_bytes(8, sys.byteorder), 24, 0), 0)
+            rules = _system("syscall", SYS_LANDLOCK_CREATE, bytes(16) + (1).to_bytes(8, sys.byteorder), 24, 0)
+            _system("syscall", SYS_LANDLOCK_RESTRICT, rules, 0)
 
 
 def _become_daemon(plan: Json) -> None:
@@ -2938,12 +3069,8 @@ def _become_daemon(plan: Json) -> None:
     root.build()
     _system("sethostname", "microvm", 7)
     if not plan["egress"]:
-        _system(
-            "ioctl",
-            _system("socket", 2, 2 | os.O_CLOEXEC, 0),
-            0x8914,
-            b"lo".ljust(16, b"\0") + (0x41).to_bytes(24, "little"),
-        )  # up
+        any_socket = _system("socket", AF_INET, SOCK_DGRAM | os.O_CLOEXEC, 0)
+        _system("ioctl", any_socket, SIOCSIFFLAGS, b"lo".ljust(16, b"\0") + IFF_UP.to_bytes(24, "little"))
     root.enter()
     _give_up_power(plan["egress"])
     os.setsid()
@@ -2991,7 +3118,7 @@ def _descendants(ancestor: int) -> dict[int, bytes]:
         if fields := _slurp(f"/proc/{name}/stat").rpartition(b")")[2].split():
             children.setdefault(int(fields[1]), []).append((int(name), fields[0]))
     found = children.pop(ancestor, [])
-    for pid, _ in found:
+    for pid, _ in found:  # which grows as it is walked
         found += children.pop(pid, [])
     return dict(found)
 
@@ -3003,7 +3130,7 @@ class _Supervisor:
 
     def __init__(self, plan: Json) -> None:
         self.plan, self.folder, self.frozen, self.state = plan, plan["folder"], list[int](), "RUNNING"
-        self.log, self.child, self.suspended_at = -1, 0, 0.0
+        self.log, self.child = -1, 0
 
     def start(self) -> bytes:
         """Empty once the daemon is listening; otherwise what went wrong."""
@@ -3014,7 +3141,7 @@ class _Supervisor:
                 os.dup2(log_end, fd)
             for fd in (allow, self.plan["control_fd"]):
                 os.close(fd)
-            _system("unshare", NAMESPACES | NEW_NETWORK * (not self.plan["egress"]))
+            _system("unshare", NAMESPACES if self.plan["egress"] else NAMESPACES | NEW_NETWORK)
             _system("prctl", 1, self.SIGKILL, 0, 0, 0)
             os.write(tell, b".")
             if os.read(mapped, 1):
@@ -3130,19 +3257,23 @@ NO_NAMESPACES = (
 )
 
 
-def _interpreter_plan(state_root: str) -> Json:
-    """The parts of this Python that lie outside the system folders, and private folders that lie inside them."""
-    private = {os.path.realpath(path) for path in (os.path.expanduser("~"), state_root)}
-    hidden = sorted(
-        path
-        for path in private
-        if _is_within(path, SYSTEM_FOLDERS) and path.count("/") > 1 and not path.endswith("bin")
+def _hidden_paths(private: Iterable[str]) -> list[str]:
+    """What is the caller's own, yet lies within a system folder: a project in /opt, say, or a server's socket."""
+    variables = (os.environ.get(f"AWS_{name}_FILE") for name in ("CONFIG", "SHARED_CREDENTIALS", "WEB_IDENTITY_TOKEN"))
+    programs = r"/opt|/etc|/nix/store.*|(/usr(/local)?)?(/(s?bin|lib\w*|share|include)(/.*)?)?"
+    folders = {path for path in map(os.path.realpath, private) if not re.fullmatch(programs, path)}
+    sockets = (
+        os.fsdecode(line[line.index(b" /") + 1 :]) for line in _slurp("/proc/net/unix").splitlines() if b" /" in line
     )
+    files = {os.path.realpath(path) for path in (*variables, *sockets) if path}
+    return sorted(path for path in folders | files if _is_within(path, (*SYSTEM_FOLDERS, "/etc")))
+
+
+def _interpreter_plan(hidden: list[str]) -> Json:
+    """The parts of this Python that the system folders would not show."""
     prefixes = {form(path) for path in (sys.base_prefix, sys.prefix) for form in (os.path.abspath, os.path.realpath)}
     parts = [
-        os.path.join(prefix, part)
-        for prefix in sorted(prefixes)
-        for part in ("bin", "lib", "lib64", "include", "pyvenv.cfg")
+        f"{prefix}/{part}" for prefix in sorted(prefixes) for part in ("bin", "lib", "lib64", "include", "pyvenv.cfg")
     ]
     links = [sys.executable]
     while os.path.islink(links[-1]) and len(links) < 16:
@@ -3214,7 +3345,7 @@ class LocalPlatform(Platform):
                 "listen_fd": listener.fileno(),
                 "control_fd": control.fileno(),
                 "env": env,
-                **_interpreter_plan(self.root),
+                **_interpreter_plan(_hidden_paths(["", os.path.expanduser("~"), self.root, *self.private])),
             }
             argv = [
                 sys.executable,
@@ -3378,10 +3509,8 @@ def _daemon_error(response: _Response, action: str) -> MicrovmError:
     with contextlib.suppress(ProtocolError):
         fields = _parse_json(body)
     detail = _printable(str(fields.get("detail") or body[:512].decode(errors="replace"))[:1000].strip())
-    slug, from_daemon = (
-        response.headers.get("agentd-error") or str(fields.get("error", "")),
-        "microvms-agentd-version" in response.headers,
-    )
+    slug = response.headers.get("agentd-error") or str(fields.get("error", ""))
+    from_daemon = "microvms-agentd-version" in response.headers
     if from_daemon:
         kind, wire_kind, hint = DAEMON_ERRORS.get(status, (ProtocolError, "ProtocolError", ""))
         kind = {"body_cut": RetryableError, "too_many_unacked": ProtocolError}.get(slug, kind)
@@ -3394,6 +3523,8 @@ def _daemon_error(response: _Response, action: str) -> MicrovmError:
         error = ProtocolError(
             f"{action} got HTTP {status} from something that is not agentd", "check the endpoint and --port"
         )
+    if slug == "spawn_failed" and re.match(r"cannot run '[^']* ", detail):
+        error.hint = "a command line in one string needs shell=True"
     error.status, error.slug, error.throttled = status, slug, status == 429
     error.maybe_done = status >= 500 and not from_daemon
     offset = fields["offset"] if type(fields.get("offset")) is int else None
@@ -3431,7 +3562,8 @@ class _Transport:
         self._features: str | None = None
         self._token, self._minted_at, self._ports = "", 0.0, {self.port}
         self._acks: list[str] = []
-        self._waiters, self._awake_until, self._last_request = 0, 0.0, 0.0
+        self._waiters = 0
+        self._awake_until = self._last_request = self._suspended_at = 0.0
         self._tending, self._state = False, "RUNNING"  # as far as this process made it so
 
     def __repr__(self) -> str:
@@ -3492,6 +3624,8 @@ class _Transport:
         response = self._pool.request(method, target, fields, body, silence or self.request_timeout, deadline)
         if "microvms-agentd-version" in response.headers:
             self._features = response.headers.get("agentd-features", "")
+            if self._state == "SUSPENDED" and self._last_request > self._suspended_at:  # this request woke it
+                self._state = "RUNNING"
             if acks:
                 with self._lock:
                     self._acks = [exec_id for exec_id in self._acks if exec_id not in acks]
@@ -3513,21 +3647,21 @@ class _Transport:
             raise error
         if error.status == 403 and self.platform.proxied:
             self._token = ""
+        blips, waking_sec = (2, 3) if self.platform.proxied else (1, 0)  # what a proxy may do to a healthy VM
         state = self._state
-        if state == "RUNNING" and not error.throttled and (minting or backoff.failures > self.platform.proxied):
+        waits_for_us = state == "SUSPENDED" and through_suspend  # asking could wake what this process suspended
+        if state not in ENDED and not (error.throttled or waits_for_us) and (minting or backoff.failures >= blips):
             state = self.platform.explain_silence(self.microvm_id)
         if state in ENDED:
-            raise PreconditionError(
-                f"{self.microvm_id} has ended", "launch a new VM; `microvm terminate` frees its name"
-            ) from error
+            hint = "launch a new VM; `microvm terminate` frees its name"
+            raise PreconditionError(f"{self.microvm_id} has ended", hint, state=state) from error
         if minting:
             raise error
         if state in ("SUSPENDING", "SUSPENDED") and through_suspend:
-            backoff.failures, backoff.began = 2, time.monotonic()
-        elif state == "SUSPENDED" and backoff.elapsed > 3 * self.platform.proxied:
-            raise PreconditionError(
-                f"{self.microvm_id} is suspended", f"wake it with `microvm resume {self.microvm_id}`"
-            ) from error
+            backoff.failures, backoff.began = max(blips, 2), time.monotonic()
+        elif state == "SUSPENDED" and backoff.elapsed > waking_sec:
+            hint = f"wake it with `microvm resume {self.microvm_id}`"
+            raise PreconditionError(f"{self.microvm_id} is suspended", hint, state=state) from error
         backoff.pause(error, deadline)
 
     def _retrying(self, attempt: Callable[[_Backoff], T]) -> T:
@@ -3633,7 +3767,10 @@ class _Transport:
             )
             if due and self._state == "RUNNING":
                 try:
-                    self._call("GET", "/v1/health") if self._acks else self._is_ready()
+                    if self._acks:
+                        self._call("GET", "/v1/health")
+                    else:
+                        self._is_ready()
                 except MicrovmError:
                     self._acks = []  # the output stays in the VM, which costs only space
 
@@ -4068,7 +4205,17 @@ class ExecHandle:
         """The phase now, with the whole output if the command has exited and is not yet acked."""
         result = _result_from(self._transport._call("GET", self._path))
         lossy = result.truncated or b"\xef\xbf\xbd" in result.stdout_bytes + result.stderr_bytes
-        return self.wait(1e9) if lossy and self._transport._has("run") else result
+        if not (lossy and self._transport._has("run")):
+            return result
+        collector = _Collector(self.exec_id)
+        while True:  # it has exited, so its stream may be long but may not stall
+            reached = collector.offset
+            try:
+                self._collect(collector, self._transport.request_timeout)
+                return self._conclude(collector, ack=False)
+            except TimeoutError:
+                if collector.offset < reached + 16 * KIB:
+                    raise
 
     def ack(self) -> ExecResult:
         """Take the result and release the output. It is read first, so a lost reply loses nothing."""
@@ -4087,6 +4234,8 @@ class ExecHandle:
 
     def write_stdin(self, data: bytes, *, eof: bool = False) -> StdinAck:
         """Write any amount, waiting for as long as the command takes to read it."""
+        if isinstance(data, str):
+            raise InvalidArgError("stdin takes bytes, not str")
         write, step = (
             (self._write_at_offset, MIB) if self._transport._has("stdin-offset") else (self._write_plainly, 64 * KIB)
         )
@@ -4174,6 +4323,9 @@ def _unseen(event: OutputChunk | Gap, offset: int) -> list[OutputChunk | Gap]:
     return [event] if event.offset == offset else [Gap(offset, event.offset), event]
 
 
+OutputGap = Gap  # upstream's name
+
+
 class ExecProcess:
     """A command as two iterators of bytes. Each follows the VM's copy by itself, so neither can stall the other."""
 
@@ -4215,10 +4367,12 @@ def _start_request(
     words = [command] if isinstance(command, str) else list(command)
     if not (words or shell) or not all(isinstance(word, str) and "\0" not in word for word in words):
         raise InvalidArgError("a command is a list of strings, or with shell=True a script, free of NUL")
+    if not isinstance(stdin, bool):
+        raise InvalidArgError("stdin is True or False", "pass True to `run`, then give the data to `write_stdin`")
     if poweroff_on_exit:
         raise InvalidArgError("poweroff_on_exit is not supported", "terminate the VM, or set max_duration_sec")
     request: Json = {"exec_id": f"x-{_fresh_id()}" if exec_id is None else exec_id, "command": words, "shell": shell}
-    request |= _present(cwd=cwd, user=user, group=group, env=_check_env(env) or None)
+    request |= _present(cwd=cwd and os.fspath(cwd), user=user, group=group, env=_check_env(env) or None)
     request |= {} if timeout_sec is None else {"timeout_sec": _seconds("timeout_sec", timeout_sec)}
     return request | {"stdin": stdin, "reap_group_on_exit": reap_group_on_exit, "inherit_image_env": inherit_image_env}
 
@@ -4416,31 +4570,31 @@ class _Files(_Commands):
         """Extract an uncompressed tar under `remote`."""
         self._upload("PUT", "/v1/fs/tar", self._owned(remote, owner), _content_chunks(archive))
 
-    def _download(self, route: str, query: Json, file: IO[bytes], limit: float = FOREVER) -> None:
-        """Fill a seekable file. After a cut, an unchanged file continues from where it stopped."""
-        tag = None
+    def _download(self, route: str, query: Json, file: IO[bytes], limit: float = FOREVER) -> Mapping[str, str]:
+        """Fill a seekable file, and return the reply's headers. After a cut, an unchanged file is continued."""
+        tag, furthest = None, 0
 
-        def attempt(backoff: _Backoff) -> None:
-            nonlocal tag
+        def attempt(backoff: _Backoff) -> Mapping[str, str]:
+            nonlocal tag, furthest
             offset = file.tell() if tag else 0
             response = self._once("GET", route, {**query, "offset": offset or None})
-            if offset and response.headers.get("etag") != tag:
-                tag = None
-                response.close()
-                raise _lost("the file changed during its download")
-            tag = response.headers.get("etag") if "offset" in (self._features or "").split(",") else None
-            file.truncate(file.seek(offset))
-            with contextlib.closing(response.chunks()) as chunks:
-                for chunk in chunks:
+            with contextlib.closing(response):
+                if offset and response.headers.get("etag") != tag:
+                    tag = None
+                    raise _lost("the file changed during its download")
+                tag = response.headers.get("etag") if "offset" in (self._features or "").split(",") else None
+                file.truncate(file.seek(offset))
+                for chunk in response.chunks(steady=True):
                     if (offset := offset + file.write(chunk)) > limit:
-                        raise ProtocolError(
-                            f"the download is over {limit} bytes", "use download_to", wire_kind="TooLarge"
-                        )
-                    if tag and chunk:
+                        message = f"the download is over {limit} bytes"
+                        raise ProtocolError(message, "use download_to", wire_kind="TooLarge")
+                    if tag and offset >= furthest + 16 * KIB:
+                        furthest = offset
                         backoff.reset()
+            return response.headers
 
         with self._awake():
-            self._retrying(attempt)
+            return self._retrying(attempt)
 
     def _download_bytes(self, route: str, query: Json, limit: int = MAX_DOWNLOAD_BYTES) -> bytes:
         import io
@@ -4482,10 +4636,13 @@ class _Files(_Commands):
                     shutil.copyfileobj(file, target)
                 return size
             with _replacing(real := os.path.realpath(local), 0o666 if old is None else old & 0o777) as replacement:
-                self._download(route, query, replacement)
+                runs = re.search("[1357]..$", self._download(route, query, replacement).get("agentd-mode", ""))
                 size = replacement.tell()
             if old is not None:
                 os.chmod(real, old & 0o777)
+            elif runs:  # as the umask left it readable
+                mode = os.stat(real).st_mode & 0o777
+                os.chmod(real, mode | (mode & 0o444) >> 2)
         return size
 
     def stat(self, path: str, *, follow_symlinks: bool = False) -> FileInfo:
@@ -4496,7 +4653,10 @@ class _Files(_Commands):
 
     def file_exists(self, path: str) -> bool:
         try:
-            self.stat(path, follow_symlinks=True) if self._has("fs") else self.download_file(path, end_line=1)
+            if self._has("fs"):
+                self.stat(path, follow_symlinks=True)
+            else:
+                self.download_file(path, end_line=1)
         except ProtocolError as error:
             if error.status == 404 or error.slug == "bad_path":
                 return False
@@ -4530,7 +4690,10 @@ class _Files(_Commands):
 
 MANIFEST = ".microvm-sync-manifest.json"
 AGENT_FILES = (".agent-env", ".agent-vm.json", ".codex/config.toml", ".codex/auth.json", ".claude/.credentials.json")
+MAX_PATH = 4096
 ANY_GIT = r"(?i:(.*/)?\.git)"
+if TYPE_CHECKING:
+    Members = Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]
 
 
 @record
@@ -4608,9 +4771,9 @@ class _ForwardReader:
             pass
 
 
-def _members(chunks: Iterator[bytes]) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
+def _members(chunks: Iterator[bytes]) -> Members:
     """Each member of an untrusted tar, with its content. Only a proper end marker ends it."""
-    reader, total = _ForwardReader(chunks), 0
+    reader, total, names = _ForwardReader(chunks), 0, 0
 
     class Strict(tarfile.TarInfo):
         __slots__ = ()
@@ -4633,6 +4796,8 @@ def _members(chunks: Iterator[bytes]) -> Iterator[tuple[tarfile.TarInfo, Iterato
                 raise ProtocolError(
                     "the archive is past 100,000 members or 8 GiB, or has a sparse member", wire_kind="TooLarge"
                 )
+            if len(info.name) >= MAX_PATH or (names := names + len(info.name) + len(info.linkname)) > 32 * MIB:
+                raise ProtocolError("the archive's names are too long", wire_kind="TooLarge")
             yield info, reader.pieces(info.size if info.isreg() else 0)
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ProtocolError(f"the archive is damaged: {error}") from error
@@ -4655,7 +4820,7 @@ def _is_safe_name(name: str) -> bool:
         if "git" in folded and re.search(r"(^|\\)(\.git|git~\d+)[. ]*($|[:\\])", folded):
             return False
     try:
-        return len(os.fsencode(name)) < 4096
+        return len(os.fsencode(name)) < MAX_PATH
     except UnicodeError:
         return False
 
@@ -4672,6 +4837,14 @@ def _is_real_folder(found: os.stat_result) -> bool:
     return stat.S_ISDIR(found.st_mode) and not getattr(found, "st_reparse_tag", 0) & 0x20000000  # a Windows junction
 
 
+def _parents(name: str) -> list[str]:
+    return list(itertools.accumulate(name.split("/")[:-1], "{}/{}".format))
+
+
+def _is_folder(item: os.DirEntry[str]) -> bool:
+    return item.is_dir(follow_symlinks=False) and (os.name != "nt" or _is_real_folder(item.stat(follow_symlinks=False)))
+
+
 class _Destination:
     """A local folder that the VM's files are written into, never through a link."""
 
@@ -4680,18 +4853,17 @@ class _Destination:
 
     def blocker(self, name: str, create: bool = False) -> str | None:
         """The first parent of `name` that is not a real folder."""
-        if (folder := name.rpartition("/")[0]) in self.checked:
+        if name.rpartition("/")[0] in self.checked:
             return None
-        for parent in itertools.accumulate(folder.split("/"), "{}/{}".format):
-            if parent not in self.checked:
-                try:
-                    if not _is_real_folder(os.lstat(self.path(parent))):
-                        return parent
-                except FileNotFoundError:
-                    if not create:
-                        return None
-                    os.mkdir(self.path(parent))
-                self.checked.add(parent)
+        for parent in itertools.filterfalse(self.checked.__contains__, _parents(name)):
+            try:
+                if not _is_real_folder(os.lstat(self.path(parent))):
+                    return parent
+            except FileNotFoundError:
+                if not create:
+                    return None
+                os.mkdir(self.path(parent))
+            self.checked.add(parent)
         return None
 
     def path(self, name: str) -> str:
@@ -4733,6 +4905,28 @@ class _Destination:
             inside or "-"
         )
 
+    def unpack(self, members: Members) -> tuple[list[DownloadedFile], list[str]]:
+        """Write what is safe, links last, and return the files and the names that were not."""
+        files, links, skipped = [], {}, []
+        for info, content in members:
+            if not _is_safe_name(info.name) or self.blocker(
+                f"{info.name}/" if info.isdir() else info.name, create=True
+            ):
+                skipped.append(info.name)
+            elif info.isreg():
+                self.write(info.name, content, info.mode)
+                files.append(DownloadedFile(info.name, info.size))
+            elif info.issym() and len(info.linkname) < KIB:
+                links[info.name] = info.linkname
+            elif not info.isdir():
+                skipped.append(info.name)
+        for name, target in links.items():
+            if self.allows_link(name, target):
+                self.link(name, target)
+            else:
+                skipped.append(name)
+        return files, skipped
+
     def link(self, name: str, target: str) -> None:
         os.symlink(target, scratch := os.path.join(os.path.dirname(self.path(name)), f".microvm-{_fresh_id()}.part"))
         try:
@@ -4748,7 +4942,8 @@ def _local_names(root: str) -> list[str]:
             with os.scandir(f"{root}/{(prefix := pending.pop())}") as listing:
                 for item in listing:
                     names.append(prefix + item.name)
-                    pending += [names[-1] + "/"] * item.is_dir(follow_symlinks=False)
+                    if _is_folder(item):
+                        pending.append(names[-1] + "/")
             if len(names) > MAX_MEMBERS:
                 raise SyncError(
                     f"{root} has more than {MAX_MEMBERS} files and folders, passing that in {prefix or '.'}"
@@ -4766,14 +4961,14 @@ class _Trees(_Files):
         self._upload("PUT", "/v1/fs/tar", query, _counted(_pack(root, names), size))
         return size[0]
 
-    def _read_archive(
-        self, remote: str, selection: Json, use: Callable[[Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]], T]
-    ) -> T:
+    def _read_archive(self, remote: str, selection: Json, use: Callable[[Members], T]) -> T:
         """Stream part of a folder to `use`, again from the start after a cut. Upstream's daemon sends it all."""
         method, route, body = ("POST", "/v1/fs/pack", selection) if self._has("pack") else ("GET", "/v1/fs/tar", b"")
 
         def attempt(_: _Backoff) -> T:
-            with contextlib.closing(self._once(method, route, {"path": _remote_path(remote)}, body).chunks()) as chunks:
+            with contextlib.closing(
+                self._once(method, route, {"path": _remote_path(remote)}, body).chunks(steady=True)
+            ) as chunks:
                 return use(_members(chunks))
 
         with self._awake():
@@ -4787,37 +4982,23 @@ class _Trees(_Files):
         Nothing is written under .git or through a link, no link that leaves `local_dir` is made,
         and an agent's credentials stay in the VM.
         """
-        match, skipped = None if globs is None else _any_glob(globs), list[str]()
+        return self._download_dir(remote, local_dir, None if globs is None else _any_glob(globs), lambda name: True)
 
-        def unpack(members: Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]) -> list[DownloadedFile]:
+    def _download_dir(
+        self, remote: str, local_dir: PathLike, match: re.Pattern[str] | None, accepts: Callable[[str], bool]
+    ) -> list[DownloadedFile]:
+        def unpack(members: Members) -> tuple[list[DownloadedFile], list[str]]:
             os.makedirs(local_dir, exist_ok=True)
-            target, files, links = _Destination(local_dir), [], {}
-            skipped.clear()
-            for info, content in members:
-                name = info.name.removeprefix("./")
-                if (
-                    name in (".", "")
-                    or (match and not (info.isreg() and match.fullmatch(name)))
-                    or _is_agent_file(name)
-                ):
-                    continue
-                if not _is_safe_name(name) or target.blocker(name + "/" * info.isdir(), create=True):
-                    skipped.append(name)
-                elif info.isreg():
-                    target.write(name, content, info.mode)
-                    files.append(DownloadedFile(name, info.size))
-                elif info.issym() and len(info.linkname) < KIB:
-                    links[name] = info.linkname
-                elif not info.isdir():
-                    skipped.append(name)
-            for name, text in links.items():
-                target.link(name, text) if target.allows_link(name, text) else skipped.append(name)
-            return files
+            return _Destination(local_dir).unpack(filter(is_wanted, members))
 
+        def is_wanted(member: tuple[tarfile.TarInfo, object]) -> bool:
+            name = member[0].name = member[0].name.removeprefix("./")
+            matches = not match or (member[0].isreg() and match.fullmatch(name))
+            return bool(matches) and name not in (".", "") and not _is_agent_file(name) and accepts(name)
+
+        selection = {"match": match.pattern, "skip": ANY_GIT} if match else {"skip": ANY_GIT + "/.*"}
         with _local_files(f"write into {os.fspath(local_dir)}"):
-            files = self._read_archive(
-                remote, _present(match=match and match.pattern, skip=ANY_GIT + (r"" if match else r"/.*")), unpack
-            )
+            files, skipped = self._read_archive(remote, selection, unpack)
         if skipped:
             self.on_warning(f"not copied, being .git or a link that leaves the folder: {_some(skipped)}")
         return files
@@ -4827,6 +5008,7 @@ class _Trees(_Files):
 # An entry says what is at a path: "d", "l:<target>", or "<octal mode>:<sha256>".
 
 STAYS_HOME = {".git", "node_modules", ".venv", MANIFEST}
+CONFIG_FILE = "microvm.toml"
 BUILD_MARKERS = ("Cargo.toml", "pom.xml")  # beside which `target` is a build folder
 
 
@@ -4860,10 +5042,6 @@ def _content(entry: str | None) -> str | None:
     return entry.partition(":")[2] if entry and entry[0].isdigit() else entry
 
 
-def _parents(name: str) -> list[str]:
-    return list(itertools.accumulate(name.split("/")[:-1], "{}/{}".format))
-
-
 class Project:
     """A local folder as it is uploaded: what stays home, and what each other path holds.
 
@@ -4871,17 +5049,24 @@ class Project:
     """
 
     def __init__(self, root: PathLike, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> None:
-        self.root, self.globs = os.path.realpath(root), (list(include), list(exclude))
+        self.root = os.path.realpath(root)
         if not os.path.isdir(self.root):
             raise SyncError(f"{os.fspath(root)} is not a directory")
-        self.include, self.exclude = (_any_glob(globs) if globs else None for globs in (include, exclude))
+        self.set_globs(include, exclude)
         self.stamps: dict[str, int] = {}  # a hash of each path's stat when its entry was taken
         self.entries: dict[str, str] = {}
         self.left_out: list[str] = []
 
+    def set_globs(self, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self.include, self.exclude = (_any_glob(globs) if globs else None for globs in (include, exclude))
+        self.globs = list(include), list(exclude)
+
+    def includes(self, path: str) -> bool:
+        return bool(self.include and (self.include.fullmatch(path) or self.include.fullmatch(path.rpartition("/")[2])))
+
     def leaves_out(self, path: str, is_folder: bool, inherited: bool = False) -> bool:
         name = path.rpartition("/")[2]
-        if self.include and (self.include.fullmatch(path) or self.include.fullmatch(name)):
+        if self.includes(path):
             return name == MANIFEST
         if inherited or (self.exclude and (self.exclude.fullmatch(path) or self.exclude.fullmatch(name))):
             return True
@@ -4904,7 +5089,7 @@ class Project:
             prefix, hidden = pending.pop()
             with contextlib.suppress(FileNotFoundError), os.scandir(f"{self.root}/{prefix}") as listing:
                 for item in listing:
-                    name, is_folder = item.name, item.is_dir(follow_symlinks=False)
+                    name, is_folder = item.name, _is_folder(item)
                     path, ordinary = prefix + name, plain and name[0] != "." and name not in ("node_modules", "target")
                     out = not ordinary and self.leaves_out(path, is_folder, hidden)
                     if out and not (
@@ -4944,28 +5129,34 @@ class Project:
 
 
 class _Baseline:
-    """What we know of one folder's copy in one VM. With a `path`, it outlives the process."""
+    """What we know of one folder's copy in one VM, kept in the state directory for as long as the VM lives."""
 
-    def __init__(self, path: str | None, project: Project) -> None:
-        self.path, self.project, self.lock = path, project, threading.RLock()
-        saved = (path and _saved_json(path)) or {}
-        saved = saved if saved.get("version") == 1 else {}
+    def __init__(self, path: str, root: str) -> None:
+        saved: Any = _saved_json(path) or {}
+        if saved.get("version") != 1:
+            saved = {}
+        self.path, self.lock = path, threading.RLock()
         self.instance: str | None = saved.get("instance")  # the daemon's name for its current life
         self.digest: str | None = saved.get("manifest")  # of the VM's manifest; None until we have seen it
         self.uploaded: dict[str, str] = saved.get("uploaded", {})  # our own word for what we sent
-        self.recorded: dict[str, str] = saved.get("recorded") or self.uploaded  # the manifest's entries
-        project.stamps = project.stamps or saved.get("stamps", {})
-        project.entries = project.entries or saved.get("entries") or (self.uploaded if project.stamps else {})
+        self.recorded: dict[str, str] = saved.get("recorded", self.uploaded)  # the manifest's entries
+        self.project = Project(root, (), saved.get("exclude", ()))
+        self.project.stamps, self.project.entries = saved.get("stamps", {}), saved.get("entries", self.uploaded)
+
+    def use(self, project: Project) -> None:
+        """What was once kept from this VM stays excluded, until it is included by name."""
+        with self.lock:
+            project.set_globs(project.globs[0], list(dict.fromkeys([*self.project.globs[1], *project.globs[1]])))
+            if not project.stamps:
+                project.stamps, project.entries = self.project.stamps, self.project.entries
+            self.project = project
 
     def save(self) -> None:
-        if self.path:
-            fields = {"version": 1, "instance": self.instance, "manifest": self.digest, "uploaded": self.uploaded}
-            others = {"recorded": self.recorded, "entries": self.project.entries}
-            fields |= {name: entries for name, entries in others.items() if entries != self.uploaded}
-            with contextlib.suppress(PreconditionError):
-                _save_json(
-                    self.path, {**fields, "stamps": self.project.stamps if self.project.entries else {}}, indent=None
-                )
+        fields = {"version": 1, "instance": self.instance, "manifest": self.digest, "uploaded": self.uploaded}
+        others = {"recorded": self.recorded, "entries": self.project.entries}
+        fields |= {name: entries for name, entries in others.items() if entries != self.uploaded}
+        with contextlib.suppress(PreconditionError):
+            _save_json(self.path, {**fields, "exclude": self.project.globs[1], "stamps": self.project.stamps}, None)
 
 
 def _apply(entries: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
@@ -4973,12 +5164,13 @@ def _apply(entries: Mapping[str, str], changes: Mapping[str, str | None]) -> dic
 
 
 def _checked_entries(entries: object) -> dict[str, str | None]:
-    shape = re.compile(r"[d?]|l:[^\0]+|[0-7]{1,3}:[0-9a-f]{64}")
-    if not isinstance(entries, dict) or not all(
-        entry is None or (isinstance(entry, str) and shape.fullmatch(entry)) for entry in entries.values()
+    shape = re.compile(r"[d?]|l:[^\0]{1,4095}|[0-7]{1,3}:[0-9a-f]{64}")
+    if isinstance(entries, dict) and all(
+        len(path) < MAX_PATH and (entry is None or (isinstance(entry, str) and shape.fullmatch(entry)))
+        for path, entry in entries.items()
     ):
-        raise ProtocolError("the daemon described the workspace in a form that makes no sense")
-    return entries
+        return entries
+    raise ProtocolError("the daemon described the workspace in a form that makes no sense")
 
 
 def _is_clean_path(path: str) -> bool:
@@ -4996,7 +5188,7 @@ def _vm_conflict(paths: Sequence[str]) -> SyncError:
 
 class _Syncing(_Trees):
     workspace = property(lambda self: os.environ.get("MICROVM_WORKSPACE") or WORKSPACE)
-    cache_dir: str | None = None  # where baselines are kept between processes
+
     _pristine = False  # nothing has been synced to this VM, so its manifest need not be asked for
 
     @functools.cached_property
@@ -5008,12 +5200,9 @@ class _Syncing(_Trees):
         with self._lock:
             if not (baseline := self._baselines.get(project.root)):
                 name = _sha256(os.fsencode(f"{self.workspace}\0{project.root}"))[:16]
-                path = self.cache_dir and os.path.join(self.cache_dir, f"{name}.json")
-                baseline = self._baselines[project.root] = _Baseline(path, project)
-        with baseline.lock:
-            if baseline.project is not project and baseline.project.globs != project.globs:
-                project.stamps, project.entries = baseline.project.stamps, baseline.project.entries
-                baseline.project = project
+                path = os.path.join(_sync_cache(self.platform.root, self.microvm_id), f"{name}.json")
+                baseline = self._baselines[project.root] = _Baseline(path, project.root)
+        baseline.use(project)
         return baseline
 
     def _fetch_manifest(self) -> tuple[str, dict[str, str]]:
@@ -5052,10 +5241,8 @@ class _Syncing(_Trees):
 
         Raises SyncError, with `data["conflicts"]`, rather than lose a change that the VM made; `full` overwrites.
         """
-        timeout, baseline = (
-            _seconds("delete_timeout", delete_timeout or 60),
-            self._baseline(local_dir, include, exclude),
-        )
+        timeout = _seconds("delete_timeout", delete_timeout or 60)
+        baseline = self._baseline(local_dir, include, exclude)
         with baseline.lock:
             if baseline.digest is None and self._pristine:
                 baseline.digest = ""
@@ -5127,17 +5314,18 @@ class _Syncing(_Trees):
         timeout: float,
     ) -> None:
         """Upstream's daemon has no sync route, so its steps are commands and plain uploads."""
-        at_risk = sorted(path for path in plan if recorded.get(path, "d")[0].isdigit()) if not full else []
+        is_file = {path for path in plan if (recorded.get(path) or plan[path] or "d")[0].isdigit()}
+        at_risk = sorted(is_file) if recorded and not full else []
         sums = [
             row
             for result in self._in_batches(["sha256sum", "-z", "--"], at_risk, timeout)
             for row in result.stdout.split("\0")
         ]
-        current = {row[66:]: row[:64] for row in sums if row[66:] in recorded}
+        current = {row[66:]: row[:64] for row in sums if row[66:] in is_file}
         if conflicts := [
             path
             for path, digest in current.items()
-            if digest not in (_content(recorded[path]), _content(plan.get(path)))
+            if digest not in (_content(recorded.get(path)), _content(plan[path]))
         ]:
             raise _vm_conflict(conflicts)
         stale = [
@@ -5194,36 +5382,55 @@ class _PullPlan:
         self.theirs: dict[str, str | None] = {}
         self.mine: dict[str, str | None] = {}
         self.skipped, self.conflicts, self.unforceable = list[str](), list[str](), list[str]()
+        self.spellings: dict[str, str] = {}
         for path in sorted(path for path in {*base, *guest} if base.get(path) != guest.get(path)):
-            entry = guest.get(path)
-            unknown = path not in baseline.uploaded and baseline.project.hides(path, "d" in (entry, base.get(path)))
-            if entry == "?" or _is_agent_file(path) or not (entry or deletes):
+            if (entry := guest.get(path)) == "?" or _is_agent_file(path) or not (entry or deletes):
                 continue
-            if unknown or not self._is_safe(path, entry):
-                self.skipped.append(path)
-            else:
+            if self._is_welcome(path, entry) and self._is_safe(path, entry):
                 self.theirs[path] = entry
+            else:
+                self.skipped.append(path)
+        self.deleted = {path.casefold(): path for path, entry in self.theirs.items() if not entry}
         for path in self.theirs:
             self._judge(path)
+
+    def _is_welcome(self, path: str, entry: str | None) -> bool:
+        """The VM may not add what would stay home, nor edit the file that says what the next VM may have."""
+        project = self.baseline.project
+        if path.rpartition("/")[2].casefold() == CONFIG_FILE:
+            return project.includes(path)
+        return path in self.baseline.uploaded or not project.hides(path, "d" in (entry, self.base.get(path)))
 
     def _is_safe(self, path: str, entry: str | None) -> bool:
         if not _is_safe_name(path) or (entry and any(self.guest.get(parent) != "d" for parent in _parents(path))):
             return False
+        if entry and sys.platform != "linux" and self.spellings.setdefault(path.casefold(), path) != path:
+            return False  # here the two may be one file
         return not entry or entry[0] != "l" or self.target.allows_link(path, entry[2:])
 
+    def current(self, path: str) -> str | None:
+        """What is at a path here. After a rename of case alone, some systems find the old file under the new name."""
+        if self.target.blocker(path) or not (entry := _local_entry(here := self.target.path(path))):
+            return None
+        other = self.target.path(self.deleted.get(path.casefold(), path))
+        renamed = other != here and os.path.lexists(other) and os.path.samestat(os.lstat(other), os.lstat(here))
+        return None if renamed and sys.platform != "linux" else entry
+
     def _judge(self, path: str) -> None:
-        blocker, theirs = self.target.blocker(path), self.theirs[path]
-        mine = self.mine[path] = None if blocker else _local_entry(self.target.path(path))
+        blocker, theirs, uploaded = self.target.blocker(path), self.theirs[path], self.baseline.uploaded
+        mine = self.mine[path] = self.current(path)
+        unchanged = _content(mine) == _content(self.base.get(path))
         if blocker and theirs and self.theirs.get(blocker) != "d":
             self.unforceable.append(path)
         elif mine == "d" and theirs not in ("d", None):
-            if not all(
-                self.theirs.get(f"{path}/{inner}", "kept") is None for inner in _local_names(self.target.path(path))
-            ):
+            if any(self.theirs.get(f"{path}/{inner}", "kept") for inner in _local_names(self.target.path(path))):
                 self.unforceable.append(path)
-        elif _content(mine) not in (_content(self.base.get(path)), _content(theirs)):
-            ours = mine is None or (path in self.baseline.uploaded and mine not in ("?", "d"))
-            (self.conflicts if ours else self.unforceable).append(path)
+        elif _content(mine) == _content(theirs) or (unchanged and (mine in (None, "d") or path in uploaded)):
+            return
+        elif mine is None or (path in uploaded and mine not in ("?", "d")) or (unchanged and not uploaded):
+            self.conflicts.append(path)  # in the last case another machine uploaded it, if the VM's word is true
+        else:
+            self.unforceable.append(path)
 
     @property
     def wanted(self) -> list[str]:
@@ -5374,17 +5581,16 @@ class _Pulling(_Syncing):
 
     @contextlib.contextmanager
     def _staged(self, plan: _PullPlan, near: str | None) -> Iterator[dict[str, str]]:
-        """The changed files, all downloaded and checked before anything is touched."""
+        """The changed files, all downloaded before anything is touched. One that is still changing comes as it is."""
         wanted = set(plan.wanted)
 
-        def store(members: Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]) -> dict[str, str]:
+        def store(members: Members) -> dict[str, str]:
             paths = {}
             for number, (info, content) in enumerate(members):
                 if info.name in wanted and info.isreg():
-                    with open(path := os.path.join(folder, str(number)), "wb") as file:
+                    paths[info.name] = os.path.join(folder, str(number))
+                    with open(paths[info.name], "wb") as file:
                         file.writelines(content)
-                    if _content(_local_entry(path)) == _content(plan.theirs[info.name]):
-                        paths[info.name] = path
             return paths
 
         with (
@@ -5392,11 +5598,37 @@ class _Pulling(_Syncing):
             tempfile.TemporaryDirectory(prefix=".microvm-", dir=near) as folder,
         ):
             staged = self._read_archive(self.workspace, {"paths": sorted(wanted)}, store) if wanted else {}
-            if moving := sorted(wanted - staged.keys()):
-                raise RetryableError(
-                    f"the VM is still changing {_some(moving)}", "run the command again, or --exclude them"
-                )
+            for path in wanted:
+                mode = str(plan.theirs[path]).partition(":")[0]
+                if path in staged:
+                    plan.theirs[path] = f"{mode}:{_content(_local_entry(staged[path]))}"
+                else:  # it has gone meanwhile
+                    del plan.theirs[path], plan.mine[path]
             yield staged
+
+    def collect_artifacts(
+        self, local_dir: PathLike | Project, globs: Sequence[str], into: str = ""
+    ) -> list[DownloadedFile]:
+        """Bring home the workspace's new and changed files that match, into the project or a folder within it.
+
+        What stays home, and microvm.toml, is written only if a glob spells out its name; `target` always may be.
+        """
+        baseline = self._baseline(local_dir, (), ())
+        project, match = baseline.project, _any_glob(globs)
+        inputs = [path for path in baseline.uploaded if match.fullmatch(path)]
+        query, everything_new = {"path": self.workspace}, {"skip": ".*"}
+        changed = (
+            self._call("POST", "/v1/sync/changes", query, everything_new) if inputs and self._has("sync") else None
+        )
+        stale = set(inputs) - _checked_entries(changed.get("changed")).keys() if changed else set()
+
+        def accepts(name: str) -> bool:
+            guarded = [path for path in (*_parents(name), name) if project.leaves_out(path, path != name)]
+            names = {path.rpartition("/")[2] for path in guarded} - {"target"}
+            names |= {CONFIG_FILE} & {name.rpartition("/")[2].casefold()}
+            return name not in stale and all(any(part in glob for glob in globs) for part in names)
+
+        return self._download_dir(self.workspace, os.path.join(project.root, into), match, accepts)
 
     def diff_dir(
         self, local_dir: PathLike | Project, *, include: Sequence[str] = (), exclude: Sequence[str] = ()
@@ -5431,9 +5663,7 @@ class _Pulling(_Syncing):
         with baseline.lock:
             self._refuse_conflicts(plan := self._plan_pull(baseline), force)
             with self._staged(plan, baseline.project.root) as staged:
-                if edited := [
-                    path for path, mine in plan.mine.items() if mine and _local_entry(plan.target.path(path)) != mine
-                ]:
+                if edited := [path for path, mine in plan.mine.items() if plan.current(path) != mine]:
                     raise _conflict_error(
                         edited, "nothing was pulled, because these changed here meanwhile", "run the command again"
                     )
@@ -5472,6 +5702,9 @@ class _Duplex:
         self.deadline = FOREVER
         self.sock.setblocking(False)
         self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):  # or a NAT forgets an idle shell
+            with contextlib.suppress(AttributeError, OSError):
+                self.sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), 20)
 
     def _when_ready(self, call: Callable[[Any], T], argument: object, write: bool) -> T:
         while time.monotonic() < self.deadline:
@@ -5709,7 +5942,7 @@ class PortForward(_Relay):
     """
 
     def __init__(self, session: _Sockets, *where: Any) -> None:
-        self._pool = _Pool(self._dial, "", keep=4, max_idle=4)
+        self._pool, self._refusal = _Pool(self._dial, "", keep=4, max_idle=4), ""
         super().__init__(session, *where)
 
     def _tick(self) -> None:
@@ -5723,7 +5956,7 @@ class PortForward(_Relay):
 
         def carry() -> None:
             with owner:
-                tunnel.bridge(theirs)
+                self._refusal = end.reason if (end := tunnel.bridge(theirs)).code == 4502 else ""
 
         _Task(carry)
         return ours
@@ -5749,7 +5982,9 @@ class PortForward(_Relay):
                 try:
                     response = self._ask(near, words[0], headers, raw)
                 except (OSError, MicrovmError) as error:
-                    return self._refuse(near, 502, f"no answer from port {self.guest_port} in the VM: {error}")
+                    time.sleep(0.05)  # for the tunnel's own reason, which says more
+                    cause = self._refusal or f"no answer from port {self.guest_port} in the VM: {error}"
+                    return self._refuse(near, 502, cause)
                 if (
                     not self._answer(near, response)
                     or words[-1] != "HTTP/1.1"
@@ -5784,8 +6019,10 @@ class PortForward(_Relay):
                 return response.reusable
             with self._lock:
                 self._report.upgrades += 1
-            upward = _Task(self._copy, near, response.wire)
-            self._copy(response.wire, near)
+            far = _Wire(response.wire.sock)
+            far.buffer = response.wire.buffer
+            upward = _Task(self._copy, near, far)
+            self._copy(far, near)
             upward.done.wait(1)
         return False
 
@@ -5820,7 +6057,11 @@ class Terminal:
                 "the platform's shell is always root's, in its own folder", "build with this project's agentd.py"
             )
         else:
-            token = session.platform.proxy_token(session.microvm_id, None)
+            try:
+                token = session.platform.proxy_token(session.microvm_id, None)
+            except PlatformError as error:
+                error.hint = "give --name or --agent-token for the daemon's own shell, or launch with `run --shell`"
+                raise
             self._socket, self._duplex = session._websocket(
                 "/", {}, lambda: ["lambda-microvms", f"lambda-microvms.authentication.{token}"]
             )
@@ -5897,16 +6138,11 @@ class Session(_Sockets):
         platform = _platform_for(record.region, record.microvm_id, state_dir)
         session = Session(platform, record.microvm_id, record.endpoint, record.agent_token, port or record.port)
         session.tunnel_identity, session.egress_posture = record.tunnel_identity, record.egress_posture or "unsealed"
-        session.idle_window, session.cache_dir = (
-            record.max_idle_sec or MIN_IDLE_SEC,
-            _sync_cache(platform.root, record.microvm_id),
-        )
+        session.idle_window = record.max_idle_sec or MIN_IDLE_SEC
         if port in (None, record.port or DEFAULT_PORT):
-            session._features, session._token, session._minted_at = (
-                record.features,
-                record.proxy_token or "",
-                record.proxy_token_minted_at or 0,
-            )
+            session._features = record.features
+            session._token = record.proxy_token or ""
+            session._minted_at = record.proxy_token_minted_at or 0
         return session
 
     def name_record(self, name: str) -> NameRecord:
@@ -5946,14 +6182,14 @@ class Session(_Sockets):
         max_connections: int | None = None,
     ) -> Tunnel:
         """Serve a guest TCP port at `bind` (HOST:PORT; by default a free port on loopback)."""
-        _daemon_path()
+        _load_daemon()
         return Tunnel(self, verify_identity, guest_port, bind, max_connections)
 
     def port_forward(
         self, guest_port: int, *, bind: str | None = None, max_connections: int | None = None
     ) -> PortForward:
         """The same for HTTP and WebSockets, with the Host header checked."""
-        _daemon_path()
+        _load_daemon()
         return PortForward(self, guest_port, bind, max_connections)
 
     def shell(
@@ -5974,45 +6210,13 @@ class Session(_Sockets):
         self.close()
 
 
-def _sync_cache(root: str, microvm_id: str) -> str:
-    return os.path.join(root, "sync", microvm_id)
-
-
-# ── Sandbox ─────────────────────────────────────────────────────────────────────────────────────
+# ── Launch plans ─────────────────────────────────────────────────────────────────────────────────
 
 DEAD_PROXY = {
     name: "http://127.0.0.1:1"
     for kind in ("http", "https", "all")
     for name in (f"{kind}_proxy", f"{kind.upper()}_PROXY")
 }
-
-
-@record
-class TeardownReport:
-    terminate_accepted: bool
-    lifecycle: str | None
-    image_deleted: bool | None
-    undeleted: list[str]
-    failures: list[str]
-
-    leaked = property(lambda self: bool(self.undeleted))
-
-    def to_dict(self) -> Json:
-        return {**_dump(self), "leaked": self.leaked}
-
-
-@record
-class Detached:
-    """What another process needs for `Sandbox.adopt`."""
-
-    region: Region | str
-    microvm_id: str
-    endpoint: str
-    agent_token: str
-    port: int
-
-    def to_dict(self) -> Json:
-        return {**vars(self), "region": str(self.region)}
 
 
 def egress_posture_for(
@@ -6123,44 +6327,53 @@ class _LaunchPlan:
         self.request = {**_launch_request(platform.region, **options), "runHookPayload": text}
 
 
+# ── Clearing up ──────────────────────────────────────────────────────────────────────────────────
+
+
+def _require_owner(platform: Platform, ledger: _Ledger) -> None:
+    if not platform.owns(ledger.fields["imageIdentifier"]):
+        raise CredentialsError("this run was made in another AWS account", "use the credentials that made it")
+
+
 def _settle_launch(platform: Platform, ledger: _Ledger) -> None:
     """Learn the id of a VM whose launch went unanswered. The same client token names the same VM."""
-    pending = [item for item in ledger.leaked if item.startswith(PENDING_LAUNCH)]
-    if pending and (request := ledger.fields.get("launchRequest")):
-        try:
-            vm = platform.launch(request)
-        except (PlatformError, PreconditionError):  # a launch that had worked would be returned, not refused
-            ledger.note(gone=pending)
-        else:
-            ledger.note([vm.id], pending, microvmId=vm.id)
-
-
-def _is_vm(identifier: str) -> bool:
-    return not identifier.startswith(("arn:", "/", "s3://", PENDING_LAUNCH))
+    pending, request = ledger.of("launch"), ledger.fields.get("launchRequest")
+    if not (pending and request):
+        return
+    if time.time() > ledger.fields.get("launchedAt", FOREVER) + request["maximumDurationInSeconds"] + 3600:
+        ledger.note(gone=pending)  # any such VM has ended by itself
+        return
+    try:
+        vm = platform.launch(request)
+    except MicrovmError as error:
+        if platform.billed and (error.retryable or error.status not in (400, 402, 404)):
+            raise
+        _require_owner(platform, ledger)
+        ledger.note(gone=pending)  # a launch that had worked would be returned, not refused
+    else:
+        ledger.note([vm.id], pending, microvmId=vm.id)
 
 
 def _clear_up(
-    platform: Platform, ledger: _Ledger, wanted: Callable[[str], bool], patience: float = 300
+    platform: Platform, ledger: _Ledger, kinds: Sequence[str], patience: float = 300
 ) -> dict[str, MicrovmError]:
-    """Delete what the ledger names and `wanted` picks, and return the failures. What is in use is not tried."""
+    """Delete what the ledger names of these kinds, and return the failures. What is still in use is not tried."""
     failures: dict[str, MicrovmError] = {}
     try:
         _settle_launch(platform, ledger)
     except MicrovmError as error:
-        failures = {item: error for item in ledger.leaked if item.startswith(PENDING_LAUNCH)}
-    for item in sorted(filter(wanted, ledger.leaked), key=lambda item: (not _is_vm(item), not item.startswith("arn:"))):
-        if item.startswith(PENDING_LAUNCH) or (
-            not _is_vm(item) and any(not failed.startswith(("/", "s3://")) for failed in failures)
-        ):
+        failures = dict.fromkeys(ledger.of("launch"), error)
+    for item in ledger.of(*set(kinds) - {"launch"}):
+        if _kind(item) != "microvm" and {*BILLING_VM, "image"} & set(map(_kind, failures)):
             continue
         try:
-            if not platform.delete(item, patience) and not platform.owns(ledger.fields["imageIdentifier"]):
-                raise CredentialsError(f"{item} was made in another AWS account", "use the credentials that made it")
+            if not platform.delete(item, patience):
+                _require_owner(platform, ledger)
         except MicrovmError as error:
             failures[item] = error
             continue
         ledger.note(gone=[item])
-        if _is_vm(item):
+        if _kind(item) == "microvm":
             NameRegistry(platform.root).release_by_vm(item)
             _remove_folder(_sync_cache(platform.root, item))
     return failures
@@ -6175,25 +6388,103 @@ def _shelf(ledger: _Ledger) -> _Ledger:
 def _shelve(ledger: _Ledger, items: Sequence[str], kept: bool) -> None:
     with contextlib.suppress(PreconditionError):
         shelf = _shelf(ledger)
-        shelf.note(
+        shelf.intend(
             items, imageIdentifier=ledger.fields["imageIdentifier"], imageName=ledger.fields["imageName"], kept=kept
         )
         shelf.lock.release()
         ledger.note(gone=items)
 
 
-def _shelve_logs(ledger: _Ledger) -> list[str]:
-    """A log outlives its image, so that it can still be read."""
-    groups = [item for item in ledger.leaked if item.startswith("/")]
-    if groups and not any(item.startswith("arn:") for item in ledger.leaked):
-        _shelve(ledger, groups, kept=False)
-    return groups
+def _end_run(
+    platform: Platform, ledger: _Ledger, kinds: Sequence[str], patience: float = 300
+) -> dict[str, MicrovmError]:
+    """Clear up after a run and let go of its ledger. A log outlives its image, on the shelf, so that it can be read."""
+    failures = _clear_up(platform, ledger, kinds, patience)
+    ledger.note(kept=False)
+    if ledger.of("log-group") and not ledger.of("image") and "log-group" not in kinds:
+        _shelve(ledger, ledger.of("log-group"), kept=False)
+    ledger.lock.release()
+    return failures
 
 
 def _unshelve(ledger: _Ledger) -> None:
     shelf = _shelf(ledger)
     ledger.note(shelf.leaked)
     shelf.note(gone=shelf.leaked)
+
+
+def collect_garbage(
+    state_dir: PathLike | None = None,
+    *,
+    delete: bool = False,
+    everything: bool = False,
+    place: str | None = None,
+    image: str | None = None,
+) -> list[Json]:
+    """What the ledger says was left behind, one row each, and with `delete` what became of it.
+
+    A run whose process is still at work is passed over. So are named and detached VMs and the images that
+    `build` made, unless `everything` is set; `image` picks one of those. Nothing outside the ledger is touched.
+    """
+    root = _state_root(state_dir)
+    rows: list[Json] = []
+    named = {record.microvm_id for record in NameRegistry(root).list()}
+    platforms = functools.cache(lambda place: _platform_for(place, "", root))
+    for listed in [*_Ledger.read_all(root), *_Ledger.read_all(root, "images")]:
+        fields, has_vm = listed.fields, listed.of(*BILLING_VM)
+        wanted = fields["microvmId"] in named or fields.get("detached") if has_vm else fields.get("kept")
+        chosen = (
+            image in (fields["imageName"], fields["imageIdentifier"]) and not has_vm
+            if image
+            else everything or not wanted
+        )
+        if chosen and place in (None, listed.place) and listed.leaked and listed.lock.acquire():
+            try:  # read again, now that nobody else is at work on it
+                rows += _collect(platforms(listed.place), _Ledger(root, "", listed.path), delete)
+            finally:
+                listed.lock.release()
+    return rows
+
+
+def _collect(platform: Platform, ledger: _Ledger, delete: bool) -> Iterator[Json]:
+    items, kept = ledger.of(*KINDS), bool(ledger.fields.get("kept"))
+    failures = _clear_up(platform, ledger, list(KINDS), 60) if delete else {}
+    for item in items:
+        left = item in ledger.leaked or (_kind(item) == "launch" and bool(ledger.of("microvm")))
+        error = failures.get(item) or next(iter(failures.values()), None)
+        row = {"kind": _kind(item), "identifier": item, "region": ledger.place, "kept": kept}
+        yield {**row, "deleted": not left, "error": str(error) if left and error else None}
+
+
+# ── Sandbox ──────────────────────────────────────────────────────────────────────────────────────
+
+
+@record
+class TeardownReport:
+    terminate_accepted: bool
+    lifecycle: str | None
+    image_deleted: bool | None
+    undeleted: list[str]
+    failures: list[str]
+
+    leaked = property(lambda self: bool(self.undeleted))
+
+    def to_dict(self) -> Json:
+        return {**_dump(self), "leaked": self.leaked}
+
+
+@record
+class Detached:
+    """What another process needs for `Sandbox.adopt`."""
+
+    region: Region | str
+    microvm_id: str
+    endpoint: str
+    agent_token: str
+    port: int
+
+    def to_dict(self) -> Json:
+        return {**vars(self), "region": str(self.region)}
 
 
 class Sandbox:
@@ -6258,12 +6549,10 @@ class Sandbox:
     @staticmethod
     def _around(session: Session) -> Sandbox:
         sandbox = Sandbox(session.platform)
-        sandbox.session, sandbox.microvm_id, sandbox.adopted, sandbox.bootstrap_count = (
-            session,
-            session.microvm_id,
-            True,
-            1,
-        )
+        sandbox.session = session
+        sandbox.microvm_id = session.microvm_id
+        sandbox.adopted = True
+        sandbox.bootstrap_count = 1
         sandbox._observe(session.platform.get(session.microvm_id))
         sandbox._ledger = _Ledger.for_vm(session.platform.root, session.microvm_id) or sandbox._ledger
         return sandbox
@@ -6271,18 +6560,18 @@ class Sandbox:
     def _observe(self, vm: Microvm) -> None:
         self.lifecycle, self.state_reason, self.launch_image_arn = vm.state, vm.state_reason, vm.image_arn
         if vm.idle_policy and self.session:
-            self.session.idle_window, self.suspended_window_seconds = (
-                vm.idle_policy.max_idle_sec,
-                vm.idle_policy.suspended_sec,
-            )
+            self.session.idle_window = vm.idle_policy.max_idle_sec
+            self.suspended_window_seconds = vm.idle_policy.suspended_sec
 
     def _build(self, recipe: Recipe, name: str, temporary: bool = False, **options: Any) -> EnsuredImage:
-        """A temporary image stays in this run's ledger. Any other is a product, recorded apart for `gc --all`."""
+        """A temporary image stays in this run's ledger. Any other is a product, and goes on the shelf."""
         ensured = self.platform.build(recipe, name, self._ledger, **options)
-        self.image, made = ensured.image, [item for item in self._ledger.leaked if not _is_vm(item)]
-        self._shelved = bool(made) and not temporary
-        if self._shelved:
-            _shelve(self._ledger, made, kept=True)
+        self.image, self._shelved = ensured.image, not (temporary or ensured.reused)
+        if not temporary:  # an earlier run may have made it, and been cut short or seen it fail
+            earlier = [run for run in _Ledger.read_all(self.platform.root) if run.run_id != self._ledger.run_id]
+            for run in (self._ledger, *(run for run in earlier if not run.of(*BILLING_VM) and not run.in_use())):
+                if ensured.image.identifier in run.leaked:
+                    _shelve(run, run.of("image", "artifact", "log-group"), kept=True)
         return ensured
 
     def build_image(
@@ -6311,10 +6600,8 @@ class Sandbox:
         **recipe: Any,
     ) -> EnsuredImage:
         """Build the image for these inputs, unless it exists or is being built. A failed one is never reused."""
-        places, inputs = (
-            {"bucket": s3_bucket, "build_role_arn": build_role_arn, "key_prefix": s3_key_prefix},
-            Recipe(**recipe),
-        )
+        places = {"bucket": s3_bucket, "build_role_arn": build_role_arn, "key_prefix": s3_key_prefix}
+        inputs = Recipe(**recipe)
         return self._build(
             inputs, inputs.name(name_prefix), False, reuse=True, force=force, timeout=wait_timeout, **places
         )
@@ -6350,10 +6637,8 @@ class Sandbox:
         deny_egress, shell, max_idle_sec, suspended_sec, auto_resume, max_duration_sec, agent_token,
         client_token, log_group, log_stream, disable_logging.
         """
-        plan, timeout = (
-            _LaunchPlan(self.platform, **options),
-            _seconds("ready_timeout", 300 if ready_timeout is None else ready_timeout),
-        )
+        plan = _LaunchPlan(self.platform, **options)
+        timeout = _seconds("ready_timeout", 300 if ready_timeout is None else ready_timeout)
         port = _whole("the port", DEFAULT_PORT if port is None else port, 1, 65535)
         if not (image := image_identifier or (self.image and self.image.identifier) or self.platform.default_image):
             raise InvalidArgError("there is no image to launch", "pass image_identifier, or call ensure_image first")
@@ -6376,7 +6661,13 @@ class Sandbox:
             if self.was_terminated:
                 raise InterruptedError("the sandbox was terminated before its launch")
             image = request["imageIdentifier"]
-            self._ledger.note(pending, launchRequest=request, imageIdentifier=image, imageName=image.rpartition(":")[2])
+            self._ledger.intend(
+                pending,
+                launchRequest=request,
+                launchedAt=int(time.time()),
+                imageIdentifier=image,
+                imageName=image.rpartition(":")[2],
+            )
             try:
                 vm = self.platform.launch(request)
             except MicrovmError as error:
@@ -6386,16 +6677,14 @@ class Sandbox:
             self._ledger.note([_shaped("MicroVM id", vm.id)], pending, microvmId=vm.id)
             self.microvm_id, self._replayable = vm.id, plan.replayable
             self.session = session = Session(self.platform, vm.id, vm.endpoint, plan.token, port)
-            session.tunnel_identity, session.egress_posture, session._pristine = (
-                plan.identity,
-                plan.posture,
-                not plan.replayable,
-            )
+            session.tunnel_identity = plan.identity
+            session.egress_posture = plan.posture
+            session._pristine = not plan.replayable
             self._observe(vm)
         return session
 
     def _abandon(self, error: BaseException) -> None:
-        if any(_is_vm(item) or item.startswith(PENDING_LAUNCH) for item in self._ledger.leaked):
+        if self._ledger.of(*BILLING_VM):
             report = self.terminate()
             if isinstance(error, MicrovmError):
                 error.data |= {"microvmId": self.microvm_id, "leaked": report.undeleted}
@@ -6440,7 +6729,7 @@ class Sandbox:
         with self._lock:
             session = self._require_session()
             session.close()
-            session._state = "SUSPENDED"
+            session._state, session._suspended_at = "SUSPENDED", FOREVER
             try:
                 self.platform.suspend(session.microvm_id)
             except MicrovmError:
@@ -6449,6 +6738,7 @@ class Sandbox:
             self._observe(
                 self.platform.wait_for_state(session.microvm_id, ("SUSPENDED", "TERMINATED"), timeout=timeout)
             )
+            session._suspended_at = time.monotonic()
             session.close()
             return self.lifecycle
 
@@ -6463,7 +6753,7 @@ class Sandbox:
             return session
 
     def keep(self) -> None:
-        """Mark the VM as meant to outlive this process."""
+        """Note in the ledger that the VM is meant to stay. To leave a `with` block without ending it, `detach`."""
         with self._lock:
             self._ledger.note(kept=True)
             self._ledger.lock.release()
@@ -6472,6 +6762,7 @@ class Sandbox:
         """Hand the VM over to another process; this object will no longer terminate it."""
         with self._lock:
             session, self.is_detached = self._require_session(), True
+            self._ledger.fields["detached"] = True
             self.keep()
         place = self.platform.region if self.platform.billed else self.platform.place
         return Detached(place, session.microvm_id, session.endpoint, session.agent_token, session.port)
@@ -6489,44 +6780,33 @@ class Sandbox:
         if self.is_detached:
             return TeardownReport(False, self.lifecycle, None, [], [])
 
-        def wanted(item: str) -> bool:
-            return (
-                delete_log_group
-                if item.startswith("/")
-                else delete_image
-                if item.startswith(("arn:", "s3://"))
-                else True
-            )
-
-        first, self.was_terminated = not self.was_terminated, True
+        kinds = [
+            *BILLING_VM,
+            *(("image", "artifact") if delete_image else ()),
+            *(["log-group"] if delete_log_group else ()),
+        ]
+        patience = (delete_attempts or 20) * (15 if delete_backoff is None else delete_backoff)
+        first, self.was_terminated, ledger = not self.was_terminated, True, self._ledger
         with self._lock:
             if self.session:
                 self.session._state = "TERMINATED"
                 self.session.close()
-            ledger = self._ledger
-            with contextlib.suppress(PreconditionError):
-                if first and self.adopted and self.microvm_id:
-                    ledger.note([self.microvm_id], microvmId=self.microvm_id)
-                if delete_image and self._shelved and self.image:
-                    ledger.fields |= {"imageIdentifier": self.image.identifier, "imageName": self.image.name}
-                    _unshelve(ledger)
-            patience = (delete_attempts or 20) * (15 if delete_backoff is None else delete_backoff)
-            had_image = any(item.startswith("arn:") for item in ledger.leaked)
-            failures = [
-                f"{item}: {error}" for item, error in _clear_up(self.platform, ledger, wanted, patience).items()
-            ]
-            undeleted = list(filter(wanted, ledger.leaked))
-            ledger.note(kept=False)
-            _shelve_logs(ledger)
-            ledger.lock.release()
-            self.microvm_id = self.microvm_id or self._ledger.fields["microvmId"]
-            if accepted := bool(self.microvm_id and self.microvm_id not in undeleted):
+            if first and self.adopted and self.microvm_id:
+                ledger.note([self.microvm_id], microvmId=self.microvm_id)
+            if delete_image and self._shelved and self.image:
+                ledger.fields |= {"imageIdentifier": self.image.identifier, "imageName": self.image.name}
+                _unshelve(ledger)
+            had_image = bool(ledger.of("image"))
+            failures = [f"{item}: {error}" for item, error in _end_run(self.platform, ledger, kinds, patience).items()]
+            self.microvm_id = self.microvm_id or ledger.fields["microvmId"]
+            if accepted := bool(self.microvm_id and self.microvm_id not in ledger.leaked):
                 self.lifecycle = (
                     "TERMINATING" if self.platform.proxied and self.lifecycle != "TERMINATED" else "TERMINATED"
                 )
                 failures += self._await_end(wait_for_terminated)
-        image_deleted = had_image and not any(item.startswith("arn:") for item in undeleted) if delete_image else None
-        return TeardownReport(accepted, self.lifecycle if self.microvm_id else None, image_deleted, undeleted, failures)
+        image_deleted = (had_image and not ledger.of("image")) if delete_image else None
+        lifecycle = self.lifecycle if self.microvm_id else None
+        return TeardownReport(accepted, lifecycle, image_deleted, ledger.of(*kinds), failures)
 
     def _await_end(self, wait: bool | float) -> list[str]:
         try:
@@ -6556,6 +6836,9 @@ def _fresh_image_name() -> str:
     return f"microvm-cli-{int(time.time())}-{_fresh_id()[:6]}"
 
 
+# ── Fan-out ──────────────────────────────────────────────────────────────────────────────────────
+
+
 @record
 class ItemOutcome:
     """One item of a fan-out: what `work` returned, or the error that stopped it, and its VM's teardown."""
@@ -6580,11 +6863,9 @@ class FanOut:
         self, items: Iterable[Any], *, parallel: int = 4, region: Region | str | Platform | None = None, **launch: Any
     ) -> None:
         self.outcomes = [ItemOutcome(item, error=InterruptedError("not run")) for item in items]
-        self.parallel, self.platform, self.launch = (
-            _whole("parallel", parallel, 1, 256),
-            Sandbox(region).platform,
-            launch,
-        )
+        self.parallel = _whole("parallel", parallel, 1, 256)
+        self.platform = Sandbox(region).platform
+        self.launch = launch
         self._lock, self._stopping, self._live = threading.Lock(), threading.Event(), dict[Sandbox, ItemOutcome]()
         self._last_running = time.monotonic()
 
@@ -6643,58 +6924,6 @@ class FanOut:
             if time.monotonic() - self._last_running > self.quota_patience_sec:
                 return
             backoff.pause(outcome.error)
-
-
-def collect_garbage(
-    state_dir: PathLike | None = None, *, delete: bool = False, everything: bool = False, place: str | None = None
-) -> list[Json]:
-    """What the ledger says was left behind, one row each, and with `delete` what became of it.
-
-    A run whose process is still at work is passed over. So are named VMs and the images that
-    `build` made, unless `everything` is set. Nothing outside the ledger is ever touched.
-    """
-    root, rows = _state_root(state_dir), []
-    shelves = _Ledger.read_all(root, "images")
-    spared = {record.microvm_id for record in NameRegistry(root).list()}
-    spared = (
-        set()
-        if everything
-        else spared | {item for shelf in shelves if shelf.fields.get("kept") for item in shelf.leaked}
-    )
-    platforms = functools.cache(lambda place: _platform_for(place, "", root))
-    for listed in [*_Ledger.read_all(root), *shelves]:
-        if listed.fields["microvmId"] in spared or place not in (None, listed.place) or not listed.lock.acquire():
-            continue
-        try:
-            ledger = _Ledger(root, "", listed.path)  # as it is now that nobody else is at work on it
-            items = [item for item in ledger.leaked if item not in spared]
-            failures = (
-                _clear_up(platforms(ledger.place), ledger, lambda item: item not in spared, 60)
-                if delete and items
-                else {}
-            )
-        finally:
-            listed.lock.release()
-        for item in items:
-            kind = (
-                "microvm" if _is_vm(item) else {"a": "image", "/": "log-group", "s": "artifact", "l": "launch"}[item[0]]
-            )
-            error = (
-                failures.get(item) or next(iter(failures.values()), None)
-                if item in ledger.leaked or kind == "launch"
-                else None
-            )
-            deleted = item not in ledger.leaked and not error
-            rows.append(
-                {
-                    "kind": kind,
-                    "identifier": item,
-                    "region": listed.place,
-                    "deleted": deleted,
-                    "error": error and str(error),
-                }
-            )
-    return rows
 
 
 # ── Agents ──────────────────────────────────────────────────────────────────────────────────────
@@ -6815,7 +7044,8 @@ class AgentSpec:
 
 
 def _agent_set(agents: Iterable[AgentSpec] | None) -> list[AgentSpec]:
-    specs = [AgentSpec("claude-code")] if agents is None else sorted(agents, key=lambda spec: spec.agent)
+    given = ["claude-code"] if agents is None else agents
+    specs = sorted((AgentSpec(spec) if isinstance(spec, str) else spec for spec in given), key=lambda spec: spec.agent)
     if not specs or len({spec.agent for spec in specs}) < len(specs):
         raise InvalidArgError("an agent VM needs at least one agent, and each agent at most once")
     return specs
@@ -6952,7 +7182,8 @@ class AgentVm:
 
     def launch(self, **options: Any) -> Session:
         """`Sandbox.run`, with egress unless VPC connectors are given, since the agents must reach Bedrock."""
-        return self.sandbox.run(**options | {"egress": not options.get("egress_network_connectors")})
+        options["egress"] = not options.get("egress_network_connectors")
+        return self.sandbox.run(**options)
 
     def install_access(self, *, token: BearerToken | None = None, ttl_seconds: float | None = None) -> BearerToken:
         """Install a fresh token, or yours. Call it again to renew."""
@@ -7356,6 +7587,10 @@ MICROVM_ACTIONS = (
 )
 
 
+BUCKET_ACTIONS = "CreateBucket DeleteBucket ListBucket GetBucketTagging PutBucketTagging PutBucketPublicAccessBlock"
+BEDROCK_GRANT = "bedrock", "CallWithBearerToken InvokeModel InvokeModelWithResponseStream", "*"
+
+
 def _policy(*grants: tuple[str, str, str | list[str]]) -> Json:
     """Each grant is a service, its actions, and their resources."""
     statements = [
@@ -7368,28 +7603,24 @@ def _policy(*grants: tuple[str, str, str | list[str]]) -> Json:
 class AccountSetup:
     """The private bucket and two roles that builds and launches need, in one region. All are tagged as ours."""
 
-    def __init__(self, platform: AwsPlatform) -> None:
+    def __init__(self, platform: AwsPlatform, *, allow_ecr: bool = False, allow_bedrock: bool = False) -> None:
         self.aws, self.account, region = platform.aws, platform.account, platform.region
         self.path, self.bucket = _setup_path(platform.root, region), f"microvm-{self.account}-{region}"
-        arn, self.owner = f"arn:{region.partition}", {"x-amz-expected-bucket-owner": self.account}
-        self.bucket_arn, self.logs_arn = (
-            f"{arn}:s3:::{self.bucket}",
-            f"{arn}:logs:{region}:{self.account}:log-group:{LOG_GROUP_PREFIX}*",
-        )
-        write_logs = "logs", "CreateLogGroup CreateLogStream PutLogEvents", self.logs_arn
-        policies = {
-            "build": _policy(("s3", "GetObject", f"{self.bucket_arn}/*"), write_logs),
-            "execution": _policy(write_logs),
-        }
-        self.roles = {f"microvm-{kind}-{region}": policy for kind, policy in policies.items()}
+        arn, self.owner = f"arn:{region.partition.name}", {"x-amz-expected-bucket-owner": self.account}
+        self.bucket_arn = f"{arn}:s3:::{self.bucket}"
+        self.logs_arn = f"{arn}:logs:{region}:{self.account}:log-group:{LOG_GROUP_PREFIX}*"
+        execution = [("logs", "CreateLogGroup CreateLogStream PutLogEvents", self.logs_arn)]
+        build = [("s3", "GetObject", f"{self.bucket_arn}/*"), *execution]
+        if allow_ecr:
+            build.append(("ecr", "GetAuthorizationToken", "*"))
+            build.append(("ecr", "BatchGetImage GetDownloadUrlForLayer", f"{arn}:ecr:*:{self.account}:repository/*"))
+        if allow_bedrock:
+            execution.append(BEDROCK_GRANT)
+        self.roles = {f"microvm-build-{region}": _policy(*build), f"microvm-execution-{region}": _policy(*execution)}
         self.role_arns = [f"{arn}:iam::{self.account}:role/{name}" for name in self.roles]
         # No condition: projects that tried one found that AWS then fails to assume the role.
-        trust = {
-            "Effect": "Allow",
-            "Principal": {"Service": "lambda.amazonaws.com"},
-            "Action": ["sts:AssumeRole", "sts:TagSession"],
-        }
-        self.trust = {"Version": "2012-10-17", "Statement": [trust]}
+        trust = {"Principal": {"Service": "lambda.amazonaws.com"}, "Action": ["sts:AssumeRole", "sts:TagSession"]}
+        self.trust = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **trust}]}
         self.settings = {
             "bucket": self.bucket,
             "buildRoleArn": self.role_arns[0],
@@ -7397,7 +7628,7 @@ class AccountSetup:
         }
 
     def plan(self) -> Json:
-        """What would be made, and the policies that the caller needs: for daily use, and for setup itself."""
+        """What would be made, and the caller's policies: apart, because whoever can write roles can do anything."""
         daily = _policy(
             ("lambda", MICROVM_ACTIONS, "*"),
             ("iam", "PassRole", self.role_arns),
@@ -7405,15 +7636,12 @@ class AccountSetup:
             ("logs", "FilterLogEvents DeleteLogGroup", self.logs_arn),
         )
         once = _policy(
-            (
-                "s3",
-                "CreateBucket DeleteBucket ListBucket GetBucketTagging PutBucketTagging PutBucketPublicAccessBlock",
-                self.bucket_arn,
-            ),
+            ("s3", BUCKET_ACTIONS, self.bucket_arn),
+            ("s3", "GetObject DeleteObject", f"{self.bucket_arn}/*"),
             ("iam", "CreateRole GetRole TagRole PutRolePolicy DeleteRolePolicy DeleteRole", self.role_arns),
         )
         roles = {name: {"trust": self.trust, "policy": policy} for name, policy in self.roles.items()}
-        return {"roles": roles, "callerPolicy": {**daily, "Statement": daily["Statement"] + once["Statement"]}}
+        return {"roles": roles, "callerPolicy": daily, "setupPolicy": once, "agentPolicy": _policy(BEDROCK_GRANT)}
 
     def _bucket_is_ours(self) -> bool | None:
         """None if there is no bucket. An untagged one is ours only if a setup was cut short just after making it."""
@@ -7490,13 +7718,14 @@ class AccountSetup:
     def destroy(self, dry_run: bool = False) -> tuple[list[str], list[str]]:
         """Remove only what setup made and this tool uploaded. Returns what was removed, and what was left and why."""
         found = self._survey()
-        removed, left = (
-            [name for name, ours in found.items() if ours],
-            [f"{name}: setup did not make it" for name, ours in found.items() if ours is False],
-        )
+        removed = [name for name, ours in found.items() if ours]
+        left = [f"{name}: setup did not make it" for name, ours in found.items() if ours is False]
         for name in () if dry_run else list(removed):
             try:
-                self._destroy_bucket() if name == self.bucket else self._destroy_role(name)
+                if name == self.bucket:
+                    self._destroy_bucket()
+                else:
+                    self._destroy_role(name)
             except PlatformError as error:
                 removed.remove(name)
                 left.append(f"{name}: it holds something that this tool did not put there ({error})")
@@ -7574,7 +7803,7 @@ def preflight(region: Region | str | AwsPlatform | None = None) -> PreflightRepo
 
 # ── MCP ─────────────────────────────────────────────────────────────────────────────────────────
 
-MCP_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+MCP_VERSIONS = ("2024-11-05", "2025-06-18", "2025-11-25")  # 2025-03-26 would require batches
 MAX_MCP_MESSAGE_BYTES, MAX_MCP_EDIT_BYTES, MAX_MCP_TEXT_BYTES, MAX_MCP_ENTRIES = 32 * MIB, 8 * MIB, 24_000, 400
 MCP_AWAKE_SEC = 900  # after a tool call, while the model thinks
 MCP_PATH = ("string", True, "A path in the sandbox; a relative one starts at the workspace.")
@@ -7621,6 +7850,14 @@ class McpTools:
     def __init__(self, connect: Callable[[], Session]) -> None:
         self.connect = connect
         self.running: ExecHandle | None = None
+        self.cancelled = False
+        self._prepared: Session | None = None
+
+    def cancel(self) -> None:
+        """Stop the call in progress, whether or not its command has started."""
+        self.cancelled = True
+        if running := self.running:
+            _Task(running.kill).done.wait(0.3)
 
     def call(self, name: str, arguments: Json) -> Json:
         kinds = {"string": (str,), "number": (int, float), "integer": (int,), "boolean": (bool,)}
@@ -7634,9 +7871,14 @@ class McpTools:
             session = self.connect()
             session._awake_until = time.monotonic() + MCP_AWAKE_SEC
             session._tend()
-            text, failed = getattr(self, name)(session, **given)
+            if self._prepared is not session:
+                session.run_sync(["mkdir", "-p", "--", session.workspace], cwd="/")
+                self._prepared = session
+            text, failed = ("cancelled", True) if self.cancelled else getattr(self, name)(session, **given)
         except (MicrovmError, UnicodeError) as error:
             text, failed = str(error), True
+            if self._prepared and getattr(error, "data", {}).get("state") in ENDED:
+                self._prepared._state, text = "TERMINATED", f"{text}, and its files with it"
         return {"content": [{"type": "text", "text": text.encode(errors="replace").decode()}], "isError": failed}
 
     @staticmethod
@@ -7646,17 +7888,24 @@ class McpTools:
     def exec(self, session: Session, command: str, cwd: str | None = None, timeout: float = 120) -> tuple[str, bool]:
         script = '[ -z "$BASH_VERSION" ] && command -v bash >/dev/null && exec bash -c "$1"; eval "set --; $1"'
         argv = ["/bin/sh", "-c", script, "sh", command] if len(command) < 25_000 else command
-        options: Json = {"cwd": cwd and self._resolve(session, cwd), "timeout_sec": timeout, "shell": argv is command}
+        options: Json = {
+            "cwd": self._resolve(session, cwd) if cwd else session.workspace,
+            "timeout_sec": timeout,
+            "shell": argv is command,
+        }
         self.running = handle = session._prepare(argv, True, **options)
+        if self.cancelled:
+            handle.kill()
         collector = _Collector(handle.exec_id, MAX_MCP_TEXT_BYTES // 3, MAX_MCP_TEXT_BYTES // 3)
         handle._collect(collector, timeout + 60)
         sections = []
         for name, dropped in collector.dropped.items():
-            cut = (
-                f"\n[... {dropped} bytes cut; redirect the output to a file and read parts of it ...]\n".encode()
-                * bool(dropped)
-            )
-            if text := (collector.heads[name] + cut + collector.tails[name]).decode(errors="replace"):
+            text = (collector.heads[name] + collector.tails[name]).decode(errors="replace")
+            if dropped:  # each side of the cut may hold part of a character
+                head, tail = (part[name].decode(errors="replace") for part in (collector.heads, collector.tails))
+                notice = f"[... {dropped} bytes cut; redirect the output to a file and read parts of it ...]"
+                text = "\n".join((head.rstrip("\ufffd"), notice, tail.lstrip("\ufffd")))
+            if text:
                 sections.append(text if name == "stdout" else f"[stderr]\n{text}")
         result, self.running = handle._conclude(collector, ack=True), None
         result.truncated = collector.gaps > 0
@@ -7754,16 +8003,14 @@ class McpServer:
         elif method == "notifications/cancelled" and params.get("requestId") in self.open:
             with contextlib.suppress(ValueError):
                 self.open.remove(params["requestId"])
-            if self.current == params["requestId"] and (running := self.tools.running):
-                _Task(running.kill)
+            if self.current == params["requestId"]:
+                self.tools.cancel()
 
     def _request(self, identifier: object, method: str, params: Json) -> None:
         if method == "initialize":
-            asked = params.get("protocolVersion")
+            known = [version for version in MCP_VERSIONS if version <= str(params.get("protocolVersion"))]
             about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "microvm", "version": __version__}}
-            self._send(
-                identifier, result={"protocolVersion": asked if asked in MCP_VERSIONS else MCP_VERSIONS[-1], **about}
-            )
+            self._send(identifier, result={"protocolVersion": (known or MCP_VERSIONS)[-1], **about})
         elif method in ("ping", "tools/list"):
             self._send(identifier, result={} if method == "ping" else {"tools": list(map(self._describe, MCP_TOOLS))})
         elif method != "tools/call":
@@ -7790,6 +8037,7 @@ class McpServer:
 
     def _work(self) -> None:
         for call in iter(self.calls.get, None):
+            self.tools.cancelled = False
             self.current = call["id"]
             try:
                 outcome = (
@@ -7828,10 +8076,16 @@ class Console:
     def __init__(self, words: Sequence[str]) -> None:
         self.json, self.dense, self.quiet = ("--json" in words), ("--dense" in words), ("--quiet" in words)
         self.compact, self.shielded, self.signalled = self.dense, False, 0
+        self.streamed = False  # the guest's bytes are on stdout, so nothing of ours may follow them there
         self.hurry: threading.Event | None = None
         self._lock, self._transient = threading.RLock(), False
 
     def write(self, fd: int, data: bytes) -> None:
+        if os.name == "nt" and os.isatty(fd):  # only Python's own stream tells a console that this is UTF-8
+            stream = (sys.stdout if fd == 1 else sys.stderr).buffer
+            stream.write(data)
+            stream.flush()
+            return
         view = memoryview(data)
         while view:
             try:
@@ -7886,10 +8140,15 @@ class Console:
             self.meter("")
 
     def catch_signals(self) -> None:
-        """The first signal interrupts. Later ones, and any during a teardown, only make it hurry."""
-        import _signal  # type: ignore[import-not-found]  # `signal` imports enum, which `ls` has no time for
+        """The first signal interrupts. Later ones hurry the teardown, and one ten seconds on abandons it."""
+
+        times: list[float] = []
 
         def handle(number: int, _: object) -> None:
+            times.append(time.monotonic())
+            if times[-1] - times[0] > 10:  # the ledger is already on disk
+                self.fail(InterruptedError("the teardown was abandoned", "`microvm gc --yes` finishes it"))
+                os._exit(InterruptedError.exit_code)
             already, self.signalled, self.shielded = self.shielded, self.signalled or number, True
             if not already:
                 raise KeyboardInterrupt
@@ -7898,10 +8157,10 @@ class Console:
 
         if threading.current_thread() is threading.main_thread():
             for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-                if (number := getattr(_signal, name, None)) and (
-                    name != "SIGHUP" or _signal.getsignal(number) != _signal.SIG_IGN
+                if (number := getattr(signal, name, None)) and (
+                    name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
                 ):
-                    _signal.signal(number, handle)
+                    signal.signal(number, handle)
 
     def emit(self, envelope: Json) -> None:
         layout: Json = {"separators": (",", ":")} if self.compact else {"indent": 2}
@@ -7943,8 +8202,6 @@ class Console:
         else:
             self._status(f"{error} ({error.code})" + f"\n  next: {error.hint}" * bool(error.hint))
         return error.exit_code
-
-    streamed = False  # the guest's bytes are on stdout, so nothing of ours may follow them there
 
 
 def _cell(value: object, keep: str = "\n\t") -> str:
@@ -8038,7 +8295,7 @@ def load_config(path: PathLike) -> Json:
 
 
 def _config_path(o: Options) -> str | None:
-    return None if o.no_config else o.config or ("microvm.toml" if os.path.lexists("microvm.toml") else None)
+    return None if o.no_config else o.config or (CONFIG_FILE if os.path.lexists(CONFIG_FILE) else None)
 
 
 def _merge_config(o: Options) -> Json:
@@ -8051,6 +8308,8 @@ def _merge_config(o: Options) -> Json:
         source = "flag" if name in o.typed else "config" if key in config else "default"
         if key == "env":
             o.launch_env = {**config.get("env", {}), **o.launch_env}
+        elif key == "exclude":  # one more exclusion never sends what the file keeps home
+            o.exclude = [*config.get("exclude", ()), *o.exclude]
         elif source == "config":
             setattr(o, name, config[key])
         value = getattr(o, name, None)
@@ -8060,10 +8319,8 @@ def _merge_config(o: Options) -> Json:
                 for k, v in o.launch_env.items()
             }
         elif key == "region" and not value:
-            value, source = (
-                Region.default().name,
-                "env" if os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") else source,
-            )
+            value = Region.default().name
+            source = "env" if os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") else source
         resolved[_camel(key.replace("-", "_"))] = {"value": value, "source": source}
     return {"resolvedConfig": resolved, "configPath": path}
 
@@ -8128,12 +8385,12 @@ def _addressed_session(o: Options, token: str | None) -> Session:
                 "an AWS endpoint needs --microvm-id, and a daemon reached directly needs http:// or https://"
             )
         session = Session.direct(o.endpoint, token)
+        session.platform.root = _state_root(o.state_dir)
     else:
         platform = _platform_for(
             o.region or (on_aws and on_aws[1]) or Region.default(), _shaped("MicroVM id", o.microvm_id), o.state_dir
         )
         session = Session(platform, o.microvm_id, o.endpoint, token, o.port)
-    session.cache_dir = _sync_cache(_state_root(o.state_dir), session.microvm_id)
     return session
 
 
@@ -8300,20 +8557,14 @@ def _own_stdin() -> Iterator[bytes]:
             yield chunk
 
 
-def _feed_own_stdin(handle: ExecHandle) -> _Task:
+def _feed_own_stdin(handle: ExecHandle, failures: list[MicrovmError]) -> None:
     """If stdin cannot be delivered, the command is stopped rather than left to succeed on part of it."""
     handle._writer = "cli"  # so that repeating the invocation with its --exec-id repeats no input
-
-    def feed() -> None:
-        try:
-            handle.feed_stdin(_own_stdin())
-        except MicrovmError as error:
-            task.error = error
-            handle.kill()
-
-    task = _Task(_ignore)
-    _Task(feed)
-    return task
+    try:
+        handle.feed_stdin(_own_stdin())
+    except MicrovmError as error:
+        failures.append(error)
+        handle.kill()
 
 
 def _run_attached(
@@ -8329,7 +8580,9 @@ def _run_attached(
         _note_exec(history, result := ExecResult(handle.exec_id, "running"))
         console.say(f"started; read it with `microvm exec --poll {handle.exec_id}`")
         return Reply(_exec_reply(result, **extra).data, handle.exec_id)
-    feeder = _feed_own_stdin(handle) if feeding else None
+    stdin_failures: list[MicrovmError] = []
+    if feeding:
+        _Task(_feed_own_stdin, handle, stdin_failures)
     try:
         result, summary = _follow(console, handle, o.timeout, o.stream, o.from_offset or 0)
     except TimeoutError as error:
@@ -8338,15 +8591,13 @@ def _run_attached(
         raise
     except KeyboardInterrupt as interrupt:
         raise _leave_command(console, handle, stop=not o.exec_id and console.signalled in (0, 2)) from interrupt
-    if feeder and feeder.error:
-        raise feeder.error
+    if stdin_failures:
+        raise stdin_failures[0]
     _note_exec(history, result)
     reply = _exec_reply(result, **extra)
     if o.stream:
-        reply.data, reply.type = (
-            {key: value for key, value in reply.data.items() if "std" not in key} | summary,
-            "microvm.exec.stream",
-        )
+        reply.data = {key: value for key, value in reply.data.items() if "std" not in key} | summary
+        reply.type = "microvm.exec.stream"
     return reply
 
 
@@ -8407,10 +8658,8 @@ def _agent_prompt(o: Options, console: Console) -> Reply:
                 message, "choose with --agent" if specs else f"bring up a VM with `microvm agent-up --agent {o.agent}`"
             )
         o.stream = o.from_offset = None
-        command, options = (
-            specs[0].command(o.task, o.permission_mode),
-            _prompt_options(timeout_sec=o.timeout_sec, reap_group_on_exit=o.reap),
-        )
+        command = specs[0].command(o.task, o.permission_mode)
+        options = _prompt_options(timeout_sec=o.timeout_sec, reap_group_on_exit=o.reap)
         return _run_attached(o, console, session, command, options, agent=specs[0].agent, model=specs[0].model)
 
 
@@ -8475,61 +8724,66 @@ def _keepalive(o: Options, console: Console) -> Reply:
         )
 
 
-def _copy_in(o: Options, session: Session, remote: str) -> tuple[str, int]:
+def _copy_in(o: Options, console: Console, session: Session, remote: str) -> tuple[str, int]:
+    name = os.path.basename(o.src.rstrip("/" + os.sep))
+    into = remote.endswith("/") or (not o.tar and _is_remote_folder(session, remote))
+    if into and not o.tar and name not in (".", "..", "-"):
+        remote = f"{remote.rstrip('/')}/{name}"
     if os.path.isdir(o.src) and not o.tar:
+        if secrets := [name for name in os.listdir(o.src) if _is_env_file(name)]:
+            console.warn(f"cp sends everything, {_some(secrets)} included; `microvm sync` leaves such files home")
         return remote, session.upload_dir(o.src, remote, owner=o.owner)
     with _local_files(f"read {o.src}"), open(0 if o.src == "-" else o.src, "rb", closefd=o.src != "-") as file:
-        found, size = os.fstat(file.fileno()), [0]
-        counted = _counted(_read_chunks(file, MIB), size)
+        found, size = os.fstat(file.fileno()).st_mode, [0]
+        chunks = _counted(_read_chunks(file, MIB), size)
         if o.tar:
-            session.upload_tar(remote, counted, owner=o.owner)
-            return remote, size[0]
-        if remote.endswith("/") or (session._has("fs") and _is_remote_folder(session, remote)):
-            remote = f"{remote.rstrip('/')}/{os.path.basename(o.src)}"
-        runs = stat.S_ISREG(found.st_mode) and found.st_mode & 0o100
-        session.upload_file(
-            remote, counted, mode=o.mode or (f"{found.st_mode & 0o755:o}" if runs else None), owner=o.owner
-        )
+            session.upload_tar(remote, chunks, owner=o.owner)
+        else:
+            executable = f"{found & 0o755:o}" if stat.S_ISREG(found) and found & 0o100 else None
+            session.upload_file(remote, chunks, mode=o.mode or executable, owner=o.owner)
     return remote, size[0]
 
 
 def _is_remote_folder(session: Session, remote: str) -> bool:
+    if not session._has("fs"):
+        return session.run_sync(["test", "-d", remote]).exit_code == 0
     with contextlib.suppress(ProtocolError):
         return session.stat(remote, follow_symlinks=True).type == "directory"
     return False
 
 
 def _copy_out(o: Options, console: Console, session: Session, remote: str) -> tuple[str, int]:
-    if o.dst == "-" and console.json:
-        raise InvalidArgError("--json needs stdout for its envelope", "give a file to write")
-    into = (os.path.isdir(o.dst) or o.dst.endswith(("/", os.sep))) and not o.tar
-    local = (
-        "/dev/stdout" if o.dst == "-" else os.path.join(o.dst, remote.rstrip("/").rpartition("/")[2]) if into else o.dst
-    )
-    first, last = _line_range(o.lines)
-    secret = remote.endswith("/.agent-env") or (
-        o.tar and _is_within(WORKSPACE, [remote.rstrip("/") or "/", "."]) and session.file_exists(AGENT_ENV_FILE)
-    )
-    if secret:
-        console.warn(
-            f"{local} holds the agent's Bedrock token; `microvm pull` and a plain `cp` of the folder leave it behind"
-        )
+    name, local = remote.rstrip("/").rpartition("/")[2], o.dst
+    if (os.path.isdir(local) or local.endswith(("/", os.sep))) and not o.tar and name not in ("", ".", ".."):
+        local = os.path.join(local, name)
+    holds_workspace = o.tar and _is_within(WORKSPACE, [remote.rstrip("/.") or "/"])
+    if name == ".agent-env" or (holds_workspace and session.file_exists(AGENT_ENV_FILE)):
+        console.warn(f"{local} holds the agent's Bedrock token; `microvm pull` and `cp` of the folder leave it behind")
         os.umask(0o077)
+    first, last = _line_range(o.lines)
+    download = functools.partial(session.download_to, remote, start_line=first, end_line=last, tar=o.tar)
+    if local == "-":
+        return local, _download_to_stdout(console, download)
+    with _local_files(f"write {local}"):
+        os.makedirs(os.path.dirname(local) or ".", exist_ok=True)
     try:
-        if o.dst == "-":
-            with tempfile.TemporaryDirectory() as folder:
-                size = session.download_to(remote, f"{folder}/copy", start_line=first, end_line=last, tar=o.tar)
-                with open(f"{folder}/copy", "rb") as file:
-                    for chunk in _read_chunks(file):
-                        console.write(1, chunk)
-            return "-", size
-        with _local_files(f"write {local}"):
-            os.makedirs(os.path.dirname(local) or ".", exist_ok=True)
-        return local, session.download_to(remote, local, start_line=first, end_line=last, tar=o.tar)
-    except ProtocolError as error:
-        if error.status != 400 or "directory" not in str(error) or o.tar or o.lines or o.dst == "-":
+        return local, download(local)
+    except (ProtocolError, SyncError):
+        if o.tar or o.lines or not _is_remote_folder(session, remote):
             raise
-    return o.dst, sum(file.size for file in session.download_dir(remote, o.dst))
+    return local, sum(file.size for file in session.download_dir(remote, local))
+
+
+def _download_to_stdout(console: Console, download: Callable[[str], int]) -> int:
+    """By way of a file, since a download that is cut may have to start again."""
+    if console.json:
+        raise InvalidArgError("--json needs stdout for its envelope", "give a file to write")
+    with tempfile.TemporaryDirectory() as folder:
+        size, console.streamed = download(path := os.path.join(folder, "copy")), True
+        with open(path, "rb") as file:
+            for chunk in _read_chunks(file):
+                console.write(1, chunk)
+    return size
 
 
 def _line_range(text: str | None) -> tuple[int | None, int | None]:
@@ -8551,7 +8805,7 @@ def _cp(o: Options, console: Console) -> Reply:
     remote, local = _remote_path((o.dst if uploads else o.src)[3:]), o.src if uploads else o.dst
     with _attached(o, console) as session:
         if uploads:
-            remote, size = _copy_in(o, session, remote)
+            remote, size = _copy_in(o, console, session, remote)
         else:
             local, size = _copy_out(o, console, session, remote)
     console.say(f"copied {size} bytes {'to vm:' + remote if uploads else 'to ' + local}")
@@ -8566,7 +8820,15 @@ def _cp(o: Options, console: Console) -> Reply:
 
 
 def _project(o: Options, console: Console, folder: str, scan: bool = True) -> Project:
-    project = Project(folder, o.include, o.exclude)
+    """The folder, with the globs of the flags and of its own microvm.toml, wherever the command is run from."""
+    path = o.config or os.path.join(folder, CONFIG_FILE)
+    has_globs = (
+        not o.no_config
+        and (o.config or os.path.isfile(path))
+        and re.search("(in|ex)clude", _read_text(path, ConfigError))
+    )
+    config = load_config(path) if has_globs else {}
+    project = Project(folder, o.include or config.get("include", ()), [*config.get("exclude", ()), *o.exclude])
     if scan:
         project.scan()
         _name_left_out(console, project.left_out)
@@ -8586,8 +8848,7 @@ def _sync(o: Options, console: Console) -> Reply:
         if o.watch:
             console.say(f"synced {reports[0].uploaded_members} paths; watching {o.dir}, Ctrl-C stops")
             with contextlib.suppress(KeyboardInterrupt), session._awake():
-                while True:
-                    reports += _sync_after_change(o, console, session, project)
+                _watch(o, console, session, project, reports)
     totals = {
         _camel(name): sum(getattr(report, name) for report in reports)
         for name in ("uploaded_bytes", "uploaded_members", "deleted")
@@ -8612,26 +8873,28 @@ def _sync(o: Options, console: Console) -> Reply:
     )
 
 
-def _sync_after_change(o: Options, console: Console, session: Session, project: Project) -> list[SyncReport]:
-    """Poll by stat, spending at most a fifth of the time on it. A conflict is reported, and watching goes on."""
-    before, began = project.entries, time.monotonic()
-    try:
-        if not project.scan() or project.entries == before:
-            time.sleep(max(0.15, 4 * (time.monotonic() - began)))
-            return []
-        report = session.sync_dir(project, delete_timeout=o.timeout)
-    except SyncError as error:
-        console.warn(f"{error}; {error.hint}")
-        time.sleep(1)
-        return []
-    console.say(f"synced {report.uploaded_members} paths, deleted {report.deleted}")
-    return [report]
+def _watch(o: Options, console: Console, session: Session, project: Project, reports: list[SyncReport]) -> None:
+    """Poll by stat, spending at most a fifth of the time on it. A pass that fails is reported, and tried again."""
+    synced, complaint = project.entries, ""
+    while True:
+        began = time.monotonic()
+        try:
+            if (project.scan() or complaint) and project.entries != synced:
+                reports.append(report := session.sync_dir(project, delete_timeout=o.timeout))
+                synced, complaint = project.entries, ""
+                console.say(f"synced {report.uploaded_members} paths, deleted {report.deleted}")
+                continue
+        except (SyncError, RetryableError) as error:
+            if complaint != (complaint := f"{error}; {error.hint}"):
+                console.warn(complaint)
+            time.sleep(1)
+        time.sleep(max(0.15, min(4 * (time.monotonic() - began), 5)))
 
 
 def _pull_data(console: Console, report: PullReport) -> Json:
     if report.skipped:
         console.warn(
-            f"left in the VM, being excluded, under .git or a link that leaves the folder: {_some(report.skipped)}"
+            f"left in the VM: {_some(report.skipped)} (--include takes one, unless it is .git or a link that leaves)"
         )
     return {key: value for key, value in _dump(report).items() if key != "diff"}
 
@@ -8669,8 +8932,10 @@ def _attach(o: Options, console: Console) -> Reply:
     if source:
         try:
             fields = _parse_json(sys.stdin.buffer.read(MIB) if source == "-" else _read_text(source), "--from")
-        except ProtocolError as error:
-            raise InvalidArgError(str(error), "give a file from another state directory's names folder") from None
+        except ProtocolError:
+            raise InvalidArgError(
+                f"{source} is not a JSON object", "give a file from another state directory's names folder"
+            ) from None
         fields |= _present(name=o.name, region=o.region) | {"proxyToken": None, "features": None}
         name, session = fields.get("name"), Session.from_record(NameRecord.from_dict(fields), o.state_dir, port=o.port)
     else:
@@ -8937,13 +9202,30 @@ class _Run:
         if (o.pull and not folder) or (o.each and o.exec is None):
             raise InvalidArgError("--pull needs a directory, and --each needs --exec")
         _LaunchPlan(self.platform, **self.launch)
-        if not self.platform.billed and o.image:
-            console.warn(f"a local sandbox uses this machine's programs, not the image {o.image}")
+        _whole("--parallel", o.parallel, 1, 256)
+        self._mention_surprises(folder)
+        self.platform.private += [folder] if folder else []
         builds = not o.image and (o.binary or o.dockerfile or not self.platform.default_image)
         self.recipe = _recipe(o, console) if builds else None
         o.exclude = [*o.exclude, *[RESULTS_FOLDER] * bool(o.each and o.artifacts)]
         self.project = _project(o, console, folder) if folder else None
         self.sandbox, self.exit_code = Sandbox(self.platform), 0
+        self.sizing: _Task | None = None  # an existing image has its own size, which is what bills
+
+    def _mention_surprises(self, folder: str | None) -> None:
+        o, read = self.o, self.data["configPath"]
+        own = os.path.join(folder or ".", CONFIG_FILE)
+        unread = not o.no_config and os.path.isfile(own) and not (read and os.path.samefile(own, read))
+        surprises = {
+            "a local sandbox uses this machine's programs and memory, not --image or --memory": not self.platform.billed
+            and (o.image or "memory" in o.typed),
+            f"only include and exclude are read from {own}; --config {own} reads the rest": unread,
+            f"{o.each} has no items": self.items == [],
+        }
+        for text in (text for text, holds in surprises.items() if holds):
+            self.console.warn(text)
+        if o.exec is None and not o.keep:
+            self.console.say("with no --exec and no --keep, this only checks that a VM starts")
 
     def execute(self) -> Reply:
         o, data = self.o, self.data
@@ -8952,22 +9234,21 @@ class _Run:
                 claim.enter_context(NameRegistry(o.state_dir).claim(o.vm_name))
             with _torn_down(self.console, self.sandbox, data):
                 image = self._image() if self.items != [] else ""
-                self._one(image, claim) if self.items is None else self._each(image, self.items)
+                if self.items is None:
+                    self._one(image, claim)
+                else:
+                    self._each(image, self.items)
         data["leaked"] += data.pop("itemLeaks", [])
         data["cost"] = self._cost(data.get("results", [data]), data["buildSeconds"])
         if data["cost"]:
+            built, asked = data["cost"]["size"]["baselineMib"], data["resolvedConfig"]["memory"]
+            if built != o.memory and asked["source"] != "default":
+                self.console.warn(f"the image was built with {built} MiB, and a launch cannot change that")
             self.console.say(f"cost: {data['cost']['total']['render']}")
-        if not data["kept"]:
-            return Reply(data, "", None, self.exit_code)
-        handle = f"--name {o.vm_name}" if o.vm_name else "--endpoint ... --agent-token ... --microvm-id ..."
-        self.console.say(
-            f"kept; next: `microvm exec {handle} COMMAND`, `microvm terminate {o.vm_name or data['microvmId']}`"
-        )
-        if not (o.vm_name or self.console.json):
-            self.console.print(
-                "\n".join(f"{key}: {data[key]}" for key in ("microvmId", "endpoint", "agentToken")),
-                1 if o.exec is None else 2,
-            )
+        if data["kept"]:
+            handle = f"--name {o.vm_name}" if o.vm_name else "--endpoint ... --agent-token ... --microvm-id ..."
+            end = f"microvm terminate {o.vm_name or data['microvmId']}"
+            self.console.say(f"kept; next: `microvm exec {handle} COMMAND`, `{end}`")
         return Reply(data, "", None, self.exit_code)
 
     def _cost(self, runs: Sequence[Json], build: float = 0) -> Json | None:
@@ -8979,7 +9260,8 @@ class _Run:
             for name, seconds in (("running", running), ("image_build", build))
             if seconds
         }
-        size, rates = SizeClass(self.o.memory), RateTable(self.platform.place, self.o.arch)
+        size = (self.sizing and self.sizing.value) or SizeClass(self.o.memory)
+        rates = RateTable(self.platform.place, self.o.arch)
         return run_report(size, snapshot_gb=size.baseline_gb * launches, rates=rates, **phases).to_dict()
 
     def _image(self) -> str:
@@ -8991,6 +9273,7 @@ class _Run:
             self.data |= {"buildSeconds": round(time.monotonic() - began, 3), "agentd": _daemon_facts(self.o)}
         else:
             image = self.platform.resolve_image(self.o.image or "")
+            self.sizing = _Task(self.platform.image_size, image, self.o.image_version)
         self.data |= {"imageIdentifier": image, "imageName": image.rpartition(":")[2]}
         return image
 
@@ -9002,7 +9285,6 @@ class _Run:
         if self.recipe:
             history.append("imageBuilt", imageIdentifier=image, imageName=data["imageName"])
         history.append("launched", imageIdentifier=image, endpoint=session.endpoint, region=self.platform.place)
-        session.cache_dir = _sync_cache(self.platform.root, session.microvm_id) if o.keep else None
         self._upload(session, data, self.project)
         if o.keep:
             self._keep(session)
@@ -9016,9 +9298,9 @@ class _Run:
             error.hint = (
                 error.hint if o.keep else "the VM is gone, and the command with it; allow longer with --timeout"
             )
-            self._bring_home(session, data, "")
+            self._bring_home(session, data, self.project)
             raise
-        self._bring_home(session, data, "")
+        self._bring_home(session, data, self.project)
         with contextlib.suppress(MicrovmError):
             _note_hooks(
                 history, session._health_from(_parse_json(session._once("GET", "/v1/health", silence=2).read()))
@@ -9032,6 +9314,14 @@ class _Run:
         self.data |= {"kept": True, "vmName": self.o.vm_name, "agentToken": session.agent_token}
         if identity := session.tunnel_identity:
             self.data |= {"identityHostSeed": identity.host_seed, "identityVmPublicKey": identity.vm_public_key}
+        if not (self.o.vm_name or self.console.json):  # now, since nothing else will reach it if the command fails
+            keys = (
+                "microvmId",
+                "endpoint",
+                "agentToken",
+                *(("identityHostSeed", "identityVmPublicKey") if identity else ()),
+            )
+            self.console.print("\n".join(f"{key}: {self.data[key]}" for key in keys), 1 if self.o.exec is None else 2)
 
     def _upload(self, session: Session, data: Json, project: Project | None) -> None:
         data |= {"microvmId": session.microvm_id, "endpoint": session.endpoint, "egressPosture": session.egress_posture}
@@ -9068,51 +9358,57 @@ class _Run:
             "stdout": result.stdout,
             "stderr": result.stderr,
         }
-        data["truncated"], self.exit_code = (
-            result.truncated,
-            self.exit_code or ExecFailedError.exit_code * (not result.ok),
-        )
+        data["truncated"] = result.truncated
+        self.exit_code = self.exit_code or ExecFailedError.exit_code * (not result.ok)
 
-    def _bring_home(self, session: Session, data: Json, subfolder: str) -> None:
+    def _bring_home(self, session: Session, data: Json, project: Project | None, into: str = "") -> None:
         """Also after a failure, whose report is the artifact most wanted."""
-        if not self.project:
-            return
-        if self.o.pull:
-            self._pull(session, self.project)
-        if not self.o.artifacts:
-            data["sync"]["note"] = "no artifacts globs are set in microvm.toml"
+        if not project:
             return
         try:
-            files = session.download_dir(
-                session.workspace, os.path.join(self.project.root, subfolder), self.o.artifacts
-            )
-            data["sync"]["artifacts"] = [{"path": file.path, "bytes": file.size} for file in files]
-            self.console.say(f"brought home {len(files)} artifact(s)")
+            if self.o.pull:
+                self._pull(session, project)
+        finally:
+            data["sync"] |= self._artifacts(session, project, into)
+
+    def _artifacts(self, session: Session, project: Project, into: str) -> Json:
+        if not self.o.artifacts:
+            return {"note": "no artifacts globs are set in microvm.toml"}
+        try:
+            files = session.collect_artifacts(project, self.o.artifacts, into)
         except SyncError:
             raise
         except MicrovmError as error:
-            data["sync"]["error"] = str(error)
             self.console.warn(f"could not fetch the artifacts: {error}")
+            return {"error": str(error)}
+        self.console.say(f"artifacts: {_some([file.path for file in files]) or 'none'}")
+        return {"artifacts": [{"path": file.path, "bytes": file.size} for file in files]}
 
     def _pull(self, session: Session, project: Project) -> None:
         try:
             report = session.pull_dir(project)
         except MicrovmError as error:
-            if not self.o.keep:  # the VM is about to go, and its work must not go with it
-                patch, path = (
-                    session.diff_dir(project).diff,
-                    os.path.join(self.platform.root, "patches", f"{session.microvm_id}.patch"),
-                )
+            if not self.o.keep:
+                self._rescue(session, project, error)
+            raise
+        self.data["pull"] = _pull_data(self.console, report)
+        self.console.say(f"pulled: {_some([change.path for change in report.changes]) or 'no changes'}")
+
+    def _rescue(self, session: Session, project: Project, error: MicrovmError) -> None:
+        """The VM's work must not go with it: save it as a patch, or failing that keep the VM."""
+        path = os.path.join(self.platform.root, "patches", f"{session.microvm_id}.patch")
+        with contextlib.suppress(MicrovmError, OSError):
+            if "\nBinary files " not in (patch := session.diff_dir(project).diff):
                 os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
                 with _replacing(path, 0o600) as file:
                     file.write(patch.encode())
-                error.hint, error.data["patch"] = (
-                    f"the VM's changes are saved in {path}; `git apply` takes the VM's side",
-                    path,
-                )
-            raise
-        self.data["pull"] = _pull_data(self.console, report)
-        self.console.say(f"pulled {len(report.changes)} change(s): {_some([change.path for change in report.changes])}")
+                error.hint = f"the VM's changes are in {path}; `git apply` takes the VM's side"
+                error.data["patch"] = path
+                return
+        if error.data.get("state") not in ENDED:
+            self.o.vm_name = name = f"unpulled-{_fresh_id()[:6]}"
+            self._keep(session)
+            error.hint = f"the VM is kept, and bills: `microvm pull DIR --name {name}`, then `microvm terminate {name}`"
 
     def _each(self, image: str, items: Sequence[str]) -> None:
         rows = [{**self.data, "item": item, "buildSeconds": 0.0, "kept": False, "error": None} for item in items]
@@ -9148,7 +9444,7 @@ class _Run:
         self._upload(session, row, project)
         result = self._start(session, {"MICROVM_ITEM": row["item"]}).wait_and_ack(self.o.timeout)
         self._record(result, row)
-        self._bring_home(session, row, os.path.join(RESULTS_FOLDER, str(index + 1)))
+        self._bring_home(session, row, project, os.path.join(RESULTS_FOLDER, str(index + 1)))
         return result
 
     def _show_item(self, item: str, outcome: ItemOutcome) -> None:
@@ -9243,7 +9539,6 @@ def _launch_agent_vm(o: Options, console: Console, project: Project | None, data
             }
         with console.step("launching"):
             session = vm.launch(port=o.port, **launch)
-            session.cache_dir = _sync_cache(platform.root, session.microvm_id)
             _history(o, session.microvm_id).append(
                 "launched", imageIdentifier=data["imageIdentifier"], endpoint=session.endpoint, region=platform.place
             )
@@ -9292,9 +9587,12 @@ def _mcp(o: Options, console: Console) -> Reply:
             if o.name or o.endpoint
             else _mcp_launcher(o, console, cleanup)
         )
+        server = McpServer(McpTools(connect), lambda line: console.write(1, line))
         with contextlib.suppress(KeyboardInterrupt):
-            McpServer(McpTools(connect), lambda line: console.write(1, line)).serve(sys.stdin.buffer)
+            server.serve(sys.stdin.buffer)
         console.shielded = True
+        server.open.clear()
+        server.tools.cancel()
     return Reply({}, "")
 
 
@@ -9311,7 +9609,7 @@ def _mcp_named(session: Session) -> Callable[[], Session]:
 
 
 def _mcp_launcher(o: Options, console: Console, cleanup: contextlib.ExitStack) -> Callable[[], Session]:
-    """Launches at the first call, and again if that failed. An idle VM is suspended, and wakes at the next call."""
+    """Launches at the first call, and again if the VM has gone. An idle VM is suspended, and wakes at the next call."""
     platform, launch = _chosen_platform(o, console), {**_launch_options(o), "auto_resume": True}
     if not (o.image or platform.default_image):
         raise InvalidArgError("say where the sandbox is: --local, --image IMAGE or --name VM")
@@ -9320,6 +9618,8 @@ def _mcp_launcher(o: Options, console: Console, cleanup: contextlib.ExitStack) -
 
     def connect() -> Session:
         with lock:
+            if (session := sandboxes[-1].session) and session._state in ENDED:
+                sandboxes[-1].terminate()
             if sandboxes[-1].was_terminated and not console.shielded:
                 sandboxes.append(Sandbox(platform))
         return (not sandboxes[-1].was_terminated and sandboxes[-1].session) or sandboxes[-1].run(
@@ -9386,47 +9686,41 @@ def _wait(o: Options, console: Console) -> Reply:
 
 def _terminate(o: Options, console: Console) -> Reply:
     platform, microvm_id, record = _named_vm(o, console, o.microvm_id)
-    if not (ledger := _Ledger.for_vm(platform.root, microvm_id)):
-        ledger = _Ledger(platform.root, platform.place)
-        with _unless_absent() if record else contextlib.nullcontext():  # an unknown id may live in another region
-            ledger.fields["imageIdentifier"] = (
-                platform.get(microvm_id).image_arn if record or not o.delete_image else None
-            )
-    image = o.image_identifier or ledger.fields["imageIdentifier"]
+    known = _Ledger.for_vm(platform.root, microvm_id)
+    _shaped("image name", o.image_name)
+    image = o.image_identifier or (known.fields["imageIdentifier"] if known else None)
     if o.delete_image and not image:
         raise InvalidArgError("no record names this VM's image", "pass --image-identifier")
-    image = platform.resolve_image(image) if o.delete_image and platform.billed else None
+    image = platform.resolve_image(image) if image and o.delete_image and platform.billed else None
+    if not known:
+        with _unless_absent() if record else contextlib.nullcontext():  # a bare id may be another region's
+            platform.get(microvm_id)
+    ledger = known or _Ledger(platform.root, platform.place)
+    kinds = ("microvm", "image", "artifact") if image else ("microvm",)
     console.shielded = True
-    with contextlib.suppress(PreconditionError):
-        ledger.note([microvm_id], microvmId=microvm_id, kept=False)
-        if image:
-            name = o.image_name or image.rpartition(":")[2]
-            ledger.note([image, LOG_GROUP_PREFIX + name], imageIdentifier=image, imageName=name)
-            _unshelve(ledger)
+    ledger.note([microvm_id], microvmId=microvm_id)
+    if image:
+        name = o.image_name or image.rpartition(":")[2]
+        ledger.note([image, LOG_GROUP_PREFIX + name], imageIdentifier=image, imageName=name)
+        _unshelve(ledger)
     with console.step("terminating"):
-        failures = _clear_up(platform, ledger, lambda item: _is_vm(item) or (bool(image) and not item.startswith("/")))
-        leaked = [item for item in ledger.leaked if (image or _is_vm(item)) and not item.startswith("/")]
-        groups = _shelve_logs(ledger)
-        ledger.lock.release()
+        groups = ledger.of("log-group")
+        failures, leaked = _end_run(platform, ledger, kinds), ledger.of(*kinds)
         _history(o, microvm_id).append("terminated", terminateAccepted=microvm_id not in leaked, undeleted=leaked)
         if microvm_id in failures:
             failures[microvm_id].data["leaked"] = leaked
             raise failures[microvm_id]
-        console.shielded, state = False, "TERMINATING" if platform.proxied else "TERMINATED"
+        console.shielded = False
         if o.wait:
             with _unless_absent():
                 platform.wait_for_state(microvm_id, ("TERMINATED",))
-            state = "TERMINATED"
     for item, error in failures.items():
         console.warn(f"could not delete {item}, which may still bill: {error}")
-    data = {
-        "microvmId": microvm_id,
-        "imageIdentifier": image,
-        "leaked": leaked,
-        "undeletedLogGroups": groups,
-        "state": state,
-    }
-    return Reply(data, f"{microvm_id} is {state}", [[microvm_id, state, *leaked]])
+    if ledger.of("image") and not image:
+        console.say(f"its image {ledger.fields['imageName']} stays, for --image; `microvm gc --yes` deletes it")
+    state = "TERMINATING" if platform.proxied and not o.wait else "TERMINATED"
+    data = {"microvmId": microvm_id, "imageIdentifier": image, "leaked": leaked, "undeletedLogGroups": groups}
+    return Reply({**data, "state": state}, f"{microvm_id} is {state}", [[microvm_id, state, *leaked]])
 
 
 def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
@@ -9437,7 +9731,7 @@ def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
     for run in runs:
         vm, image = run.fields["microvmId"], run.fields["imageIdentifier"]
         items = run.leaked or [item for item in (vm, image) if item]
-        listable = all(_is_vm(item) or item.startswith("arn:") for item in items)
+        listable = all(_kind(item) in ("microvm", "image") for item in items)
         status = (
             "live"
             if alive & set(items)
@@ -9453,7 +9747,11 @@ def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
             "imageState": states.get(image),
         }
         entries.append({**row, "status": status})
-    known = {item for run in runs for item in (*run.leaked, run.fields["microvmId"], run.fields["imageIdentifier"])}
+    known = {
+        item
+        for run in (*runs, *_Ledger.read_all(platform.root, "images"))
+        for item in (*run.leaked, run.fields["microvmId"], run.fields["imageIdentifier"])
+    }
     unknown = {
         "microvms": [vm.id for vm in vms if vm.id in alive - known],
         "images": [i.image_arn for i in images if i.image_arn in alive - known],
@@ -9469,34 +9767,27 @@ def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
 
 
 def _ledger_text(root: str, runs: Sequence[_Ledger], remote: Json | None) -> tuple[str, list[Sequence[object]]]:
-    statuses, rows = (
-        {entry["runId"]: entry["status"] for entry in (remote or {}).get("entries", ())},
-        list["Sequence[object]"](),
-    )
+    judged = {entry["runId"]: entry["status"] for entry in remote["entries"]} if remote else {}
+    rows: list[Sequence[object]] = []
     for run in runs:
-        default = "unreadable" if run.fields.get("unreadable") else "kept" if run.fields.get("kept") else "LEAKED"
-        status = statuses.get(run.run_id) or ("in use" if default == "LEAKED" and run.in_use() else default)
+        status = judged.get(run.run_id) or next((word for word in ("unreadable", "kept") if run.fields.get(word)), None)
+        status = status or ("in use" if run.in_use() else "LEAKED")
         rows += [(run.run_id, run.place, status, item) for item in run.leaked or ["-"]]
-    rows += (
-        [
+    rows += [
+        ("-", shelf.place, "built", item) for shelf in _Ledger.read_all(root, "images") for item in shelf.of("image")
+    ]
+    if remote:
+        rows += [
             ("-", remote["region"], "not in ledger", item)
             for items in remote["unknownToLedger"].values()
             for item in items
         ]
-        if remote
-        else []
-    )
-    lines = [
-        f"local ledger of {root}: what was made and not seen deleted",
-        *[_table(rows, "RUN REGION STATUS WHAT")] * bool(rows),
-    ]
-    billing = sum(bool(run.leaked) and statuses.get(run.run_id) != "gone" for run in runs)
-    return "\n".join(
-        [
-            *lines,
-            f"{len(runs)} run(s), {billing} with something that may be billing" + "; see `microvm gc`" * bool(billing),
-        ]
-    ), rows
+    billing = sum(bool(run.leaked) and run.place != "local" and judged.get(run.run_id) != "gone" for run in runs)
+    lines = [f"local ledger of {root}: what was made and not seen deleted"]
+    lines += [_table(rows, "RUN REGION STATUS WHAT")] if rows else []
+    lines.append(f"{len(runs)} run(s), {billing} with something that may be billing")
+    lines += ["`microvm terminate` ends a VM; `microvm gc` lists what nothing uses"] if runs else []
+    return "\n".join(lines), rows
 
 
 def _ls(o: Options, console: Console) -> Reply:
@@ -9548,6 +9839,8 @@ def _show_history(o: Options, console: Console) -> Reply:
     is_id = o.microvm_id.startswith(("microvm-", "mvm-"))
     record = None if is_id else NameRegistry(o.state_dir).get(o.microvm_id)
     events = _history(o, microvm_id := record.microvm_id if record else o.microvm_id).read()
+    if not events:
+        console.warn(f"nothing is recorded for {microvm_id}; a name ends with its VM, so give a past VM's id")
     rows = [
         (
             event.get("seq"),
@@ -9581,7 +9874,10 @@ def _logs(o: Options, console: Console) -> Reply:
                 if event.get("eventId") not in seen:
                     seen[event.get("eventId") or _fresh_id()] = event.get("timestamp", 0) / 1000
                     line = str(event.get("message")).rstrip("\r\n")
-                    lines.append(line) if console.json else console.print(_printable(line) + "\n")
+                    if console.json:
+                        lines.append(line)
+                    else:
+                        console.print(_printable(line) + "\n")
             if not o.follow:
                 break
             since = max([since or 0, *(at - 60 for at in seen.values())])  # streams deliver late, so look back a minute
@@ -9605,10 +9901,17 @@ def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_a
 
 def _gc(o: Options, console: Console) -> Reply:
     with console.step("deleting") if o.yes else contextlib.nullcontext():
-        found = collect_garbage(o.state_dir, delete=o.yes, everything=o.all, place="local" if o.local else o.region)
+        found = collect_garbage(
+            o.state_dir, delete=o.yes, everything=o.all, place="local" if o.local else o.region, image=o.image
+        )
     leaked = [row["identifier"] for row in found if o.yes and not row["deleted"]]
     rows = [
-        (row["kind"], row["identifier"], row["region"], "deleted" if row["deleted"] else row["error"] or "left behind")
+        (
+            row["kind"],
+            row["identifier"],
+            row["region"],
+            "deleted" if row["deleted"] else row["error"] or ("kept" if row["kept"] else "left behind"),
+        )
         for row in found
     ]
     text = (
@@ -9627,10 +9930,8 @@ def _gc(o: Options, console: Console) -> Reply:
 
 def _setup(o: Options, console: Console) -> Reply:
     platform = _aws_platform(o, console)
-    setup, data = (
-        AccountSetup(platform),
-        {"region": platform.place, "dryRun": o.dry_run, "created": [], "removed": [], "left": []},
-    )
+    setup = AccountSetup(platform, allow_ecr=o.allow_ecr, allow_bedrock=o.allow_bedrock)
+    data = {"region": platform.place, "dryRun": o.dry_run, "created": [], "removed": [], "left": []}
     data |= {"account": setup.account, **setup.settings, **setup.plan()}
     if o.destroy:
         data["removed"], data["left"] = removed, left = setup.destroy(o.dry_run)
@@ -9644,9 +9945,11 @@ def _setup(o: Options, console: Console) -> Reply:
             f"would create the role {name}: {json.dumps(role, indent=2)}"
             for name, role in setup.plan()["roles"].items()
         ]
-        return Reply(
-            data, "\n".join([*lines, f"the caller needs this policy: {json.dumps(data['callerPolicy'], indent=2)}"])
-        )
+        uses = {"setupPolicy": "for setup itself", "callerPolicy": "for daily use", "agentPolicy": "for agent-up too"}
+        lines += [
+            f"{use}, the caller needs this policy: {json.dumps(data[key], indent=2)}" for key, use in uses.items()
+        ]
+        return Reply(data, "\n".join(lines))
     with console.step(f"setting up account {setup.account} in {platform.place}"):
         data["created"] = created = setup.create()
     lines = [f"{'created' if name in created else 'already had'} {name}" for name in (setup.bucket, *setup.roles)]
@@ -9661,10 +9964,8 @@ def _probe_local(o: Options) -> str:
 
 def _aws_checks(o: Options, platform: AwsPlatform) -> list[PreflightCheck]:
     checks = preflight(platform).checks
-    reachable, base = (
-        checks[-1].ok,
-        platform.region.arn("aws", f"microvm-image:{BASE_IMAGE}"),
-    )
+    reachable = checks[-1].ok
+    base = platform.region.arn("aws", f"microvm-image:{BASE_IMAGE}")
 
     def bucket() -> str:
         name = platform._required("bucket", o.bucket)
@@ -9825,10 +10126,8 @@ class Flag:
         name, _, self.value = spec.strip("[]").removesuffix("...").partition(" ")
         self.name, self.value = name.lstrip("-").lower(), name if self.positional else self.value
         self.dest, self.type = self.name.replace("-", "_"), VALUE_TYPES.get(self.value, "string")
-        self.repeats, self.required = (
-            spec.endswith("...") or self.type == "pair",
-            required or (self.positional and spec[0] != "["),
-        )
+        self.repeats = spec.endswith("...") or self.type == "pair"
+        self.required = required or (self.positional and spec[0] != "[")
         self.default = False if self.type == "boolean" else default
 
     def convert(self, text: str) -> object:
@@ -9880,6 +10179,13 @@ class Flag:
         }
 
 
+USAGE_TIPS = {
+    "run": 'a command goes in --exec "COMMAND"; ',
+    "exec": "quote the command as one argument, and name the VM with --name; ",
+    "shell": "name the VM with --name; ",
+}
+
+
 class Command:
     """One command. Each of `rules` is `a needs b` or `a excludes b c`, by flag name."""
 
@@ -9898,7 +10204,8 @@ class Command:
 
     def parse(self, words: Sequence[str]) -> Options:
         def refuse(message: str) -> None:
-            raise InvalidArgError(message, f"see `microvm {self.name} --help`")
+            tip = USAGE_TIPS.get(self.name, "") if message.startswith("unrecognized") else ""
+            raise InvalidArgError(message, f"{tip}usage: {self.usage}; see `microvm {self.name} --help`")
 
         def layout(prog: str) -> argparse.HelpFormatter:
             return argparse.HelpFormatter(
@@ -9925,7 +10232,8 @@ class Command:
         self._apply_rules(typed)
         # A handler may read any command's option, and finds the default where its own command lacks the flag.
         values = {flag.dest: flag.settle(None) for flag in (*RUN_FLAGS, *BUILD_FLAGS, *ATTACH_FLAGS)} | {
-            "artifacts": []
+            "artifacts": [],
+            "no_config": True,
         }
         values |= {flag.dest: flag.settle(given[flag.dest]) for flag in self.flags}
         if region := values.pop("unlisted_region", None):
@@ -10066,7 +10374,7 @@ STATE_DIR = Flag(
     "--state-dir DIR", "Where the ledger, names and history live; else $MICROVM_STATE_DIR or ~/.microvm/runs"
 )
 REGION_FLAGS = (
-    Flag("--region REGION", "The AWS region; else a named VM's own, $AWS_REGION, $AWS_DEFAULT_REGION or us-east-1"),
+    Flag("--region REGION", "The AWS region; else a named VM's own, $AWS_REGION, the profile's, or us-east-1"),
     Flag("--unlisted-region REGION", "The same as --region"),
 )
 PLACE_FLAGS = (
@@ -10096,6 +10404,7 @@ CONFIG_FLAGS = (
 FILTER_FLAGS = (
     Flag("--include GLOB...", "Send what would stay home: .git, .env files, node_modules, .venv, a build's target"),
     Flag("--exclude GLOB...", "Leave these home too; a glob matches a path from the top, or a name at any depth"),
+    *CONFIG_FLAGS,
 )
 MEMORY = Flag("--memory MIB", "The baseline that is billed; the VM can use four times it", 2048, MEMORY_SIZES)
 DAEMON_FILE = Flag("[BINARY]", "A daemon to bake in instead of agentd.py; else $MICROVM_AGENTD")
@@ -10176,7 +10485,6 @@ RUN_FLAGS = (
     *_life_flags(),
     AUTO_RESUME,
     PORT,
-    *CONFIG_FLAGS,
     *ACCOUNT_FLAGS,
     *PLACE_FLAGS,
 )
@@ -10266,8 +10574,8 @@ COMMANDS = [
         *ATTACH_FLAGS,
     ),
     Command(
-        "cp", _cp, "Copy a file or a directory's contents to or from a running VM.", "copy",
-        "direction bytes local remote tar",
+        "cp", _cp, "Copy a file or directory to or from a running VM, as `cp -r` would: SRC/. copies its contents.",
+        "copy", "direction bytes local remote tar",
         Flag("SRC", "vm:/path, a local path, or - for stdin"),
         Flag("DST", "vm:/path, a local path, or - for stdout"),
         Flag("--tar", "The local side is an uncompressed tar of the VM's directory"),
@@ -10402,6 +10710,7 @@ COMMANDS = [
         "resources dryRun deleted leaked",
         Flag("--yes", "Delete them"),
         Flag("--all", "Include named VMs, and images from `build` and `agent-up`"),
+        Flag("--image IMAGE", "Only this image, by name or ARN, even one from `build`"),
         *PLACE_FLAGS,
     ),
     Command(
@@ -10418,9 +10727,12 @@ COMMANDS = [
     ),
     Command(
         "setup", _setup, "Create the private bucket and two roles that AWS needs, and remember them. Safe to repeat.",
-        "setup", "region account bucket buildRoleArn executionRoleArn dryRun created removed left roles callerPolicy",
+        "setup", "region account bucket buildRoleArn executionRoleArn dryRun created removed left roles callerPolicy"
+        " setupPolicy agentPolicy",
         Flag("--dry-run", "Print what it would do, and the policy that you need"),
         Flag("--destroy", "Remove what it made"),
+        Flag("--allow-ecr", "Let builds pull from this account's private ECR"),
+        Flag("--allow-bedrock", "Let every VM call Bedrock, as `agentd bedrock-token` needs"),
         *REGION_FLAGS, STATE_DIR,
     ),
     Command(
