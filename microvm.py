@@ -1517,6 +1517,10 @@ def _connect_aws(region: Region) -> _Aws:
 # ── Globs ───────────────────────────────────────────────────────────────────────────────────────
 
 
+def _escape_range(found: re.Match[str]) -> str:
+    return "-".join(re.escape(end) for end in found.groups() if end)
+
+
 def _glob_pattern(glob: str, star_crosses_folders: bool = True) -> str:
     """`*`, `?`, `**`, `[a-z]`, `{a,b}` and backslash escapes. Only .dockerignore's stars stop at a slash."""
     one, depth, parts = "." if star_crosses_folders else "[^/]", 0, []
@@ -1526,18 +1530,19 @@ def _glob_pattern(glob: str, star_crosses_folders: bool = True) -> str:
             parts.append("(?:.*/)?" if token[-1] == "/" else one + "*" if token == "*" else ".*")
         elif token[0] == "[" and len(token) > 2:
             negated = token[1] in "!^"
-            parts.append("[" + "^" * negated + "-".join(map(re.escape, token[1 + negated : -1].split("-"))) + "]")
+            parts.append(
+                "[" + "^" * negated + re.sub(r"(?s)(.)(?:-(.))?", _escape_range, token[1 + negated : -1]) + "]"
+            )
         elif braces:
             depth += {"{": 1, "}": -1, ",": 0}[token]
             parts.append({"{": "(?:", "}": ")", ",": "|"}[token])
         else:
-            parts.append(one if token == "?" else "(" if token[0] == "[" else re.escape(token[-1]))
-    try:
-        return re.compile("".join(parts)).pattern
-    except (re.error, RecursionError):
-        raise InvalidArgError(
-            f"{glob!r} is not a valid glob: a bracket or brace is open, or a range is reversed"
-        ) from None
+            depth += token[0] == "["  # a bracket that never closes
+            parts.append(one if token == "?" else re.escape(token[-1]))
+    with contextlib.suppress(re.error, RecursionError):
+        if not depth:
+            return re.compile("".join(parts)).pattern
+    raise InvalidArgError(f"{glob!r} is not a valid glob: a bracket or brace is open, or a range is reversed")
 
 
 def _any_glob(globs: Iterable[str]) -> re.Pattern[str]:
@@ -2456,7 +2461,7 @@ class Platform:
 
     def proxy_token(self, microvm_id: str, ports: Iterable[int] | None) -> str:
         """A token for the endpoint proxy: for these ports, or with None for the platform's shell."""
-        raise self._unsupported("open its own shell, and this daemon has no terminal route")
+        raise PreconditionError("this daemon has no terminal route", "use this project's agentd.py")
 
     def explain_silence(self, microvm_id: str) -> str:
         """The state of a VM whose endpoint does not answer, if that can be known."""
@@ -4658,10 +4663,11 @@ class _Files(_Commands):
             else:
                 self.download_file(path, end_line=1)
         except ProtocolError as error:
+            if error.status == 400 and "is a directory" in str(error).lower():
+                return True
             if error.status == 404 or error.slug == "bad_path":
                 return False
-            if "directory" not in str(error):
-                raise
+            raise
         return True
 
     def list_dir(self, path: str) -> list[FileInfo]:
@@ -4920,14 +4926,22 @@ class _Destination:
                 links[info.name] = info.linkname
             elif not info.isdir():
                 skipped.append(info.name)
-        for name, target in links.items():
-            if self.allows_link(name, target):
-                self.link(name, target)
-            else:
-                skipped.append(name)
-        return files, skipped
+        return files, skipped + self.make_links(links)
 
-    def link(self, name: str, target: str) -> None:
+    def make_links(self, links: Mapping[str, str]) -> list[str]:
+        """Make the links that are allowed, and return the others. A later link can lead an earlier one astray."""
+        made = {
+            name: target for name, target in links.items() if not self.blocker(name) and self.allows_link(name, target)
+        }
+        for name, target in made.items():
+            self._link(name, target)
+        while strays := [name for name, target in made.items() if not self.allows_link(name, target)]:
+            for name in strays:
+                os.unlink(self.path(name))
+                del made[name]
+        return [name for name in links if name not in made]
+
+    def _link(self, name: str, target: str) -> None:
         os.symlink(target, scratch := os.path.join(os.path.dirname(self.path(name)), f".microvm-{_fresh_id()}.part"))
         try:
             os.replace(scratch, self.path(name))
@@ -5334,10 +5348,11 @@ class _Syncing(_Trees):
             if path in recorded and (not plan[path] or "d" in (plan[path], recorded[path]))
         ]
         stale = [path for path in stale if plan[path] != recorded[path]]
-        script = 'for p; do rm -f -- "$p" || { [ -d "$p" ] || exit; rmdir -- "$p"; }; done; :'
-        for result in self._in_batches(["/bin/sh", "-c", script, "sh"], stale, timeout):
+        for result in self._in_batches(["rm", "-f", "--"], [path for path in stale if recorded[path] != "d"], timeout):
             if not result.ok:
                 raise ProtocolError(f"cannot delete in the VM: {_printable(result.stderr[-500:])}")
+        folders = [path for path in stale if recorded[path] == "d"]
+        list(self._in_batches(["rmdir", "--"], folders, timeout))  # one that holds the VM's own files stays
         if any(plan.values()):
             self._upload("PUT", "/v1/fs/tar", {"path": self.workspace}, archive)
         entries = sorted(_apply(recorded, plan).items())
@@ -5466,19 +5481,15 @@ class _PullPlan:
                     os.rmdir(target.path(path))
             elif mine not in (None, "d") and theirs in (None, "d"):
                 os.unlink(target.path(path))
-        for path, theirs in sorted(self.theirs.items(), key=lambda item: (item[1] or "")[:1] == "l"):  # links last
-            if not theirs:
-                continue
-            if target.blocker(path + "/" * (theirs == "d"), create=True) or (
-                theirs[0] == "l" and not target.allows_link(path, theirs[2:])
-            ):
+        links = {path: theirs[2:] for path, theirs in self.theirs.items() if theirs and theirs[0] == "l"}
+        for path, theirs in self.theirs.items():
+            if theirs and target.blocker(f"{path}/" if theirs == "d" else path, create=True):
                 self.skipped.append(path)
-            elif theirs[0] == "l":
-                target.link(path, theirs[2:])
-            elif theirs != "d":
+            elif theirs and theirs[0].isdigit():
                 os.chmod(staged.get(path) or target.path(path), self.mode(path))
                 if path in staged:
                     os.replace(staged[path], target.path(path))
+        self.skipped += target.make_links(links)
 
 
 def _diff_name(name: str) -> str:
@@ -8076,6 +8087,7 @@ class Console:
     def __init__(self, words: Sequence[str]) -> None:
         self.json, self.dense, self.quiet = ("--json" in words), ("--dense" in words), ("--quiet" in words)
         self.compact, self.shielded, self.signalled = self.dense, False, 0
+        self.reader_left = False
         self.streamed = False  # the guest's bytes are on stdout, so nothing of ours may follow them there
         self.hurry: threading.Event | None = None
         self._lock, self._transient = threading.RLock(), False
@@ -8096,6 +8108,7 @@ class Console:
                 if fd == 2:
                     return
                 if isinstance(error, BrokenPipeError) or os.name == "nt":
+                    self.reader_left = True
                     raise _OutputClosed from None
                 raise SyncError(f"cannot write to stdout: {error.strerror}") from error
 
@@ -8368,9 +8381,11 @@ def _named_vm(o: Options, console: Console, text: str) -> tuple[Platform, str, N
 
 
 def _agent_token(o: Options) -> str | None:
-    if o.agent_token_file:
-        return sys.stdin.readline().strip() if o.agent_token_file == "-" else _read_text(o.agent_token_file).strip()
-    return o.agent_token or os.environ.get("MICROVM_AGENT_TOKEN") or None
+    if o.agent_token_file == "-":
+        with open(0, "rb", buffering=0, closefd=False) as stdin:  # unbuffered, since the rest may be a command's
+            o.agent_token, o.agent_token_file = os.fsdecode(stdin.readline()).strip(), None
+    token = _read_text(o.agent_token_file).strip() if o.agent_token_file else o.agent_token
+    return token or os.environ.get("MICROVM_AGENT_TOKEN") or None
 
 
 def _addressed_session(o: Options, token: str | None) -> Session:
@@ -8448,7 +8463,7 @@ class _Echo:
     def __init__(self, console: Console) -> None:
         import codecs
 
-        self.console, self.events, self.bytes = console, 0, 0
+        self.console, self.events, self.shown = console, 0, {"stdout": 0, "stderr": 0}
         self.decoders = {
             name: codecs.getincrementaldecoder("utf-8")("surrogateescape") for name in ("stdout", "stderr")
         }
@@ -8456,7 +8471,7 @@ class _Echo:
 
     def __call__(self, event: OutputChunk | Gap | Exit) -> None:
         if isinstance(event, OutputChunk):
-            self.bytes += len(event.data)
+            self.shown[event.stream] += len(event.data)
             if self.console.json:
                 self._text(event.stream, event.offset, event.data)
             else:
@@ -8491,11 +8506,11 @@ class _Echo:
         self.console.emit(event)
 
 
-def _show_result(console: Console, result: ExecResult) -> None:
+def _show_result(console: Console, result: ExecResult, stdout_shown: int = 0, stderr_shown: int = 0) -> None:
     if not console.json:
         console.streamed = True
-        console.write(1, result.stdout_bytes)
-        console.write(2, result.stderr_bytes)
+        console.write(1, result.stdout_bytes[stdout_shown:])
+        console.write(2, result.stderr_bytes[stderr_shown:])
     for note in result.notes:
         console.warn(note)
     if result.done and not result.ok and (result.exit_code or result.signal):
@@ -8510,22 +8525,26 @@ def _follow(
     console: Console, handle: ExecHandle, timeout: float, stream: bool = False, offset: int = 0
 ) -> tuple[ExecResult, Json]:
     """Wait for a command, showing its output unless that belongs in the envelope. Also returns a stream's summary."""
-    echo = _Echo(console) if stream or (not console.json and handle._transport._has("run")) else None
-    collector = _Collector(handle.exec_id, 0, 0) if echo else _Collector(handle.exec_id)
+    echo = _Echo(console) if stream or not console.json else None
+    # Upstream's daemon drops what a stream falls behind on, and still has it at the end: so at a gap, show no more.
+    patches = bool(echo) and not stream and not handle._transport._has("run")
+    collector = _Collector(handle.exec_id, 0, 0) if echo and not patches else _Collector(handle.exec_id)
     collector.offset = offset
+
+    def show(event: OutputChunk | Gap | Exit) -> None:
+        if echo and not (patches and collector.gaps):
+            echo(event)
+
     try:
-        handle._collect(collector, timeout, echo or _ignore)
+        handle._collect(collector, timeout, show)
     except TimeoutError as error:
-        _show_result(console, partial := collector.result("running"))
+        partial = collector.result("running")
         error.data |= {"stdout": partial.stdout, "stderr": partial.stderr, "nextOffset": collector.offset}
         raise
-    _show_result(console, result := handle._conclude(collector, ack=True))
-    return result, {
-        "events": echo and echo.events,
-        "bytes": echo and echo.bytes,
-        "nextOffset": collector.offset,
-        "gaps": collector.gaps,
-    }
+    result, shown = handle._conclude(collector, ack=True), echo.shown if echo else {"stdout": 0, "stderr": 0}
+    _show_result(console, result, shown["stdout"], shown["stderr"])
+    summary = {"events": echo.events if echo else 0, "bytes": sum(shown.values()), "gaps": collector.gaps}
+    return result, {**summary, "nextOffset": collector.offset}
 
 
 def _exec_reply(result: ExecResult, **extra: object) -> Reply:
@@ -8712,8 +8731,8 @@ def _keepalive(o: Options, console: Console) -> Reply:
         keeper = session.keep_awake(
             o.interval, while_busy=o.while_busy, max_duration=getattr(o, "for"), idle_window=o.idle_window
         )
-        console.say(f"keeping {session.microvm_id} awake; Ctrl-C stops")
         with contextlib.suppress(KeyboardInterrupt):
+            console.say(f"keeping {session.microvm_id} awake; Ctrl-C stops")
             keeper.wait()
         return Reply(
             {
@@ -8846,8 +8865,8 @@ def _sync(o: Options, console: Console) -> Reply:
         reports.append(session.sync_dir(project, full=o.full, delete_timeout=o.timeout))
         _name_left_out(console, reports[0].left_out)
         if o.watch:
-            console.say(f"synced {reports[0].uploaded_members} paths; watching {o.dir}, Ctrl-C stops")
             with contextlib.suppress(KeyboardInterrupt), session._awake():
+                console.say(f"synced {reports[0].uploaded_members} paths; watching {o.dir}, Ctrl-C stops")
                 _watch(o, console, session, project, reports)
     totals = {
         _camel(name): sum(getattr(report, name) for report in reports)
@@ -8960,8 +8979,8 @@ def _relay(o: Options, console: Console, start: Callable[[Session, int, Json], _
     where = {"bind": f"{o.bind}:{_whole('the local port', int(local), 0, 65535)}", "max_connections": o.max_connections}
     with _attached(o, console) as session:
         relay, interrupted = start(session, int(guest or local), where), False
-        console.say(f"{relay.local_address} leads to port {relay.guest_port} in {session.microvm_id}; Ctrl-C stops")
         try:
+            console.say(f"{relay.local_address} leads to port {relay.guest_port} in {session.microvm_id}; Ctrl-C stops")
             report = relay.wait()
         except KeyboardInterrupt:
             report, interrupted = relay.stop(0), True
@@ -10818,7 +10837,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _dispatch(words, console)
     except (Exception, KeyboardInterrupt) as error:
         console.shielded, failure = True, _as_failure(error)
-        if not isinstance(error, _OutputClosed):
+        if not console.reader_left:
             with contextlib.suppress(_OutputClosed, SyncError):
                 console.fail(failure)
         return failure.exit_code
