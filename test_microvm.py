@@ -1,0 +1,2114 @@
+"""The client's tests, through the SDK and the CLI, against real daemons, processes, sockets and files.
+
+Sections, each using only those above it:
+
+    Harness          the CLI as a process, shared daemons, and a link that fails on demand
+    Shape            the file's sections, its reference page, and running alone
+    Command line     refusals, envelopes and output modes
+    Exec             commands in every mode
+    Bad links        cut and silent connections
+    Copying          files, folders and archives
+    Syncing          what a project uploads
+    Pulling          diffs and changes that come home
+    Untrusted pulls  a VM that lies
+    Names            attach, names, history, keepalive
+    Relays           tunnel, port-forward and shell
+    Local sandboxes  isolation and lifecycle, for root and for an ordinary user
+    Project file     microvm.toml
+    Coding agents    stub agents in a local sandbox
+    MCP server       the protocol over real stdio
+    Estimates        cost
+"""
+
+import base64
+import contextlib
+import fcntl
+import hashlib
+import http.client
+import http.server
+import io
+import json
+import os
+import pty
+import random
+import re
+import select
+import shlex
+import shutil
+import signal
+import socket
+import socketserver
+import struct
+import subprocess
+import sys
+import tarfile
+import tempfile
+import termios
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+import agentd
+import conformance
+import microvm
+from conformance import eventually, has, link, member, tar_of, untar
+from conftest import UNSHARE, needs_namespaces, needs_root, sections_use_only_those_above
+
+# ── Harness ─────────────────────────────────────────────────────────────────────────────────────
+
+HERE = Path(__file__).parent
+MIB, PATIENCE, NOBODY = 1 << 20, conformance.PATIENCE, 65534
+MAIN = "import microvm, sys; sys.exit(microvm.main())"
+SYNC_MANIFEST = ".microvm-sync-manifest.json"
+DESCRIBED = {command.name: command.describe() for command in microvm.COMMANDS}
+NOISE = random.Random(0).randbytes(3 * MIB + 17)
+ODD_NAMES = ["a b#?%+.txt", "-rf", "new\nline", 'quo"te\\', "é€", os.fsdecode(b"\xff\xfe"), "long" * 50]
+DUMMY_KEYS = {"AWS_ACCESS_KEY_ID": "AKIDEXAMPLE", "AWS_SECRET_ACCESS_KEY": "dummy-secret-key"}
+
+needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git, to apply the diff")
+needs_tomllib = pytest.mark.skipif(sys.version_info < (3, 11), reason="reading microvm.toml needs Python 3.11")
+on_both_daemons = pytest.mark.parametrize("vm", ["ours", "plain"], indirect=True)
+by_both_doors = pytest.mark.parametrize("door", ["sdk", "cli"], indirect=True)
+
+
+class Shell:
+    """Runs the CLI as one user, in one folder, with nothing of the real environment. `flags` follow the command."""
+
+    def __init__(self, kit, folder, python=sys.executable, **identity):
+        self.folder, self.state, self.identity = folder, folder / "state", identity
+        self.argv, self.flags, self.started = [str(python), "-c", MAIN], [], []
+        self.env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(kit), "HOME": str(folder / "home")}
+        self.env |= {"MICROVM_STATE_DIR": str(self.state), "AWS_EC2_METADATA_DISABLED": "true", "LC_ALL": "C.UTF-8"}
+        self.env |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "MICROVM_DEBUG": "1"}
+
+    def having(self, *flags, **env):
+        other = Shell.__new__(Shell)
+        vars(other).update(vars(self), flags=[*self.flags, *flags], env=self.env | env)
+        return other
+
+    def start(self, command, *words, **options):
+        argv = [*self.argv, *map(str, [command, *self.flags, *words])]
+        options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | self.identity | options
+        self.started.append(subprocess.Popen(argv, env=self.env, cwd=self.folder, bufsize=0, **options))
+        return self.started[-1]
+
+    def __call__(self, *words, input=b"", status=0):
+        return finish(self.start(*words), status, input)
+
+    def data(self, *words, **options):
+        """The success envelope's data, which must have the type and keys that the manifest promises."""
+        envelope, promised = json.loads(self(*words, "--json", **options).stdout), DESCRIBED[words[0]]
+        has(envelope, status="ok", apiVersion="1", type=promised["responseType"])
+        assert set(promised["responseKeys"]) <= set(envelope["data"])
+        return envelope["data"]
+
+    def refusal(self, code, *words, **options):
+        done = self(*words, "--json", status=None, **options)
+        has(envelope := json.loads(done.stdout), status="error", code=code, exitCode=done.returncode)
+        assert set(envelope) == {"status", "apiVersion", "error", "code", "exitCode", "finding", "suggestions", "data"}
+        return envelope
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            with process:
+                pass
+        for folder in list(self.state.glob("**/local/*")):
+            microvm.LocalPlatform(None, folder.parents[1]).terminate(folder.name)
+
+
+def finish(process, status=0, input=None):
+    stdout, stderr = process.communicate(input, timeout=PATIENCE)
+    assert b"Traceback" not in (stderr or b""), stderr.decode(errors="replace")
+    assert status in (None, process.returncode), (process.returncode, (stdout or b"")[-2000:], stderr)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def raised(kind, call, *arguments, **options):
+    with pytest.raises(kind) as caught:
+        call(*arguments, **options)
+    return caught.value
+
+
+def read_until(source, pattern):
+    """Read a pipe, terminal or socket as far as the first match, and return the match."""
+    seen = b""
+    while not (found := re.search(pattern, seen[-100_000:], re.DOTALL)):
+        assert select.select([source], [], [], PATIENCE)[0], f"no {pattern} after {seen[-500:]}"
+        seen += (more := os.read(source.fileno(), 65536))
+        assert more, f"it ended without {pattern}, after {seen[-500:]}"
+    return found
+
+
+def unique_sleep():
+    """A long sleep that `processes_with` can tell from every other."""
+    return f"sleep 300.{int.from_bytes(os.urandom(6), 'big')}"
+
+
+def processes_with(text, whole=False):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            line = path.read_bytes().replace(b"\0", b" ").strip()
+            found += [int(path.parent.name)] * (line == text.encode() if whole else text.encode() in line)
+    return found
+
+
+def wait_for_process(command):
+    return eventually(lambda: processes_with(command, whole=True), f"{command} starts")[0]
+
+
+def wait_for_no_process(text):
+    eventually(lambda: not processes_with(text), f"{text} ends")
+
+
+def plant(root, files):
+    """Text is a file, and a Path is a link to there."""
+    for name, content in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(content) if isinstance(content, Path) else path.write_bytes(os.fsencode(content))
+    return root
+
+
+def tree(root):
+    """The inverse of `plant`, without the sync manifest."""
+    paths = [Path(folder, name) for folder, inner, names in os.walk(root) for name in inner + names]
+    return {
+        str(path.relative_to(root)): path.readlink() if path.is_symlink() else os.fsdecode(path.read_bytes())
+        for path in paths
+        if (path.is_symlink() or path.is_file()) and path.name != SYNC_MANIFEST
+    }
+
+
+def mode_of(path):
+    return path.stat().st_mode & 0o7777
+
+
+@pytest.fixture(scope="module")
+def kit():
+    """The two shipped files, compiled, in a folder that any user can read."""
+    with tempfile.TemporaryDirectory(prefix="microvm-kit-") as folder:
+        os.chmod(folder, 0o755)
+        for name in ("microvm.py", "agentd.py"):
+            os.chmod(shutil.copy(HERE / name, folder), 0o644)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True, umask=0o022)
+        yield Path(folder)
+
+
+@pytest.fixture
+def shell(kit, tmp_path, monkeypatch):
+    """The CLI, and the same private home and state for the SDK in this process."""
+    with contextlib.closing(Shell(kit, tmp_path)) as shell:
+        for name in [name for name in os.environ if re.match("(?i)AWS_|MICROVM_|.*_proxy$", name)]:
+            monkeypatch.delenv(name)
+        for name in ("HOME", "MICROVM_STATE_DIR", "AWS_EC2_METADATA_DISABLED", "AWS_ENDPOINT_URL"):
+            monkeypatch.setenv(name, shell.env[name])
+        yield shell
+
+
+@pytest.fixture(scope="module")
+def shared_daemons(tmp_path_factory):
+    """Ours, whose linger only the client can shorten, and one that lists no additions, as upstream's."""
+    settings = {"ours": {"output_linger_secs": 600}, "plain": {"features": "", "output_linger_secs": 0.5}}
+    with contextlib.ExitStack() as stack:
+        daemons, env = {}, {"FROM_IMAGE": "yes", "HOME": str(tmp_path_factory.mktemp("guest-home"))}
+        for name, own in settings.items():
+            daemon = daemons[name] = conformance.Daemon(env=env, kill_grace_secs=0.2, **own)
+            stack.callback(daemon.stop)
+            stack.callback(daemon.cleanup.close)
+            daemon.bootstrap()
+        yield daemons
+
+
+class DirectVm:
+    """A daemon named `box`, with a workspace and a project folder of this test's own."""
+
+    def __init__(self, daemon, shell):
+        self.daemon, self.session = daemon, microvm.Session.direct(daemon.url, daemon.token)
+        self.workspace, self.project = shell.folder / "workspace", shell.folder / "project"
+        self.cli = shell.having("--name", "box", MICROVM_WORKSPACE=str(self.workspace))
+        self.workspace.mkdir()
+        self.project.mkdir()
+        microvm.NameRegistry(shell.state).put(self.session.name_record("box"))
+
+    def sh(self, script):
+        result = self.session.run_sync(script, shell=True, cwd=str(self.workspace))
+        assert result.ok, result.stderr
+        return result.stdout
+
+
+@pytest.fixture
+def vm(request, shared_daemons, shell, monkeypatch):
+    vm = DirectVm(shared_daemons[getattr(request, "param", "ours")], shell)
+    monkeypatch.setenv("MICROVM_WORKSPACE", str(vm.workspace))
+    with vm.session:
+        yield vm
+        for group in vm.session.procs():
+            if group.pids:
+                vm.session.kill(group.exec_id)
+
+
+def as_flags(options):
+    pairs = [(key, item) for key, value in options.items() for item in (value if type(value) is list else [value])]
+    return [f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in pairs]
+
+
+def as_data(value):
+    """An SDK result with the keys that the CLI's envelope gives it."""
+    if isinstance(value, (list, tuple)):
+        return list(map(as_data, value))
+    if not (names := getattr(type(value), "__annotations__", None)):
+        return value
+    names = [name.removesuffix("_bytes") if name.startswith("std") else name for name in names]
+    return {re.sub("_(.)", lambda found: found[1].upper(), name): as_data(getattr(value, name)) for name in names}
+
+
+class SdkDoor:
+    """The same few calls as `CliDoor`, so that one test serves both."""
+
+    def __init__(self, vm):
+        self.vm = vm
+
+    def exec(self, script, status=0, **options):
+        return as_data(self.vm.session.run_sync(script, shell=True, **options))
+
+    def project(self, verb, **options):
+        return as_data(getattr(self.vm.session, f"{verb}_dir")(self.vm.project, **options))
+
+    def conflicts(self, verb, **options):
+        return raised(microvm.SyncError, self.project, verb, **options).data["conflicts"]
+
+    def copy_folder(self, local, remote, upload):
+        session = self.vm.session
+        session.upload_dir(local, str(remote)) if upload else session.download_dir(str(remote), local)
+
+
+class CliDoor(SdkDoor):
+    def exec(self, script, status=0, **options):
+        return self.vm.cli.data("exec", script, *as_flags(options), status=status)
+
+    def project(self, verb, **options):
+        return self.vm.cli.data(verb, self.vm.project, *as_flags(options))
+
+    def conflicts(self, verb, **options):
+        return self.vm.cli.refusal("ERR_SYNC", verb, self.vm.project, *as_flags(options))["data"]["conflicts"]
+
+    def copy_folder(self, local, remote, upload):
+        self.vm.cli.data("cp", *([f"{local}/.", f"vm:{remote}"] if upload else [f"vm:{remote}/.", local]))
+
+
+@pytest.fixture
+def door(request, vm):
+    return {"sdk": SdkDoor, "cli": CliDoor}[getattr(request, "param", "sdk")](vm)
+
+
+class ThreadedServer(socketserver.ThreadingTCPServer):
+    daemon_threads, request_queue_size = True, 128
+
+    def handle_error(self, *_):
+        """A client may leave at any point."""
+
+
+@pytest.fixture
+def serve():
+    """Start a server on loopback, from a handler class or a function of the socket, and return its port."""
+
+    def start(handler):
+        factory = handler if isinstance(handler, type) else lambda connection, *_: handler(connection)
+        server = stack.enter_context(ThreadedServer(("127.0.0.1", 0), factory))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        stack.callback(server.shutdown)
+        return server.server_address[1]
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def dial(port):
+    return socket.create_connection(("127.0.0.1", port), PATIENCE)
+
+
+def drain(connection):
+    return b"".join(iter(lambda: connection.recv(MIB), b""))
+
+
+def closed_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class FaultyLink:
+    """A relay to a daemon. The first `times` replies that hold `marker` stop just before it: cut, or gone silent."""
+
+    def __init__(self, serve, daemon, marker, times=1, silent=False):
+        self.daemon, self.marker, self.left, self.silent = daemon, marker, times, silent
+        self.url = f"http://127.0.0.1:{serve(self.carry)}"
+        self.flags = ["--endpoint", self.url, "--agent-token", daemon.token]
+
+    def carry(self, near):
+        with dial(self.daemon.port) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(MIB):
+                if source is far and self.left and self.marker in data:
+                    self.left -= 1
+                    near.sendall(data.partition(self.marker)[0])
+                    return self.silent and drain(near)
+                (near if source is far else far).sendall(data)
+
+
+# ── Shape ───────────────────────────────────────────────────────────────────────────────────────
+
+
+def test_each_section_of_the_client_uses_only_those_above_it():
+    sections_use_only_those_above(HERE / "microvm.py")
+
+
+def test_the_reference_page_is_what_the_command_table_generates():
+    assert (HERE / "docs/cli.md").read_text(encoding="utf-8") == microvm.reference()
+
+
+def test_the_client_alone_in_a_folder_drives_a_daemon_and_names_what_needs_the_other_file(vm, kit, tmp_path):
+    shutil.copytree(kit, tmp_path / "alone", ignore=shutil.ignore_patterns("agentd*"))
+    alone = vm.cli.having(PYTHONPATH=str(tmp_path / "alone"))
+    alone("sync", plant(vm.project, {"a": "1"}))
+    alone("exec", "cp a b", "--cwd", vm.workspace)
+    alone("pull", vm.project)
+    assert tree(vm.project) == {"a": "1", "b": "1"}
+    assert alone("cp", f"vm:{vm.workspace}/b", "-").stdout == b"1"
+    for words in (["tunnel", "0:80"], ["shell"]):
+        assert "agentd.py" in alone.refusal("ERR_PRECONDITION", *words)["error"]
+
+
+# ── Command line ────────────────────────────────────────────────────────────────────────────────
+
+
+@pytest.fixture
+def main(shell, capfd, monkeypatch):
+    """`microvm.main` in this process, for commands that start nothing: its status, stdout and stderr."""
+    monkeypatch.chdir(shell.folder)
+
+    def call(*words):
+        with ThreadPoolExecutor(1) as pool:  # off the main thread, it leaves the signal handlers alone
+            return pool.submit(microvm.main, list(map(str, words))).result(), *capfd.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize("name", DESCRIBED)
+def test_a_commands_help_names_every_flag(name, capsys):
+    with contextlib.suppress(SystemExit):
+        microvm.main([name, "--help"])
+    text = capsys.readouterr().out
+    assert [
+        row
+        for row in DESCRIBED[name]["parameters"]
+        if row["name"].replace("_", "-") not in text.lower().replace("_", "-")
+    ] == []
+
+
+def test_the_manifest_lists_seventeen_exit_codes_and_every_command(shell):
+    manifest = shell.data("manifest")
+    assert [row["exit"] for row in manifest["exitCodes"]] == list(range(17))
+    assert [row["name"] for row in manifest["commands"]] == list(DESCRIBED)
+    assert shell("--version").stdout.decode() == f"microvm {manifest['version']}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("exce", 2, "microvm exec"),
+        ("exec true", 2, "--name"),
+        ("exec --name box", 2, "give a command"),
+        ("exec true --name box --bogus", 2, "--bogus"),
+        ("exec true --name nobody", 12, "nobody"),
+        ("exec true --name ../box", 2, "name"),
+        ("exec true --name box --endpoint http://127.0.0.1:1", 2, "one or the other"),
+        ("exec true --endpoint 127.0.0.1:1 --agent-token t", 2, "http://"),
+        ("exec true --endpoint http://127.0.0.1:1 --agent-token-file absent", 2, "absent"),
+        ("exec true --name box --poll x", 2, "--poll"),
+        ("exec true --name box --detach --stream", 2, "--detach"),
+        ("exec true --name box --from-offset 1", 2, "--stream"),
+        ("exec true --name box --env NOVALUE", 2, "KEY=VALUE"),
+        ("exec true --name box --exec-id=", 2, "exec id"),
+        ("exec --name box --poll unknown-id", 5, "unknown-id"),
+        ("kill unknown-id --name box", 5, "unknown-id"),
+        ("cp a b --name box", 2, "vm:"),
+        ("cp vm:/a vm:/b --name box", 2, "vm:"),
+        ("cp vm: a --name box", 2, "empty"),
+        ("cp absent vm:/a --name box", 16, "absent"),
+        ("cp vm:/no/such/file a --name box", 5, "/no/such/file"),
+        ("cp vm:/dev/null a --lines 5:2 --name box", 2, "line"),
+        ("cp vm:/dev/null a --lines 0 --name box", 2, "line"),
+        ("cp vm:/dev/null a --mode 644 --name box", 2, "--mode"),
+        ("cp /dev/null vm:a --mode 999 --name box", 2, "octal"),
+        ("sync absent --name box", 16, "absent"),
+        ("sync project --exclude [z-a] --name box", 2, "glob"),
+        ("tunnel 70000 --name box", 2, "port"),
+        ("tunnel 0 --name box", 2, "port"),
+        ("tunnel 0:80 --verify-identity --name box", 12, "--identity"),
+        ("keepalive --interval 59 --name box", 2, "idle window"),
+        ("agent-prompt hello --name box --timeout 0", 2, "--timeout"),
+        ("run --local --vm-name x", 2, "--keep"),
+        ("run --local --pull --exec true", 2, "directory"),
+        ("run --local absent", 12, "absent"),
+        ("run --local --egress --deny-egress", 2, "egress"),
+        ("run --local --max-duration-sec 28801", 2, "28800"),
+        ("run --local --keep --vm-name box", 14, "box"),
+        ("run --local --config absent.toml", 15, "absent.toml"),
+        ("names --delete nobody", 12, "nobody"),
+        ("wait", 2, "which VM"),
+        ("cost --memory 3000", 2, "2048"),
+        ("cost --max-cost 1", 2, "--on-breach"),
+        ("cost --max-cost nan --on-breach warn", 2, "dollars"),
+    ],
+)
+def test_a_refusal_has_its_exit_code_and_names_the_cause(vm, main, line, status, said):
+    code, stdout, stderr = main(*line.split())
+    assert (code, stdout) == (status, ""), stderr
+    assert said in stderr
+
+
+@pytest.mark.parametrize("number", ["nan", "inf", "-1", "1e300", "soon"])
+def test_an_absurd_number_is_refused_before_any_call(main, serve, number):
+    calls = []
+    address = ["--endpoint", f"http://127.0.0.1:{serve(calls.append)}", "--agent-token", "t"]
+    lines = ["exec true {} --timeout", "exec true {} --timeout-sec", "keepalive {} --for", "sync . {} --timeout"]
+    for line in [*lines, "run --local --timeout", "cost --running-sec", "ls --watch --interval-sec"]:
+        *words, flag = line.format(" ".join(address)).split()
+        status, _, stderr = main(*words, f"{flag}={number}")
+        assert (status, flag in stderr) == (2, True), stderr
+    session, value = microvm.Session.direct(address[1], "t"), number if number == "soon" else float(number)
+    for call in (
+        lambda: session.run_sync(["true"], timeout=value),
+        lambda: session.run(["true"], timeout_sec=value),
+        lambda: session.run_to_completion(["true"], timeout_sec=value),
+        lambda: session.exec("x").wait(value),
+        lambda: session.keep_awake(value),
+        lambda: microvm.Session.direct(address[1], "t", request_timeout=value),
+    ):
+        raised(microvm.InvalidArgError, call)
+    assert calls == []
+
+
+def test_a_wrong_token_is_a_credentials_error(vm, shell):
+    envelope = shell.refusal("ERR_CREDENTIALS", "ps", "--endpoint", vm.daemon.url, "--agent-token", "wrong")
+    assert envelope["data"]["kind"] == "Unauthorized"
+    error = raised(microvm.CredentialsError, microvm.Session.direct(vm.daemon.url, "wrong").procs)
+    assert (error.kind, error.wire_kind, error.retryable) == ("ERR_CREDENTIALS", "Unauthorized", False)
+
+
+def test_the_token_can_come_from_a_file_stdin_or_the_environment(vm, shell):
+    direct, token = shell.having("--endpoint", vm.daemon.url), vm.daemon.token
+    plant(shell.folder, {"token": f"\ufeff{token}\r\n"})
+    assert direct("exec", "echo 1", "--agent-token-file", "token").stdout == b"1\n"
+    assert direct.having(MICROVM_AGENT_TOKEN=token)("exec", "echo 2").stdout == b"2\n"
+    both = direct("exec", "cat", "--stdin", "--agent-token-file", "-", input=f"{token}\nthe rest\n".encode())
+    assert both.stdout == b"the rest\n"
+
+
+def test_dense_output_is_tab_separated_and_quiet_drops_only_progress(vm, main):
+    assert main("names", "--dense")[1] == f"box\t{vm.session.microvm_id}\tdirect\n"
+    assert "bootstrapped\ttrue\n" in main("health", "--name", "box", "--dense")[1]
+    assert main("--json", "names", "--dense")[1].count("\n") == 1
+    assert main("ps", "--name", "nobody", "--dense")[1].startswith("ERR_PRECONDITION\t")
+    assert "exited with 3" in main("exec", "exit 3", "--name", "box")[2]
+    assert main("exec", "exit 3", "--name", "box", "--quiet") == (13, "", "")
+    assert "warning" in main("exec", "sleep 30", "--timeout-sec", "0.05", "--name", "box", "--quiet")[2]
+
+
+def test_a_closed_stdout_stops_the_command_without_a_traceback(vm):
+    process = vm.cli.start("exec", f"{(sleep := unique_sleep())} & yes")
+    read_until(process.stdout, b"y\n")
+    process.stdout.close()
+    assert (process.wait(PATIENCE), b"Traceback" in process.stderr.read()) == (11, False)
+    wait_for_no_process(sleep)
+
+
+def test_a_full_stdout_is_reported(vm):
+    with open("/dev/full", "wb") as full:
+        assert b"stdout" in finish(vm.cli.start("exec", "echo lost", stdout=full), 16).stderr
+
+
+# ── Exec ────────────────────────────────────────────────────────────────────────────────────────
+
+
+@on_both_daemons
+@by_both_doors
+def test_a_script_runs_as_under_sh(door):
+    script = "cat <<'E'\n$HOME `x` \\\nE\necho \"it's\" >&2; exit 7 # comment"
+    has(door.exec(script, status=13), stdout="$HOME `x` \\\n", stderr="it's\n", exitCode=7, phase="acked")
+    has(door.exec(""), stdout="", exitCode=0, timedOut=False, truncated=False)
+    has(door.exec("kill -9 $$", status=13), exitCode=None, signal=9)
+
+
+@on_both_daemons
+def test_output_keeps_its_exact_bytes(vm):
+    (vm.workspace / "noise").write_bytes(data := NOISE[:500_000])
+    script = rf"cat {vm.workspace}/noise; printf '\377\0a' >&2"
+    done, result = vm.cli("exec", script), vm.session.run_sync(script, shell=True)
+    assert (done.stdout, done.stderr) == (result.stdout_bytes, result.stderr_bytes) == (data, b"\xff\0a")
+
+
+def test_output_past_eight_megabytes_arrives_whole_by_every_route(vm):
+    script, expected = "seq 1400000", "".join(f"{n}\n" for n in range(1, 1_400_001)).encode()
+    (handle := vm.session.run(script, shell=True)).wait()
+    outputs = [vm.cli("exec", script).stdout, handle.poll().stdout_bytes, vm.cli("ack", handle.exec_id).stdout]
+    assert [output == expected for output in outputs] == [True] * 3
+
+
+@on_both_daemons
+def test_a_character_split_across_chunks_is_streamed_whole(vm):
+    process = vm.cli.start("exec", r"printf '\342\202'; read x; printf '\254'", "--stdin", "--stream", "--json")
+    first = read_until(process.stdout, b".*\n")[0]
+    *events, end, envelope = map(json.loads, (first + finish(process, 0, b"\n").stdout).splitlines())
+    assert ["".join(event["text"] for event in events), any(event["lossy"] for event in events)] == ["€", False]
+    has(end, event="exit", exitCode=0)
+    has(envelope, type="microvm.exec.stream")
+    has(envelope["data"], bytes=3, nextOffset=3, gaps=0)
+    assert set(DESCRIBED["exec"]["alternateResponse"]["responseKeys"]) <= set(envelope["data"])
+
+
+@on_both_daemons
+def test_output_arrives_while_the_command_still_runs(vm):
+    process = vm.cli.start("exec", "echo early; cat", "--stdin")
+    read_until(process.stdout, b"early\n")
+    assert finish(process, 0, b"late").stdout == b"late"
+
+
+@by_both_doors
+def test_a_background_child_neither_holds_the_result_nor_dies_with_it(vm, door):
+    result = door.exec("while echo tick; do echo >>ticks; sleep .02; done & echo hi", cwd=str(vm.workspace))
+    has(result, exitCode=0, writersMayBeAlive=True)
+    assert "hi\n" in result["stdout"]
+    ticks = eventually((vm.workspace / "ticks").read_bytes, "it ticks")
+    eventually(lambda: len((vm.workspace / "ticks").read_bytes()) > len(ticks) + 3, "the loop lives on")
+
+
+@by_both_doors
+def test_a_deadline_ends_the_whole_group_and_keeps_both_streams(door):
+    script = f"trap '' TERM; printf a; printf b >&2; {(sleep := unique_sleep())} | cat"
+    has(door.exec(script, status=13, timeout_sec=0.5), timedOut=True, stdout="a", stderr="b")
+    wait_for_no_process(sleep)
+    has(door.exec("echo next"), stdout="next\n")
+
+
+def test_a_command_that_exits_zero_at_its_deadline_is_not_a_success(vm):
+    result = vm.session.run_to_completion("trap 'exit 0' TERM; sleep 30 & wait", shell=True, timeout_sec=0.2)
+    assert (result.timed_out, result.ok, result.posix_exit_code) == (True, False, 124)
+
+
+@on_both_daemons
+def test_a_spawn_failure_says_which_thing_was_wrong(vm):
+    plain = str(plant(vm.workspace, {"plain": "true"}) / "plain")
+    for command, cwd, named in (
+        ["no-such-program", None, "no-such-program"],
+        [plain, None, plain],
+        ["true", "/no/cwd", "/no/cwd"],
+    ):
+        error = raised(microvm.ProtocolError, vm.session.run_sync, [command], cwd=cwd)
+        assert (named in str(error), error.retryable, error.attempt_count) == (True, False, 1)
+    assert "/no/cwd" in vm.cli.refusal("ERR_PROTOCOL", "exec", "true", "--cwd", "/no/cwd")["error"]
+
+
+def test_a_script_of_300_kilobytes_runs(vm, main):
+    script = f"x={'a' * 300_000}; echo ${{#x}}"
+    assert vm.sh(script) == main("exec", script, "--name", "box")[1] == "300000\n"
+
+
+def test_output_past_the_cap_keeps_its_end_and_says_so(start_daemon, shell):
+    vm, script = DirectVm(start_daemon(max_spool_bytes=2 * MIB), shell), "head -c 9000000 /dev/zero; echo FATAL"
+    for exec_id in ("sdk", "cli"):
+        vm.session.run(script, shell=True, exec_id=exec_id).wait()
+    result, done = vm.session.exec("sdk").wait(), vm.cli("exec", "--stream", "--exec-id", "cli")
+    assert (result.stdout[-6:], result.truncated, "cut" in result.notes[0]) == ("FATAL\n", True, True)
+    assert (done.stdout[-6:], b"cut" in done.stderr) == (b"FATAL\n", True)
+    with pytest.raises(microvm.ProtocolError, match="lost"):
+        list(vm.session.exec("sdk").stream(error_on_gap=True))
+
+
+def test_a_command_gets_the_images_environment_unless_it_asks_for_none(vm):
+    seen = dict(row.split("=", 1) for row in vm.cli("exec", "env", "--env", "A=b=c").stdout.decode().splitlines())
+    has(seen, FROM_IMAGE="yes", A="b=c")
+    assert {"PATH", "HOME"} <= seen.keys()
+    assert not [key for key, value in seen.items() if key.startswith("AGENTD_") or vm.daemon.token in value]
+    assert vm.cli("exec", 'echo "$FROM_IMAGE$HOME"', "--clean-env").stdout == b"\n"
+    assert vm.cli("exec", 'echo "$0"', "--shell", "/bin/sh").stdout == b"/bin/sh\n"
+
+
+@needs_root
+def test_a_demoted_user_has_its_own_home_and_groups_in_every_mode(vm):
+    script = 'echo "is $(id -u) $(id -G) $HOME $FROM_IMAGE."'
+    expected = f"is {NOBODY} {NOBODY} {os.path.expanduser('~nobody')} yes."
+    assert vm.session.run_sync(["sh", "-c", script], user="nobody").stdout.strip() == expected
+    assert vm.cli("exec", script, "--user", NOBODY).stdout.decode().strip() == expected
+    assert expected.encode() in vm.cli("shell", "--user", "nobody", input=f"{script}; exit\n".encode()).stdout
+    assert vm.cli("exec", "id -g", "--user", "nobody", "--group", "7").stdout == b"7\n"
+
+
+@on_both_daemons
+def test_stdin_is_closed_unless_asked_for_and_then_arrives_whole(vm):
+    assert vm.cli.start("exec", "cat").wait(PATIENCE) == 0
+    assert vm.cli("exec", "sha256sum", "--stdin", input=NOISE).stdout[:64].decode() == hashlib.sha256(NOISE).hexdigest()
+    assert vm.cli("exec", "head -c 3", "--stdin", input=NOISE).stdout == NOISE[:3]
+
+
+@on_both_daemons
+def test_a_detached_command_is_fed_polled_and_acked(vm):
+    exec_id = vm.cli("exec", "cat; exit 4", "--detach", "--stdin").stdout.decode().strip()
+    has(vm.cli.data("exec", "--poll", exec_id), phase="running", exitCode=None)
+    assert vm.cli.refusal("ERR_PROTOCOL", "ack", exec_id)["data"]["kind"] == "Conflict"
+    has(vm.cli.data("stdin", exec_id, "--data", "one "), written=4, eof=False)
+    has(vm.cli.data("stdin", exec_id, "--data", "-", "--eof", input=b"two"), written=3, eof=True)
+    vm.session.exec(exec_id).wait()
+    assert vm.cli("exec", "--poll", exec_id, status=13).stdout == b"one two"
+    has(vm.cli.data("ack", exec_id, status=13), phase="acked", stdout="one two", exitCode=4)
+    has(as_data(vm.session.exec(exec_id).poll()), phase="acked", stdout="")
+    raised(microvm.ProtocolError, vm.session.exec(exec_id).ack)
+
+
+@on_both_daemons
+def test_repeating_an_exec_id_runs_the_command_once(vm):
+    words = ["exec", "echo x >>log; echo out", "--cwd", vm.workspace, "--exec-id", f"once/{os.urandom(4).hex()} é"]
+    assert [vm.cli(*words).stdout, vm.cli(*words).stdout] == [b"out\n", b"out\n"]
+    assert tree(vm.workspace) == {"log": "x\n"}
+
+
+def test_ps_lists_a_command_and_kill_ends_it(vm):
+    exec_id = vm.cli.data("exec", sleep := unique_sleep(), "--detach")["execId"]
+    pid = wait_for_process(sleep)
+    assert [pid in row["pids"] for row in vm.cli.data("ps")["procs"] if row["execId"] == exec_id] == [True]
+    assert vm.cli.data("kill", exec_id)["killed"] is True
+    assert vm.session.exec(exec_id).wait().signal == signal.SIGTERM
+    wait_for_no_process(sleep)
+    assert vm.session.kill(exec_id) is False
+
+
+def test_reap_ends_what_the_command_left_running(vm):
+    sleep = unique_sleep()
+    assert vm.cli("exec", f"{sleep} & echo done", "--reap").stdout == b"done\n"
+    wait_for_no_process(sleep)
+
+
+@pytest.mark.parametrize("kill", [False, True])
+def test_a_wait_that_runs_out_keeps_the_output_and_stops_the_command_only_if_asked(vm, kill):
+    handle = vm.session.run(script := f"echo partial; {unique_sleep()}", shell=True)
+    next(handle.stream())
+    words = ["exec", script, "--exec-id", handle.exec_id, "--timeout", "0.5", *["--kill-on-timeout"] * kill]
+    has(vm.cli.refusal("ERR_TIMEOUT", *words)["data"], execId=handle.exec_id, stdout="partial\n")
+    assert handle.wait().signal if kill else raised(microvm.TimeoutError, handle.wait, 0.05)
+
+
+def test_ctrl_c_stops_the_command(vm):
+    process = vm.cli.start("exec", sleep := unique_sleep(), "--json")
+    wait_for_process(sleep)
+    process.send_signal(signal.SIGINT)
+    has(json.loads(finish(process, 11).stdout), code="ERR_INTERRUPTED")
+    wait_for_no_process(sleep)
+
+
+def test_after_a_hangup_the_command_runs_on_and_can_be_rejoined_at_an_offset(vm):
+    process = vm.cli.start("exec", "echo one; until [ -e go ]; do sleep .02; done; echo two", "--cwd", vm.workspace)
+    read_until(process.stdout, b"one\n")
+    process.terminate()
+    exec_id = re.search(r"--exec-id ([\w-]+)", finish(process, 11).stderr.decode())[1]
+    plant(vm.workspace, {"go": ""})
+    assert vm.cli("exec", "--stream", "--exec-id", exec_id, "--from-offset", 4).stdout == b"two\n"
+
+
+@on_both_daemons
+def test_spawn_and_run_to_completion_hand_over_output_as_it_comes(vm):
+    process, chunks = vm.session.spawn("echo out; echo err >&2; exit 2", shell=True), []
+    assert (b"".join(process.stderr), b"".join(process.stdout), process.wait().exit_code) == (b"err\n", b"out\n", 2)
+    result = vm.session.run_to_completion(["seq", "20000"], on_output=chunks.append)
+    assert b"".join(chunk.data for chunk in chunks) == result.stdout_bytes
+    assert result.stdout.endswith("\n20000\n")
+
+
+@on_both_daemons
+def test_many_threads_share_one_session(vm):
+    def turn(number):
+        vm.session.upload_file(path := f"{vm.workspace}/{number}", data := NOISE[number : number + 5000])
+        result = vm.session.run_sync(f"cat {path}; exit {number}", shell=True)
+        return result.exit_code, result.stdout_bytes == vm.session.download_file(path) == data
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(turn, range(64))) == [(number, True) for number in range(64)]
+
+
+def test_a_finished_command_is_acked_even_if_the_client_exits_at_once(vm):
+    handle = vm.session.exec(vm.cli.data("exec", "echo hi")["execId"])
+    eventually(lambda: handle.poll().phase == "acked", "the ack arrives")
+
+
+# ── Bad links ───────────────────────────────────────────────────────────────────────────────────
+
+
+@on_both_daemons
+@pytest.mark.parametrize("fault", ["silent", "cut"])
+def test_a_command_outlives_its_connection_and_runs_once(vm, shell, serve, fault):
+    marker = b"done" if vm.daemon.call("GET /v1/health").headers["agentd-features"] else base64.b64encode(b"done\n")
+    faulty, script = (
+        FaultyLink(serve, vm.daemon, marker, silent=fault == "silent"),
+        f"echo x >>{vm.workspace}/f; echo done",
+    )
+    if fault == "silent":
+        with microvm.Session.direct(faulty.url, vm.daemon.token, request_timeout=0.6) as session:
+            assert session.run_sync(script, shell=True).stdout == "done\n"
+    else:
+        assert shell("exec", script, *faulty.flags).stdout == b"done\n"
+    assert (faulty.left, tree(vm.workspace)) == (0, {"f": "x\n"})
+
+
+def test_a_stdin_write_whose_reply_is_lost_arrives_once(vm, serve):
+    faulty = FaultyLink(serve, vm.daemon, b'"written"')
+    with microvm.Session.direct(faulty.url, vm.daemon.token) as session:
+        (handle := session.run(["cat"], stdin=True)).write_stdin(b"once")
+        handle.close_stdin()
+        assert (handle.wait().stdout, faulty.left) == ("once", 0)
+
+
+@on_both_daemons
+def test_a_cut_download_is_fetched_again(vm, shell, serve):
+    files = tree(plant(vm.workspace, {"first": "a" * 500 + "MIDDLE" + "z" * 494, "second": "2"}))
+    in_file, in_tar = FaultyLink(serve, vm.daemon, b"MIDDLE"), FaultyLink(serve, vm.daemon, b"second\0")
+    shell("cp", f"vm:{vm.workspace}/first", "copy", *in_file.flags)
+    shell("cp", f"vm:{vm.workspace}/.", vm.project, *in_tar.flags)
+    assert (in_file.left, in_tar.left) == (0, 0)
+    assert ((shell.folder / "copy").read_text(), tree(vm.project)) == (files["first"], files)
+
+
+def test_a_download_that_is_always_cut_leaves_the_old_file(vm, serve):
+    plant(vm.workspace, {"file": "a" * 500 + "MIDDLE"})
+    plant(vm.project, {"file": "old"})
+    with microvm.Session.direct(FaultyLink(serve, vm.daemon, b"MIDDLE", times=-1).url, vm.daemon.token) as session:
+        raised(microvm.RetryableError, session.download_to, f"{vm.workspace}/file", vm.project / "file")
+    assert tree(vm.project) == {"file": "old"}
+
+
+def test_a_far_daemon_gets_the_same_bytes_through_compression(vm):
+    data = b"text " * MIB + NOISE + NOISE[::-1]
+    with microvm.Session.direct(f"http://127.1:{vm.daemon.port}", vm.daemon.token) as far:  # loopback, spelled oddly
+        far.upload_file(path := f"{vm.workspace}/big", data)
+        copies = [Path(path).read_bytes(), far.download_file(path), far.run_sync(["cat", path]).stdout_bytes]
+    assert [copy == data for copy in copies] == [True] * 3
+
+
+# ── Copying ─────────────────────────────────────────────────────────────────────────────────────
+
+
+@on_both_daemons
+def test_a_file_goes_up_and_comes_back(vm, tmp_path):
+    (source := tmp_path / "tool").write_bytes(NOISE)
+    source.chmod(0o755)
+    remote = vm.workspace / "new/a b#?%+.txt"
+    has(vm.cli.data("cp", source, f"vm:{remote}"), direction="upload", bytes=len(NOISE))
+    has(vm.cli.data("cp", f"vm:{remote}", vm.project), direction="download", local=str(vm.project / remote.name))
+    assert ((vm.project / remote.name).read_bytes() == NOISE, mode_of(remote)) == (True, 0o755)
+    vm.cli("cp", "-", f"vm:{remote}", "--mode", "600", input=b"\xff\0")
+    assert (vm.cli("cp", f"vm:{remote}", "-").stdout, mode_of(remote)) == (b"\xff\0", 0o600)
+
+
+@on_both_daemons
+def test_what_is_copied_into_a_folder_keeps_its_name(vm):
+    plant(vm.project, {"file": "1"})
+    vm.cli("cp", vm.project / "file", f"vm:{vm.workspace}/inner/")
+    vm.cli("cp", vm.project, f"vm:{vm.workspace}")
+    vm.cli("cp", f"vm:{vm.workspace}/inner", vm.project)
+    assert tree(vm.workspace) == {"inner/file": "1", "project/file": "1"}
+    assert tree(vm.project) == {"inner/file": "1", "file": "1"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"), [("2:3", "b\nc\n"), ("3:", "c\nd"), (":1", "a\n"), ("2", "b\n"), ("9:", "")]
+)
+def test_cp_takes_a_range_of_lines(vm, main, lines, expected):
+    plant(vm.workspace, {"file": "a\nb\nc\nd"})
+    assert main("cp", f"vm:{vm.workspace}/file", "-", "--lines", lines, "--name", "box")[:2] == (0, expected)
+
+
+@on_both_daemons
+@by_both_doors
+def test_a_folder_with_odd_names_makes_the_round_trip(vm, door, tmp_path):
+    files = {name: name for name in ODD_NAMES} | {
+        "deep/er/empty": "",
+        "dangling": Path("nowhere"),
+        "deep/up": Path("../-rf"),
+    }
+    plant(vm.project, files)
+    (vm.project / "hollow").mkdir()
+    (vm.project / "-rf").chmod(0o755)
+    os.mkfifo(vm.project / "fifo")
+    door.copy_folder(vm.project, vm.workspace, upload=True)
+    os.mkfifo(vm.workspace / "fifo")
+    os.link(vm.workspace / "é€", vm.workspace / "twin")
+    door.copy_folder(back := tmp_path / "back", vm.workspace, upload=False)
+    assert tree(back) == tree(vm.workspace) == files | {"twin": "é€"}
+    assert ((back / "hollow").is_dir(), (back / "fifo").exists(), mode_of(back / "-rf") & 0o100) == (True, False, 0o100)
+
+
+@on_both_daemons
+def test_a_tar_goes_up_and_comes_back_without_reaching_other_files(vm, tmp_path):
+    os.link(plant(vm.workspace, {"shared": "old", "self": "kept"}) / "shared", vm.workspace / "other")
+    vm.cli("cp", "--tar", "-", f"vm:{vm.workspace}", input=tar_of(member("shared", b"new"), member("d/x", b"x")))
+    with contextlib.suppress(microvm.ProtocolError):
+        vm.session.upload_tar(str(vm.workspace), tar_of(link("self", "self", tarfile.LNKTYPE)))
+    assert tree(vm.workspace) == {"shared": "new", "other": "old", "self": "kept", "d/x": "x"}
+    assert vm.cli.data("cp", "--tar", f"vm:{vm.workspace}/d", "out.tar")["tar"] is True
+    assert b"x" in untar((tmp_path / "out.tar").read_bytes()).values()
+    vm.cli.refusal("ERR_PROTOCOL", "cp", "--tar", "-", f"vm:{vm.workspace}", input=tar_of(member("../escaped")))
+    assert not (tmp_path / "escaped").exists()
+
+
+@on_both_daemons
+def test_a_downloaded_folder_stays_inside_its_target(vm, tmp_path):
+    outside = plant(tmp_path / "outside", {"file": "safe"})
+    mine = {"through": outside, "file": outside / "file", ".git/config": "mine"}
+    theirs = {"through/file": "x", "file": "x", ".git/config": "x", "a/.GIT/hooks/x": "x", ".agent-env": "secret"}
+    plant(vm.project, mine)
+    plant(vm.workspace, theirs | {"absolute": outside, "climbs": Path("../outside"), "to-git": Path(".git")})
+    assert b"not copied" in vm.cli("cp", f"vm:{vm.workspace}/.", vm.project).stderr
+    assert (tree(vm.project), tree(outside)) == (mine | {"file": "x"}, {"file": "safe"})
+
+
+@on_both_daemons
+def test_globs_choose_which_files_come_home(vm):
+    plant(vm.workspace, {"a.xml": "1", "out/b.xml": "22", "out/c.log": "3", "d.txt": "4", "link.xml": Path("a.xml")})
+    files = vm.session.download_dir(str(vm.workspace), vm.project, ["**/*.xml", "{d,e}.tx?"])
+    assert sorted((file.path, file.size) for file in files) == [("a.xml", 1), ("d.txt", 1), ("out/b.xml", 2)]
+    assert tree(vm.project) == {"a.xml": "1", "out/b.xml": "22", "d.txt": "4"}
+
+
+@on_both_daemons
+def test_an_upload_takes_any_source_and_a_failed_one_leaves_the_old_file(vm):
+    def failing():
+        yield NOISE
+        raise OSError("the disk went away")
+
+    path = str(vm.workspace / "file")
+    for source in (b"data", io.BytesIO(b"data"), plant(vm.project, {"f": "data"}) / "f", iter([b"da", b"", b"ta"])):
+        vm.session.upload_file(path, source)
+        assert vm.session.download_file(path) == b"data"
+    raised(microvm.InvalidArgError, vm.session.upload_file, path, "text")
+    raised(microvm.SyncError, vm.session.upload_file, path, failing())
+    assert Path(path).read_bytes() == b"data"
+    assert list(map(vm.session.file_exists, (path, str(vm.workspace), path + "x", path + "/x"))) == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def test_files_are_listed_moved_and_removed(vm):
+    session, root = vm.session, plant(vm.workspace, {"a": "123", "b": "", "link": Path("a")})
+    session.make_dir(f"{root}/d/e")
+    raised(microvm.ProtocolError, session.move, f"{root}/a", f"{root}/b")
+    session.move(f"{root}/b", f"{root}/d/b")
+    listed = {entry.name: (entry.type, entry.target) for entry in session.list_dir(str(root))}
+    assert listed == {"a": ("file", None), "d": ("directory", None), "link": ("symlink", "a")}
+    assert session.stat(f"{root}/link", follow_symlinks=True).size == 3
+    raised(microvm.ProtocolError, session.remove, f"{root}/d")
+    session.remove(f"{root}/d", recursive=True)
+    assert sorted(os.listdir(root)) == ["a", "link"]
+
+
+@pytest.mark.parametrize("vm", ["plain"], indirect=True)
+def test_what_upstreams_daemon_cannot_do_is_refused_with_the_remedy(vm):
+    for words in (
+        ["pull", vm.project],
+        ["diff", vm.project],
+        ["cp", "/dev/null", f"vm:{vm.workspace}/x", "--owner", "0"],
+        ["shell"],
+    ):
+        assert "agentd.py" in vm.cli.refusal("ERR_PRECONDITION", *words)["suggestions"][0]
+
+
+@needs_root
+def test_an_upload_belongs_to_its_folders_owner_unless_one_is_given(vm):
+    os.chown(vm.workspace, 1000, 1000)
+    vm.session.upload_file(f"{vm.workspace}/a/b/c.txt", b"1")
+    vm.session.sync_dir(plant(vm.project, {"a/d/e.txt": "2"}))
+    vm.cli("cp", "-", f"vm:{vm.workspace}/given", "--owner", "7:8")
+    assert {path.stat().st_uid for path in vm.workspace.glob("a/**/*")} == {1000}
+    assert (vm.workspace / "given").stat()[4:6] == (7, 8)
+
+
+# ── Syncing ─────────────────────────────────────────────────────────────────────────────────────
+
+
+@on_both_daemons
+@by_both_doors
+def test_sync_sends_only_what_changed(vm, door):
+    plant(vm.project, {name: name for name in ODD_NAMES} | {"same": "1", "edit": "1", "gone/file": "1", "run": "1"})
+    plant(vm.project, {"link": Path("same"), "was-file": "1", "was-folder/x": "1"})
+    os.mkfifo(vm.project / "fifo")
+    os.utime(vm.project / "same", (-1, -1))
+    has(door.project("sync"), full=True, unchanged=False, deleted=0)
+    assert tree(vm.workspace) == tree(vm.project)
+    (vm.project / "same").touch()
+    has(door.project("sync"), unchanged=True, uploadedMembers=0, uploadedBytes=0)
+    plant(vm.project, {"edit": "2"})
+    has(door.project("sync"), full=False, uploadedMembers=1)
+    script = "rm -r gone link was-file was-folder ./-rf new?line; chmod 755 run"
+    subprocess.run(script, shell=True, cwd=vm.project, check=True)
+    plant(vm.project, {"link": Path("edit"), "was-file/x": "2", "was-folder": "2"})
+    plant(vm.workspace, {"made-there": "kept"})
+    door.project("sync")
+    assert tree(vm.workspace) == tree(vm.project) | {"made-there": "kept"}
+    assert (mode_of(vm.workspace / "run"), (vm.workspace / "gone").exists()) == (0o755, False)
+
+
+def test_sync_sees_an_edit_that_keeps_the_size_and_the_time(vm, door):
+    before = (plant(vm.project, {"file": "aaa"}) / "file").stat()
+    door.project("sync")
+    os.utime(plant(vm.project, {"file": "bbb"}) / "file", ns=(before.st_atime_ns, before.st_mtime_ns))
+    door.project("sync")
+    assert tree(vm.workspace) == {"file": "bbb"}
+
+
+def test_links_that_leave_the_project_are_sent_as_links_and_never_written_through(vm, door, tmp_path):
+    outside = plant(tmp_path / "outside", {"file": "safe"})
+    plant(vm.project, {"out": outside, "up": Path("../outside/file")})
+    door.project("sync")
+    assert tree(vm.workspace) == tree(vm.project)
+    for name in ("out", "up"):
+        (vm.project / name).unlink()
+    plant(vm.project, {"out/file": "new", "up": "new"})
+    door.project("sync")
+    assert (tree(vm.workspace), tree(outside)) == (tree(vm.project), {"file": "safe"})
+
+
+SENT = ["main.py", ".env.example", ".envrc", "Cargo.toml", "docs/target/page", "src/a.log"]
+KEPT_HOME = [".env", "src/.env.local", ".git/config", "node_modules/x/y", ".venv/z", "target/debug"]
+
+
+@by_both_doors
+@pytest.mark.parametrize(
+    ("options", "added", "dropped"),
+    [
+        ({}, [], []),
+        ({"include": [".env", "target"]}, [".env", "target/debug"], []),
+        ({"include": ["node_modules/x/**"]}, ["node_modules/x/y"], []),
+        ({"exclude": ["*.log", "docs/"]}, [], ["src/a.log", "docs/target/page"]),
+        ({"exclude": ["src"], "include": ["src/a.log"]}, [], []),
+    ],
+)
+def test_secrets_and_build_folders_stay_home_unless_included(vm, door, options, added, dropped):
+    plant(vm.project, dict.fromkeys(SENT + KEPT_HOME, "x"))
+    assert ".git" in door.project("sync", **options)["leftOut"]
+    assert set(tree(vm.workspace)) == {*SENT, *added} - set(dropped)
+
+
+def test_what_stays_home_is_named_and_excluding_a_file_does_not_delete_it_there(vm):
+    plant(vm.project, {".env": "x", "big.log": "x"})
+    assert b".env" in vm.cli("sync", vm.project).stderr
+    assert b"big.log" in vm.cli("sync", vm.project, "--exclude", "*.log").stderr
+    assert tree(vm.workspace) == {"big.log": "x"}
+
+
+@on_both_daemons
+@by_both_doors
+def test_sync_refuses_to_lose_the_vms_work_unless_it_is_full(vm, door):
+    plant(vm.project, {"edited": "1", "deleted": "1", "theirs": "1", "mine": "1"})
+    door.project("sync")
+    before = tree(plant(vm.workspace, {"edited": "vm", "deleted": "vm", "theirs": "vm", "created": "vm"}))
+    (plant(vm.project, {"edited": "2", "mine": "2", "created": "2"}) / "deleted").unlink()
+    assert sorted(door.conflicts("sync")) == ["created", "deleted", "edited"]
+    assert tree(vm.workspace) == before
+    door.project("sync", full=True)
+    assert tree(vm.workspace) == tree(vm.project)
+
+
+@on_both_daemons
+def test_a_sync_deletes_twenty_thousand_files(vm, door):
+    names = [f"{'generated-' * 10}{number}" for number in range(20_000)]
+    seed = plant(vm.workspace, {"seed": ""}) / "seed"
+    for name in names:
+        os.link(seed, f"{vm.workspace}/{name}")
+    manifest = {"version": 1, "files": dict.fromkeys(names, hashlib.sha256().hexdigest()), "symlinks": {}, "dirs": []}
+    plant(vm.workspace, {SYNC_MANIFEST: json.dumps(manifest)})
+    has(door.project("sync"), deleted=20_000)
+    assert tree(vm.workspace) == {"seed": ""}
+
+
+@by_both_doors
+@pytest.mark.parametrize(
+    "damage", ["rm -r $PWD", "find . -mindepth 1 -delete", f"rm a d/b; echo '{{' >{SYNC_MANIFEST}"]
+)
+def test_a_wiped_workspace_deletes_nothing_here_and_is_filled_again(vm, door, damage):
+    files = tree(plant(vm.project, {"a": "1", "d/b": "2"}))
+    door.project("sync")
+    vm.sh(damage)
+    assert door.project("pull")["changes"] == []
+    door.project("sync")
+    assert tree(vm.project) == tree(vm.workspace) == files
+
+
+@on_both_daemons
+def test_watch_syncs_each_change_outlives_a_conflict_and_ends_on_ctrl_c(vm):
+    process = vm.cli.start("sync", plant(vm.project, {"a": "1", "b": "1"}), "--watch", "--json")
+    read_until(process.stderr, b"watching")
+    (vm.project / "b").rename(vm.project / "c")
+    read_until(process.stderr, b"deleted 1")
+    assert tree(vm.workspace) == {"a": "1", "c": "1"}
+    plant(vm.workspace, {"a": "vm"})
+    plant(vm.project, {"a": "2"})
+    read_until(process.stderr, b"warning: .*changes to: a")
+    process.send_signal(signal.SIGINT)
+    has(json.loads(finish(process).stdout)["data"], watched=True, deleted=1)
+    assert tree(vm.workspace)["a"] == "vm"
+
+
+# ── Pulling ─────────────────────────────────────────────────────────────────────────────────────
+
+EDITS = {  # what is uploaded, and what the VM then does
+    "text": ({"a": "1\n2\n3\n", "b": "gone\n"}, "sed -i s/2/two/ a; rm b; mkdir d; echo new >d/c"),
+    "no final newline": ({"a": "1\n2", "b": "1\n", "c": "1"}, "printf '1\\n3' >a; printf 1 >b; echo 1 >c"),
+    "line endings": ({"a": "1\r\n2\r\n", "b": "1\r2\f3\n"}, r"printf '1\r\n3\r\n' >a; printf '1\r2\f4\n' >b"),
+    "empty": ({"a": "", "b": "1\n", "c": ""}, "rm a; : >b; echo 1 >c; : >d"),
+    "binary": ({"a": "\0\1", "b": "\0"}, r"head -c 3000 /dev/urandom >a; rm b; printf '\377\n' >c"),
+    "modes": ({"a": "1\n", "b": "1\n"}, "chmod +x a b; echo 2 >b; echo 3 >c; chmod +x c"),
+    "links": (
+        {"a": "1\n", "l": Path("a"), "m": Path("a"), "f": "1\n"},
+        "ln -sf f l; rm m; echo 1 >m; ln -sf a f; ln -s no n",
+    ),
+    "kinds": ({"f": "1\n", "d/x": "1\n"}, "rm -r f d; mkdir f; echo 2 >f/x; echo 2 >d"),
+    "odd names": (dict.fromkeys(ODD_NAMES, "1\n"), 'for f in ./*; do echo 2 >>"$f"; done; : >"x y"; echo >"t\tb "'),
+    "escapes": (
+        {"a": "1\n"},
+        r"""printf '\033]0;x\007\302\233\n' >a; echo >"$(printf 'e\033[2J')"; ln -s "$(printf '\033c')" l""",
+    ),
+    "like a diff": ({"a": "-- a/x\n"}, r"printf '++ b/x\n\\ No newline\ndiff --git a b\n' >a"),
+}
+
+
+def executables(root):
+    return {name for name, content in tree(root).items() if type(content) is str and mode_of(root / name) & 0o100}
+
+
+@needs_git
+@pytest.mark.parametrize("edit", EDITS)
+def test_git_applies_the_diff_and_pull_makes_the_same_changes(vm, door, tmp_path, edit):
+    files, script = EDITS[edit]
+    plant(vm.project, files)
+    door.project("sync")
+    vm.sh(script)
+    diff, patched = door.project("diff")["diff"], plant(tmp_path / "patched", files)
+    assert tree(vm.project) == files
+    assert not re.search(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", diff.replace("\r\n", "\n"))
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1", "GIT_CEILING_DIRECTORIES": str(tmp_path)}
+    subprocess.run(["git", "apply"], input=diff.encode(), cwd=patched, env=env, check=True)
+    door.project("pull")
+    assert tree(patched) == tree(vm.project) == tree(vm.workspace)
+    assert executables(patched) == executables(vm.project) == executables(vm.workspace)
+    assert (door.project("diff")["diff"], door.project("sync")["unchanged"]) == ("", True)
+
+
+@by_both_doors
+def test_pull_moves_only_the_vms_changes_and_keeps_ours(vm, door):
+    plant(vm.project, {"big": "x" * MIB, "theirs": "1", "mine": "1", "gone": "1", "both": "1"})
+    door.project("sync")
+    vm.sh(
+        "printf 22 >theirs; rm gone; printf 333 >new; printf 2 >both; mkdir node_modules __pycache__; : >__pycache__/x"
+    )
+    plant(vm.project, {"mine": "2", "both": "2"})
+    changes = {"both": "modified", "gone": "deleted", "new": "added", "theirs": "modified"}
+    has(door.project("pull"), changes=[{"path": k, "change": v} for k, v in changes.items()], downloadedBytes=5)
+    assert tree(vm.project) == {"big": "x" * MIB, "theirs": "22", "mine": "2", "new": "333", "both": "2"}
+    has(door.project("sync"), uploadedMembers=1)
+
+
+@by_both_doors
+def test_a_conflict_stops_the_whole_pull_and_force_takes_the_vms_side(vm, door):
+    plant(vm.project, {"both": "1", "edit-delete": "1", "delete-edit": "1", "calm": "1"})
+    door.project("sync")
+    vm.sh("echo vm | tee both delete-edit calm; rm edit-delete")
+    (plant(vm.project, {"both": "2", "edit-delete": "2"}) / "delete-edit").unlink()
+    before = tree(vm.project)
+    assert door.conflicts("pull") == door.project("diff")["conflicts"] == ["both", "delete-edit", "edit-delete"]
+    assert tree(vm.project) == before
+    door.project("pull", force=True)
+    assert tree(vm.project) == tree(vm.workspace)
+
+
+def test_diff_and_pull_print_nothing_that_steers_a_terminal(vm):
+    vm.cli("sync", plant(vm.project, {"a": "1\n"}))
+    plant(vm.workspace, {"a": "2\n", "b\x1b[2J": "\x1b[2J\n", "c\x1b[2J": Path("/\x1b[2J")})
+    outputs = [vm.cli(*words, vm.project) for words in (["diff"], ["diff", "--dense"], ["pull"])]
+    assert b"--- a/a\n+++ b/a\n@@ -1 +1 @@\n-1\n+2\n" in outputs[0].stdout
+    assert [b"\x1b" in done.stdout + done.stderr for done in outputs] == [False] * 3
+
+
+def test_a_folder_that_the_vm_deleted_keeps_what_was_never_uploaded(vm, door):
+    plant(vm.project, {"d/sent": "1", "d/.env": "secret"})
+    door.project("sync")
+    vm.sh("rm -r d")
+    door.project("pull", force=True)
+    assert tree(vm.project) == {"d/.env": "secret"}
+
+
+# ── Untrusted pulls ─────────────────────────────────────────────────────────────────────────────
+
+
+def forge_manifest(vm, files):
+    manifest = json.loads((vm.workspace / SYNC_MANIFEST).read_text())
+    manifest["files"] |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in files.items()}
+    plant(vm.workspace, {SYNC_MANIFEST: json.dumps(manifest)})
+
+
+def pull_by_force(vm):
+    """Refusing and skipping are both safe answers."""
+    with contextlib.suppress(microvm.SyncError):
+        vm.session.pull_dir(vm.project, force=True)
+
+
+@pytest.mark.parametrize("replacement", [{}, {"notes": "vm", ".env": "vm"}], ids=["deleted", "overwritten"])
+def test_a_forged_manifest_reaches_no_file_that_was_never_uploaded(vm, tmp_path, replacement):
+    vm.session.sync_dir(plant(vm.project, {"a": "1", ".env": "known", ".git/HEAD": "known"}))
+    before, outside = tree(plant(vm.project, {"notes": "known"})), plant(tmp_path / "outside", {"file": "known"})
+    forge_manifest(vm, dict.fromkeys(["notes", ".env", ".git/HEAD", "../outside/file", f"{outside}/file"], "known"))
+    plant(vm.workspace, replacement)
+    pull_by_force(vm)
+    assert (tree(vm.project), tree(outside)) == (before, {"file": "known"})
+
+
+@on_both_daemons
+def test_a_forged_manifest_makes_sync_delete_nothing_outside_the_workspace(vm, tmp_path):
+    vm.session.sync_dir(plant(vm.project, {"a": "1"}))
+    outside = plant(tmp_path / "outside", {"file": "known"})
+    forge_manifest(vm, dict.fromkeys(["../outside/file", f"{outside}/file"], "known"))
+    vm.cli("sync", plant(vm.project, {"a": "2"}))
+    assert (tree(vm.workspace), tree(outside)) == ({"a": "2"}, {"file": "known"})
+
+
+@by_both_doors
+def test_even_force_never_replaces_a_file_that_was_not_uploaded(vm, door):
+    plant(vm.project, {"a": "1", "private": "mine"})
+    door.project("sync", exclude=["private"])
+    before = tree(plant(vm.project, {"later": "mine", "folder/inner": "mine"}))
+    plant(vm.workspace, {"a": "vm", "private": "vm", "later": "vm", "folder": "vm"})
+    assert door.conflicts("pull", force=True) == ["folder", "later"]
+    assert tree(vm.project) == before
+    vm.sh("rm later folder")
+    assert door.project("pull", force=True)["skipped"] == ["private"]
+    assert tree(vm.project) == before | {"a": "vm"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [".git/hooks/x", ".GIT/config", "sub/.gIt/x", ".git", ".git./x", "GIT~1/x", ".g\u200cit/x", ".env", "microvm.toml"],
+)
+def test_a_pull_writes_nothing_under_git_in_any_spelling_nor_secrets_nor_settings(vm, door, name):
+    door.project("sync")
+    plant(vm.workspace, {name: "vm", "fine": "vm"})
+    door.project("pull", force=True, include=[".git"])
+    assert tree(vm.project) == {"fine": "vm"}
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"l": "/etc/passwd"},
+        {"l": "../outside"},
+        {"d/l": "../../outside"},
+        {"l": ".git/hooks"},
+        {"l": "mine/file"},
+        {"l": "a/../..", "a": "."},
+        {"d/up": "..", "l": "d/up/.."},
+        {"a": "z/mine", "z": "."},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("way", ["pull", "download"])
+def test_no_link_that_comes_home_leads_out_of_the_folder(vm, tmp_path, links, way):
+    vm.session.sync_dir(plant(vm.project, {"mine": plant(tmp_path / "outside", {"file": "safe"})}))
+    plant(vm.workspace, {name: Path(target) for name, target in links.items()})
+    pull_by_force(vm) if way == "pull" else vm.session.download_dir(str(vm.workspace), vm.project)
+    reached = [Path(os.path.realpath(vm.project / name)) for name in links if (vm.project / name).is_symlink()]
+    assert [path for path in reached if not path.is_relative_to(vm.project.resolve()) or ".git" in path.parts] == []
+
+
+@pytest.mark.parametrize("uploaded", [True, False])
+def test_a_pull_never_writes_through_a_link_of_ours(vm, tmp_path, uploaded):
+    outside = plant(tmp_path / "outside", {"file": "safe"})
+    links = {"folder": outside, "file": outside / "file"}
+    vm.session.sync_dir(plant(vm.project, links if uploaded else {}))
+    plant(vm.project, {} if uploaded else links)
+    vm.sh("rm -f folder file; mkdir folder; echo vm | tee file folder/file folder/new")
+    pull_by_force(vm)
+    assert tree(outside) == {"file": "safe"}
+    assert tree(vm.project) == (tree(vm.workspace) if uploaded else links)
+
+
+def test_a_pulled_file_is_never_setuid_or_writable_by_all(vm, door):
+    door.project("sync")
+    vm.sh("echo >file; chmod 6777 file")
+    door.project("pull")
+    assert mode_of(vm.project / "file") == 0o775
+
+
+# ── Names ───────────────────────────────────────────────────────────────────────────────────────
+
+
+@on_both_daemons
+def test_attach_names_a_vm_only_once_it_accepts_the_token(vm, shell):
+    address = ["attach", "--name", "new", "--endpoint", vm.daemon.url, "--agent-token"]
+    shell.refusal("ERR_CREDENTIALS", *address, "wrong")
+    assert microvm.NameRegistry().get("new") is None
+    has(attached := shell.data(*address, vm.daemon.token), name="new", replaced=False, region="direct")
+    assert mode_of(Path(attached["statePath"])) == 0o600
+    assert shell("exec", "echo hi", "--name", "new").stdout == b"hi\n"
+    has(names := shell.data("names", "--delete", "box"), deleted=["box"])
+    assert ([row["name"] for row in names["names"]], vm.daemon.token in str(names)) == (["new"], False)
+
+
+def test_a_name_record_saved_by_an_editor_works_here_and_in_another_state_directory(vm, shell):
+    path = Path(microvm.NameRegistry().path("box"))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    has(shell.data("attach", "--from", path, "--state-dir", "other"), name="box")
+    has(shell.data("attach", "--from", "-", "--name", "twin", input=path.read_bytes()), name="twin")
+    assert vm.cli.data("health", "--state-dir", "other")["bootstrapped"] is True
+
+
+def test_a_name_is_not_taken_from_another_vm_and_a_damaged_one_can_be_removed(vm, shared_daemons, main):
+    other = shared_daemons["plain"]
+    assert main("attach", "--name", "box", "--endpoint", other.url, "--agent-token", other.token)[0] == 14
+    Path(microvm.NameRegistry().path("box")).write_text("{")
+    status, _, stderr = main("health", "--name", "box")
+    assert (status, "names --delete box" in stderr) == (12, True)
+    assert main("names", "--delete", "box")[0] == 0
+
+
+def test_processes_share_a_history_that_holds_no_command_or_output(vm, shell):
+    for process in [vm.cli.start("exec", f"echo private; exit {number}") for number in range(1, 7)]:
+        finish(process, 13)
+    events = shell.data("history", "box")["events"]
+    assert [event["seq"] for event in events] == list(range(6))
+    assert sorted(event["exitCode"] for event in events) == list(range(1, 7))
+    assert "private" not in str(events)
+
+
+def test_keepalive_ends_when_idle_when_elapsed_or_on_ctrl_c(start_daemon, shell):
+    vm = DirectVm(start_daemon(), shell)
+    has(vm.cli.data("keepalive", "--while-busy"), end="idle", polls=1, lastBusy=False)
+    handle = vm.session.run(["cat"], stdin=True)
+    has(vm.cli.data("keepalive", "--while-busy", "--for", "0.1", "--interval", "0.02"), end="elapsed", lastBusy=True)
+    process = vm.cli.start("keepalive", "--json")
+    read_until(process.stderr, b"Ctrl-C")
+    process.send_signal(signal.SIGINT)
+    has(json.loads(finish(process).stdout)["data"], end="stopped")
+    with vm.session.keep_awake(0.02, while_busy=True) as keeper:
+        handle.close_stdin()
+        assert keeper.wait(PATIENCE).end == "idle"
+
+
+def test_ls_watch_reads_the_ledger_until_its_limit_or_ctrl_c(shell):
+    has(shell.data("ls", "--watch", "--interval-sec", "0.1", "--max-refreshes", 2)["watch"], refreshes=2, calls="none")
+    process = shell.start("ls", "--watch", "--json")
+    read_until(process.stderr, b"0 run")
+    process.send_signal(signal.SIGINT)
+    has(json.loads(finish(process).stdout)["data"]["watch"], interrupted=True)
+
+
+def test_no_repr_shows_a_secret(vm):
+    keys = [base64.b64encode(os.urandom(32)).decode() for _ in range(2)]
+    vm.session.tunnel_identity = identity = microvm.TunnelIdentity(*keys)
+    bearer = microvm.mint_bedrock_token_with_credentials("us-east-1", access_key_id="AKID", secret_access_key="hush")
+    shown = [vm.session, vm.session.name_record("x"), vm.session.exec("x"), identity, bearer]
+    shown += [microvm.Detached("local", "id", "url", vm.daemon.token, 1), microvm.Credentials("AKID", "hush", "hush")]
+    text = repr(shown) + "".join(map(str, shown))
+    assert [secret for secret in (vm.daemon.token, keys[0], bearer.expose()[:40], "hush") if secret in text] == []
+
+
+# ── Relays ──────────────────────────────────────────────────────────────────────────────────────
+
+
+def reverse_at_end(connection):
+    connection.sendall(drain(connection)[::-1])
+
+
+def echo(connection):
+    while data := connection.recv(65536):
+        connection.sendall(data)
+
+
+def ask_and_half_close(port, data):
+    with dial(port) as connection:
+        connection.sendall(data)
+        connection.shutdown(socket.SHUT_WR)
+        return drain(connection)
+
+
+def hears_nothing(port):
+    with dial(port) as connection, contextlib.suppress(ConnectionError):
+        return not drain(connection)
+    return True
+
+
+def start_relay(cli, command, guest_port, *flags):
+    process = cli.start(command, f"0:{guest_port}", "--json", *flags)
+    return process, int(read_until(process.stderr, rb"127.0.0.1:(\d+) leads")[1])
+
+
+def test_a_tunnel_carries_connections_at_once_and_their_half_closes(vm, serve):
+    process, port = start_relay(vm.cli, "tunnel", serve(reverse_at_end), "--max-connections", 4)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(
+            pool.map(lambda size: ask_and_half_close(port, NOISE[:size]) == NOISE[:size][::-1], (0, 1, 999, MIB))
+        )
+    has(json.loads(finish(process).stdout)["data"], connectionsServed=4, connectionsTruncated=0, interrupted=False)
+
+
+@on_both_daemons
+def test_ctrl_c_ends_a_tunnel_with_a_connection_open(vm, serve):
+    process, port = start_relay(vm.cli, "tunnel", serve(echo))
+    with dial(port) as connection:
+        connection.sendall(b"ping")
+        read_until(connection, b"ping")
+        process.send_signal(signal.SIGINT)
+        has(json.loads(finish(process).stdout)["data"], interrupted=True)
+        assert drain(connection) == b""
+
+
+def test_a_tunnel_reports_a_closed_guest_port_and_a_busy_local_one(vm, serve):
+    with vm.session.tunnel(closed_port(), max_connections=1) as tunnel:
+        assert hears_nothing(tunnel.local_port)
+        report = tunnel.wait()
+    assert (report.served, report.refused, report.ended[0].kind) == (0, 1, "refused")
+    assert "cannot listen" in vm.cli.refusal("ERR_PRECONDITION", "tunnel", f"{serve(echo)}:80")["error"]
+
+
+def test_a_verified_tunnel_reaches_only_the_vm_that_holds_the_key(start_daemon, shared_daemons, shell, serve):
+    ours, theirs, wrong = os.urandom(32), os.urandom(32), os.urandom(32)
+    text = {
+        key: base64.b64encode(key).decode() for seed in (ours, theirs, wrong) for key in (seed, agentd.x25519(seed))
+    }
+    daemon = start_daemon(bootstrap=False)
+    daemon.bootstrap(identity_seed=text[theirs], identity_host_public_key=text[agentd.x25519(ours)])
+    vm, keyless = (
+        DirectVm(daemon, shell),
+        microvm.Session.direct(shared_daemons["ours"].url, shared_daemons["ours"].token),
+    )
+    flags = [
+        "--verify-identity",
+        "--identity-host-seed",
+        text[ours],
+        "--identity-vm-public-key",
+        text[agentd.x25519(theirs)],
+    ]
+    process, port = start_relay(vm.cli, "tunnel", serve(reverse_at_end), "--max-connections", 1, *flags)
+    assert ask_and_half_close(port, NOISE[:200_000]) == NOISE[:200_000][::-1]
+    has(json.loads(finish(process).stdout)["data"], connectionsServed=1, connectionsTruncated=0)
+    reached = []
+    for session, seed, key in ((vm.session, wrong, theirs), (vm.session, ours, wrong), (keyless, ours, theirs)):
+        identity = microvm.TunnelIdentity(text[seed], text[agentd.x25519(key)])
+        with session.tunnel(serve(reached.append), verify_identity=identity, max_connections=1) as tunnel:
+            assert hears_nothing(tunnel.local_port)
+            assert "did not prove" in tunnel.wait().ended[0].detail
+    assert reached == []
+
+
+@pytest.fixture
+def site(serve):
+    """A guest's web server. `/meet` answers once six requests are in, and `/stream` ends once `go` is set."""
+
+    class Site(http.server.BaseHTTPRequestHandler):
+        protocol_version, meeting, go, disable_nagle_algorithm = (
+            "HTTP/1.1",
+            threading.Barrier(6),
+            threading.Event(),
+            True,
+        )
+
+        def answer(self):
+            if self.path == "/socket":
+                self.wfile.write(b"HTTP/1.1 101 Switching\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\nhello")
+                return echo(self.connection)
+            if self.path == "/stream":
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\none\r\n")
+                self.go.wait(PATIENCE)
+                return self.wfile.write(b"3\r\ntwo\r\n0\r\n\r\n")
+            if self.path == "/meet":
+                self.meeting.wait(PATIENCE)
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or str(self.headers).encode()
+            self.wfile.write(
+                b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body) + body * (self.command != "HEAD")
+            )
+
+        do_GET = do_POST = do_HEAD = answer
+
+    Site.port = serve(Site)
+    return Site
+
+
+def browser(port):
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE))
+
+
+def fetch(connection, method, path, body=None, **headers):
+    connection.request(method, path, body, headers)
+    return (response := connection.getresponse()).status, response.read()
+
+
+@on_both_daemons
+def test_port_forward_keeps_a_connection_alive_and_adds_no_secret(vm, site):
+    process, port = start_relay(vm.cli, "port-forward", site.port, "--max-connections", 1)
+    with browser(port) as connection:
+        assert fetch(connection, "POST", "/", NOISE) == (200, NOISE)
+        assert fetch(connection, "HEAD", "/") == (200, b"")
+        headers = fetch(connection, "GET", "/", Authorization="Basic mine")[1]
+    assert (b"Basic mine" in headers, vm.daemon.token.encode() in headers) == (True, False)
+    has(json.loads(finish(process).stdout)["data"], connectionsServed=1, connectionsRefused=0)
+
+
+def test_port_forward_serves_requests_at_once_and_streams_replies(vm, site):
+    def meet(_):
+        with browser(forward.local_port) as connection:
+            return fetch(connection, "GET", "/meet")[0]
+
+    with (
+        vm.session.port_forward(site.port) as forward,
+        browser(forward.local_port) as slow,
+        ThreadPoolExecutor(6) as pool,
+    ):
+        slow.request("GET", "/stream")
+        assert (response := slow.getresponse()).read(3) == b"one"
+        assert list(pool.map(meet, range(6))) == [200] * 6
+        site.go.set()
+        assert response.read() == b"two"
+
+
+@on_both_daemons
+def test_port_forward_carries_a_websocket_upgrade(vm, site):
+    with vm.session.port_forward(site.port) as forward, dial(forward.local_port) as connection:
+        connection.sendall(
+            b"GET /socket HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n"
+        )
+        read_until(connection, b"^HTTP/1.1 101 .*\r\n\r\nhello")
+        connection.sendall(b"\x81\x02hi")
+        read_until(connection, b"\x81\x02hi")
+    assert forward.wait().upgrades == 1
+
+
+def test_port_forward_refuses_a_foreign_host_and_explains_a_closed_port(vm, site):
+    hosts = {"localhost:1": 200, "app.localhost": 200, "[::1]:80": 200, "": 403, "evil.example": 403}
+    hosts |= {"localhost.evil.example": 403, "127.0.0.1.evil.example": 403}
+    with vm.session.port_forward(site.port) as forward:
+        for host, status in hosts.items():
+            with browser(forward.local_port) as connection:
+                assert fetch(connection, "GET", "/", Host="localhost")[0] == 200
+                assert fetch(connection, "GET", "/", Host=host)[0] == status, host
+    with vm.session.port_forward(port := closed_port()) as forward, browser(forward.local_port) as connection:
+        status, text = fetch(connection, "GET", "/")
+    assert (status, str(port).encode() in text) == (502, True)
+
+
+def test_a_shell_on_a_terminal_resizes_takes_ctrl_c_and_loses_no_output(vm):
+    def resize(rows, columns):
+        fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    near, far = pty.openpty()
+    with open(near, "r+b", buffering=0) as screen, open(far, "r+b", buffering=0) as terminal:
+        resize(30, 100)
+        settings, cli = termios.tcgetattr(terminal), vm.cli.having()
+        cli.argv = [*cli.argv[:-1], f"import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); {MAIN}"]
+        process = cli.start("shell", "--cwd", vm.workspace, stdin=terminal, stdout=terminal, start_new_session=True)
+        eventually(lambda: termios.tcgetattr(terminal) != settings, "the terminal is raw")
+        screen.write(b"echo $(stty size) $PWD\n")
+        read_until(screen, re.escape(f"30 100 {vm.workspace}".encode()))
+        resize(41, 123)
+        screen.write(b"until stty size | grep 41; do sleep .02; done\n")
+        read_until(screen, b"41 123")
+        screen.write(f"{(sleep := unique_sleep())}\n".encode())
+        wait_for_process(sleep)
+        screen.write(b"\x03")
+        wait_for_no_process(sleep)
+        screen.write(b"exec seq 100000\n")
+        read_until(screen, b"\n99999\r\n100000\r\n")
+        finish(process)
+        assert termios.tcgetattr(terminal) == settings
+
+
+def test_a_shell_fed_from_a_pipe_ends_with_its_input(vm):
+    done = vm.cli("shell", "--json", input=b"echo $((6 * 7))\n")
+    assert b"42" in done.stderr
+    has(json.loads(done.stdout)["data"], end="exited")
+
+
+# ── Local sandboxes ─────────────────────────────────────────────────────────────────────────────
+
+REMOUNT = """
+import ctypes, sys
+libc, folder = ctypes.CDLL(None), sys.argv[1]
+for flags in (0, 0x10020000):  # as it is, and then in user and mount namespaces of its own
+    libc.unshare(flags)
+    print(libc.mount(None, folder.encode(), None, 0x1020, None), libc.umount2(folder.encode(), 2))
+"""
+
+
+def ordinary_user():
+    """A Python that nobody can run, and how to become nobody."""
+    identity = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "cwd": "/"}
+    if os.geteuid() != 0:
+        pytest.skip("needs root, to become another user; the caller is already an ordinary one")
+    if subprocess.run(["unshare", "--map-root-user", *UNSHARE[1:], "true"], capture_output=True, **identity).returncode:
+        pytest.skip("an ordinary user may not make namespaces here")
+    for python in (os.path.realpath(sys.executable), "/usr/bin/python3", "/usr/local/bin/python3"):
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            subprocess.run(
+                [python, "-c", "import ctypes, venv; str.removeprefix"], capture_output=True, check=True, **identity
+            )
+            return python, {key: value for key, value in identity.items() if key != "cwd"}
+    pytest.skip("there is no Python 3.9 that an ordinary user can run")
+
+
+@pytest.fixture(scope="module", params=["caller", "nobody"])
+def host(request, kit):
+    """A user with secrets, a virtual environment that the sandbox borrows, and a running sandbox named `shared`."""
+    python, identity = ordinary_user() if request.param == "nobody" else (sys.executable, {})
+    with tempfile.TemporaryDirectory(prefix="microvm-host-") as name:
+        folder = plant(Path(name).resolve(), {"home/.aws/credentials": "[other]\nnote = host-secret\n"})
+        subprocess.run([python, "-m", "compileall", "-q", kit], check=True, umask=0o022)
+        subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True, umask=0o022)
+        (folder / "venv/lib").chmod(0o777)
+        for path in (folder, folder / "home") if identity else ():
+            os.chown(path, NOBODY, NOBODY)
+        with contextlib.closing(Shell(kit, folder, folder / "venv/bin/python", **identity)) as host:
+            host.env |= {"PATH": os.defpath, "HOST_SECRET": "host-secret", **DUMMY_KEYS}
+            host.launched = host.data("run", "--local", "--keep", "--vm-name", "shared", "--launch-env", "GIVEN=yes")
+            host.inside = lambda script, *flags: host("exec", script, "--name", "shared", *flags).stdout.decode()
+            yield host
+
+
+def host_project(host, files):
+    project = plant(Path(tempfile.mkdtemp(dir=host.folder)), files)
+    for path in (project, *project.rglob("*")) if host.identity else ():
+        os.lchown(path, NOBODY, NOBODY)
+    return project
+
+
+def own_state(host, name):
+    """The same user with an empty state directory, within the one that is cleared up."""
+    other = host.having(MICROVM_STATE_DIR=str(host.state / name))
+    other.state = host.state / name
+    return other
+
+
+def leftovers(state):
+    return [path for path in state.rglob("*") if not path.is_dir() and path.parent.name != "history"]
+
+
+def ancestors(pid):
+    """A sandboxed process and those above it, up to its supervisor."""
+    line = [pid]
+    while b"supervisor" not in Path(f"/proc/{line[-1]}/cmdline").read_bytes():
+        line.append(int(process_status(line[-1])[1]))
+    return [*line, int(process_status(line[-1])[1])]
+
+
+def process_status(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return ["Z"]
+
+
+def wait_until_gone(pids):
+    eventually(lambda: {process_status(pid)[0] for pid in pids} == {"Z"}, "every process of the sandbox ends")
+
+
+@needs_namespaces
+def test_a_sandbox_sees_nothing_of_the_callers(host):
+    script = f"""env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline {host.folder}/home/.aws/credentials
+    ls -A ~ /home /workspace {host.folder}; echo; hostname"""
+    seen = host.inside(script)
+    assert ("GIVEN=yes" in seen, "agentd" in seen, seen.endswith("microvm\n")) == (True, True, True)
+    secrets = ["host-secret", *DUMMY_KEYS.values(), host.launched["agentToken"], MAIN, "\n.aws\n", "\nstate\n"]
+    assert [secret for secret in secrets if secret in seen] == []
+    assert host.launched["egressPosture"] == "sealed"
+
+
+@needs_namespaces
+def test_a_sandbox_can_neither_write_to_nor_remount_a_host_folder(host):
+    borrowed = host.folder / "venv/lib"
+    script = (
+        f"python3 -c {shlex.quote(REMOUNT)} {borrowed}; touch {borrowed}/written 2>&1; touch /tmp/a ~/a && echo own"
+    )
+    assert re.fullmatch(r"-1 -1\n-1 -1\n.*Read-only file system\nown\n", host.inside(script))
+    assert not (borrowed / "written").exists()
+    mounts = [row.split() for row in host.inside("cat /proc/self/mountinfo").splitlines()]
+    assert {row[4] for row in mounts if "ro" not in row[5].split(",")} <= {"/", "/proc", "/dev/pts"}
+
+
+@needs_namespaces
+def test_root_inside_is_not_root_outside(host):
+    host.inside(sleep := unique_sleep(), "--detach", "--exec-id", "outsider")
+    assert Path(f"/proc/{wait_for_process(sleep)}").stat().st_uid != 0
+    assert host.inside("id -u") == "0\n"
+    assert host.data("kill", "outsider", "--name", "shared")["killed"] is True
+
+
+@needs_namespaces
+def test_a_sandbox_has_a_network_only_with_egress(host, serve):
+    port = serve(lambda connection: connection.sendall(b"reached"))
+    probe = f"import socket; s = socket.socket(); print(s.connect_ex(('127.0.0.1', {port})) == 0 and s.recv(9))"
+    script = f"python3 -c {shlex.quote(probe)}"
+    assert host.inside(script) == "False\n"
+    has(host.data("run", "--local", "--egress", "--exec", script), stdout="b'reached'\n", egressPosture="open")
+
+
+@needs_namespaces
+def test_a_command_can_run_as_another_user_who_owns_the_project(host):
+    project = host_project(host, {"d/file": "1"})
+    done = host("run", project, "--local", "--user", "1000", "--pull", "--exec", "echo 2 >d/file; id -u; echo $HOME")
+    assert (done.stdout, tree(project)) == (b"1000\n/workspace\n", {"d/file": "2\n"})
+
+
+@needs_namespaces
+def test_run_uploads_runs_pulls_and_leaves_nothing_even_from_a_deep_state_directory(host):
+    deep, project = own_state(host, "deep/" * 40), host_project(host, {"a": "1", "b": "1", ".env": "secret"})
+    script = r"ls -A | grep -v manifest; printf '\377' >&2; echo 2 >a; rm b; exit 3"
+    done = deep.having(MICROVM_BACKEND="local")("run", project, "--pull", "--quiet", "--exec", script, status=13)
+    assert (done.stdout, done.stderr) == (b"a\nb\n", b"\xff")
+    assert (tree(project), leftovers(deep.state)) == ({"a": "2\n", ".env": "secret"}, [])
+
+
+@needs_namespaces
+def test_a_named_sandbox_freezes_wakes_and_ends_without_a_trace(host):
+    host = own_state(host, "lifecycle")
+    microvm_id = host.data("run", "--local", "--keep", "--vm-name", "box")["microvmId"]
+    script = f"{(sleep := unique_sleep())} & read x; head -c 8192 /dev/zero; echo word; wait"
+    follower = host.start("exec", script, "--stdin", "--name", "box")
+    pids = ancestors(wait_for_process(sleep))
+    has(host.data("suspend", "box"), state="SUSPENDED", microvmId=microvm_id)
+    eventually(lambda: process_status(pids[0])[0] == "T", "the command is frozen")
+    assert "resume" in host.refusal("ERR_PRECONDITION", "exec", "true", "--name", "box")["suggestions"][0]
+    waiter = host.start("wait", "box", "--dense")
+    has(host.data("resume", "box"), state="RUNNING")
+    assert finish(waiter).stdout.decode() == f"{microvm_id}\tRUNNING\n"
+    follower.stdin.write(b"\n")
+    read_until(follower.stdout, b"word\n")
+    assert [run["microvmId"] for run in host.data("ls")["runs"]] == [microvm_id]
+    has(host.data("terminate", "box", "--wait"), state="TERMINATED", leaked=[])
+    wait_until_gone(pids)
+    assert b"has ended" in finish(follower, 12).stderr
+    events = [event["event"] for event in host.data("history", microvm_id)["events"]]
+    assert [event for event in events if event != "hookObserved"] == ["launched", "suspended", "resumed", "terminated"]
+    assert leftovers(host.state) == []
+
+
+@needs_namespaces
+def test_no_secret_is_in_an_argument_or_a_file_that_others_can_read(host):
+    token = host.launched["agentToken"]
+    holders = [path for path in host.state.rglob("*") if path.is_file() and token.encode() in path.read_bytes()]
+    assert ({mode_of(path) for path in holders}, processes_with(token)) == ({0o600}, [])
+    assert {mode_of(folder) for folder in host.state.glob("local/*")} == {0o700}
+
+
+@needs_namespaces
+def test_a_sandbox_ends_at_its_maximum_duration(shell):
+    shell("run", "--local", "--keep", "--vm-name", "brief", "--max-duration-sec", 2)
+    has(shell.data("wait", "brief", "--state", "TERMINATED"), state="TERMINATED")
+    assert "has ended" in shell.refusal("ERR_PRECONDITION", "exec", "true", "--name", "brief")["error"]
+    shell.refusal("ERR_WINDOW_CLOSED", "resume", "brief")
+    shell("terminate", "brief")
+    assert leftovers(shell.state) == []
+
+
+@needs_namespaces
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGHUP", "closed stdout"])
+def test_run_tears_down_however_it_is_ended(shell, ending):
+    process = shell.start("run", "--local", "--exec", f"{(sleep := unique_sleep())} & while echo; do sleep .02; done")
+    pids = ancestors(wait_for_process(sleep))
+    process.stdout.close() if ending == "closed stdout" else process.send_signal(getattr(signal, ending))
+    assert (process.wait(PATIENCE), b"Traceback" in process.stderr.read()) == (11, False)
+    wait_until_gone(pids)
+    assert leftovers(shell.state) == []
+
+
+@needs_namespaces
+def test_after_kill_nine_the_ledger_names_the_sandbox_and_gc_ends_it(shell):
+    process = shell.start("run", "--local", "--exec", sleep := unique_sleep())
+    pids = ancestors(wait_for_process(sleep))
+    process.kill()
+    process.wait()
+    [run] = shell.data("ls")["runs"]
+    has(shell.data("gc", "--yes"), deleted=[run["microvmId"]], leaked=[])
+    wait_until_gone(pids)
+
+
+@needs_namespaces
+def test_a_conflict_after_run_saves_the_vms_work_as_a_patch(shell):
+    project = plant(shell.folder / "project", {"a": "1\n"})
+    script = f"echo vm >a; {(sleep := unique_sleep())}"
+    process = shell.start("run", project, "--local", "--pull", "--json", "--exec", script)
+    pid = wait_for_process(sleep)
+    plant(project, {"a": "mine\n"})
+    os.kill(pid, signal.SIGTERM)
+    has(data := json.loads(finish(process, 16).stdout)["data"], conflicts=["a"], leaked=[])
+    assert (tree(project), Path(data["patch"]).read_text()[-10:]) == ({"a": "mine\n"}, "-mine\n+vm\n")
+
+
+@needs_namespaces
+def test_a_new_vm_under_an_old_name_deletes_nothing_here_and_gets_everything(shell):
+    files = tree(project := plant(shell.folder / "project", {"a": "1", "d/b": "2"}))
+    shell("run", project, "--local", "--keep", "--vm-name", "box")
+    shell("terminate", "box")
+    shell("run", "--local", "--keep", "--vm-name", "box")
+    has(shell.data("pull", project, "--name", "box", "--force"), changes=[])
+    has(shell.data("sync", project, "--name", "box"), uploadedMembers=3)
+    assert (tree(project), shell("exec", "cat a d/b", "--name", "box").stdout) == (files, b"12")
+
+
+@needs_namespaces
+def test_two_launches_that_race_for_a_name_leave_one_sandbox(shell):
+    racers = [shell.start("run", "--local", "--keep", "--vm-name", "prize") for _ in range(2)]
+    assert sorted(finish(racer, None).returncode for racer in racers) == [0, 14]
+    assert len(list(shell.state.glob("local/*"))) == 1
+
+
+@needs_namespaces
+def test_each_item_runs_in_a_sandbox_of_its_own_and_a_failure_stops_no_other(shell):
+    plant(shell.folder, {"items": "\ufeffone\r\n\r\n$(bad) 'x\r\nthree"})
+    script = 'ls; touch mark; echo "$MICROVM_ITEM"; [ "$MICROVM_ITEM" != one ]'
+    rows = shell.data("run", "--local", "--each", "items", "--parallel", 2, "--exec", script, status=13)["results"]
+    assert [(row["stdout"], row["execExitCode"]) for row in rows] == [("one\n", 1), ("$(bad) 'x\n", 0), ("three\n", 0)]
+    assert leftovers(shell.state) == []
+
+
+@needs_namespaces
+def test_the_sdk_takes_a_sandbox_through_its_life(shell):
+    with microvm.Sandbox.local() as sandbox:
+        session = sandbox.run(identity=True)
+        session.verify_identity(sandbox.tunnel_identity)
+        with ThreadPoolExecutor(32) as pool:
+            results = pool.map(lambda _: session.run_sync("sleep .01 & exit 7", shell=True), range(200))
+            assert {result.exit_code for result in results} == {7}
+        zombies = "grep -l 'State:.Z' /proc/[0-9]*/status"
+        eventually(lambda: not session.run_sync(zombies, shell=True).stdout, "no zombie stays")
+        handle = session.run(["cat"], stdin=True)
+        microvm.NameRegistry().register("box", sandbox)
+        assert sandbox.suspend() == microvm.Sandbox.from_name(None, "box").lifecycle == "SUSPENDED"
+        sandbox.resume()
+        handle.write_stdin(b"awake", eof=True)
+        assert handle.wait().stdout == "awake"
+        assert session.agent_token not in repr(sandbox)
+        raised(microvm.PreconditionError, sandbox.run)
+    assert (sandbox.lifecycle, sandbox.terminate().leaked, leftovers(shell.state)) == ("TERMINATED", False, [])
+    raised(microvm.PreconditionError, session.health)
+
+
+@needs_namespaces
+def test_auto_resume_wakes_a_sandbox_at_the_next_command(shell):
+    shell("run", "--local", "--keep", "--vm-name", "box", "--auto-resume")
+    shell("suspend", "box")
+    assert shell("exec", "echo awake", "--name", "box").stdout == b"awake\n"
+
+
+@needs_namespaces
+def test_where_namespaces_are_denied_it_refuses_and_names_the_remedy(shell):
+    deny = 'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"'  # the limit of this new namespace alone
+    wrapper = ["unshare", "--user", "--map-root-user", "sh", "-ec", deny, "sh"]
+    if subprocess.run([*wrapper, "true"], capture_output=True).returncode:
+        pytest.skip("cannot set a namespace's limits here")
+    shell.argv = [*wrapper, *shell.argv]
+    envelope = shell.refusal("ERR_PRECONDITION", "run", "--local", "--exec", f"touch {shell.folder}/ran")
+    assert "user namespaces" in envelope["suggestions"][0]
+    assert ((shell.folder / "ran").exists(), leftovers(shell.state)) == (False, [])
+
+
+# ── Project file ────────────────────────────────────────────────────────────────────────────────
+
+
+@needs_namespaces
+@needs_tomllib
+def test_a_flag_beats_the_project_file_which_beats_the_default(shell):
+    lines = ['exec = "ls; echo $A $B >out.xml; exit 1"', "memory = 512", "max-idle-sec = 99", 'artifacts = ["*.xml"]']
+    lines += ['exclude = ["*.log"]', "[env]", 'A = "file"', 'B = "file"', 'API_TOKEN = "hush"']
+    plant(shell.folder, {"microvm.toml": "\ufeff" + "\r\n".join(lines), "project/a": "", "project/b.log": ""})
+    data = shell.data("run", "project", "--local", "--memory", 2048, "--launch-env", "B=flag", status=13)
+    has(data["resolvedConfig"], memory={"value": 2048, "source": "flag"}, maxIdleSec={"value": 99, "source": "config"})
+    has(data["resolvedConfig"], suspendedSec={"value": 600, "source": "default"})
+    has(data, stdout="a\n", configPath="microvm.toml")
+    assert ((shell.folder / "project/out.xml").read_text(), "hush" in str(data)) == ("file flag\n", False)
+
+
+@needs_tomllib
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("memroy = 512", "did you mean memory"),
+        ("memory = 3000", "memory"),
+        ('memory = "512"', "whole number"),
+        ("memory = true", "whole number"),
+        ("max-duration-sec = 0", "max-duration-sec"),
+        ("egress = true\ndeny-egress = true", "egress"),
+        ('artifacts = ["[z-a]"]', "glob"),
+        ("artifacts = [1]", "list of strings"),
+        ("[env]\nA = 1", "string value"),
+        ('region = "Mars"\nshell = 1', "region: .*; shell: "),
+        ("exec = ", "not valid TOML"),
+        ("\udcff\udcfea\0", "UTF-8"),
+    ],
+)
+def test_a_faulty_project_file_is_refused_with_its_fault(shell, main, text, said):
+    plant(shell.folder, {"microvm.toml": text})
+    status, _, stderr = main("run", "--local")
+    assert (status, bool(re.search(said, stderr)), shell.state.exists()) == (15, True, False), stderr
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 11), reason="this Python has tomllib")
+def test_an_older_python_says_why_it_cannot_read_the_project_file(shell):
+    plant(shell.folder, {"microvm.toml": "memory = 512"})
+    assert "3.11" in shell.refusal("ERR_CONFIG", "run", "--local")["error"]
+
+
+@needs_tomllib
+def test_sync_takes_its_filters_from_the_projects_own_file(vm):
+    plant(vm.project, {"microvm.toml": 'exclude = ["a"]\ninclude = [".env"]', "a": "", "b": "", "c": "", ".env": ""})
+    vm.cli("sync", vm.project, "--exclude", "b")
+    assert set(tree(vm.workspace)) == {"microvm.toml", "c", ".env"}
+
+
+def test_artifacts_replace_neither_our_later_edits_nor_what_stayed_home(vm):
+    vm.session.sync_dir(plant(vm.project, {"source": "1", ".env": "mine"}))
+    plant(vm.project, {"source": "2"})
+    plant(vm.workspace, {"report": "vm", ".env": "vm", "microvm.toml": "vm"})
+    vm.session.collect_artifacts(vm.project, ["**"])
+    assert tree(vm.project) == {"source": "2", ".env": "mine", "report": "vm"}
+
+
+@needs_namespaces
+def test_no_config_ignores_the_project_file(shell):
+    plant(shell.folder, {"microvm.toml": "not toml"})
+    has(shell.data("run", "--local", "--no-config"), configPath=None, execExitCode=None, kept=False)
+
+
+# ── Coding agents ───────────────────────────────────────────────────────────────────────────────
+
+STUB_AGENT = """#!/usr/bin/env python3
+import json, os, sys
+task = sys.stdin.read()
+if "edit" in sys.argv:
+    os.system("echo edited >a/b/c.txt && rm -r a/old && mkdir -p .claude && echo x >.claude/notes && echo new >a/new")
+print(json.dumps({"argv": sys.argv, "stdin": task, "env": dict(os.environ), "uid": os.getuid(), "cwd": os.getcwd()}))
+"""
+INSTALL_STUBS = f"""mkdir -p /tmp/stubs; printf %s {shlex.quote(STUB_AGENT)} | tee /tmp/stubs/claude >/tmp/stubs/codex
+chmod 755 /tmp/stubs/*; echo "export PATH=/tmp/stubs:$PATH" >>/workspace/.agent-env"""
+
+
+@needs_namespaces
+def test_an_agent_edits_a_project_whose_changes_come_home_without_its_credentials(host):
+    project, named = host_project(host, {"a/b/c.txt": "1"}), host.having("--name", "agent")
+    up = host.data("agent-up", "--local", "--vm-name", "agent", "--project", project, "--claude-model", "my.model")
+    has(up, vmReused=False, workdir="/workspace")
+    named("sync", plant(project, {"a/b/c.txt": "2"}))
+    named("cp", "-", "vm:/workspace/a/old/file")
+    has(renewed := host.data("agent-up", "--vm-name", "agent"), vmReused=True, microvmId=up["microvmId"])
+    assert renewed["agents"][0]["model"] == "my.model"
+    named("exec", INSTALL_STUBS)
+    has(reply := named.data("agent-prompt", "edit"), agent="claude-code", exitCode=0, stderr="")
+    has(seen := json.loads(reply["stdout"]), uid=1000, cwd="/workspace")
+    has(seen["env"], ANTHROPIC_MODEL="my.model", CLAUDE_CODE_USE_BEDROCK="1", HOME="/workspace")
+    assert DUMMY_KEYS["AWS_SECRET_ACCESS_KEY"] not in reply["stdout"]
+    assert (token := seen["env"]["AWS_BEARER_TOKEN_BEDROCK"]) not in str([up, renewed])
+    named("pull", project)
+    assert tree(project) == {"a/b/c.txt": "edited\n", "a/new": "new\n"}
+    named("cp", "vm:/workspace/.", copy := host_project(host, {}))
+    assert ("a/new" in tree(copy), token in str(tree(copy))) == (True, False)
+    assert b"Bedrock token" in named("cp", "--tar", "vm:/workspace", copy / "all.tar").stderr
+    assert mode_of(copy / "all.tar") == 0o600
+    assert "agent-up" in str(named.refusal("ERR_PRECONDITION", "agent-prompt", "hi", "--agent", "codex"))
+    host("terminate", "agent")
+
+
+@needs_namespaces
+def test_any_task_reaches_either_agent_unchanged(shell, main, monkeypatch):
+    for name, value in DUMMY_KEYS.items():
+        monkeypatch.setenv(name, value)
+    with microvm.AgentVm(microvm.Sandbox.local(), [microvm.AgentSpec.codex(), microvm.AgentSpec.claude_code()]) as vm:
+        session, token = vm.launch(), vm.install_access(ttl_seconds=60)
+        assert session.run_sync(INSTALL_STUBS, shell=True).ok
+        for agent in ("claude-code", "codex"):
+            for task in ('it\'s $(id) `x`\n"{task}" \\', "--help", "help", "é'" * 100_000):
+                seen = json.loads(vm.prompt_sync(agent, task).stdout)
+                assert seen["stdin"] == task or (task in seen["argv"] and "help" not in task)
+                assert seen["env"]["AWS_BEARER_TOKEN_BEDROCK"] == token.expose()
+        microvm.NameRegistry().register("two", vm.sandbox)
+        assert main("agent-prompt", "hi", "--name", "two")[0] == 12
+        flags = ["--name", "two", "--agent", "claude-code", "--permission-mode", "unrestricted"]
+        seen = json.loads(main("agent-prompt", "x" * 300_000, *flags)[1])
+        assert (len(seen["stdin"]), "--dangerously-skip-permissions" in seen["argv"]) == (300_000, True)
+        assert session.stat("/workspace/.agent-env").mode.endswith("600")
+        raised(microvm.InvalidArgError, vm.prompt, "codex", " ")
+
+
+def test_agent_up_without_credentials_launches_nothing(shell):
+    shell.refusal("ERR_CREDENTIALS", "agent-up", "--local", "--vm-name", "agent")
+    assert leftovers(shell.state) == []
+
+
+# ── MCP server ──────────────────────────────────────────────────────────────────────────────────
+
+
+class McpClient:
+    def __init__(self, cli, *flags):
+        self.process = cli.start("mcp", *flags)
+
+    def send(self, **message):
+        self.process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+
+    def receive(self):
+        return json.loads(read_until(self.process.stdout, b"^.*\n$")[0])
+
+    def ask(self, method, **params):
+        self.send(id="asked", method=method, params=params)
+        has(reply := self.receive(), jsonrpc="2.0", id="asked")
+        return reply["result"]
+
+    def tool(self, name, fails=False, **arguments):
+        result = self.ask("tools/call", name=name, arguments=arguments)
+        assert result["isError"] is fails, result
+        return result["content"][0]["text"]
+
+    def start_sleeping(self):
+        self.send(
+            id=7, method="tools/call", params={"name": "exec", "arguments": {"command": (sleep := unique_sleep())}}
+        )
+        return wait_for_process(sleep)
+
+
+def test_mcp_introduces_itself_and_launches_nothing_until_a_tool_is_called(shell):
+    client = McpClient(shell, "--local", "--json")
+    has(client.ask("initialize", protocolVersion="2025-06-18"), protocolVersion="2025-06-18")
+    client.send(method="notifications/initialized")
+    assert client.ask("initialize", protocolVersion="1999")["protocolVersion"] >= "2025-11-25"
+    required = {tool["name"]: tool["inputSchema"]["required"] for tool in client.ask("tools/list")["tools"]}
+    has(required, exec=["command"], read_file=["path"], write_file=["path", "content"], list_files=[])
+    assert (finish(client.process).stdout, leftovers(shell.state)) == (b"", [])
+
+
+def test_mcp_tools_write_edit_read_list_and_run_in_the_workspace(vm):
+    tool = McpClient(vm.cli).tool
+    tool("write_file", path="d/run.sh", content="echo é\r\necho a a\n")
+    (vm.workspace / "d/run.sh").chmod(0o755)
+    assert "2 times" in tool("edit_file", True, path="d/run.sh", old_text=" a", new_text=" b")
+    assert "0 times" in tool("edit_file", True, path="d/run.sh", old_text="", new_text="b")
+    tool("edit_file", path="d/run.sh", old_text=" a", new_text=" b", replace_all=True)
+    assert tool("read_file", path="d/run.sh") == "echo é\r\necho b b\n"
+    assert tool("read_file", path=f"{vm.workspace}/d/run.sh", start_line=2, end_line=2) == "echo b b\n"
+    assert (tool("list_files"), mode_of(vm.workspace / "d/run.sh")) == ("d/", 0o755)
+    assert tool("exec", True, command="ls; echo e >&2; exit 3", cwd="d") == "run.sh\n[stderr]\ne\n[exit code 3]"
+    assert "deadline" in tool("exec", True, command="sleep 30", timeout=0.05)
+    assert "absent" in tool("read_file", True, path="absent")
+    assert tool("exec", command="pwd") == f"{vm.workspace}\n[exit code 0]"
+
+
+def test_mcp_bounds_what_it_returns_and_says_when_it_cut(vm):
+    plant(vm.workspace, {"long": "".join(f"{n}\n" for n in range(1, 100_000)), "binary": "\0", "wide": "x" * MIB})
+    plant(vm.workspace, {f"many/{number}": "" for number in range(500)})
+    tool = McpClient(vm.cli).tool
+    texts = [tool("exec", command="seq 200000; seq 200000 >&2; echo FATAL >&2"), tool("read_file", path="long")]
+    texts += [tool("read_file", path="wide"), tool("list_files", path="many")]
+    assert [len(text) < 40_000 and "cut" in text for text in texts] == [True] * 4
+    assert (texts[0][:4], texts[0][-19:]) == ("1\n2\n", "FATAL\n[exit code 0]")
+    last, following = re.search(r"(\d+)\s+\[cut.*start_line=(\d+)", texts[1]).groups()
+    assert int(following) == int(last) + 1
+    assert "not a text file" in tool("read_file", True, path="binary")
+
+
+def test_mcp_answers_malformed_messages_and_carries_on(vm):
+    client = McpClient(vm.cli)
+    lines = {b"{": -32700, b"\xff": -32700, b"[" * 60_000: -32700, b"[]": -32600, b"7": -32600, b'{"id":1}': -32600}
+    lines |= {b'{"id":{},"method":"ping"}': -32600, b'{"id":1,"method":"ping","params":3}': -32600}
+    lines |= {b'{"id":0,"method":"nope"}': -32601, b'{"id":1,"method":"tools/call","params":{"name":"call"}}': -32602}
+    for line, code in lines.items():
+        client.process.stdin.write(line + b"\n")
+        assert client.receive()["error"]["code"] == code, line[:80]
+    faults = [{}, {"command": 1}, {"command": "\0"}, {"command": "\ud800"}, {"command": "true", "session": "x"}]
+    for arguments in [*faults, *({"command": "true", "timeout": bad} for bad in (-1, 1e300, True, float("nan")))]:
+        assert client.tool("exec", True, **arguments)
+    client.send(method="notifications/cancelled", params={"requestId": [1]})
+    client.send(id=5, result={})
+    assert client.ask("ping") == {}
+
+
+def test_mcp_hears_pings_and_a_cancellation_while_a_command_runs(vm):
+    pid = (client := McpClient(vm.cli)).start_sleeping()
+    assert client.ask("ping") == {}
+    client.send(method="notifications/cancelled", params={"requestId": 7})
+    wait_until_gone([pid])
+    assert client.tool("exec", command="echo next") == "next\n[exit code 0]"
+
+
+def test_mcp_stops_its_command_but_not_a_named_vm_when_the_client_goes(vm):
+    pid = (client := McpClient(vm.cli)).start_sleeping()
+    finish(client.process)
+    wait_until_gone([pid])
+    assert vm.sh("echo alive") == "alive\n"
+
+
+@needs_namespaces
+@pytest.mark.parametrize("ending", ["closed stdin", "SIGTERM"])
+def test_mcp_tears_down_what_it_launched_when_the_client_goes(shell, ending):
+    client = McpClient(shell, "--local")
+    assert client.tool("read_file", True, path=str(plant(shell.folder, {"private": "x"}) / "private"))
+    pids = ancestors(client.start_sleeping())
+    client.process.terminate() if ending == "SIGTERM" else client.process.stdin.close()
+    assert client.process.wait(PATIENCE) == 0
+    wait_until_gone(pids)
+    assert leftovers(shell.state) == []
+
+
+# ── Estimates ───────────────────────────────────────────────────────────────────────────────────
+
+
+def test_an_hour_costs_the_published_rates_exactly(shell):
+    report = shell.data("cost", "--running-sec", 3600, "--memory", 2048)["report"]
+    expected = 3600 * (Decimal("0.0000276944") + 2 * Decimal("0.0000036667")) + 2 * Decimal("0.0015467699")
+    has(report, estimated=True, complete=True, fullyMeasured=True)
+    assert (
+        Decimal(report["total"]["priced"])
+        == sum(Decimal(item["amount"]["usd"]) for item in report["items"])
+        == expected
+    )
+    plan = microvm.estimate_run(microvm.SizeClass(2048), running_seconds=3600)
+    assert (plan.total.floor.value, plan.fully_measured, "estimated" in str(plan.total)) == (expected, False, True)
+
+
+@pytest.mark.parametrize("flags", [["--build-sec", "60"], ["--region", "eu-west-1"]])
+def test_what_has_no_known_rate_is_unpriced_rather_than_zero(main, flags):
+    report = json.loads(main("cost", "--running-sec", 60, "--json", *flags)[1])["data"]["report"]
+    unpriced = [item["amount"] for item in report["items"] if item["amount"]["kind"] == "unpriced"]
+    assert ({"usd" in amount for amount in unpriced}, report["total"]["isLowerBound"]) == ({False}, True)
+    assert "at least" in main("cost", "--running-sec", 60, *flags)[1]
+
+
+@pytest.mark.parametrize(
+    ("budget", "action", "status", "warns"),
+    [(1, "abort", 0, False), (0.01, "warn", 0, True), (0.01, "abort", 12, True)],
+)
+def test_a_breached_budget_warns_or_aborts(main, budget, action, status, warns):
+    code, stdout, stderr = main("cost", "--running-sec", 3600, "--max-cost", budget, "--on-breach", action, "--json")
+    assert (code, json.loads(stdout)["data"]["budget"]["breached"], "over" in stderr) == (status, warns, warns)
+
+
+@pytest.mark.parametrize("size", microvm.SizeClass.all(), ids=str)
+def test_running_and_suspending_cost_the_same_at_the_break_even_hold(size):
+    even = microvm.compare_residency(size, microvm.compare_residency(size, 3600).break_even_seconds_float())
+    assert float(even.ratio) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "--compare --hold-sec 0 --cycles 0",
+        "--running-sec 1e9 --image-gb 1e9 --cycles 1000000000",
+        "--running-sec 1e-300",
+    ],
+)
+def test_cost_renders_extreme_figures(main, line):
+    status, stdout, stderr = main("cost", *line.split())
+    assert (status, "total: " in stdout) == (0, True), stderr
