@@ -465,13 +465,13 @@ def shell_echo(bench: Bench, keys: int) -> Doors:
 def tree_up(bench: Bench, files: int) -> Doors:
     source = bench.tree(files)
     sdk = bench.copying(source, lambda target: bench.session.upload_dir(source, str(target)))
-    return {"SDK": sdk, "CLI": bench.copying(source, lambda target: bench.cli("cp", source, f"vm:{target}"))}
+    return {"SDK": sdk, "CLI": bench.copying(source, lambda target: bench.cli("cp", f"{source}/.", f"vm:{target}"))}
 
 
 def tree_down(bench: Bench, files: int) -> Doors:
     source = bench.tree(files)
     sdk = bench.copying(source, lambda target: bench.session.download_dir(str(source), target))
-    return {"SDK": sdk, "CLI": bench.copying(source, lambda target: bench.cli("cp", f"vm:{source}", target))}
+    return {"SDK": sdk, "CLI": bench.copying(source, lambda target: bench.cli("cp", f"vm:{source}/.", target))}
 
 
 def changes(bench: Bench, files: int, pull: bool) -> Doors:

@@ -209,8 +209,8 @@ def usage_at_rest(daemon: Daemon) -> Usage:
     """The newest acked commands are kept for replay, so silent ones first take their place. What remains leaked."""
     for _ in range(kept := daemon.limits["max_acked_execs"]):
         has(daemon.call("POST /v1/run", {"command": ["true"]}).json(), exit_code=0)
-    time.sleep(2)
     has(daemon.health(), busy=False, execs=kept)
+    time.sleep(2)  # for the last connections and orphans to end
     return usage(daemon)
 
 
@@ -300,11 +300,11 @@ def report(run: Run, warm: Usage, end: Usage) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=(__doc__ or "").partition("\n")[0])
     parser.add_argument("--seconds", type=float, default=600, help="how long the clients run (default 600)")
-    if not 0 < (seconds := parser.parse_args().seconds) <= 86400:
-        parser.error("--seconds must be above 0, and at most a day")
+    if not 60 <= (seconds := parser.parse_args().seconds) <= 86400:
+        parser.error("--seconds must be from 60, or the warm-up would be too short, to 86400")
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which clears up
-    daemon = Daemon(wrapper=AS_INIT, repair_identity=0)
+    daemon = Daemon(wrapper=AS_INIT, env={"HOME": "/nonexistent"}, repair_identity=0)
     try:
         (daemon.pid,) = eventually(lambda: children(daemon.pid), "unshare has a child")
         daemon.bootstrap()
