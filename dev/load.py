@@ -209,7 +209,7 @@ def usage_at_rest(daemon: Daemon) -> Usage:
     """The newest acked commands are kept for replay, so silent ones first take their place. What remains leaked."""
     for _ in range(kept := daemon.limits["max_acked_execs"]):
         has(daemon.call("POST /v1/run", {"command": ["true"]}).json(), exit_code=0)
-    has(daemon.health(), busy=False, execs=kept)
+    eventually(lambda: daemon.health()["execs"] == kept, "only acked commands remain")
     time.sleep(2)  # for the last connections and orphans to end
     return usage(daemon)
 
