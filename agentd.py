@@ -3573,6 +3573,18 @@ def serve() -> None:
     daemon.execs.shut_down()
 
 
+def restart_from_bytecode() -> None:
+    """Compiling this file leaves 10 MiB that the interpreter never gives back. The pid stays the same."""
+    import marshal
+
+    with contextlib.suppress(OSError, AttributeError), open(__file__, "rb") as source:
+        write_all(fd := os.memfd_create("agentd", 0), marshal.dumps(compile(source.read(), __file__, "exec")))
+        os.lseek(fd, 0, os.SEEK_SET)
+        load = f"import marshal, sys; sys.path = [*filter(None, sys.path)]; code = open({fd}, 'rb').read()"
+        flags = ["-S", *(["-I"] if sys.flags.isolated else [])]
+        os.execv(sys.executable, [sys.executable, *flags, "-c", f"{load}; exec(marshal.loads(code))  # agentd.py"])
+
+
 def main() -> int:
     if sys.argv[1:]:
         import argparse
@@ -3601,4 +3613,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    if not sys.argv[1:] and globals().get("__file__", "").endswith((".py", "/agentd")):
+        restart_from_bytecode()
     sys.exit(main())

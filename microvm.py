@@ -766,6 +766,8 @@ class _Response:
             self.status = wire._number(words[1], 10)
             if self.status >= 200 or self.status == 101:
                 break
+        else:
+            raise ConnectionError("the peer sent only interim replies")
         self.empty = method == "HEAD" or self.status in (101, 204, 304)
         framed = self.empty or "content-length" in self.headers or "transfer-encoding" in self.headers
         closing = words[0] == "HTTP/1.0" or "close" in self.headers.get("connection", "").lower()
@@ -5056,6 +5058,16 @@ def _content(entry: str | None) -> str | None:
     return entry.partition(":")[2] if entry and entry[0].isdigit() else entry
 
 
+@contextlib.contextmanager
+def _listing(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
+    """`os.scandir`, by descriptor where possible, so that each stat looks up one name and not a whole path."""
+    with contextlib.ExitStack() as stack:
+        where: str | int = folder
+        if sys.platform != "win32":
+            stack.callback(os.close, where := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        yield stack.enter_context(os.scandir(where))
+
+
 class Project:
     """A local folder as it is uploaded: what stays home, and what each other path holds.
 
@@ -5101,7 +5113,7 @@ class Project:
         now, plain = time.time_ns(), not (self.include or self.exclude)
         while pending:
             prefix, hidden = pending.pop()
-            with contextlib.suppress(FileNotFoundError), os.scandir(f"{self.root}/{prefix}") as listing:
+            with contextlib.suppress(FileNotFoundError), _listing(f"{self.root}/{prefix}") as listing:
                 for item in listing:
                     name, is_folder = item.name, _is_folder(item)
                     path, ordinary = prefix + name, plain and name[0] != "." and name not in ("node_modules", "target")
@@ -5155,7 +5167,8 @@ class _Baseline:
         self.uploaded: dict[str, str] = saved.get("uploaded", {})  # our own word for what we sent
         self.recorded: dict[str, str] = saved.get("recorded", self.uploaded)  # the manifest's entries
         self.project = Project(root, (), saved.get("exclude", ()))
-        self.project.stamps, self.project.entries = saved.get("stamps", {}), saved.get("entries", self.uploaded)
+        self.project.entries = saved.get("entries", self.uploaded)
+        self.project.stamps = dict(zip(self.project.entries, saved.get("stamps", ())))
 
     def use(self, project: Project) -> None:
         """What was once kept from this VM stays excluded, until it is included by name."""
@@ -5166,11 +5179,13 @@ class _Baseline:
             self.project = project
 
     def save(self) -> None:
+        """Equal tables are written once, and stamps in their entries' order, so that no path is parsed twice."""
         fields = {"version": 1, "instance": self.instance, "manifest": self.digest, "uploaded": self.uploaded}
         others = {"recorded": self.recorded, "entries": self.project.entries}
         fields |= {name: entries for name, entries in others.items() if entries != self.uploaded}
+        stamps = list(map(self.project.stamps.get, self.project.entries if "entries" in fields else self.uploaded))
         with contextlib.suppress(PreconditionError):
-            _save_json(self.path, {**fields, "exclude": self.project.globs[1], "stamps": self.project.stamps}, None)
+            _save_json(self.path, {**fields, "exclude": self.project.globs[1], "stamps": stamps}, indent=None)
 
 
 def _apply(entries: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
@@ -5282,7 +5297,7 @@ class _Syncing(_Trees):
     def _push(self, baseline: _Baseline, full: bool, timeout: float) -> SyncReport:
         project, recorded = baseline.project, baseline.recorded
         plan: dict[str, str | None] = {}
-        if full or project.entries != recorded:
+        if full or (project.entries is not recorded and project.entries != recorded):
             plan = {path: entry for path, entry in project.entries.items() if full or recorded.get(path) != entry}
             gone = recorded.keys() - project.entries.keys()  # what merely stays home now is not deleted there
             plan |= dict.fromkeys(path for path in gone if not project.hides(path, recorded[path] == "d"))
@@ -5293,7 +5308,7 @@ class _Syncing(_Trees):
         elif plan:
             self._push_plainly(recorded, plan, archive, full, timeout)
             baseline.recorded = _apply(recorded, plan)
-        if plan or baseline.uploaded != project.entries:
+        if plan or (baseline.uploaded is not project.entries and baseline.uploaded != project.entries):
             baseline.uploaded = {
                 path: baseline.recorded[path]
                 for path in {*baseline.uploaded, *project.entries}
@@ -9217,7 +9232,11 @@ class _Run:
             "truncated": False,
         }
         self.platform, self.launch = _chosen_platform(o, console), _launch_options(o)
-        self.items = [line for line in _read_text(o.each).split("\n") if line.strip()] if o.each else None
+        self.items = (
+            [line for line in _read_text("/dev/stdin" if o.each == "-" else o.each).split("\n") if line.strip()]
+            if o.each
+            else None
+        )
         if (o.pull and not folder) or (o.each and o.exec is None):
             raise InvalidArgError("--pull needs a directory, and --each needs --exec")
         _LaunchPlan(self.platform, **self.launch)
@@ -10082,7 +10101,9 @@ def _cost(o: Options, console: Console) -> Reply:
     rows += (
         [("budget", budget.basis, "breached" if budget.breached else "within", budget.max_usd.amount)] if budget else []
     )
-    text = "\n".join(part.render() for part in parts.values() if part)
+    text = "\n".join(
+        part.render() for part in parts.values() if part and (part is not report or report.items or not comparison)
+    )
     return Reply(
         {name: part and part.to_dict() for name, part in parts.items()},
         text,
