@@ -79,7 +79,7 @@ class Shell:
 
     def __init__(self, kit, folder, python=sys.executable, **identity):
         self.folder, self.state, self.identity = folder, folder / "state", identity
-        self.argv, self.flags, self.started = [str(python), "-c", MAIN], [], []
+        self.argv, self.flags, self.started, self.sessions = [str(python), "-c", MAIN], [], [], []
         self.env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(kit), "HOME": str(folder / "home")}
         self.env |= {"MICROVM_STATE_DIR": str(self.state), "AWS_EC2_METADATA_DISABLED": "true", "LC_ALL": "C.UTF-8"}
         self.env |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "MICROVM_DEBUG": "1"}
@@ -112,6 +112,8 @@ class Shell:
         return envelope
 
     def close(self):
+        for session in self.sessions:
+            session.close()
         for process in self.started:
             process.kill()
             with process:
@@ -230,6 +232,7 @@ class DirectVm:
         self.daemon, self.session = daemon, microvm.Session.direct(daemon.url, daemon.token)
         self.workspace, self.project = shell.folder / "workspace", shell.folder / "project"
         self.cli = shell.having("--name", "box", MICROVM_WORKSPACE=str(self.workspace))
+        shell.sessions.append(self.session)
         self.workspace.mkdir()
         self.project.mkdir()
         microvm.NameRegistry(shell.state).put(self.session.name_record("box"))
@@ -244,11 +247,10 @@ class DirectVm:
 def vm(request, shared_daemons, shell, monkeypatch):
     vm = DirectVm(shared_daemons[getattr(request, "param", "ours")], shell)
     monkeypatch.setenv("MICROVM_WORKSPACE", str(vm.workspace))
-    with vm.session:
-        yield vm
-        for group in vm.session.procs():
-            if group.pids:
-                vm.session.kill(group.exec_id)
+    yield vm
+    for group in vm.session.procs():
+        if group.pids:
+            vm.session.kill(group.exec_id)
 
 
 def as_flags(options):
@@ -495,7 +497,8 @@ def test_an_absurd_number_is_refused_before_any_call(main, serve, number):
 def test_a_wrong_token_is_a_credentials_error(vm, shell):
     envelope = shell.refusal("ERR_CREDENTIALS", "ps", "--endpoint", vm.daemon.url, "--agent-token", "wrong")
     assert envelope["data"]["kind"] == "Unauthorized"
-    error = raised(microvm.CredentialsError, microvm.Session.direct(vm.daemon.url, "wrong").procs)
+    with microvm.Session.direct(vm.daemon.url, "wrong") as session:
+        error = raised(microvm.CredentialsError, session.procs)
     assert (error.kind, error.wire_kind, error.retryable) == ("ERR_CREDENTIALS", "Unauthorized", False)
 
 
@@ -1387,10 +1390,8 @@ def test_a_verified_tunnel_reaches_only_the_vm_that_holds_the_key(start_daemon, 
     }
     daemon = start_daemon(bootstrap=False)
     daemon.bootstrap(identity_seed=text[theirs], identity_host_public_key=text[agentd.x25519(ours)])
-    vm, keyless = (
-        DirectVm(daemon, shell),
-        microvm.Session.direct(shared_daemons["ours"].url, shared_daemons["ours"].token),
-    )
+    vm, other = DirectVm(daemon, shell), shared_daemons["ours"]
+    shell.sessions.append(keyless := microvm.Session.direct(other.url, other.token))
     flags = [
         "--verify-identity",
         "--identity-host-seed",
