@@ -10101,9 +10101,7 @@ def _cost(o: Options, console: Console) -> Reply:
     rows += (
         [("budget", budget.basis, "breached" if budget.breached else "within", budget.max_usd.amount)] if budget else []
     )
-    text = "\n".join(
-        part.render() for part in parts.values() if part and (part is not report or report.items or not comparison)
-    )
+    text = "\n".join(part.render() for part in parts.values() if part)
     return Reply(
         {name: part and part.to_dict() for name, part in parts.items()},
         text,
