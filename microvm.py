@@ -638,6 +638,8 @@ class SizeClass:
 # http.client would cost more to import than a whole command takes, and cannot hand over a socket.
 
 MAX_HEAD_BYTES = 64 * KIB
+if TYPE_CHECKING:
+    Body = bytes | list[bytes] | IO[bytes]
 
 
 def _lost(cause: object, maybe_done: bool = True) -> RetryableError:
@@ -969,12 +971,13 @@ class _Pool:
         method: str,
         target: str,
         headers: Json,
-        body: bytes | IO[bytes],
+        body: Body,
         silence: float,
         deadline: float = FOREVER,
     ) -> _Response:
         """One attempt. A file is sent from its start."""
-        size = len(body) if isinstance(body, bytes) else body.seek(0, os.SEEK_END)
+        body = [body] if isinstance(body, bytes) else body
+        size = sum(map(len, body)) if isinstance(body, list) else body.seek(0, os.SEEK_END)
         length = {"Content-Length": size} if size or method in ("POST", "PUT") else {}
         head = _request_head(method, target, {"Host": self.host, **headers, **length})
         wire = self.take(silence)
@@ -993,12 +996,12 @@ class _Pool:
             raise
 
     @staticmethod
-    def _send(wire: _Wire, head: bytes, body: bytes | IO[bytes]) -> None:
-        if not isinstance(body, bytes):
+    def _send(wire: _Wire, head: bytes, body: list[bytes] | IO[bytes]) -> None:
+        if not isinstance(body, list):
             body.seek(0)
             parts: Iterable[bytes] = itertools.chain([head], _read_chunks(body))
         else:
-            parts = [head + body] if len(body) < CHUNK else [head, body]
+            parts = [head + body[0]] if len(body) == 1 and len(body[0]) < CHUNK else [head, *body]
         for part in parts:
             wire.write(part)
 
@@ -3289,6 +3292,18 @@ def _interpreter_plan(hidden: list[str]) -> Json:
     return {"hidden": hidden, "interpreter": exposed, "python": os.path.realpath(sys.executable), "python_links": links}
 
 
+def _daemon_env(listen_fd: int) -> dict[str, str]:
+    programs = os.path.dirname(sys.executable)
+    return {
+        "PATH": SYSTEM_PATH if programs in SYSTEM_PATH.split(":") else f"{programs}:{SYSTEM_PATH}",
+        "HOME": "/root",
+        "LANG": "C.UTF-8",
+        "AGENTD_LISTEN_FD": str(listen_fd),
+        "AGENTD_REPAIR_IDENTITY": "0",  # the supervisor has made it its own
+        "AWS_EC2_METADATA_DISABLED": "true",  # with egress, the metadata service would be the host's
+    }
+
+
 class LocalPlatform(Platform):
     """Sandboxes on this machine, each agentd.py as PID 1 of new Linux namespaces. They share its kernel."""
 
@@ -3326,56 +3341,30 @@ class LocalPlatform(Platform):
         return self._describe(microvm_id, "RUNNING")
 
     def _start(self, folder: str, request: Json, egress: bool) -> None:
+        """The supervisor's interpreter starts first, so that it loads while we make its plan."""
         import marshal
 
-        plan = {
-            "folder": folder,
-            "egress": egress,
-            "seconds": request["maximumDurationInSeconds"],
-            "daemon": _daemon_path(),
-        }
         _remove_folder(folder)
         os.makedirs(folder, 0o700)
-        _save_json(f"{folder}/vm.json", {"startedAt": time.time(), "idlePolicy": request["idlePolicy"]})
-        with (
-            _unix_socket(f"{folder}/agentd.sock", True) as listener,
-            _unix_socket(f"{folder}/control.sock", True) as control,
-        ):
-            programs = os.path.dirname(sys.executable)
-            env = {
-                "PATH": SYSTEM_PATH if programs in SYSTEM_PATH.split(":") else f"{programs}:{SYSTEM_PATH}",
-                "HOME": "/root",
-            }
-            env |= {"LANG": "C.UTF-8", "AGENTD_LISTEN_FD": str(listener.fileno()), "AGENTD_REPAIR_IDENTITY": "0"}
-            env |= {"AWS_EC2_METADATA_DISABLED": "true"}  # with egress, the metadata service would be the host's
-            plan |= {
-                "listen_fd": listener.fileno(),
-                "control_fd": control.fileno(),
-                "env": env,
-                **_interpreter_plan(_hidden_paths(["", os.path.expanduser("~"), self.root, *self.private])),
-            }
-            argv = [
-                sys.executable,
-                "-I",
-                "-S",
-                *["-B"] * sys.dont_write_bytecode,
-                "-c",
-                SUPERVISOR,
-                os.path.realpath(__file__),
+        flags = ["-I", "-S", "-B"] if sys.dont_write_bytecode else ["-I", "-S"]
+        argv = [sys.executable, *flags, "-c", SUPERVISOR, os.path.realpath(__file__)]
+        pipes: Json = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with contextlib.ExitStack() as stack:
+            fds = [
+                stack.enter_context(_unix_socket(f"{folder}/{name}.sock", True)).fileno()
+                for name in ("agentd", "control")
             ]
-            done = subprocess.run(
-                argv,
-                input=marshal.dumps(plan),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={},
-                cwd="/",
-                pass_fds=(listener.fileno(), control.fileno()),
-                start_new_session=True,
-                check=False,
+            child = stack.enter_context(
+                subprocess.Popen(argv, env={}, cwd="/", pass_fds=fds, start_new_session=True, **pipes)
             )
-        if done.stdout != b"started":
-            cause = _printable(done.stdout.decode(errors="replace").strip()[-500:])
+            _save_json(f"{folder}/vm.json", {"startedAt": time.time(), "idlePolicy": request["idlePolicy"]})
+            plan = _interpreter_plan(_hidden_paths(["", os.path.expanduser("~"), self.root, *self.private]))
+            plan |= {"folder": folder, "egress": egress, "seconds": request["maximumDurationInSeconds"]}
+            plan |= {"daemon": _daemon_path(), "listen_fd": fds[0], "control_fd": fds[1], "env": _daemon_env(fds[0])}
+            _quote(folder)  # loads what the first request will need
+            said = child.communicate(marshal.dumps(plan))[0]
+        if said != b"started":
+            cause = _printable(said.decode(errors="replace").strip()[-500:])
             raise PreconditionError(f"cannot make a local sandbox: {cause}", NO_NAMESPACES)
 
     def _hook(self, microvm_id: str, name: str, body: Json) -> None:
@@ -3611,7 +3600,7 @@ class _Transport:
         method: str,
         path: str,
         query: Mapping[str, object] | None = None,
-        body: Json | bytes | IO[bytes] = b"",
+        body: Json | Body = b"",
         headers: Json | None = None,
         silence: float = 0,
         deadline: float = FOREVER,
@@ -3685,7 +3674,7 @@ class _Transport:
         method: str,
         path: str,
         query: Json | None = None,
-        body: Json | bytes | IO[bytes] = b"",
+        body: Json | Body = b"",
         headers: Json | None = None,
     ) -> Json:
         """A request that is safe to repeat, and its JSON answer."""
@@ -4521,16 +4510,17 @@ def _gzip_member(data: bytes) -> bytes:
     return deflater.compress(data) + deflater.flush()
 
 
-def _pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[tuple[int, bytes, bool]]:
-    """(offset, body, whether more follow). Across a link each piece costs a round trip, so they are larger."""
+def _pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[tuple[int, list[bytes], bool]]:
+    """(offset, body, whether more follow). Across a link each piece costs a round trip; nearby, a small first
+    piece sets the daemon to work sooner."""
     parts, offset, plain, packed = list[bytes](), 0, 0, 0
     for batch in _batched(chunks, 512 * KIB):
-        if packed >= (4 * MIB if compress else MIB) or plain >= 64 * MIB:
-            yield offset, b"".join(parts), True
+        if packed >= (4 * MIB if compress else min(max(offset // 2, 1), 8 * MIB)) or plain >= 64 * MIB:
+            yield offset, parts, True
             parts, offset, plain, packed = [], offset + plain, 0, 0
         parts.append(_gzip_member(batch) if compress else batch)
         plain, packed = plain + len(batch), packed + len(parts[-1])
-    yield offset, b"".join(parts), False
+    yield offset, parts, False
 
 
 def _remote_path(path: str) -> str:
@@ -4552,14 +4542,14 @@ class _Files(_Commands):
         pieces = _pieces(chunks, compress)
         offset, body, more = next(pieces)
         while True:
-            following = _Task(next, pieces) if more and compress else None
+            following = _Task(next, pieces) if more else None
             encoding = {"Content-Encoding": "gzip"} if compress and body else {}
             answer = self._call(
                 method, route, {**query, "upload": name, "offset": offset, "more": more}, body, headers | encoding
             )
-            if not more:
+            if not following:
                 return answer
-            offset, body, more = following.result() if following else next(pieces)
+            offset, body, more = following.result()
 
     def _owned(self, path: str, owner: str | None) -> Json:
         """By default an upload belongs to whoever owns the folder that it lands in, so that they can edit it."""
@@ -10850,6 +10840,9 @@ def _dispatch(words: list[str], console: Console) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    import gc
+
+    gc.freeze()  # what is loaded lives to the end, so no collection need look at it
     words = list(sys.argv[1:] if argv is None else argv)
     console = Console(list(itertools.takewhile("--".__ne__, words)))
     try:
