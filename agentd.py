@@ -40,6 +40,7 @@ import codecs
 import collections
 import contextlib
 import errno
+import functools
 import hashlib
 import hmac
 import itertools
@@ -218,6 +219,13 @@ class Clock:
 
 
 CLOCK = Clock()
+
+
+@functools.cache
+def c_library() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def free_bytes(where: str | int) -> int:
@@ -1381,9 +1389,7 @@ def demotion(account: Account) -> Json:
         return {}
     if not has_one_id():
         return {"user": account.uid, "group": account.gid, "extra_groups": account.groups}
-    import ctypes
-
-    unshare = ctypes.CDLL(None).unshare
+    unshare = c_library().unshare
     maps = {"setgroups": "deny", "uid_map": f"{account.uid} {uid} 1", "gid_map": f"{account.gid} {gid} 1"}
 
     def rename_the_one_id() -> None:
@@ -1978,7 +1984,7 @@ def replace_boot_id() -> None:
     import ctypes
     import uuid
 
-    source, libc = "/run/agentd-boot-id", ctypes.CDLL(None, use_errno=True)
+    source, libc = "/run/agentd-boot-id", c_library()
     replace_text(source, str(uuid.uuid4()))
     if libc.mount(source.encode(), b"/proc/sys/kernel/random/boot_id", None, ctypes.c_ulong(4096), None):  # MS_BIND
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -3465,6 +3471,7 @@ class Handler(BaseHTTPRequestHandler):
         request.keep_alive &= not peer.spare
         peer.allow(math.inf)
         dispatch(self.server.daemon, request)
+        self.server.served |= request.authorized
         return request.keep_alive
 
     def _let_the_reply_arrive(self) -> None:
@@ -3476,6 +3483,12 @@ class Handler(BaseHTTPRequestHandler):
                 break
 
 
+def give_back_memory() -> None:
+    """glibc keeps what each thread freed, so a burst of requests would cost the VM its peak for ever."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        c_library().malloc_trim(0)
+
+
 class Server(ThreadingHTTPServer):
     SPARE_CONNECTIONS = 32
 
@@ -3484,6 +3497,7 @@ class Server(ThreadingHTTPServer):
         self.socket.close()
         self.socket, self.daemon, self.lock = listener, daemon, threading.Lock()
         self.peers: set[Peer] = set()
+        self.served = False  # since memory was last given back
 
     def get_request(self) -> tuple[socket.socket, Any]:
         try:
@@ -3519,6 +3533,9 @@ class Server(ThreadingHTTPServer):
                 peer.cut()
         self.daemon.execs.tend()
         self.daemon.uploads.expire()
+        if self.served and all(peer.idle_since < math.inf for peer in self.peers.copy()):
+            self.served = False
+            give_back_memory()
 
 
 def listen() -> socket.socket:

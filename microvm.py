@@ -3348,20 +3348,22 @@ class LocalPlatform(Platform):
         os.makedirs(folder, 0o700)
         flags = ["-I", "-S", "-B"] if sys.dont_write_bytecode else ["-I", "-S"]
         argv = [sys.executable, *flags, "-c", SUPERVISOR, os.path.realpath(__file__)]
-        pipes: Json = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        pipe, same = subprocess.PIPE, subprocess.STDOUT
+
         with contextlib.ExitStack() as stack:
             fds = [
                 stack.enter_context(_unix_socket(f"{folder}/{name}.sock", True)).fileno()
                 for name in ("agentd", "control")
             ]
             child = stack.enter_context(
-                subprocess.Popen(argv, env={}, cwd="/", pass_fds=fds, start_new_session=True, **pipes)
+                subprocess.Popen(
+                    argv, stdin=pipe, stdout=pipe, stderr=same, env={}, cwd="/", pass_fds=fds, start_new_session=True
+                )
             )
             _save_json(f"{folder}/vm.json", {"startedAt": time.time(), "idlePolicy": request["idlePolicy"]})
             plan = _interpreter_plan(_hidden_paths(["", os.path.expanduser("~"), self.root, *self.private]))
             plan |= {"folder": folder, "egress": egress, "seconds": request["maximumDurationInSeconds"]}
             plan |= {"daemon": _daemon_path(), "listen_fd": fds[0], "control_fd": fds[1], "env": _daemon_env(fds[0])}
-            _quote(folder)  # loads what the first request will need
             said = child.communicate(marshal.dumps(plan))[0]
         if said != b"started":
             cause = _printable(said.decode(errors="replace").strip()[-500:])
@@ -3559,7 +3561,7 @@ class _Transport:
         self._token, self._minted_at, self._ports = "", 0.0, {self.port}
         self._acks: list[str] = []
         self._waiters = 0
-        self._awake_until = self._last_request = self._suspended_at = 0.0
+        self._awake_until, self._suspended_at, self._last_request = 0.0, 0.0, time.monotonic()
         self._tending, self._state = False, "RUNNING"  # as far as this process made it so
 
     def __repr__(self) -> str:
@@ -9288,7 +9290,7 @@ class _Run:
             for name, seconds in (("running", running), ("image_build", build))
             if seconds
         }
-        size = (self.sizing and self.sizing.value) or SizeClass(self.o.memory)
+        size = (self.sizing and self.sizing.done.wait(5) and self.sizing.value) or SizeClass(self.o.memory)
         rates = RateTable(self.platform.place, self.o.arch)
         return run_report(size, snapshot_gb=size.baseline_gb * launches, rates=rates, **phases).to_dict()
 
