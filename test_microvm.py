@@ -2916,9 +2916,8 @@ def test_exec_by_name_is_one_request_and_no_control_plane_call(aws):
     token = aws.data(*AWS_KEEP, "box")["agentToken"]
     aws.calls.clear()
     assert aws.cli("exec", "--name", "box", "echo hi")[0] == b"hi\n"
-    assert [call.operation.partition("?")[0] for call in aws.calls if "agentd-ack" not in call.params["headers"]] == [
-        "POST /v1/run"
-    ]
+    awaited = [call for call in aws.calls if "agentd-ack" not in call.params.get("headers", ())]
+    assert [call.operation.partition("?")[0] for call in awaited] == ["POST /v1/run"]
     aws.grants.clear()
     for _ in range(2):
         assert aws.cli("exec", "--name", "box", "echo hi")[0] == b"hi\n"
