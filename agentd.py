@@ -1424,8 +1424,10 @@ class Environment:
         return {**(self.login if login else {}), **(self.image if image else {}), **account.env, **self.launch, **extra}
 
     def find(self, program: str, env: Mapping[str, str]) -> str | None:
+        """Like shutil.which, whose exception for each miss costs a tenth of a short command."""
         folders = ":".join((env.get("PATH", ""), self.image.get("PATH", ""), DEFAULT_PATH)).split(":")
-        return shutil.which(program, path=":".join(filter(os.path.isabs, folders)))
+        paths = [program] if "/" in program else (f"{folder}/{program}" for folder in folders if folder[:1] == "/")
+        return next((path for path in paths if os.access(path, os.X_OK) and not os.path.isdir(path)), None)
 
 
 def is_text(value: object) -> bool:
