@@ -2906,7 +2906,8 @@ def test_a_kept_aws_vm_is_suspended_resumed_and_terminated_in_its_own_region(aws
     assert aws.data("suspend", "box")["state"] == aws.vms[kept["microvmId"]].state == "SUSPENDED"
     assert aws.envelope("wait", "box", "--timeout", 0.05, status=10)["code"] == "ERR_TIMEOUT"
     assert aws.data("resume", "box")["state"] == aws.data("wait", "box")["state"] == "RUNNING"
-    assert microvm.Sandbox.from_name(None, "box").session.run_sync(["echo", "hi"]).stdout == "hi\n"
+    with microvm.Sandbox.from_name(None, "box").session as session:
+        assert session.run_sync(["echo", "hi"]).stdout == "hi\n"
     assert aws.data("terminate", "box", "--wait", "--delete-image")["leaked"] == []
     assert aws.billing() == aws.ledger() == aws.data("names")["names"] == []
     assert {call.region for call in aws.calls} == {"eu-west-1"}
