@@ -7471,17 +7471,15 @@ def run_report(
         items.append(
             _line_item(table, "launch", "snapshot-read", snapshot if image is None else image, None, "read at launch")
         )
-    for line, each in (("vcpu", size.baseline_vcpu), ("memory", size.baseline_gb)) if running else ():
-        assert running
-        items.append(
-            _line_item(
-                table, "running", line, _exact(each) * _exact(running.seconds), running, f"the baseline for {running}"
-            )
-        )
+    if running:
+        for line, each in (("vcpu", size.baseline_vcpu), ("memory", size.baseline_gb)):
+            used = _exact(each) * _exact(running.seconds)
+            items.append(_line_item(table, "running", line, used, running, f"the baseline for {running}"))
     if suspended:
         items.append(stored("suspended", snapshot, suspended))
-    for phase, line in (("suspend", "snapshot-write"), ("resume", "snapshot-read")) if cycles else ():
-        items.append(_line_item(table, phase, line, snapshot * cycles, None, f"{cycles} x {_plain(snapshot)} GB"))
+    if cycles:
+        for phase, line in (("suspend", "snapshot-write"), ("resume", "snapshot-read")):
+            items.append(_line_item(table, phase, line, snapshot * cycles, None, f"{cycles} x {_plain(snapshot)} GB"))
     return CostReport(label or "run", size, table, items)
 
 
