@@ -109,7 +109,7 @@ else:
         def __getattr__(self, attribute):
             import importlib
 
-            module = _load_daemon() if self._name == "agentd" else importlib.import_module(self._name)
+            module = load_daemon() if self._name == "agentd" else importlib.import_module(self._name)
             globals()[self._alias] = module
             return getattr(module, attribute)
 
@@ -254,48 +254,48 @@ class SyncError(MicrovmError):
     code, exit_code = "ERR_SYNC", 16
 
 
-def _daemon_path() -> str:
+def daemon_path() -> str:
     if not os.path.isfile(path := os.path.join(HERE, "agentd.py")):
         raise PreconditionError(f"this needs agentd.py, which is not in {HERE}", "copy agentd.py beside microvm.py")
     return path
 
 
 @functools.cache
-def _load_daemon() -> Any:
+def load_daemon() -> Any:
     from importlib import util
 
-    spec = util.spec_from_file_location("agentd", _daemon_path())
+    spec = util.spec_from_file_location("agentd", daemon_path())
     assert spec and spec.loader
     spec.loader.exec_module(module := util.module_from_spec(spec))
     return module
 
 
-def _camel(name: str) -> str:
+def camel_case(name: str) -> str:
     first, *rest = name.split("_")
     return first + "".join(map(str.capitalize, rest))
 
 
-def _dump(value: Any) -> Any:
+def to_json(value: Any) -> Any:
     """A record as JSON data, with camelCase keys."""
     if isinstance(value, (list, tuple)):
-        return [_dump(item) for item in value]
+        return [to_json(item) for item in value]
     names = getattr(type(value), "__annotations__", None)
-    return {_camel(name): _dump(getattr(value, name)) for name in names} if names else value
+    return {camel_case(name): to_json(getattr(value, name)) for name in names} if names else value
 
 
-def _load(cls: type[T], data: object, **given: object) -> T:
+def from_json(cls: type[T], data: object, **given: object) -> T:
     """A record from someone else's JSON, in either key style, holding each field to its annotation."""
     if not isinstance(data, dict):
         raise ProtocolError(f"expected a JSON object for {cls.__name__}")
     fields = {}
     for name, shape in cls.__annotations__.items():
-        value = given[name] if name in given else data.get(name, data.get(_camel(name)))
+        value = given[name] if name in given else data.get(name, data.get(camel_case(name)))
         if value is not None or not hasattr(cls, name):
-            fields[name] = _conform(value, shape, f"{cls.__name__}.{name}")
+            fields[name] = conform(value, shape, f"{cls.__name__}.{name}")
     return cls(**fields)
 
 
-def _conform(value: object, shape: str, where: str) -> Any:
+def conform(value: object, shape: str, where: str) -> Any:
     if value is None and shape.endswith(" | None"):
         return None
     shape = shape.removesuffix(" | None")
@@ -303,13 +303,13 @@ def _conform(value: object, shape: str, where: str) -> Any:
     if type(value) in plain.get(shape, ()):
         return value
     if shape.endswith("]") and isinstance(value, list):
-        return [_conform(item, shape[shape.index("[") + 1 : -1], where) for item in value]
+        return [conform(item, shape[shape.index("[") + 1 : -1], where) for item in value]
     if shape in plain or shape.endswith("]"):
         raise ProtocolError(f"{where} should be {shape}, and is {type(value).__name__}")
-    return _load(globals()[shape], value)
+    return from_json(globals()[shape], value)
 
 
-def _parse_json(data: bytes | str, source: str = "the daemon") -> Json:
+def parse_json(data: bytes | str, source: str = "the daemon") -> Json:
     try:
         if isinstance(value := json.loads(data), dict):
             return value
@@ -318,11 +318,11 @@ def _parse_json(data: bytes | str, source: str = "the daemon") -> Json:
     raise ProtocolError(f"{source} sent something that is not a JSON object")
 
 
-def _present(**fields: Any) -> Json:
+def without_none(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _seconds(name: str, value: Any, allow_zero: bool = False) -> float:
+def check_seconds(name: str, value: Any, allow_zero: bool = False) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, (int, float))
@@ -335,45 +335,45 @@ def _seconds(name: str, value: Any, allow_zero: bool = False) -> float:
     return float(value)
 
 
-def _whole(name: str, value: Any, low: int, high: int) -> int:
+def check_whole(name: str, value: Any, low: int, high: int) -> int:
     if type(value) is not int or not low <= value <= high:
         raise InvalidArgError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
     return value
 
 
-def _matching(name: str, value: Any, pattern: str, shape: str) -> str:
+def check_text(name: str, value: Any, pattern: str, shape: str) -> str:
     if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
         raise InvalidArgError(f"{name} must be {shape}, not {value!r:.120}")
     return value
 
 
-def _check_env(env: Mapping[str, str] | None) -> dict[str, str]:
+def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
     for key, value in (env or {}).items():
         if not (isinstance(key, str) and isinstance(value, str) and key) or "=" in key or "\0" in key + value:
             raise InvalidArgError(f"the variable {key!r} needs a name without '=' and a string value, free of NUL")
     return dict(env or {})
 
 
-def _printable(text: object, keep: str = "\n\t") -> str:
+def printable(text: object, keep: str = "\n\t") -> str:
     """Text from the VM or from AWS, with whatever could steer a terminal spelled out."""
     steering = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(steering, lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], str(text))
 
 
-def _some(names: Sequence[str], most: int = 8) -> str:
-    shown = _printable(", ".join(names[:most]), keep="")
+def some_of(names: Sequence[str], most: int = 8) -> str:
+    shown = printable(", ".join(names[:most]), keep="")
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _fresh_id() -> str:
+def fresh_id() -> str:
     return os.urandom(8).hex()
 
 
-def _ignore(*_: object) -> None:
+def do_nothing(*_: object) -> None:
     """The default listener."""
 
 
-def _read_text(path: PathLike, failure: type[MicrovmError] = InvalidArgError) -> str:
+def read_text(path: PathLike, failure: type[MicrovmError] = InvalidArgError) -> str:
     """A file that a person wrote, with or without a BOM, and with any line ending."""
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -387,14 +387,14 @@ def _read_text(path: PathLike, failure: type[MicrovmError] = InvalidArgError) ->
     raise failure(f"{os.fspath(path)} is not UTF-8 text", "save it as UTF-8")
 
 
-def _read_chunks(file: IO[bytes], size: int = CHUNK) -> Iterator[bytes]:
+def read_chunks(file: IO[bytes], size: int = CHUNK) -> Iterator[bytes]:
     return iter(lambda: file.read(size), b"")
 
 
 @contextlib.contextmanager
-def _replacing(path: str, mode: int = 0o666) -> Iterator[IO[bytes]]:
+def replacing(path: str, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only if the block succeeds."""
-    scratch = os.path.join(os.path.dirname(path), f".microvm-{_fresh_id()}.part")
+    scratch = os.path.join(os.path.dirname(path), f".microvm-{fresh_id()}.part")
     try:
         with open(scratch, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
@@ -406,14 +406,14 @@ def _replacing(path: str, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def _local_files(action: str) -> Iterator[None]:
+def local_files(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise SyncError(f"cannot {action}: {_printable(error)}") from error
+        raise SyncError(f"cannot {action}: {printable(error)}") from error
 
 
-class _Task:
+class Task:
     """A call on its own thread."""
 
     def __init__(self, work: Callable[..., Any], *arguments: object) -> None:
@@ -448,7 +448,7 @@ def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
 
     parser = configparser.RawConfigParser()
     try:
-        parser.read_string(_read_text(path, CredentialsError))
+        parser.read_string(read_text(path, CredentialsError))
     except configparser.Error as error:  # its message would quote the line, which may hold a key
         line = getattr(error, "lineno", None) or getattr(error, "errors", [["?"]])[0][0]
         raise CredentialsError(f"{path} cannot be parsed at line {line}: {type(error).__name__}") from None
@@ -457,7 +457,7 @@ def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
     }
 
 
-class _AwsConfig:
+class AwsConfig:
     """~/.aws/config and ~/.aws/credentials."""
 
     def __init__(self) -> None:
@@ -519,9 +519,9 @@ SHAPES = {  # from the service model
 }
 
 
-def _shaped(kind: str, value: Any) -> Any:
+def check_shape(kind: str, value: Any) -> Any:
     """`value`, if it is None or has the shape that AWS requires."""
-    return value if value is None else _matching(f"the {kind}", value, *SHAPES[kind])
+    return value if value is None else check_text(f"the {kind}", value, *SHAPES[kind])
 
 
 PARTITIONS = {  # by the start of a region's name
@@ -551,7 +551,7 @@ class Region:
     name: str
 
     def __post_init__(self) -> None:
-        _matching("the region", self.name, r"(?=.{1,63}$)[a-z][a-z0-9]*(-[a-z0-9]+)+(?<=\d)", "a name like us-east-1")
+        check_text("the region", self.name, r"(?=.{1,63}$)[a-z][a-z0-9]*(-[a-z0-9]+)+(?<=\d)", "a name like us-east-1")
 
     def __str__(self) -> str:
         return self.name
@@ -572,7 +572,7 @@ class Region:
         """$AWS_REGION, $AWS_DEFAULT_REGION, the profile's region, or us-east-1."""
         name = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         with contextlib.suppress(CredentialsError):  # a broken file is reported by whatever needs its credentials
-            name = name or _AwsConfig().setting("region")
+            name = name or AwsConfig().setting("region")
         return Region(name or "us-east-1")
 
     @staticmethod
@@ -617,7 +617,10 @@ class SizeClass:
     @staticmethod
     def from_request(cpus: float | None = None, memory_mib: int | None = None) -> SizeClass:
         """The smallest class whose baseline covers the request."""
-        needed = max(_seconds("cpus", cpus or 0, True) * 2048, _seconds("memory_mib", memory_mib or 0, True)) or 2048
+        needed = (
+            max(check_seconds("cpus", cpus or 0, True) * 2048, check_seconds("memory_mib", memory_mib or 0, True))
+            or 2048
+        )
         if needed > MEMORY_SIZES[-1]:
             raise InvalidArgError("no size class is that large; the largest baseline is 4 vCPU and 8192 MiB")
         return SizeClass(min(mib for mib in MEMORY_SIZES if mib >= needed))
@@ -630,7 +633,7 @@ class SizeClass:
 
     def to_dict(self) -> Json:
         names = ("baseline_mib", "baseline_vcpu", "peak_mib", "peak_vcpu")
-        sizes = {_camel(name): getattr(self, name) for name in names}
+        sizes = {camel_case(name): getattr(self, name) for name in names}
         return {**sizes, "headroomMib": self.peak_mib - self.baseline_mib, "describe": self.describe()}
 
 
@@ -642,13 +645,13 @@ if TYPE_CHECKING:
     Body = bytes | list[bytes] | IO[bytes]
 
 
-def _lost(cause: object, maybe_done: bool = True) -> RetryableError:
+def connection_lost(cause: object, maybe_done: bool = True) -> RetryableError:
     error = RetryableError(str(cause), "check the network, then run the command again", wire_kind="Transport")
     error.maybe_done = maybe_done
     return error
 
 
-def _ready(sock: Any, seconds: float, write: bool = False) -> bool:
+def socket_ready(sock: Any, seconds: float, write: bool = False) -> bool:
     if sys.platform != "linux":
         return any(select.select([] if write else [sock], [sock] if write else [], [], seconds))
     poller = select.poll()  # select() fails on a descriptor above 1023
@@ -656,7 +659,7 @@ def _ready(sock: Any, seconds: float, write: bool = False) -> bool:
     return bool(poller.poll(seconds * 1000))
 
 
-class _Wire:
+class Wire:
     """HTTP/1.1 framing over a socket. `silence` bounds each wait and `deadline` all of them."""
 
     def __init__(self, sock: Any) -> None:
@@ -756,10 +759,10 @@ def _gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
         raise ConnectionError("the gzip body was cut short")
 
 
-class _Response:
+class Response:
     """A reply whose body is still on the wire. Reading it to its end returns the connection to the pool."""
 
-    def __init__(self, wire: _Wire, method: str, release: Callable[[_Wire], None]) -> None:
+    def __init__(self, wire: Wire, method: str, release: Callable[[Wire], None]) -> None:
         self.wire, self.release, self.settled = wire, release, False
         for _ in range(8):  # past interim replies
             words, self.headers, self.raw = wire.head()
@@ -786,7 +789,7 @@ class _Response:
                 self.settled = True
                 self.release(self.wire)
         except OSError as error:
-            raise _lost(f"the reply broke off: {error}") from error
+            raise connection_lost(f"the reply broke off: {error}") from error
         finally:
             self.close()
 
@@ -830,7 +833,7 @@ def _socket_name(path: str) -> Iterator[str]:
         os.close(folder)
 
 
-def _unix_socket(path: str, listen: bool = False) -> socket.socket:
+def unix_socket(path: str, listen: bool = False) -> socket.socket:
     if sys.platform == "win32":
         raise PreconditionError("Unix sockets are not available on this system")
     with contextlib.ExitStack() as undo, _socket_name(path) as name:
@@ -844,7 +847,7 @@ def _unix_socket(path: str, listen: bool = False) -> socket.socket:
     return sock
 
 
-class _Origin:
+class Origin:
     """Where a URL's server is, and how to reach it. A bare host means https."""
 
     def __init__(self, url: str, ca_bundle: str | None = None) -> None:
@@ -866,19 +869,19 @@ class _Origin:
     def dial(self, seconds: float) -> socket.socket:
         try:
             if self.url.startswith("unix:"):
-                return _unix_socket(self.url[5:])
+                return unix_socket(self.url[5:])
             proxy = self._proxy()
             address = (proxy.hostname or "", proxy.port or 80) if proxy else (self.name, self.port)
             with contextlib.ExitStack() as undo:
                 sock = undo.enter_context(socket.create_connection(address, min(seconds, 10)))
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if proxy:
-                    self._tunnel(_Wire(sock), proxy)
+                    self._tunnel(Wire(sock), proxy)
                 sock = self._secured(sock) if self.secure else sock
                 undo.pop_all()
             return sock
         except (OSError, UnicodeError) as error:
-            raise _lost(f"cannot connect to {self.url}: {error}", maybe_done=False) from error
+            raise connection_lost(f"cannot connect to {self.url}: {error}", maybe_done=False) from error
 
     def _proxy(self) -> urls.SplitResult | None:
         if not self.secure or not any(name.lower() == "https_proxy" for name in os.environ):
@@ -893,14 +896,14 @@ class _Origin:
                 return proxy
         raise PreconditionError("HTTPS_PROXY must look like http://[user:password@]host:port")
 
-    def _tunnel(self, wire: _Wire, proxy: urls.SplitResult) -> None:
+    def _tunnel(self, wire: Wire, proxy: urls.SplitResult) -> None:
         target = f"[{self.name}]:{self.port}" if ":" in self.name else f"{self.name}:{self.port}"
         headers = {"Host": target}
         if proxy.username:
             secret = urls.unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
             headers["Proxy-Authorization"] = "Basic " + base64.b64encode(secret).decode()
-        wire.write(_request_head("CONNECT", target, headers))
-        status = _Response(wire, "HEAD", _ignore).status
+        wire.write(request_head("CONNECT", target, headers))
+        status = Response(wire, "HEAD", do_nothing).status
         if status in (403, 407):
             message = f"the proxy {proxy.hostname} refused {target} with HTTP {status}"
             raise PreconditionError(message, "check the credentials in HTTPS_PROXY, or add the host to NO_PROXY")
@@ -916,41 +919,41 @@ class _Origin:
             raise PreconditionError(message, hint) from error
 
 
-def _request_head(method: str, target: str, headers: Mapping[str, object]) -> bytes:
+def request_head(method: str, target: str, headers: Mapping[str, object]) -> bytes:
     lines = [f"{method} {target} HTTP/1.1", *[f"{name}: {value}" for name, value in headers.items()]]
     if not "".join(lines).isprintable():
         raise InvalidArgError("a token or other header value holds a line break or control character")
     return "\r\n".join([*lines, "", ""]).encode()
 
 
-def _quote(text: object, safe: str = "") -> str:
+def url_quote(text: object, safe: str = "") -> str:
     return urls.quote(str(text).lower() if isinstance(text, bool) else str(text), safe=safe, errors="surrogateescape")
 
 
-def _target(path: str, query: Mapping[str, object] | None) -> str:
-    pairs = sorted((_quote(name), _quote(value)) for name, value in (query or {}).items() if value is not None)
+def request_target(path: str, query: Mapping[str, object] | None) -> str:
+    pairs = sorted((url_quote(name), url_quote(value)) for name, value in (query or {}).items() if value is not None)
     return path + ("?" if pairs else "") + "&".join(map("=".join, pairs))
 
 
-class _Pool:
+class Pool:
     """Connections to one server. Any thread may use it."""
 
     def __init__(self, dial: Callable[[float], Any], host: str, keep: int, max_idle: float = 45) -> None:
         self.dial, self.host, self.keep, self.max_idle = dial, host, keep, max_idle
-        self.idle: list[_Wire] = []
+        self.idle: list[Wire] = []
         self.lock = threading.Lock()
 
-    def take(self, seconds: float) -> _Wire:
+    def take(self, seconds: float) -> Wire:
         while True:
             with self.lock:
                 wire = self.idle.pop() if self.idle else None
             if not wire:
-                return _Wire(self.dial(seconds))
-            if time.monotonic() - wire.idle_since < self.max_idle and not _ready(wire.sock, 0):
+                return Wire(self.dial(seconds))
+            if time.monotonic() - wire.idle_since < self.max_idle and not socket_ready(wire.sock, 0):
                 return wire
             wire.sock.close()
 
-    def release(self, wire: _Wire) -> None:
+    def release(self, wire: Wire) -> None:
         wire.idle_since = time.monotonic()
         with self.lock:
             self.idle.append(wire)
@@ -974,39 +977,39 @@ class _Pool:
         body: Body,
         silence: float,
         deadline: float = FOREVER,
-    ) -> _Response:
+    ) -> Response:
         """One attempt. A file is sent from its start."""
         body = [body] if isinstance(body, bytes) else body
         size = sum(map(len, body)) if isinstance(body, list) else body.seek(0, os.SEEK_END)
         length = {"Content-Length": size} if size or method in ("POST", "PUT") else {}
-        head = _request_head(method, target, {"Host": self.host, **headers, **length})
+        head = request_head(method, target, {"Host": self.host, **headers, **length})
         wire = self.take(silence)
         try:
             wire.limit(silence, deadline)
             with contextlib.suppress(ConnectionError):  # a refusal may have come before the body was read
                 self._send(wire, head, body)
             wire.deadline = min(deadline, time.monotonic() + 2 * silence)
-            response = _Response(wire, method, self.release)
+            response = Response(wire, method, self.release)
             wire.limit(silence, deadline)
             return response
         except BaseException as error:
             wire.sock.close()
             if isinstance(error, OSError):
-                raise _lost(f"no answer from {self.host}: {error}") from error
+                raise connection_lost(f"no answer from {self.host}: {error}") from error
             raise
 
     @staticmethod
-    def _send(wire: _Wire, head: bytes, body: list[bytes] | IO[bytes]) -> None:
+    def _send(wire: Wire, head: bytes, body: list[bytes] | IO[bytes]) -> None:
         if not isinstance(body, list):
             body.seek(0)
-            parts: Iterable[bytes] = itertools.chain([head], _read_chunks(body))
+            parts: Iterable[bytes] = itertools.chain([head], read_chunks(body))
         else:
             parts = [head + body[0]] if len(body) == 1 and len(body[0]) < CHUNK else [head, *body]
         for part in parts:
             wire.write(part)
 
 
-class _Backoff:
+class Backoff:
     """Pauses between attempts, doubling with jitter. Throttles draw on time alone, other failures on a count."""
 
     def __init__(self, attempts: float, seconds: float, longest: float = 5) -> None:
@@ -1074,10 +1077,10 @@ def sign_v4(
     path, _, query = target.partition("?")
     signed = dict(sorted((name.lower(), " ".join(value.split())) for name, value in headers.items()))
     pairs = sorted(pair.partition("=")[::2] for pair in query.split("&") if pair)
-    canonical = [method, path if service == "s3" else _quote(path, "/"), "&".join(map("=".join, pairs))]
+    canonical = [method, path if service == "s3" else url_quote(path, "/"), "&".join(map("=".join, pairs))]
     canonical += [*(f"{name}:{value}" for name, value in signed.items()), "", ";".join(signed), digest]
     scope = f"{signed['x-amz-date'][:8]}/{region}/{service}/aws4_request"
-    summary = f"AWS4-HMAC-SHA256\n{signed['x-amz-date']}\n{scope}\n" + _sha256("\n".join(canonical).encode())
+    summary = f"AWS4-HMAC-SHA256\n{signed['x-amz-date']}\n{scope}\n" + sha256_hex("\n".join(canonical).encode())
     key = f"AWS4{credentials.secret}".encode()
     for part in (*scope.split("/"), summary):
         key = hmac.digest(key, part.encode(), "sha256")
@@ -1085,14 +1088,14 @@ def sign_v4(
     return f"AWS4-HMAC-SHA256 {fields}"
 
 
-def _sha256(content: bytes | IO[bytes]) -> str:
+def sha256_hex(content: bytes | IO[bytes]) -> str:
     digest = hashlib.sha256()
-    for chunk in [content] if isinstance(content, bytes) else _read_chunks(content):
+    for chunk in [content] if isinstance(content, bytes) else read_chunks(content):
         digest.update(chunk)
     return digest.hexdigest()
 
 
-def _xml_values(document: bytes, tag: str) -> list[str]:
+def xml_values(document: bytes, tag: str) -> list[str]:
     from xml.etree import ElementTree
 
     try:
@@ -1101,19 +1104,19 @@ def _xml_values(document: bytes, tag: str) -> list[str]:
         return []
 
 
-def _xml_value(document: bytes, tag: str) -> str:
-    return (_xml_values(document, tag) or [""])[0]
+def xml_value(document: bytes, tag: str) -> str:
+    return (xml_values(document, tag) or [""])[0]
 
 
-def _aws_error(action: str, response: _Response, body: bytes) -> MicrovmError:
+def _aws_error(action: str, response: Response, body: bytes) -> MicrovmError:
     code, message, status = response.headers.get("x-amzn-errortype", ""), "", response.status
     try:
-        fields = _parse_json(body)
+        fields = parse_json(body)
         code, message = code or str(fields.get("__type") or ""), fields.get("message") or fields.get("Message") or ""
     except ProtocolError:
-        code, message = code or _xml_value(body, "Code"), _xml_value(body, "Message")
+        code, message = code or xml_value(body, "Code"), xml_value(body, "Message")
     code = code.partition(":")[0].rpartition("#")[2]
-    text = _printable(f"{action} failed with HTTP {status} {code}".strip() + (f": {message}" if message else ""))[:1000]
+    text = printable(f"{action} failed with HTTP {status} {code}".strip() + (f": {message}" if message else ""))[:1000]
     error: MicrovmError
     if (
         (throttled := code in THROTTLES or status == 429)
@@ -1132,15 +1135,15 @@ def _aws_error(action: str, response: _Response, body: bytes) -> MicrovmError:
     return error
 
 
-class _Aws:
+class AwsClient:
     """Signed, retried calls to the services of one region. Any thread may use it."""
 
-    def __init__(self, region: Region, config: _AwsConfig, identity: Callable[[], Credentials] | None = None) -> None:
+    def __init__(self, region: Region, config: AwsConfig, identity: Callable[[], Credentials] | None = None) -> None:
         self.region, self.config, self.identity = region, config, identity
-        self.pools: dict[str, tuple[_Origin, _Pool]] = {}
+        self.pools: dict[str, tuple[Origin, Pool]] = {}
         self.skew, self.attempts, self.patience = 0.0, 12, 300.0
 
-    def _locate(self, service: str, bucket: str | None) -> tuple[_Pool, str]:
+    def _locate(self, service: str, bucket: str | None) -> tuple[Pool, str]:
         """The pool for a service, and the prefix of its paths."""
         partition, custom = self.region.partition, self.config.endpoint(service)
         host = partition.iam_host if service == "IAM" else f"{SERVICES[service][0]}.{self.region}"
@@ -1149,8 +1152,8 @@ class _Aws:
         if bucket and not custom and "." not in bucket:
             host, bucket = f"{bucket}.{host}", None
         if (url := custom or f"{host}.{partition.domain}") not in self.pools:
-            origin = _Origin(url, self.config.ca_bundle)
-            self.pools[url] = origin, _Pool(origin.dial, origin.host, keep=16)
+            origin = Origin(url, self.config.ca_bundle)
+            self.pools[url] = origin, Pool(origin.dial, origin.host, keep=16)
         origin, pool = self.pools[url]
         return pool, origin.path + (f"/{bucket}" if bucket else "")
 
@@ -1159,14 +1162,14 @@ class _Aws:
             return headers
         credentials, stamp = self.identity(), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + self.skew))
         extra = {"X-Amz-Date": stamp, "X-Amz-Security-Token": credentials.token}
-        headers = _present(**headers, **extra, **{"X-Amz-Content-Sha256": digest if service == "S3" else None})
+        headers = without_none(**headers, **extra, **{"X-Amz-Content-Sha256": digest if service == "S3" else None})
         region = self.region.partition.iam_region if service == "IAM" else self.region.name
         return {
             **headers,
             "Authorization": sign_v4(method, target, headers, digest, credentials, region, SERVICES[service][1]),
         }
 
-    def _learn_skew(self, response: _Response, signed_with: float) -> bool:
+    def _learn_skew(self, response: Response, signed_with: float) -> bool:
         """Adopt AWS's clock if ours is far from it, which makes a signature expire."""
         from email.utils import parsedate_to_datetime
 
@@ -1188,9 +1191,9 @@ class _Aws:
         bucket: str | None = None,
     ) -> tuple[bytes, dict[str, str]]:
         """The reply's body and headers. Every call made through here is safe to repeat."""
-        (pool, prefix), digest = self._locate(service, bucket), _sha256(body)
+        (pool, prefix), digest = self._locate(service, bucket), sha256_hex(body)
         target = prefix + (target[1:] if prefix and target.partition("?")[0] == "/" else target)
-        backoff, unreachable = _Backoff(self.attempts, self.patience), 0
+        backoff, unreachable = Backoff(self.attempts, self.patience), 0
         while True:
             skew = self.skew
             signed = self._sign(service, method, target, {"Host": pool.host, **(headers or {})}, digest)
@@ -1214,17 +1217,19 @@ class _Aws:
     ) -> Json:
         data = b"" if body is None else json.dumps(body).encode()
         content, _ = self.call(action, service, method, target, data, {"Content-Type": "application/json", **headers})
-        return _parse_json(content or b"{}", "AWS")
+        return parse_json(content or b"{}", "AWS")
 
     def query(self, service: str, action: str, **fields: object) -> bytes:
         """A call in the query protocol of STS and IAM, answered in XML."""
-        form = _target("", {"Action": action, "Version": "2011-06-15" if service == "STS" else "2010-05-08", **fields})
+        form = request_target(
+            "", {"Action": action, "Version": "2011-06-15" if service == "STS" else "2010-05-08", **fields}
+        )
         headers = {"Content-Type": "application/x-www-form-urlencoded; charset=utf-8"}
         return self.call(action, service, body=form[1:].encode(), headers=headers)[0]
 
     def logs(self, action: str, **fields: object) -> Json:
         headers = {"Content-Type": "application/x-amz-json-1.1", "X-Amz-Target": f"Logs_20140328.{action}"}
-        return self.json(action, "CLOUDWATCH_LOGS", "POST", "/", _present(**fields), **headers)
+        return self.json(action, "CLOUDWATCH_LOGS", "POST", "/", without_none(**fields), **headers)
 
     def s3(
         self, action: str, method: str, bucket: str, target: str = "/", body: bytes | IO[bytes] = b"", **headers: str
@@ -1234,11 +1239,11 @@ class _Aws:
         return self.call(f"{action} on {bucket}", "S3", method, target, body, headers, bucket)
 
 
-def _pages(fetch: Callable[[str | None], Json], key: str) -> Iterator[Any]:
+def aws_pages(fetch: Callable[[str | None], Json], key: str) -> Iterator[Any]:
     token, seen = None, set()
     while True:
         page = fetch(token)
-        yield from _conform(page.get(key) or [], "list[Json]", key)
+        yield from conform(page.get(key) or [], "list[Json]", key)
         if not (token := page.get("nextToken")):
             return
         if str(token) in seen:
@@ -1247,7 +1252,7 @@ def _pages(fetch: Callable[[str | None], Json], key: str) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _unless_absent() -> Iterator[None]:
+def unless_absent() -> Iterator[None]:
     """Deleting what is already gone has succeeded."""
     try:
         yield
@@ -1262,7 +1267,7 @@ def _unless_absent() -> Iterator[None]:
 CONTAINER_HOSTS = ("169.254.170.2", "169.254.170.23", "fd00:ec2::23")
 
 
-def _timestamp(text: object) -> float:
+def parse_expiry(text: object) -> float:
     if not text:
         return FOREVER
     plain = re.sub(r"\.\d+", "", re.sub(r"(Z|UTC)$", "+00:00", str(text)))
@@ -1278,13 +1283,13 @@ def _credentials_from(source: str, key_id: Any, secret: Any, token: Any, expiry:
         raise CredentialsError(f"{source} gave an access key id without its secret, or no key at all")
     if not re.fullmatch(r"[^\s\"'#;/,]+", key_id.strip()):
         raise CredentialsError(f"the access key id from {source} holds quotes, spaces or a comment", "remove them")
-    expires_at = expiry / 1000 if isinstance(expiry, int) else _timestamp(expiry)
+    expires_at = expiry / 1000 if isinstance(expiry, int) else parse_expiry(expiry)
     return Credentials(key_id.strip(), secret.strip(), str(token or "").strip() or None, expires_at, source)
 
 
 def _document_credentials(source: str, text: bytes) -> Credentials:
     try:
-        fields = _parse_json(text, source)
+        fields = parse_json(text, source)
     except ProtocolError as error:
         raise CredentialsError(str(error)) from None
     token = fields.get("Token") or fields.get("SessionToken")
@@ -1294,16 +1299,16 @@ def _document_credentials(source: str, text: bytes) -> Credentials:
 
 
 def _fetch(url: str, method: str, headers: Json, seconds: float) -> tuple[int, bytes]:
-    origin, parts = _Origin(url), urls.urlsplit(url)
+    origin, parts = Origin(url), urls.urlsplit(url)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-    response = _Pool(origin.dial, origin.host, keep=0).request(method, target, headers, b"", seconds)
+    response = Pool(origin.dial, origin.host, keep=0).request(method, target, headers, b"", seconds)
     return response.status, response.read(MIB)
 
 
-class _CredentialChain:
+class CredentialChain:
     """Finds credentials as AWS's own tools do, and finds them again before they expire."""
 
-    def __init__(self, region: Region, config: _AwsConfig) -> None:
+    def __init__(self, region: Region, config: AwsConfig) -> None:
         self.region, self.config, self.lock = region, config, threading.Lock()
         self.current: Credentials | None = None
         self.refresh_at = 0.0
@@ -1372,11 +1377,11 @@ class _CredentialChain:
     def _sts(
         self, action: str, source: Credentials | None, role: str, session: str | None, **fields: object
     ) -> Credentials:
-        aws = _Aws(self.region, self.config, (lambda: source) if source else None)
+        aws = AwsClient(self.region, self.config, (lambda: source) if source else None)
         reply = aws.query(
             "STS", action, RoleArn=role, RoleSessionName=session or f"microvm-{int(time.time())}", **fields
         )
-        values = (_xml_value(reply, tag) for tag in ("AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"))
+        values = (xml_value(reply, tag) for tag in ("AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration"))
         return _credentials_from(f"the role {role}", *values)
 
     def _assume_role(self, name: str, profile: Mapping[str, str], visited: tuple[str, ...]) -> Credentials:
@@ -1403,7 +1408,7 @@ class _CredentialChain:
             return None
         if not role:
             raise CredentialsError("a web identity token file is set without a role", "set AWS_ROLE_ARN or role_arn")
-        token = _read_text(path, CredentialsError).strip()
+        token = read_text(path, CredentialsError).strip()
         return self._sts("AssumeRoleWithWebIdentity", None, role, session, WebIdentityToken=token)
 
     def _sso(self, name: str, profile: Mapping[str, str]) -> Credentials | None:
@@ -1415,35 +1420,35 @@ class _CredentialChain:
             key for key in ("sso_start_url", "sso_region", "sso_role_name", "sso_account_id") if key not in settings
         ]:
             raise CredentialsError(f"the SSO profile {name!r} lacks {', '.join(missing)}", "run `aws configure sso`")
-        aws = _Aws(Region(settings["sso_region"]), self.config)
+        aws = AwsClient(Region(settings["sso_region"]), self.config)
         query = {"role_name": settings["sso_role_name"], "account_id": settings["sso_account_id"]}
         try:
             header = {"x-amz-sso_bearer_token": self._sso_token(aws, session or settings["sso_start_url"])}
             reply = aws.json(
-                "GetRoleCredentials", "SSO", "GET", _target("/federation/credentials", query), None, **header
+                "GetRoleCredentials", "SSO", "GET", request_target("/federation/credentials", query), None, **header
             )
         except (CredentialsError, ProtocolError, PlatformError) as error:
             message = f"the SSO login for the profile {name!r} is missing or has expired ({error}); run `aws sso login`"
             raise CredentialsError(message, f"run `aws sso login --profile {name}`") from error
-        role = _conform(reply.get("roleCredentials"), "Json", "roleCredentials")
+        role = conform(reply.get("roleCredentials"), "Json", "roleCredentials")
         return _credentials_from(
             "SSO", *map(role.get, ("accessKeyId", "secretAccessKey", "sessionToken", "expiration"))
         )
 
     @staticmethod
-    def _sso_token(aws: _Aws, key: str) -> str:
+    def _sso_token(aws: AwsClient, key: str) -> str:
         name = hashlib.sha1(key.encode(), usedforsecurity=False).hexdigest()
         path = os.path.expanduser(f"~/.aws/sso/cache/{name}.json")
-        cached = _parse_json(_read_text(path, CredentialsError), "the SSO cache")
+        cached = parse_json(read_text(path, CredentialsError), "the SSO cache")
         grant = {name: cached.get(name) for name in ("clientId", "clientSecret", "refreshToken")}
-        if _timestamp(cached.get("expiresAt")) > time.time() + 60:
+        if parse_expiry(cached.get("expiresAt")) > time.time() + 60:
             return str(cached.get("accessToken"))
-        if not all(grant.values()) or _timestamp(cached.get("registrationExpiresAt")) < time.time():
+        if not all(grant.values()) or parse_expiry(cached.get("registrationExpiresAt")) < time.time():
             raise CredentialsError("the cached token has expired")
         fresh = aws.json("CreateToken", "SSO_OIDC", "POST", "/token", {**grant, "grantType": "refresh_token"})
-        until = time.gmtime(time.time() + _conform(fresh.get("expiresIn"), "int", "expiresIn"))
-        cached |= _present(accessToken=fresh.get("accessToken"), refreshToken=fresh.get("refreshToken"))
-        with contextlib.suppress(OSError), _replacing(path, 0o600) as file:
+        until = time.gmtime(time.time() + conform(fresh.get("expiresIn"), "int", "expiresIn"))
+        cached |= without_none(accessToken=fresh.get("accessToken"), refreshToken=fresh.get("refreshToken"))
+        with contextlib.suppress(OSError), replacing(path, 0o600) as file:
             file.write(json.dumps({**cached, "expiresAt": time.strftime("%Y-%m-%dT%H:%M:%SZ", until)}).encode())
         return str(cached["accessToken"])
 
@@ -1459,10 +1464,10 @@ class _CredentialChain:
             raise CredentialsError(f"cannot run credential_process: {error}") from error
         if done.returncode:
             raise CredentialsError(
-                f"credential_process failed: {_printable(done.stderr.decode(errors='replace'))[-500:]}"
+                f"credential_process failed: {printable(done.stderr.decode(errors='replace'))[-500:]}"
             )
         found = _document_credentials("credential_process", done.stdout)
-        if _parse_json(done.stdout).get("Version") != 1:
+        if parse_json(done.stdout).get("Version") != 1:
             raise CredentialsError('credential_process must print "Version": 1')
         return found
 
@@ -1474,19 +1479,19 @@ class _CredentialChain:
             url := f"http://{CONTAINER_HOSTS[0]}{relative}" if relative else get("AWS_CONTAINER_CREDENTIALS_FULL_URI")
         ):
             return None
-        if not ((origin := _Origin(url)).secure or origin.near or origin.name in CONTAINER_HOSTS):
+        if not ((origin := Origin(url)).secure or origin.near or origin.name in CONTAINER_HOSTS):
             raise CredentialsError(
                 f"container credentials come only over https, loopback or ECS's address, not {origin.name}"
             )
         path = get("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
-        token = _read_text(path, CredentialsError).strip() if path else get("AWS_CONTAINER_AUTHORIZATION_TOKEN")
-        backoff = _Backoff(4, 10)
+        token = read_text(path, CredentialsError).strip() if path else get("AWS_CONTAINER_AUTHORIZATION_TOKEN")
+        backoff = Backoff(4, 10)
         while True:
             try:
-                status, body = _fetch(url, "GET", _present(Authorization=token), 2)
+                status, body = _fetch(url, "GET", without_none(Authorization=token), 2)
                 if status == 200:
                     return _document_credentials("the container endpoint", body)
-                raise _lost(f"HTTP {status}")
+                raise connection_lost(f"HTTP {status}")
             except RetryableError as error:
                 backoff.pause(CredentialsError(f"the container endpoint gave no credentials: {error}"))
 
@@ -1509,14 +1514,14 @@ class _CredentialChain:
             headers = {"X-aws-ec2-metadata-token": token.decode("latin-1")} if status == 200 else {}
             status, role = _fetch(folder, "GET", headers, 1)
             if status == 200:
-                document = _fetch(folder + _quote(role.decode("latin-1").strip()), "GET", headers, 1)[1]
+                document = _fetch(folder + url_quote(role.decode("latin-1").strip()), "GET", headers, 1)[1]
                 return _document_credentials("the instance role", document)
         return None
 
 
-def _connect_aws(region: Region) -> _Aws:
-    config = _AwsConfig()
-    return _Aws(region, config, _CredentialChain(region, config))
+def connect_aws(region: Region) -> AwsClient:
+    config = AwsConfig()
+    return AwsClient(region, config, CredentialChain(region, config))
 
 
 # ── Globs ───────────────────────────────────────────────────────────────────────────────────────
@@ -1526,7 +1531,7 @@ def _escape_range(found: re.Match[str]) -> str:
     return "-".join(re.escape(end) for end in found.groups() if end)
 
 
-def _glob_pattern(glob: str, star_crosses_folders: bool = True) -> str:
+def glob_pattern(glob: str, star_crosses_folders: bool = True) -> str:
     """`*`, `?`, `**`, `[a-z]`, `{a,b}` and backslash escapes. Only .dockerignore's stars stop at a slash."""
     one, depth, parts = "." if star_crosses_folders else "[^/]", 0, []
     for token in re.findall(r"(?:(?<![^/{,])\*\*/)+|\*+|\[[!^]?\]?[^\]]*\]|\\.|.", glob, re.DOTALL):
@@ -1550,14 +1555,14 @@ def _glob_pattern(glob: str, star_crosses_folders: bool = True) -> str:
     raise InvalidArgError(f"{glob!r} is not a valid glob: a bracket or brace is open, or a range is reversed")
 
 
-def _any_glob(globs: Iterable[str]) -> re.Pattern[str]:
+def any_glob(globs: Iterable[str]) -> re.Pattern[str]:
     if isinstance(globs, str):
         raise InvalidArgError("globs must be a list of patterns, not one string")
-    patterns = [f"(?:{_glob_pattern(glob.removeprefix('./').rstrip('/'))})" for glob in globs]
+    patterns = [f"(?:{glob_pattern(glob.removeprefix('./').rstrip('/'))})" for glob in globs]
     return re.compile("|".join(patterns) or "(?!)", re.DOTALL)
 
 
-def _is_env_file(name: str) -> bool:
+def is_env_file(name: str) -> bool:
     """A dotenv file that may hold secrets, as opposed to its checked-in example."""
     first, *suffixes = name.lower().split(".")[1:] or [""]
     return name[:1] == "." and first == "env" and not {"example", "sample", "template", "dist", "tpl"} & set(suffixes)
@@ -1680,9 +1685,13 @@ def _installs_daemon(stage: Sequence[tuple[str, str]]) -> bool:
 def _daemon_lines(port: int, workdir: str | None, layers: Sequence[str] = ()) -> str:
     lines = ["COPY agentd /agentd", "RUN chmod 0755 /agentd", *layers]
     if workdir:
-        _matching("the workdir", workdir, r"/[\w./@+-]*", "an absolute path of letters, digits and ./@+-_")
+        check_text("the workdir", workdir, r"/[\w./@+-]*", "an absolute path of letters, digits and ./@+-_")
         lines += [f"RUN mkdir -p {workdir}", f"WORKDIR {workdir}"]
-    lines += [f"ENV AGENTD_PORT={_whole('the port', port, 1, 65535)}", "ENV AGENTD_BIND=0.0.0.0", "ENV AGENTD_LOG=info"]
+    lines += [
+        f"ENV AGENTD_PORT={check_whole('the port', port, 1, 65535)}",
+        "ENV AGENTD_BIND=0.0.0.0",
+        "ENV AGENTD_LOG=info",
+    ]
     return "\n".join([*lines, f"EXPOSE {port}", "ENTRYPOINT []", 'CMD ["/agentd"]', ""])
 
 
@@ -1690,7 +1699,7 @@ def default_dockerfile(
     *, base: str = BASE_REF, port: int = DEFAULT_PORT, workdir: str | None = WORKSPACE, layers: Sequence[str] = ()
 ) -> str:
     """The Dockerfile of a plain build. AWS's base has no Python, so it installs one."""
-    _matching("the base image", base, r"\w[\w./:@-]*", "an image reference")
+    check_text("the base image", base, r"\w[\w./:@-]*", "an image reference")
     python = DNF.format("python3 tar gzip") if base.partition("@")[0] == BASE_REF else ENSURE_PYTHON
     return f"FROM {base}\n" + _daemon_lines(port, workdir, [python, *layers])
 
@@ -1707,7 +1716,7 @@ def wrap_dockerfile(
     return text + "USER root\n" + _daemon_lines(port or DEFAULT_PORT, workdir, [ENSURE_PYTHON])
 
 
-def _complete_dockerfile(text: str, port: int, needs_python: bool) -> str:
+def complete_dockerfile(text: str, port: int, needs_python: bool) -> str:
     """Refuse what would cost a failed build, and add what a Dockerfile written for upstream's daemon lacks."""
     text, stage = _clean_dockerfile(text), _final_stage(text)
     last, env = dict(stage), _stage_env(stage)
@@ -1770,7 +1779,7 @@ def provision_agentd(
     """The daemon to bake in: `binary`, else $MICROVM_AGENTD, else the agentd.py beside this file."""
     if version not in (None, __version__):
         raise InvalidArgError(f"this client carries daemon {__version__} and downloads no other; pass a file")
-    path = binary or os.environ.get("MICROVM_AGENTD") or _daemon_path()
+    path = binary or os.environ.get("MICROVM_AGENTD") or daemon_path()
     try:
         with open(path, "rb") as file:
             return file.read()
@@ -1781,7 +1790,7 @@ def provision_agentd(
         ) from error
 
 
-def _check_daemon(content: bytes, arch: str) -> bytes:
+def check_daemon(content: bytes, arch: str) -> bytes:
     if content.startswith(b"\x7fELF"):
         if content[18:20] != {"arm64": b"\xb7\0", "x86_64": b"\x3e\0"}[arch]:
             raise PreconditionError(f"the daemon binary is not built for {arch}", "omit it to use agentd.py")
@@ -1824,9 +1833,9 @@ def _ignore_rules(folder: PathLike) -> list[tuple[bool, re.Pattern[str]]]:
 
     paths = (os.path.join(folder, name) for name in ("Dockerfile.dockerignore", ".dockerignore"))
     path, rules = next(filter(os.path.isfile, paths), None), []
-    for line in _read_text(path).split("\n") if path else ():
+    for line in read_text(path).split("\n") if path else ():
         if not line.startswith("#") and (glob := line.strip().removeprefix("!").strip()):
-            pattern = _glob_pattern(posixpath.normpath(glob).lstrip("/"), star_crosses_folders=False)
+            pattern = glob_pattern(posixpath.normpath(glob).lstrip("/"), star_crosses_folders=False)
             rules.append((line.strip()[0] == "!", re.compile(f"(?:{pattern})(/.*)?", re.DOTALL)))
     return rules
 
@@ -1846,7 +1855,7 @@ def _context_files(folder: PathLike, warnings: list[str]) -> dict[str, str]:
                 pending.append(name + "/")
             if kept is False or name in ("Dockerfile", ".dockerignore", "Dockerfile.dockerignore"):
                 continue
-            secret = not is_folder and not kept and _is_env_file(item.name)
+            secret = not is_folder and not kept and is_env_file(item.name)
             if secret or not (is_folder or item.is_file(follow_symlinks=False)):
                 list(left_out.values())[secret].append(name)
                 continue
@@ -1856,7 +1865,7 @@ def _context_files(folder: PathLike, warnings: list[str]) -> dict[str, str]:
                     f"the build context passes 5 GiB at {name}", "list large folders in .dockerignore"
                 )
     warnings += [
-        f"left out of the build context, as {why}: {_some(sorted(names))}" for why, names in left_out.items() if names
+        f"left out of the build context, as {why}: {some_of(sorted(names))}" for why, names in left_out.items() if names
     ]
     return files
 
@@ -1886,26 +1895,26 @@ class Recipe:
     ) -> None:
         if not isinstance(dockerfile, (str, type(None))) or not isinstance(size, (SizeClass, type(None))):
             raise InvalidArgError("dockerfile takes the file's text, and size a SizeClass")
-        self.arch = _matching("the architecture", arch, "arm64|x86_64", "arm64 or x86_64")
+        self.arch = check_text("the architecture", arch, "arm64|x86_64", "arm64 or x86_64")
         self.size = size or SizeClass()
         self.base = base_image or BaseImage()
-        self.port = _whole("the port", port, 1, 65535)
-        self.base_version, self.repair = _shaped("version", base_image_version), repair_guest_identity
-        self.run_timeout = _whole("run_hook_timeout", run_hook_timeout.seconds if run_hook_timeout else 30, 1, 60)
-        self.build_timeout = _whole(
+        self.port = check_whole("the port", port, 1, 65535)
+        self.base_version, self.repair = check_shape("version", base_image_version), repair_guest_identity
+        self.run_timeout = check_whole("run_hook_timeout", run_hook_timeout.seconds if run_hook_timeout else 30, 1, 60)
+        self.build_timeout = check_whole(
             "build_hook_timeout", build_hook_timeout.seconds if build_hook_timeout else 30, 1, 3600
         )
-        self.log_group, self.log_stream = _check_logging(log_group, log_stream)
+        self.log_group, self.log_stream = check_logging(log_group, log_stream)
         self.tags, self.warnings = _check_tags(tags or {}), list[str]()
-        self.daemon = _check_daemon(provision_agentd() if binary is None else bytes(binary), arch)
-        with _local_files("read the build context"):
+        self.daemon = check_daemon(provision_agentd() if binary is None else bytes(binary), arch)
+        with local_files("read the build context"):
             self.files = _context_files(context_dir, self.warnings) if context_dir else {}
         if {"agentd", "agentd/"} & self.files.keys():
             raise InvalidArgError("the build context has its own `agentd`", "rename it, or list it in .dockerignore")
         pair, layers = _project_files(project_dir) if project_dir else ({}, [])
         self.files |= pair
         if context_dir:
-            task = _read_text(os.path.join(context_dir, "Dockerfile")) if dockerfile is None else dockerfile
+            task = read_text(os.path.join(context_dir, "Dockerfile")) if dockerfile is None else dockerfile
             dockerfile = wrap_dockerfile(task, port=port, inherit_workdir=inherit_workdir)
         elif dockerfile is None:
             dockerfile = default_dockerfile(
@@ -1913,7 +1922,7 @@ class Recipe:
             )
         if pair and (lockfile := list(pair)[1]) not in dockerfile:
             raise InvalidArgError(f"the Dockerfile never mentions {lockfile}, so it would bake no dependencies")
-        self.dockerfile = _complete_dockerfile(
+        self.dockerfile = complete_dockerfile(
             dockerfile, port, needs_python=b"python" in self.daemon.partition(b"\n")[0][:80]
         )
 
@@ -1924,7 +1933,7 @@ class Recipe:
         yield "agentd", 0o100755, io.BytesIO(self.daemon)
         for name, path in sorted(self.files.items()):
             if name.encode(errors="replace").decode() != name:
-                raise InvalidArgError(f"the name {_printable(name)} is not UTF-8", "list it in .dockerignore")
+                raise InvalidArgError(f"the name {printable(name)} is not UTF-8", "list it in .dockerignore")
             if name.endswith("/"):
                 yield name, 0o40755, io.BytesIO()
                 continue
@@ -1936,9 +1945,9 @@ class Recipe:
         """Twelve hex digits that change with anything that changes the image, and with no file's date."""
         settings = [self.size.baseline_mib, self.arch, self.port, self.base.name, self.base_version, self.repair]
         settings += [self.run_timeout, self.build_timeout, self.log_group, self.log_stream]
-        with _local_files("read the build context"):
-            members = [[name, mode, _sha256(file)] for name, mode, file in self._members()]
-        return _sha256(json.dumps([settings, members]).encode())[:12]
+        with local_files("read the build context"):
+            members = [[name, mode, sha256_hex(file)] for name, mode, file in self._members()]
+        return sha256_hex(json.dumps([settings, members]).encode())[:12]
 
     def name(self, prefix: str) -> str:
         return f"{re.sub(r'[^A-Za-z0-9_-]+', '-', prefix).strip('-')[:51] or 'microvm'}-{self.digest()}"
@@ -1947,7 +1956,7 @@ class Recipe:
         """The same bytes for the same inputs: fixed order, dates and creator."""
         import zipfile
 
-        with _local_files("pack the build context"), zipfile.ZipFile(target, "w") as archive:
+        with local_files("pack the build context"), zipfile.ZipFile(target, "w") as archive:
             for name, mode, file in self._members():
                 info = zipfile.ZipInfo(name, (1980, 1, 1, 0, 0, 0))
                 info.create_system, info.external_attr, info.compress_type = 3, mode << 16, zipfile.ZIP_DEFLATED
@@ -1963,8 +1972,8 @@ class Recipe:
             return dict.fromkeys(hooks, "ENABLED") | {f"{hook}TimeoutInSeconds": seconds for hook in hooks}
 
         hooks = {"port": self.port, "microvmHooks": enabled(self.run_timeout, "run", "resume", "suspend", "terminate")}
-        stream = self.log_stream and f"{self.log_stream}/{_fresh_id()}"
-        return _present(
+        stream = self.log_stream and f"{self.log_stream}/{fresh_id()}"
+        return without_none(
             name=name,
             baseImageArn=region.arn("aws", f"microvm-image:{self.base.name}"),
             baseImageVersion=self.base_version,
@@ -1975,15 +1984,15 @@ class Recipe:
             hooks={**hooks, "microvmImageHooks": enabled(self.build_timeout, "ready", "validate")},
             additionalOsCapabilities=["ALL"] if self.repair else None,
             tags=self.tags or None,
-            logging=self.log_group and {"cloudWatch": _present(logGroup=self.log_group, logStream=stream)},
-            clientToken=f"create-{name}-{_fresh_id()}",
+            logging=self.log_group and {"cloudWatch": without_none(logGroup=self.log_group, logStream=stream)},
+            clientToken=f"create-{name}-{fresh_id()}",
         )
 
 
-def _check_logging(group: str | None, stream: str | None) -> tuple[str | None, str | None]:
+def check_logging(group: str | None, stream: str | None) -> tuple[str | None, str | None]:
     if stream is not None and group is None:
         raise InvalidArgError("a log stream needs a log group")
-    return _shaped("log group", group), _shaped("log stream", stream)
+    return check_shape("log group", group), check_shape("log stream", stream)
 
 
 def _check_tags(tags: Mapping[str, str]) -> dict[str, str]:
@@ -2005,29 +2014,29 @@ KINDS = {"launch": PENDING_LAUNCH, "microvm": "", "image": "arn:", "artifact": "
 BILLING_VM = ("launch", "microvm")
 
 
-def _kind(identifier: str) -> str:
+def resource_kind(identifier: str) -> str:
     return next((kind for kind, prefix in KINDS.items() if prefix and identifier.startswith(prefix)), "microvm")
 
 
-def _state_root(state_dir: PathLike | None) -> str:
+def state_root(state_dir: PathLike | None) -> str:
     chosen = state_dir or os.environ.get("MICROVM_STATE_DIR") or os.path.join("~", ".microvm", "runs")
     return os.path.abspath(os.path.expanduser(chosen))
 
 
-def _save_json(path: str, value: object, indent: int | None = 2) -> None:
+def save_json(path: str, value: object, indent: int | None = 2) -> None:
     try:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        with _replacing(path, 0o600) as file:
+        with replacing(path, 0o600) as file:
             file.write(json.dumps(value, indent=indent).encode() + b"\n")
     except OSError as error:
         raise PreconditionError(f"cannot write {path}: {error.strerror}", "pass a writable --state-dir") from error
 
 
-def _saved_json(path: str) -> Json | None:
+def saved_json(path: str) -> Json | None:
     """None if the file is absent, and an empty object if it cannot be read."""
     try:
         with open(path, "rb") as file:
-            return _parse_json(file.read())
+            return parse_json(file.read())
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ProtocolError):
@@ -2040,7 +2049,7 @@ def _json_files(folder: str) -> list[str]:
     return []
 
 
-def _remove(path: str) -> bool:
+def remove_file(path: str) -> bool:
     try:
         os.unlink(path)
     except OSError:
@@ -2088,20 +2097,20 @@ class _Lock:
 
     def release(self) -> None:
         if self.file:
-            _remove(self.path)
+            remove_file(self.path)
             self.file.close()
             self.file = None
 
 
-class _Ledger:
+class Ledger:
     """What one run made and has not seen deleted. A thing is written down before the call that makes it."""
 
     def __init__(self, root: str, place: str, path: str | None = None) -> None:
-        run_id = f"{int(time.time())}-{os.getpid()}{int(_fresh_id(), 16) % 10**6:06}"
+        run_id = f"{int(time.time())}-{os.getpid()}{int(fresh_id(), 16) % 10**6:06}"
         self.root, self.path = root, path or os.path.join(root, f"{run_id}.json")
         self.run_id = os.path.basename(self.path).removesuffix(".json")
         blank = dict.fromkeys(("imageIdentifier", "imageName", "microvmId"))
-        saved = _saved_json(path) if path else None
+        saved = saved_json(path) if path else None
         self.fields: Json = {"runId": self.run_id, "region": place, **blank, "leaked": [], **(saved or {})}
         well_formed = isinstance(self.leaked, list) and all(
             isinstance(item, str) for item in (*self.leaked, self.place)
@@ -2114,12 +2123,12 @@ class _Ledger:
     place = property(lambda self: self.fields["region"])
 
     @staticmethod
-    def read_all(root: str, folder: str = "") -> list[_Ledger]:
-        return [_Ledger(root, "", path) for path in _json_files(os.path.join(root, folder))]
+    def read_all(root: str, folder: str = "") -> list[Ledger]:
+        return [Ledger(root, "", path) for path in _json_files(os.path.join(root, folder))]
 
     @staticmethod
-    def for_vm(root: str, microvm_id: str) -> _Ledger | None:
-        return next((run for run in reversed(_Ledger.read_all(root)) if run.fields["microvmId"] == microvm_id), None)
+    def for_vm(root: str, microvm_id: str) -> Ledger | None:
+        return next((run for run in reversed(Ledger.read_all(root)) if run.fields["microvmId"] == microvm_id), None)
 
     def note(self, made: Iterable[str] = (), gone: Iterable[str] = (), **fields: object) -> None:
         """Record what exists. A failure to write is ignored, so that it never stops a teardown."""
@@ -2141,15 +2150,15 @@ class _Ledger:
         if not self.of("launch"):
             self.fields.pop("launchRequest", None)
         if not leaked:
-            _remove(self.path)
+            remove_file(self.path)
             self.lock.release()
             return
         if made and not self.lock.file:
             self.lock.acquire()
-        _save_json(self.path, self.fields)
+        save_json(self.path, self.fields)
 
     def of(self, *kinds: str) -> list[str]:
-        return [item for kind in KINDS if kind in kinds for item in self.leaked if _kind(item) == kind]
+        return [item for kind in KINDS if kind in kinds for item in self.leaked if resource_kind(item) == kind]
 
     def in_use(self) -> bool:
         with contextlib.suppress(PreconditionError):
@@ -2174,8 +2183,8 @@ class TunnelIdentity:
             raise InvalidArgError("the host seed and the VM's public key come together, each 32 bytes in base64")
 
 
-def _check_name(name: str) -> str:
-    return _matching(
+def check_vm_name(name: str) -> str:
+    return check_text(
         "a VM name", name, r"(?!microvm-|mvm-)[\w-]{1,128}", "up to 128 letters, digits, - or _, not starting microvm-"
     )
 
@@ -2200,8 +2209,8 @@ class NameRecord:
     proxy_token_minted_at: float | None = None
 
     def __post_init__(self) -> None:
-        _check_name(self.name)
-        _shaped("MicroVM id", self.microvm_id)
+        check_vm_name(self.name)
+        check_shape("MicroVM id", self.microvm_id)
         if not (self.endpoint and self.agent_token):
             raise InvalidArgError("a name record needs an endpoint and an agent token")
         self.region, self.at = str(self.region), self.at or int(time.time())
@@ -2214,7 +2223,7 @@ class NameRecord:
     @staticmethod
     def from_dict(fields: Json) -> NameRecord:
         try:
-            return _load(NameRecord, fields)
+            return from_json(NameRecord, fields)
         except ProtocolError as error:
             raise InvalidArgError(f"not a name record: {error}") from None
 
@@ -2227,21 +2236,21 @@ class NameRecord:
 
     def to_dict(self) -> Json:
         """The registry file's JSON, secrets included."""
-        return _present(**_dump(self))
+        return without_none(**to_json(self))
 
 
 class NameRegistry:
     """One owner-only file per name, under <state>/names."""
 
     def __init__(self, state_dir: PathLike | None = None) -> None:
-        self.root = _state_root(state_dir)
+        self.root = state_root(state_dir)
         self.directory = os.path.join(self.root, "names")
 
     def path(self, name: str) -> str:
-        return os.path.join(self.directory, _check_name(name) + ".json")
+        return os.path.join(self.directory, check_vm_name(name) + ".json")
 
     def get(self, name: str) -> NameRecord | None:
-        if (fields := _saved_json(self.path(name))) is None:
+        if (fields := saved_json(self.path(name))) is None:
             return None
         try:
             return NameRecord.from_dict(fields)
@@ -2263,7 +2272,7 @@ class NameRegistry:
         return records
 
     def put(self, record: NameRecord) -> None:
-        _save_json(self.path(record.name), record.to_dict())
+        save_json(self.path(record.name), record.to_dict())
 
     def register(self, name: str, sandbox: Any) -> NameRecord:
         """Name a sandbox's VM, which from then on counts as kept on purpose."""
@@ -2291,7 +2300,7 @@ class NameRegistry:
         path, lock = self.path(name), _Lock(self.root, f"name-{name}")
         with contextlib.suppress(PreconditionError):
             lock.acquire(patience=1)
-        removed = _remove(path)
+        removed = remove_file(path)
         lock.release()
         return removed
 
@@ -2305,7 +2314,7 @@ class NameRegistry:
         if not lock.acquire():
             raise NameTakenError(f"another process is launching a VM named {name!r}", "pick another name", holder=None)
         try:
-            holder = _saved_json(path)
+            holder = saved_json(path)
             if holder is not None and (not microvm_id or holder.get("microvmId") != microvm_id):
                 message = f"the name {name!r} belongs to {holder.get('microvmId') or 'a damaged record'} ({path})"
                 hint = f"pick another name, or free it with `microvm terminate {name}`"
@@ -2315,11 +2324,11 @@ class NameRegistry:
             lock.release()
 
 
-class _History:
+class History:
     """What was asked of one VM and what came back, one JSON line each. Failing to write fails nothing."""
 
     def __init__(self, root: str, microvm_id: str) -> None:
-        self.path = os.path.join(root, "history", _shaped("MicroVM id", microvm_id) + ".jsonl")
+        self.path = os.path.join(root, "history", check_shape("MicroVM id", microvm_id) + ".jsonl")
         self.lock = _Lock(root, f"history-{microvm_id}")
 
     def append(self, event: str, **fields: object) -> None:
@@ -2339,17 +2348,17 @@ class _History:
         with contextlib.suppress(OSError), open(self.path, "rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    events.append(_parse_json(line))
+                    events.append(parse_json(line))
                 except ProtocolError:
                     events.append({"line": number, "unreadable": line.decode(errors="replace").rstrip()})
         return events
 
 
-def _sync_cache(root: str, microvm_id: str) -> str:
+def sync_folder(root: str, microvm_id: str) -> str:
     return os.path.join(root, "sync", microvm_id)
 
 
-def _setup_path(root: str, region: Region) -> str:
+def setup_path(root: str, region: Region) -> str:
     return os.path.join(root, "setup", f"{region}.json")
 
 
@@ -2405,7 +2414,7 @@ class Platform:
     default_image: str | None = None
 
     def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
-        self._region, self.root = region, _state_root(state_dir)
+        self._region, self.root = region, state_root(state_dir)
         self.private: list[str] = []  # host folders that a sandbox must not see, wherever they are
         self.hurry = threading.Event()  # set to make a teardown stop waiting for what it cannot yet delete
 
@@ -2430,7 +2439,7 @@ class Platform:
         """The size that an image was built with, if that can be learned."""
         return None
 
-    def build(self, recipe: Recipe, name: str, ledger: _Ledger, **options: Any) -> EnsuredImage:
+    def build(self, recipe: Recipe, name: str, ledger: Ledger, **options: Any) -> EnsuredImage:
         raise self._unsupported("build images")
 
     def launch(self, request: Json) -> Microvm:
@@ -2481,11 +2490,11 @@ class Platform:
         timeout: float = 300,
         poll_interval: float = 2,
     ) -> Microvm:
-        deadline, pause = time.monotonic() + _seconds("timeout", timeout), 0.05
+        deadline, pause = time.monotonic() + check_seconds("timeout", timeout), 0.05
         while (vm := self.get(microvm_id)).state not in wanted:
             if vm.state in (fail_on or ()) or vm.state == "TERMINATED":
                 raise WindowClosedError(
-                    f"{microvm_id} is {vm.state}: {_printable(vm.state_reason or 'no reason given')}", "launch a new VM"
+                    f"{microvm_id} is {vm.state}: {printable(vm.state_reason or 'no reason given')}", "launch a new VM"
                 )
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(
@@ -2505,7 +2514,7 @@ SETTING_SHAPES = {"bucket": "bucket", "build_role_arn": "role ARN", "execution_r
 
 def _until_accepted(call: Callable[[], T], is_passing: Callable[[PlatformError], bool], patience: float = 60) -> T:
     """Repeat a call for as long as AWS refuses it for a reason that time will remove."""
-    backoff = _Backoff(FOREVER, patience, longest=2)
+    backoff = Backoff(FOREVER, patience, longest=2)
     while True:
         try:
             return call()
@@ -2529,8 +2538,8 @@ class AwsPlatform(Platform):
         self.place, self.retry = self.region.name, retry
 
     @functools.cached_property
-    def aws(self) -> _Aws:
-        aws = _connect_aws(self.region)
+    def aws(self) -> AwsClient:
+        aws = connect_aws(self.region)
         aws.attempts, aws.patience = self.retry or (aws.attempts, aws.patience)
         return aws
 
@@ -2538,11 +2547,11 @@ class AwsPlatform(Platform):
         self, action: str, method: str, path: str, *names: str, body: Json | None = None, **query: object
     ) -> Json:
         return self.aws.json(
-            action, "LAMBDA_MICROVMS", method, _target(API + path.format(*map(_quote, names)), query), body
+            action, "LAMBDA_MICROVMS", method, request_target(API + path.format(*map(url_quote, names)), query), body
         )
 
     def _list(self, action: str, path: str, *names: str, **query: object) -> Iterator[Json]:
-        return _pages(
+        return aws_pages(
             lambda token: self._call(action, "GET", path, *names, body=None, nextToken=token, maxResults=50, **query),
             "items",
         )
@@ -2550,8 +2559,8 @@ class AwsPlatform(Platform):
     def setting(self, name: str, given: str | None = None) -> str | None:
         """The argument, else MICROVM_<NAME>, else what `setup` remembered."""
         value = given or os.environ.get("MICROVM_" + name.upper())
-        value = value or (_saved_json(_setup_path(self.root, self.region)) or {}).get(_camel(name))
-        return str(_shaped(SETTING_SHAPES[name], value)) if value else None
+        value = value or (saved_json(setup_path(self.root, self.region)) or {}).get(camel_case(name))
+        return str(check_shape(SETTING_SHAPES[name], value)) if value else None
 
     def _required(self, name: str, given: str | None) -> str:
         if value := self.setting(name, given):
@@ -2563,14 +2572,18 @@ class AwsPlatform(Platform):
 
     def launch(self, request: Json) -> Microvm:
         call = functools.partial(self._call, "RunMicrovm", "POST", "/microvms", body=request)
-        return _load(Microvm, _until_accepted(call, lambda error: error.status == 409, 15))  # the token is in flight
+        return from_json(
+            Microvm, _until_accepted(call, lambda error: error.status == 409, 15)
+        )  # the token is in flight
 
     def get(self, microvm_id: str) -> Microvm:
-        return _load(Microvm, self._call("GetMicrovm", "GET", "/microvms/{}", microvm_id))
+        return from_json(Microvm, self._call("GetMicrovm", "GET", "/microvms/{}", microvm_id))
 
     def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
         items = self._list("ListMicrovms", "/microvms", imageIdentifier=image_identifier, imageVersion=image_version)
-        return [*{vm.id: vm for vm in (_load(Microvm, item) for item in items)}.values()]  # a VM can be on two pages
+        return [
+            *{vm.id: vm for vm in (from_json(Microvm, item) for item in items)}.values()
+        ]  # a VM can be on two pages
 
     def _transition(self, microvm_id: str, verb: str) -> None:
         """The control plane lags the endpoint, and refuses a change while it still shows the last one."""
@@ -2607,10 +2620,10 @@ class AwsPlatform(Platform):
             if ports is None
             else ("CreateMicrovmAuthToken", "auth-token")
         )
-        body = _present(expirationInMinutes=60, allowedPorts=ports and [{"port": port} for port in sorted(ports)])
+        body = without_none(expirationInMinutes=60, allowedPorts=ports and [{"port": port} for port in sorted(ports)])
         reply = self._call(action, "POST", "/microvms/{}/" + path, microvm_id, body=body)
         return str(
-            _conform(_conform(reply.get("authToken"), "Json", "authToken").get("X-aws-proxy-auth"), "str", "the token")
+            conform(conform(reply.get("authToken"), "Json", "authToken").get("X-aws-proxy-auth"), "str", "the token")
         )
 
     def explain_silence(self, microvm_id: str) -> str:
@@ -2621,7 +2634,8 @@ class AwsPlatform(Platform):
 
     def list_images(self, name: str | None = None) -> Sequence[ImageSummary]:
         return [
-            _load(ImageSummary, item) for item in self._list("ListMicrovmImages", "/microvm-images", nameFilter=name)
+            from_json(ImageSummary, item)
+            for item in self._list("ListMicrovmImages", "/microvm-images", nameFilter=name)
         ]
 
     def managed_bases(self, base: str | None = None) -> Sequence[Json]:
@@ -2631,13 +2645,13 @@ class AwsPlatform(Platform):
         return [*self._list("ListManagedMicrovmImages", "/managed-microvm-images")]
 
     def find_image(self, name: str) -> ImageSummary | None:
-        return next((image for image in self.list_images(_shaped("image name", name)) if image.name == name), None)
+        return next((image for image in self.list_images(check_shape("image name", name)) if image.name == name), None)
 
     def resolve_image(self, identifier: str) -> str:
         if identifier.startswith("arn:"):
             shape = r"arn:aws[a-z-]*:lambda:[a-z0-9-]+:\d{12}:microvm-image:[\w-]{1,64}"
             if (
-                home := _matching(
+                home := check_text(
                     "an image ARN", identifier, shape, "like arn:aws:lambda:REGION:ACCOUNT:microvm-image:NAME"
                 ).split(":")[3]
             ) != self.place:
@@ -2647,13 +2661,15 @@ class AwsPlatform(Platform):
             return found.image_arn
         near = [image.name for image in self.list_images(identifier)]
         hint = (
-            f"did you mean {_some(near, 3)}?" if near else "`microvm build` makes one; `microvm ls --remote` lists them"
+            f"did you mean {some_of(near, 3)}?"
+            if near
+            else "`microvm build` makes one; `microvm ls --remote` lists them"
         )
         raise PreconditionError(f"no image is named {identifier!r} in {self.place}", hint)
 
     def _image(self, arn: str) -> ImageSummary | None:
-        with _unless_absent():
-            image = _load(ImageSummary, self._call("GetMicrovmImage", "GET", "/microvm-images/{}", arn))
+        with unless_absent():
+            image = from_json(ImageSummary, self._call("GetMicrovmImage", "GET", "/microvm-images/{}", arn))
             return None if image.state == "DELETED" else image
         return None
 
@@ -2680,16 +2696,16 @@ class AwsPlatform(Platform):
             for build in self._list("ListMicrovmImageBuilds", path, arn, version)
         ]
 
-    def build(self, recipe: Recipe, name: str, ledger: _Ledger, **options: Any) -> EnsuredImage:
+    def build(self, recipe: Recipe, name: str, ledger: Ledger, **options: Any) -> EnsuredImage:
         """Options: bucket, build_role_arn, artifact_uri (never written to), key_prefix, reuse, force, timeout."""
         role = self._required("build_role_arn", options.get("build_role_arn"))
-        own_uri = _shaped("artifact URI", options.get("artifact_uri"))
-        reuse, timeout = options.get("reuse"), _seconds("the build timeout", options.get("timeout") or 2700)
+        own_uri = check_shape("artifact URI", options.get("artifact_uri"))
+        reuse, timeout = options.get("reuse"), check_seconds("the build timeout", options.get("timeout") or 2700)
         key = "/".join(
             filter(None, [(options.get("key_prefix") or "").strip("/"), name + ("/artifact.zip" if reuse else ".zip")])
         )
         uri = own_uri or f"s3://{self._required('bucket', options.get('bucket'))}/{key}"
-        arn = self.region.arn(role.split(":")[4], f"microvm-image:{_shaped('image name', name)}")
+        arn = self.region.arn(role.split(":")[4], f"microvm-image:{check_shape('image name', name)}")
         request, group = recipe.request(self.region, name, uri, role), recipe.log_group or LOG_GROUP_PREFIX + name
         if (existing := self._image(arn)) and not reuse:
             hint = (
@@ -2711,12 +2727,12 @@ class AwsPlatform(Platform):
 
     def _make_way(self, arn: str) -> None:
         self.delete(arn, 300)
-        backoff = _Backoff(FOREVER, 300)
+        backoff = Backoff(FOREVER, 300)
         while self._image(arn):
             backoff.pause(TimeoutError(f"{arn} is still being deleted", "run the command again in a minute"))
 
     def _create(
-        self, recipe: Recipe, request: Json, ledger: _Ledger, made: Sequence[str], upload: bool, shared: bool
+        self, recipe: Recipe, request: Json, ledger: Ledger, made: Sequence[str], upload: bool, shared: bool
     ) -> bool:
         """False if someone else's build of the same inputs got there first."""
         ledger.intend(made, imageIdentifier=made[0], imageName=request["name"])
@@ -2741,7 +2757,7 @@ class AwsPlatform(Platform):
             recipe.write_zip(file)
             file.seek(0)
             headers = {"Content-Type": "application/zip", "x-amz-meta-made-by": MADE_BY}
-            self.aws.s3("PutObject", "PUT", bucket, "/" + _quote(key, "/"), file, **headers)
+            self.aws.s3("PutObject", "PUT", bucket, "/" + url_quote(key, "/"), file, **headers)
 
     def _request_build(self, request: Json, arn: str) -> None:
         """A new role takes some seconds to become usable, and a deleted image's name up to a minute to come free."""
@@ -2787,21 +2803,21 @@ class AwsPlatform(Platform):
             "".join(f"\n  | {line}" for line in lines)
             or "\nThe build left no log; the build role may not be allowed to write one."
         )
-        message = _printable(f"the build of {arn} failed: {reasons or 'AWS gave no reason'}{tail}")
+        message = printable(f"the build of {arn} failed: {reasons or 'AWS gave no reason'}{tail}")
         return PlatformError(
             message, f"`microvm logs {group}` prints the whole log", buildLogGroup=group, logLines=[*lines]
         )
 
     def log_events(self, group: str, since: float | None = None) -> Iterator[Json]:
         start = None if since is None else max(int(since * 1000), 0)
-        return _pages(
+        return aws_pages(
             lambda token: self.aws.logs("FilterLogEvents", logGroupName=group, startTime=start, nextToken=token),
             "events",
         )
 
     @functools.cached_property
     def account(self) -> str:
-        return _xml_value(self.aws.query("STS", "GetCallerIdentity"), "Account")
+        return xml_value(self.aws.query("STS", "GetCallerIdentity"), "Account")
 
     def owns(self, image_arn: str | None) -> bool:
         return not image_arn or f":{self.account}:" in image_arn
@@ -2811,11 +2827,11 @@ class AwsPlatform(Platform):
         ways: dict[str, Callable[[], object]] = {
             "microvm": lambda: self.terminate(identifier),
             "image": lambda: self._delete_image(identifier, patience),
-            "artifact": lambda: self.aws.s3("DeleteObject", "DELETE", bucket, "/" + _quote(key, "/")),
+            "artifact": lambda: self.aws.s3("DeleteObject", "DELETE", bucket, "/" + url_quote(key, "/")),
             "log-group": lambda: self.aws.logs("DeleteLogGroup", logGroupName=identifier),
         }
-        with _unless_absent():
-            ways[_kind(identifier)]()
+        with unless_absent():
+            ways[resource_kind(identifier)]()
             return True
         return False
 
@@ -2828,11 +2844,11 @@ class AwsPlatform(Platform):
 
     def _delete_image(self, arn: str, patience: float) -> None:
         """AWS refuses while the image is building or a VM of it is still ending."""
-        backoff = _Backoff(FOREVER, patience, longest=3)
+        backoff = Backoff(FOREVER, patience, longest=3)
         while True:
             try:
                 for version in self._versions(arn)[1:]:
-                    with _unless_absent():
+                    with unless_absent():
                         self._call(
                             "DeleteMicrovmImageVersion", "DELETE", "/microvm-images/{}/versions/{}", arn, version
                         )
@@ -2911,7 +2927,7 @@ def _spill(path: str, content: bytes) -> None:
         file.write(content)
 
 
-def _is_within(path: str, folders: Iterable[str]) -> bool:
+def is_within(path: str, folders: Iterable[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
@@ -2989,7 +3005,7 @@ class _Root:
         for source in (path for path in self.sources if path not in self.plan["interpreter"]):
             self._bind(source, "/.host/etc" if source == "/etc" else source)
         for secret in self.plan["hidden"]:
-            self._cover(NEW_ROOT + ("/.host" if _is_within(secret, ["/etc"]) else "") + secret)
+            self._cover(NEW_ROOT + ("/.host" if is_within(secret, ["/etc"]) else "") + secret)
         for source in (path for path in self.plan["interpreter"] if path in self.sources):
             self._bind(source, source)
         self._make_read_only()
@@ -3196,7 +3212,7 @@ class _Supervisor:
             if self.child:  # the kernel ends the rest with PID 1, and only then reports its exit
                 self._signal([*_descendants(self.child)][:1] or [self.child], self.SIGKILL)
                 os.waitpid(self.child, 0)
-            _remove_folder(self.folder)
+            remove_flat_folder(self.folder)
 
     def serve(self) -> None:
         import selectors
@@ -3214,14 +3230,14 @@ class _Supervisor:
                         continue
                     with contextlib.suppress(OSError), control.accept()[0] as caller:
                         caller.settimeout(2)
-                        actions.get(caller.recv(16), _ignore)()
+                        actions.get(caller.recv(16), do_nothing)()
                         caller.sendall(self.state.encode())
 
 
-def _remove_folder(folder: str) -> None:
+def remove_flat_folder(folder: str) -> None:
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
-            _remove(os.path.join(folder, name))
+            remove_file(os.path.join(folder, name))
         os.rmdir(folder)
 
 
@@ -3276,7 +3292,7 @@ def _hidden_paths(private: Iterable[str]) -> list[str]:
         os.fsdecode(line[line.index(b" /") + 1 :]) for line in _slurp("/proc/net/unix").splitlines() if b" /" in line
     )
     files = {os.path.realpath(path) for path in (*variables, *sockets) if path}
-    return sorted(path for path in folders | files if _is_within(path, (*SYSTEM_FOLDERS, "/etc")))
+    return sorted(path for path in folders | files if is_within(path, (*SYSTEM_FOLDERS, "/etc")))
 
 
 def _interpreter_plan(hidden: list[str]) -> Json:
@@ -3288,7 +3304,7 @@ def _interpreter_plan(hidden: list[str]) -> Json:
     links = [sys.executable]
     while os.path.islink(links[-1]) and len(links) < 16:
         links.append(os.path.normpath(os.path.join(os.path.dirname(links[-1]), os.readlink(links[-1]))))
-    exposed = [path for path in parts if not _is_within(path, SYSTEM_FOLDERS) or _is_within(path, hidden)]
+    exposed = [path for path in parts if not is_within(path, SYSTEM_FOLDERS) or is_within(path, hidden)]
     return {"hidden": hidden, "interpreter": exposed, "python": os.path.realpath(sys.executable), "python_links": links}
 
 
@@ -3311,7 +3327,7 @@ class LocalPlatform(Platform):
 
     def _folder(self, microvm_id: str) -> str:
         return os.path.join(
-            self.root, "local", _matching("a local VM's id", microvm_id, LOCAL_ID + r"\w+", LOCAL_ID + "…")
+            self.root, "local", check_text("a local VM's id", microvm_id, LOCAL_ID + r"\w+", LOCAL_ID + "…")
         )
 
     def resolve_image(self, identifier: str) -> str:
@@ -3325,7 +3341,7 @@ class LocalPlatform(Platform):
         connectors = request.get("egressNetworkConnectors", [])
         if any(not arn.endswith(":INTERNET_EGRESS") for arn in connectors):
             raise self._unsupported("use a VPC connector")
-        microvm_id = LOCAL_ID + _sha256(request["clientToken"].encode())[:16]
+        microvm_id = LOCAL_ID + sha256_hex(request["clientToken"].encode())[:16]
         if (vm := self.get(microvm_id)).state != "TERMINATED":
             return vm
         try:
@@ -3344,7 +3360,7 @@ class LocalPlatform(Platform):
         """The supervisor's interpreter starts first, so that it loads while we make its plan."""
         import marshal
 
-        _remove_folder(folder)
+        remove_flat_folder(folder)
         os.makedirs(folder, 0o700)
         flags = ["-I", "-S", "-B"] if sys.dont_write_bytecode else ["-I", "-S"]
         argv = [sys.executable, *flags, "-c", SUPERVISOR, os.path.realpath(__file__)]
@@ -3352,7 +3368,7 @@ class LocalPlatform(Platform):
 
         with contextlib.ExitStack() as stack:
             fds = [
-                stack.enter_context(_unix_socket(f"{folder}/{name}.sock", True)).fileno()
+                stack.enter_context(unix_socket(f"{folder}/{name}.sock", True)).fileno()
                 for name in ("agentd", "control")
             ]
             child = stack.enter_context(
@@ -3360,26 +3376,26 @@ class LocalPlatform(Platform):
                     argv, stdin=pipe, stdout=pipe, stderr=same, env={}, cwd="/", pass_fds=fds, start_new_session=True
                 )
             )
-            _save_json(f"{folder}/vm.json", {"startedAt": time.time(), "idlePolicy": request["idlePolicy"]})
+            save_json(f"{folder}/vm.json", {"startedAt": time.time(), "idlePolicy": request["idlePolicy"]})
             plan = _interpreter_plan(_hidden_paths(["", os.path.expanduser("~"), self.root, *self.private]))
             plan |= {"folder": folder, "egress": egress, "seconds": request["maximumDurationInSeconds"]}
-            plan |= {"daemon": _daemon_path(), "listen_fd": fds[0], "control_fd": fds[1], "env": _daemon_env(fds[0])}
+            plan |= {"daemon": daemon_path(), "listen_fd": fds[0], "control_fd": fds[1], "env": _daemon_env(fds[0])}
             said = child.communicate(marshal.dumps(plan))[0]
         if said != b"started":
-            cause = _printable(said.decode(errors="replace").strip()[-500:])
+            cause = printable(said.decode(errors="replace").strip()[-500:])
             raise PreconditionError(f"cannot make a local sandbox: {cause}", NO_NAMESPACES)
 
     def _hook(self, microvm_id: str, name: str, body: Json) -> None:
-        origin = _Origin(self._describe(microvm_id, "").endpoint)
+        origin = Origin(self._describe(microvm_id, "").endpoint)
         target, content = f"/aws/lambda-microvms/runtime/v1/{name}", json.dumps(body).encode()
-        response = _Pool(origin.dial, origin.host, keep=0).request("POST", target, {}, content, 30)
+        response = Pool(origin.dial, origin.host, keep=0).request("POST", target, {}, content, 30)
         if (said := response.read(KIB)) or response.status != 200:
             raise LaunchDiedError(f"the {name} hook answered {response.status}: {said.decode(errors='replace')}")
 
     def _control(self, microvm_id: str, word: str) -> str:
         with (
             contextlib.suppress(FileNotFoundError, ConnectionError),
-            _unix_socket(f"{self._folder(microvm_id)}/control.sock") as sock,
+            unix_socket(f"{self._folder(microvm_id)}/control.sock") as sock,
         ):
             sock.sendall(word.encode())
             return sock.recv(16).decode() or "TERMINATED"
@@ -3388,11 +3404,11 @@ class LocalPlatform(Platform):
     def _describe(self, microvm_id: str, state: str) -> Microvm:
         folder = self._folder(microvm_id)
         facts = {
-            **(_saved_json(f"{folder}/vm.json") or {}),
+            **(saved_json(f"{folder}/vm.json") or {}),
             "imageArn": "local",
             "endpoint": f"unix:{folder}/agentd.sock",
         }
-        return _load(Microvm, facts, microvm_id=microvm_id, state=state)
+        return from_json(Microvm, facts, microvm_id=microvm_id, state=state)
 
     def get(self, microvm_id: str) -> Microvm:
         return self._describe(microvm_id, self._control(microvm_id, "state"))
@@ -3420,7 +3436,7 @@ class LocalPlatform(Platform):
 
     def terminate(self, microvm_id: str) -> None:
         self._control(microvm_id, "terminate")
-        _remove_folder(self._folder(microvm_id))
+        remove_flat_folder(self._folder(microvm_id))
 
     def explain_silence(self, microvm_id: str) -> str:
         vm = self.get(microvm_id)
@@ -3430,7 +3446,7 @@ class LocalPlatform(Platform):
         return vm.state
 
 
-def _platform_for(place: str | Region, microvm_id: str = "", state_dir: PathLike | None = None) -> Platform:
+def platform_for(place: str | Region, microvm_id: str = "", state_dir: PathLike | None = None) -> Platform:
     """The backend that a record or an id belongs to."""
     if place == "local" or microvm_id.startswith(LOCAL_ID):
         return LocalPlatform(None, state_dir)
@@ -3502,11 +3518,11 @@ class Health:
     under_pressure: bool | None = None
 
 
-def _daemon_error(response: _Response, action: str) -> MicrovmError:
+def _daemon_error(response: Response, action: str) -> MicrovmError:
     status, body, fields = response.status, response.read(32 * MIB), {}
     with contextlib.suppress(ProtocolError):
-        fields = _parse_json(body)
-    detail = _printable(str(fields.get("detail") or body[:512].decode(errors="replace"))[:1000].strip())
+        fields = parse_json(body)
+    detail = printable(str(fields.get("detail") or body[:512].decode(errors="replace"))[:1000].strip())
     slug = response.headers.get("agentd-error") or str(fields.get("error", ""))
     from_daemon = "microvms-agentd-version" in response.headers
     if from_daemon:
@@ -3526,11 +3542,13 @@ def _daemon_error(response: _Response, action: str) -> MicrovmError:
     error.status, error.slug, error.throttled = status, slug, status == 429
     error.maybe_done = status >= 500 and not from_daemon
     offset = fields["offset"] if type(fields.get("offset")) is int else None
-    error.data |= _present(conflicts=fields.get("conflicts"), offset=offset, diskUnderPressure=status == 507 or None)
+    error.data |= without_none(
+        conflicts=fields.get("conflicts"), offset=offset, diskUnderPressure=status == 507 or None
+    )
     return error
 
 
-class _Transport:
+class Transport:
     """Requests to one daemon, retried until they are answered. Any thread may use it.
 
     One background thread, alive only while there is work, sends acks that no request has carried,
@@ -3549,13 +3567,13 @@ class _Transport:
         if not agent_token or not agent_token.isprintable():
             raise InvalidArgError("the agent token is empty, or holds a line break")
         self.platform, self.microvm_id, self.endpoint, self.agent_token = platform, microvm_id, endpoint, agent_token
-        self.port = _whole("the port", DEFAULT_PORT if port is None else port, 1, 65535)
-        self.request_timeout = _seconds("request_timeout", 60 if request_timeout is None else request_timeout)
+        self.port = check_whole("the port", DEFAULT_PORT if port is None else port, 1, 65535)
+        self.request_timeout = check_seconds("request_timeout", 60 if request_timeout is None else request_timeout)
         self.idle_window, self.egress_posture, self.proxy_mint_count = float(MIN_IDLE_SEC), "unsealed", 0
         self.tunnel_identity: TunnelIdentity | None = None
-        self._origin = _Origin(endpoint, None if endpoint.startswith(("unix:", "http:")) else _AwsConfig().ca_bundle)
+        self._origin = Origin(endpoint, None if endpoint.startswith(("unix:", "http:")) else AwsConfig().ca_bundle)
         self.host, self._remote = self._origin.host, platform.proxied or not self._origin.near
-        self._pool = _Pool(self._origin.dial, self.host, keep=4 if platform.proxied else 32, max_idle=30)
+        self._pool = Pool(self._origin.dial, self.host, keep=4 if platform.proxied else 32, max_idle=30)
         self._lock, self._minting = threading.Lock(), threading.Lock()
         self._features: str | None = None
         self._token, self._minted_at, self._ports = "", 0.0, {self.port}
@@ -3570,7 +3588,7 @@ class _Transport:
     def _proxy_token(self, port: int) -> str:
         with self._minting:
             if port not in self._ports or not self._token or not 0 <= time.time() - self._minted_at < TOKEN_REFRESH_SEC:
-                began, ports = time.time(), self._ports | {_whole("the port", port, 1, 65535)}
+                began, ports = time.time(), self._ports | {check_whole("the port", port, 1, 65535)}
                 self._token = self.platform.proxy_token(self.microvm_id, ports)
                 self._minted_at, self._ports, self.proxy_mint_count = began, ports, self.proxy_mint_count + 1
             return self._token
@@ -3606,7 +3624,7 @@ class _Transport:
         headers: Json | None = None,
         silence: float = 0,
         deadline: float = FOREVER,
-    ) -> _Response:
+    ) -> Response:
         """One attempt, which returns only a success. It carries any acks that are due."""
         fields: Json = {"Authorization": f"Bearer {self.agent_token}", **(headers or {})}
         if "Upgrade" not in fields:
@@ -3618,7 +3636,7 @@ class _Transport:
         if acks := self._acks[:64]:
             fields["agentd-ack"] = " ".join(acks)
         self._last_request = time.monotonic()
-        target = self._origin.path + (_target(path, query) if query else path)
+        target = self._origin.path + (request_target(path, query) if query else path)
         response = self._pool.request(method, target, fields, body, silence or self.request_timeout, deadline)
         if "microvms-agentd-version" in response.headers:
             self._features = response.headers.get("agentd-features", "")
@@ -3633,11 +3651,11 @@ class _Transport:
             raise _daemon_error(response, f"{method} {path}")
         return response
 
-    def _backoff(self) -> _Backoff:
-        return _Backoff(30 if self.platform.proxied else 10 if self._remote else 6, 5 * self.request_timeout, longest=2)
+    def _backoff(self) -> Backoff:
+        return Backoff(30 if self.platform.proxied else 10 if self._remote else 6, 5 * self.request_timeout, longest=2)
 
     def _recover(
-        self, error: MicrovmError, backoff: _Backoff, deadline: float = FOREVER, through_suspend: bool = False
+        self, error: MicrovmError, backoff: Backoff, deadline: float = FOREVER, through_suspend: bool = False
     ) -> None:
         """Get ready to try again, or raise. A VM that has ended or is suspended is named as the cause."""
         minting = isinstance(error, PlatformError) and not error.wire_kind
@@ -3662,7 +3680,7 @@ class _Transport:
             raise PreconditionError(f"{self.microvm_id} is suspended", hint, state=state) from error
         backoff.pause(error, deadline)
 
-    def _retrying(self, attempt: Callable[[_Backoff], T]) -> T:
+    def _retrying(self, attempt: Callable[[Backoff], T]) -> T:
         backoff = self._backoff()
         while True:
             try:
@@ -3681,7 +3699,7 @@ class _Transport:
     ) -> Json:
         """A request that is safe to repeat, and its JSON answer."""
         content = self._retrying(lambda _: self._once(method, path, query, body, headers).read(128 * MIB))
-        return _parse_json(content) if content else {}
+        return parse_json(content) if content else {}
 
     def _call_once(self, method: str, path: str, query: Json | None, repeat_status: int) -> None:
         """A request whose repeat is refused with `repeat_status`, which after a lost reply means success."""
@@ -3703,21 +3721,21 @@ class _Transport:
 
     @staticmethod
     def _health_from(fields: Json) -> Health:
-        return _load(Health, {**_conform(fields.get("disk") or {}, "Json", "disk"), **fields})
+        return from_json(Health, {**conform(fields.get("disk") or {}, "Json", "disk"), **fields})
 
     def health(self) -> Health:
         return self._health_from(self._call("GET", "/v1/health"))
 
     def _is_ready(self) -> bool:
         try:
-            return self._health_from(_parse_json(self._once("GET", "/v1/health", silence=5).read())).bootstrapped
+            return self._health_from(parse_json(self._once("GET", "/v1/health", silence=5).read())).bootstrapped
         except (RetryableError, PlatformError) as error:
             if error.status == 403 and time.time() - self._minted_at > 1:
                 self._token = ""
             return False
 
     def wait_until_ready(self, timeout: float = 120) -> Health:
-        deadline = time.monotonic() + _seconds("timeout", timeout)
+        deadline = time.monotonic() + check_seconds("timeout", timeout)
         while not self._is_ready():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the daemon at {self.endpoint} was not ready within {timeout:g} s")
@@ -3726,7 +3744,7 @@ class _Transport:
 
     def _defer_ack(self, exec_id: str) -> None:
         with self._lock:
-            self._acks.append(_quote(exec_id))
+            self._acks.append(url_quote(exec_id))
         self._tend()
 
     @contextlib.contextmanager
@@ -3784,7 +3802,7 @@ class _Transport:
                 wire = self._pool.take(2)
                 with wire.sock:
                     wire.write(
-                        _request_head(
+                        request_head(
                             "GET", self._origin.path + "/v1/health", {**headers, "agentd-ack": " ".join(self._acks)}
                         )
                     )
@@ -3792,7 +3810,7 @@ class _Transport:
         self._pool.sweep(everything=True)
 
 
-_UNFINISHED: set[_Transport] = set()
+_UNFINISHED: set[Transport] = set()
 
 
 @functools.cache
@@ -3813,11 +3831,11 @@ class KeepAwakeReport:
 class KeepAwake:
     """Polls health on a thread of its own until it is stopped, or its condition ends it."""
 
-    def __init__(self, transport: _Transport, interval: float, while_busy: bool, max_duration: float) -> None:
+    def __init__(self, transport: Transport, interval: float, while_busy: bool, max_duration: float) -> None:
         self._stopping = threading.Event()
-        self._task = _Task(self._poll, transport, interval, while_busy, max_duration)
+        self._task = Task(self._poll, transport, interval, while_busy, max_duration)
 
-    def _poll(self, transport: _Transport, interval: float, while_busy: bool, max_duration: float) -> KeepAwakeReport:
+    def _poll(self, transport: Transport, interval: float, while_busy: bool, max_duration: float) -> KeepAwakeReport:
         began, polls, busy, end = time.monotonic(), 0, None, "not-running"
         while transport._state == "RUNNING":
             busy, polls = transport.health().busy, polls + 1
@@ -3949,7 +3967,7 @@ class ProcGroup:
 
 
 def _gap(fields: Json) -> Gap:
-    return _load(Gap, {}, start=fields.get("from"), end=fields.get("to"))
+    return from_json(Gap, {}, start=fields.get("from"), end=fields.get("to"))
 
 
 class FrameParser:
@@ -3971,10 +3989,10 @@ class FrameParser:
                 yield OutputChunk("stdout" if kind == 1 else "stderr", self.offset, payload)
                 self.offset += size
             elif kind == 3:
-                yield (gap := _gap(_parse_json(payload)))
+                yield (gap := _gap(parse_json(payload)))
                 self.offset = gap.end
             elif kind == 4:
-                yield _load(Exit, _parse_json(payload))
+                yield from_json(Exit, parse_json(payload))
         self.buffer = buffer[at:]
 
 
@@ -3998,21 +4016,21 @@ class SseParser:
             elif not line:
                 name, content, self.name, self.data = self.name, bytes(self.data), b"", bytearray()
                 if content and name in (b"output", b"gap", b"exit"):
-                    yield self._event(name, _parse_json(content))
+                    yield self._event(name, parse_json(content))
         if len(self.buffer) + len(self.data) > MAX_EVENT_BYTES:
             raise ProtocolError("the daemon sent an oversized event")
 
     @staticmethod
     def _event(name: bytes, fields: Json) -> OutputChunk | Gap | Exit:
         if name != b"output":
-            return _gap(fields) if name == b"gap" else _load(Exit, fields)
+            return _gap(fields) if name == b"gap" else from_json(Exit, fields)
         try:
             data = base64.b64decode(fields["output"], validate=True)
         except (KeyError, TypeError, ValueError):
             raise ProtocolError("the daemon sent output that is not base64") from None
         return OutputChunk(
             "stderr" if fields.get("stream") == "stderr" else "stdout",
-            _conform(fields.get("offset"), "int", "offset"),
+            conform(fields.get("offset"), "int", "offset"),
             data,
         )
 
@@ -4060,8 +4078,8 @@ class _Collector:
 
 
 def _result_from(fields: Json) -> ExecResult:
-    out, err = (_conform(fields.get(name) or "", "str", name).encode(errors="replace") for name in ("stdout", "stderr"))
-    result = _load(ExecResult, fields, stdout_bytes=None, stderr_bytes=None, synthesized=None)
+    out, err = (conform(fields.get(name) or "", "str", name).encode(errors="replace") for name in ("stdout", "stderr"))
+    result = from_json(ExecResult, fields, stdout_bytes=None, stderr_bytes=None, synthesized=None)
     result.stdout_bytes, result.stderr_bytes = out, err
     return result
 
@@ -4069,17 +4087,17 @@ def _result_from(fields: Json) -> ExecResult:
 class ExecHandle:
     """One command, by its id. Its output stays in the VM until it is acked."""
 
-    def __init__(self, transport: _Transport, exec_id: str, start: Json | None = None) -> None:
+    def __init__(self, transport: Transport, exec_id: str, start: Json | None = None) -> None:
         if not isinstance(exec_id, str) or not 0 < len(exec_id) <= 256 or not exec_id.isprintable():
             raise InvalidArgError("an exec id must be 1 to 256 printable characters")
-        self._transport, self.exec_id, self._path = transport, exec_id, f"/v1/exec/{_quote(exec_id)}"
+        self._transport, self.exec_id, self._path = transport, exec_id, f"/v1/exec/{url_quote(exec_id)}"
         self._start = start  # sent with the first stream request, so that a whole command is one request
         self._writing, self._writer, self._written = threading.Lock(), "", 0
 
     def __repr__(self) -> str:
         return f"ExecHandle({self.exec_id!r})"
 
-    def _open_stream(self, offset: int, silence: float | None, deadline: float) -> _Response:
+    def _open_stream(self, offset: int, silence: float | None, deadline: float) -> Response:
         transport = self._transport
         if not transport._has("run"):
             headers = {"Accept": "text/event-stream"}
@@ -4117,7 +4135,7 @@ class ExecHandle:
                                 offset = max(offset, event.end)
                             if chunk:
                                 backoff.reset()
-                    raise _lost("the stream ended before the command did")
+                    raise connection_lost("the stream ended before the command did")
                 except MicrovmError as error:
                     if error.retryable and time.monotonic() >= deadline:
                         raise self._timeout() from None
@@ -4126,7 +4144,7 @@ class ExecHandle:
                     self._transport._recover(error, backoff, deadline, through_suspend=not self._start)
 
     @staticmethod
-    def _finish_reading(response: _Response, chunks: Iterator[bytes]) -> None:
+    def _finish_reading(response: Response, chunks: Iterator[bytes]) -> None:
         """Only the body's end marker is left, and reading it saves the connection."""
         response.wire.deadline = time.monotonic() + 0.25
         with contextlib.suppress(MicrovmError):
@@ -4150,13 +4168,13 @@ class ExecHandle:
     ) -> Iterator[OutputChunk | Gap | Exit]:
         """Output as it is produced, from a byte offset, ending with an Exit."""
         reconnects = 0 if not reconnect else FOREVER if max_reconnects is None else max_reconnects
-        silence = None if idle_timeout is None else _seconds("idle_timeout", idle_timeout)
-        for event in self._events(_whole("offset", offset, 0, 2**63 - 1), FOREVER, reconnects, silence):
+        silence = None if idle_timeout is None else check_seconds("idle_timeout", idle_timeout)
+        for event in self._events(check_whole("offset", offset, 0, 2**63 - 1), FOREVER, reconnects, silence):
             if error_on_gap and isinstance(event, Gap):
                 raise ProtocolError(f"output bytes {event.start} to {event.end} are lost", wire_kind="OutputGap")
             yield event
 
-    def _collect(self, collector: _Collector, seconds: float, on_event: Callable[[Any], object] = _ignore) -> None:
+    def _collect(self, collector: _Collector, seconds: float, on_event: Callable[[Any], object] = do_nothing) -> None:
         for event in self._events(collector.offset, time.monotonic() + seconds):
             collector.add(event)
             on_event(event)
@@ -4185,7 +4203,7 @@ class ExecHandle:
     def _await(self, timeout: float, ack: bool) -> ExecResult:
         collector = _Collector(self.exec_id)
         try:
-            self._collect(collector, _seconds("timeout", timeout, allow_zero=True) or 0.001)
+            self._collect(collector, check_seconds("timeout", timeout, allow_zero=True) or 0.001)
         except TimeoutError as error:
             partial = collector.result("running")
             error.data |= {"stdout": partial.stdout, "stderr": partial.stderr}
@@ -4220,7 +4238,7 @@ class ExecHandle:
         if (result := self.poll()).phase != "exited":
             return _result_from(self._transport._call("POST", f"{self._path}/ack"))  # a refusal, unless it just exited
         if self._transport._has("acks"):
-            self._transport._call("GET", self._path, headers={"agentd-ack": _quote(self.exec_id)})
+            self._transport._call("GET", self._path, headers={"agentd-ack": url_quote(self.exec_id)})
         else:
             self._transport._call_once("POST", f"{self._path}/ack", None, repeat_status=409)
         result.phase = "acked"
@@ -4247,11 +4265,11 @@ class ExecHandle:
 
     def _write_at_offset(self, data: bytes, eof: bool) -> None:
         """The daemon counts each writer's bytes and skips those it has, so a repeat is harmless."""
-        self._writer = self._writer or _fresh_id()
+        self._writer = self._writer or fresh_id()
         query, taken = {"writer": self._writer, "eof": eof}, 0
         headers = {"Content-Type": "application/octet-stream"}
 
-        def attempt(backoff: _Backoff) -> None:
+        def attempt(backoff: Backoff) -> None:
             nonlocal taken
             try:
                 where = {**query, "offset": self._written + taken}
@@ -4272,7 +4290,7 @@ class ExecHandle:
     def _write_plainly(self, data: bytes, eof: bool) -> None:
         body = {"data_b64": base64.b64encode(data).decode(), "signal": "eof" if eof else None}
 
-        def attempt(_: _Backoff) -> None:
+        def attempt(_: Backoff) -> None:
             try:
                 self._transport._once("POST", f"{self._path}/stdin", None, body).read()
             except RetryableError as error:
@@ -4295,7 +4313,7 @@ class ExecHandle:
             finally:
                 line.put(None)
 
-        reader, ended = _Task(read_ahead), False
+        reader, ended = Task(read_ahead), False
         while not ended:
             batch = [line.get()]
             while batch[-1] is not None and not line.empty() and len(batch) < 16:
@@ -4369,13 +4387,13 @@ def _start_request(
         raise InvalidArgError("stdin is True or False", "pass True to `run`, then give the data to `write_stdin`")
     if poweroff_on_exit:
         raise InvalidArgError("poweroff_on_exit is not supported", "terminate the VM, or set max_duration_sec")
-    request: Json = {"exec_id": f"x-{_fresh_id()}" if exec_id is None else exec_id, "command": words, "shell": shell}
-    request |= _present(cwd=cwd and os.fspath(cwd), user=user, group=group, env=_check_env(env) or None)
-    request |= {} if timeout_sec is None else {"timeout_sec": _seconds("timeout_sec", timeout_sec)}
+    request: Json = {"exec_id": f"x-{fresh_id()}" if exec_id is None else exec_id, "command": words, "shell": shell}
+    request |= without_none(cwd=cwd and os.fspath(cwd), user=user, group=group, env=check_env(env) or None)
+    request |= {} if timeout_sec is None else {"timeout_sec": check_seconds("timeout_sec", timeout_sec)}
     return request | {"stdin": stdin, "reap_group_on_exit": reap_group_on_exit, "inherit_image_env": inherit_image_env}
 
 
-class _Commands(_Transport):
+class _Commands(Transport):
     def _prepare(self, command: Sequence[str] | str, at_once: bool, **options: Any) -> ExecHandle:
         """A handle for a command that starts now, or else with the handle's first stream."""
         request = _start_request(command, **options)
@@ -4398,8 +4416,8 @@ class _Commands(_Transport):
     def run_sync(self, command: Sequence[str] | str, *, timeout: float | None = None, **options: Any) -> ExecResult:
         """Run a command and return its result. `timeout` ends only our wait; `timeout_sec` stops the command."""
         limit = options.get("timeout_sec")
-        default = 300 if limit is None else min(max(_seconds("timeout_sec", limit) + 60, 300), 1e9)
-        seconds = default if timeout is None else _seconds("timeout", timeout)
+        default = 300 if limit is None else min(max(check_seconds("timeout_sec", limit) + 60, 300), 1e9)
+        seconds = default if timeout is None else check_seconds("timeout", timeout)
         return self._prepare(command, False, **options).wait_and_ack(seconds)
 
     def run_to_completion(
@@ -4411,7 +4429,7 @@ class _Commands(_Transport):
         **options: Any,
     ) -> ExecResult:
         """Run a command, passing on its output as it comes. Even a daemon that ignores `timeout_sec` gives a result."""
-        grace, limit = _seconds("client_grace_sec", client_grace_sec, allow_zero=True), options.get("timeout_sec")
+        grace, limit = check_seconds("client_grace_sec", client_grace_sec, allow_zero=True), options.get("timeout_sec")
         handle = self._prepare(command, False, **options)
         collector = _Collector(handle.exec_id)
 
@@ -4449,7 +4467,7 @@ class _Commands(_Transport):
         return self.exec(exec_id).kill()
 
     def procs(self) -> list[ProcGroup]:
-        groups: list[ProcGroup] = _conform(self._call("GET", "/v1/procs").get("procs"), "list[ProcGroup]", "procs")
+        groups: list[ProcGroup] = conform(self._call("GET", "/v1/procs").get("procs"), "list[ProcGroup]", "procs")
         return groups
 
 
@@ -4480,10 +4498,10 @@ def _content_chunks(data: Content) -> Iterator[bytes]:
     elif isinstance(data, str):
         raise InvalidArgError("data must be bytes, a binary file or a pathlib.Path, not str")
     elif isinstance(data, os.PathLike):
-        with _local_files("read the upload"), open(data, "rb") as file:
-            yield from _read_chunks(file, MIB)
+        with local_files("read the upload"), open(data, "rb") as file:
+            yield from read_chunks(file, MIB)
     else:
-        with _local_files("read the upload"):
+        with local_files("read the upload"):
             yield from iter(lambda: data.read(MIB), b"") if hasattr(data, "read") else data
 
 
@@ -4536,15 +4554,15 @@ class _Files(_Commands):
         """Send a body of any size. The next piece is prepared while this one travels."""
         headers = {"Content-Type": "application/octet-stream"}
         if not self._has("pieces"):
-            with _local_files("stage the upload"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
+            with local_files("stage the upload"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
                 for chunk in chunks:
                     file.write(chunk)
                 return self._call(method, route, query, file, headers)
-        compress, name = self._remote and self._has("gzip"), _fresh_id()
+        compress, name = self._remote and self._has("gzip"), fresh_id()
         pieces = _pieces(chunks, compress)
         offset, body, more = next(pieces)
         while True:
-            following = _Task(next, pieces) if more else None
+            following = Task(next, pieces) if more else None
             encoding = {"Content-Encoding": "gzip"} if compress and body else {}
             answer = self._call(
                 method, route, {**query, "upload": name, "offset": offset, "more": more}, body, headers | encoding
@@ -4562,7 +4580,7 @@ class _Files(_Commands):
     def upload_file(self, path: str, data: Content, *, mode: str | None = None, owner: str | None = None) -> None:
         """Write a file whole or not at all, creating its parents. `mode` is octal text, `owner` "user[:group]"."""
         if mode is not None:
-            _matching("the mode", mode, r"(0o)?0*[0-7]{1,4}", 'octal text such as "644"')
+            check_text("the mode", mode, r"(0o)?0*[0-7]{1,4}", 'octal text such as "644"')
         self._upload("PUT", "/v1/fs/file", {**self._owned(path, owner), "mode": mode}, _content_chunks(data))
 
     def upload_tar(self, remote: str, archive: Content, *, owner: str | None = None) -> None:
@@ -4573,14 +4591,14 @@ class _Files(_Commands):
         """Fill a seekable file, and return the reply's headers. After a cut, an unchanged file is continued."""
         tag, furthest = None, 0
 
-        def attempt(backoff: _Backoff) -> Mapping[str, str]:
+        def attempt(backoff: Backoff) -> Mapping[str, str]:
             nonlocal tag, furthest
             offset = file.tell() if tag else 0
             response = self._once("GET", route, {**query, "offset": offset or None})
             with contextlib.closing(response):
                 if offset and response.headers.get("etag") != tag:
                     tag = None
-                    raise _lost("the file changed during its download")
+                    raise connection_lost("the file changed during its download")
                 tag = response.headers.get("etag") if "offset" in (self._features or "").split(",") else None
                 file.truncate(file.seek(offset))
                 for chunk in response.chunks(steady=True):
@@ -4603,8 +4621,8 @@ class _Files(_Commands):
 
     @staticmethod
     def _file_query(path: str, start_line: int | None, end_line: int | None) -> Json:
-        first = 1 if start_line is None else _whole("start_line", start_line, 1, 2**62)
-        last = end_line if end_line is None else _whole("end_line", end_line, first, 2**62)
+        first = 1 if start_line is None else check_whole("start_line", start_line, 1, 2**62)
+        last = end_line if end_line is None else check_whole("end_line", end_line, first, 2**62)
         return {"path": _remote_path(path), "start_line": start_line, "end_line": last}
 
     def download_file(self, path: str, *, start_line: int | None = None, end_line: int | None = None) -> bytes:
@@ -4625,7 +4643,7 @@ class _Files(_Commands):
     ) -> int:
         """Stream a file, or with `tar` a folder's archive, to disk. The old file stays until the new one is whole."""
         route, query = "/v1/fs/tar" if tar else "/v1/fs/file", self._file_query(path, start_line, end_line)
-        with _local_files(f"write {os.fspath(local)}"):
+        with local_files(f"write {os.fspath(local)}"):
             old = os.stat(local).st_mode if os.path.exists(local) else None
             if old is not None and not stat.S_ISREG(old):  # a pipe or a device cannot be replaced
                 with open(local, "ab") as target, tempfile.TemporaryFile() as file:
@@ -4634,7 +4652,7 @@ class _Files(_Commands):
                     file.seek(0)
                     shutil.copyfileobj(file, target)
                 return size
-            with _replacing(real := os.path.realpath(local), 0o666 if old is None else old & 0o777) as replacement:
+            with replacing(real := os.path.realpath(local), 0o666 if old is None else old & 0o777) as replacement:
                 runs = re.search("[1357]..$", self._download(route, query, replacement).get("agentd-mode", ""))
                 size = replacement.tell()
             if old is not None:
@@ -4646,7 +4664,7 @@ class _Files(_Commands):
 
     def stat(self, path: str, *, follow_symlinks: bool = False) -> FileInfo:
         self._need("fs", "describe files")
-        return _load(
+        return from_json(
             FileInfo, self._call("GET", "/v1/fs/stat", {"path": _remote_path(path), "follow": follow_symlinks})
         )
 
@@ -4667,7 +4685,7 @@ class _Files(_Commands):
     def list_dir(self, path: str) -> list[FileInfo]:
         self._need("fs", "list folders")
         listing = self._call("GET", "/v1/fs/list", {"path": _remote_path(path)})
-        entries: list[FileInfo] = _conform(listing.get("entries"), "list[FileInfo]", "entries")
+        entries: list[FileInfo] = conform(listing.get("entries"), "list[FileInfo]", "entries")
         return entries
 
     def make_dir(self, path: str, *, mode: str | None = None, owner: str | None = None) -> None:
@@ -4709,7 +4727,7 @@ def _file_mode(mode: int) -> int:
 def _pack(root: str, names: Iterable[str]) -> Iterator[bytes]:
     """A tar of these paths as they are now. Links stay links; what has vanished or is special is passed over."""
     for name in names:
-        with _local_files("pack the upload"), contextlib.suppress(FileNotFoundError):
+        with local_files("pack the upload"), contextlib.suppress(FileNotFoundError):
             found, info = os.lstat(path := f"{root}/{name}"), tarfile.TarInfo(name)
             info.mode, info.mtime = _file_mode(found.st_mode), max(int(found.st_mtime), 0)
             if stat.S_ISREG(found.st_mode):
@@ -4750,7 +4768,7 @@ class _ForwardReader:
         while size:
             while self.at == len(self.chunk):
                 if (chunk := next(self.chunks, None)) is None:
-                    raise _lost("the archive was cut short")
+                    raise connection_lost("the archive was cut short")
                 self.chunk, self.at = chunk, 0
             piece = self.chunk[self.at : self.at + size]
             self.at, self.position, size = self.at + len(piece), self.position + len(piece), size - len(piece)
@@ -4875,7 +4893,7 @@ class _Destination:
         try:
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode & 0o777 | 0o600)
         except FileExistsError:
-            with _replacing(path, mode & 0o777 | 0o600) as file:
+            with replacing(path, mode & 0o777 | 0o600) as file:
                 file.writelines(content)
             return
         try:
@@ -4901,7 +4919,7 @@ class _Destination:
             return False
         reached = os.path.realpath(os.path.join(os.path.dirname(self.path(name)), target))
         inside = reached[len(self.root) :].replace(os.sep, "/").strip("/")
-        return _is_within(reached.replace(os.sep, "/"), [self.root.replace(os.sep, "/")]) and _is_safe_name(
+        return is_within(reached.replace(os.sep, "/"), [self.root.replace(os.sep, "/")]) and _is_safe_name(
             inside or "-"
         )
 
@@ -4936,16 +4954,16 @@ class _Destination:
         return [name for name in links if name not in made]
 
     def _link(self, name: str, target: str) -> None:
-        os.symlink(target, scratch := os.path.join(os.path.dirname(self.path(name)), f".microvm-{_fresh_id()}.part"))
+        os.symlink(target, scratch := os.path.join(os.path.dirname(self.path(name)), f".microvm-{fresh_id()}.part"))
         try:
             os.replace(scratch, self.path(name))
         finally:
-            _remove(scratch)
+            remove_file(scratch)
 
 
 def _local_names(root: str) -> list[str]:
     names, pending = list[str](), [""]
-    with _local_files(f"read {root}"):
+    with local_files(f"read {root}"):
         while pending:
             with os.scandir(f"{root}/{(prefix := pending.pop())}") as listing:
                 for item in listing:
@@ -4960,7 +4978,7 @@ def _local_names(root: str) -> list[str]:
 
 
 class _Trees(_Files):
-    on_warning: Callable[[str], object] = staticmethod(_ignore)  # told what a transfer left out
+    on_warning: Callable[[str], object] = staticmethod(do_nothing)  # told what a transfer left out
 
     def upload_dir(self, local_dir: PathLike, remote: str, *, owner: str | None = None) -> int:
         """Copy everything in a folder into `remote`, and return the archive's size."""
@@ -4973,7 +4991,7 @@ class _Trees(_Files):
         """Stream part of a folder to `use`, again from the start after a cut. Upstream's daemon sends it all."""
         method, route, body = ("POST", "/v1/fs/pack", selection) if self._has("pack") else ("GET", "/v1/fs/tar", b"")
 
-        def attempt(_: _Backoff) -> T:
+        def attempt(_: Backoff) -> T:
             with contextlib.closing(
                 self._once(method, route, {"path": _remote_path(remote)}, body).chunks(steady=True)
             ) as chunks:
@@ -4990,7 +5008,7 @@ class _Trees(_Files):
         Nothing is written under .git or through a link, no link that leaves `local_dir` is made,
         and an agent's credentials stay in the VM.
         """
-        return self._download_dir(remote, local_dir, None if globs is None else _any_glob(globs), lambda name: True)
+        return self._download_dir(remote, local_dir, None if globs is None else any_glob(globs), lambda name: True)
 
     def _download_dir(
         self, remote: str, local_dir: PathLike, match: re.Pattern[str] | None, accepts: Callable[[str], bool]
@@ -5005,10 +5023,10 @@ class _Trees(_Files):
             return bool(matches) and name not in (".", "") and not _is_agent_file(name) and accepts(name)
 
         selection = {"match": match.pattern, "skip": ANY_GIT} if match else {"skip": ANY_GIT + "/.*"}
-        with _local_files(f"write into {os.fspath(local_dir)}"):
+        with local_files(f"write into {os.fspath(local_dir)}"):
             files, skipped = self._read_archive(remote, selection, unpack)
         if skipped:
-            self.on_warning(f"not copied, being .git or a link that leaves the folder: {_some(skipped)}")
+            self.on_warning(f"not copied, being .git or a link that leaves the folder: {some_of(skipped)}")
         return files
 
 
@@ -5040,7 +5058,7 @@ def _local_entry(path: str) -> str | None:
         if not stat.S_ISREG(found.st_mode):
             return "d" if _is_real_folder(found) else "?"
         with open(path, "rb", buffering=0) as file:
-            return f"{_file_mode(found.st_mode):o}:{_sha256(file)}"
+            return f"{_file_mode(found.st_mode):o}:{sha256_hex(file)}"
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -5076,7 +5094,7 @@ class Project:
         self.left_out: list[str] = []
 
     def set_globs(self, include: Sequence[str], exclude: Sequence[str]) -> None:
-        self.include, self.exclude = (_any_glob(globs) if globs else None for globs in (include, exclude))
+        self.include, self.exclude = (any_glob(globs) if globs else None for globs in (include, exclude))
         self.globs = list(include), list(exclude)
 
     def includes(self, path: str) -> bool:
@@ -5090,7 +5108,7 @@ class Project:
             return True
         if name == "target" and is_folder:
             return any(os.path.isfile(f"{self.root}/{path[:-6]}{marker}") for marker in BUILD_MARKERS)
-        return name in STAYS_HOME or path in AGENT_FILES[:2] or (not is_folder and _is_env_file(name))
+        return name in STAYS_HOME or path in AGENT_FILES[:2] or (not is_folder and is_env_file(name))
 
     def hides(self, path: str, is_folder: bool) -> bool:
         """Whether a path, or a folder above it, stays home."""
@@ -5128,13 +5146,13 @@ class Project:
                             hash((found.st_mode, found.st_size, found.st_mtime_ns, changed)) if settled else now
                         )
             if len(stamps) > MAX_MEMBERS or total > MAX_TREE_BYTES:
-                message = f"{self.root} passes the limit of {MAX_MEMBERS} files or 8 GiB in {_printable(prefix or '.')}"
+                message = f"{self.root} passes the limit of {MAX_MEMBERS} files or 8 GiB in {printable(prefix or '.')}"
                 raise SyncError(message, "leave large folders home with --exclude")
         return stamps
 
     def scan(self) -> bool:
         """Bring the entries up to date, reading only files whose stat changed. True if any stat did."""
-        with _local_files("read the project"):
+        with local_files("read the project"):
             if (stamps := self._walk()) == self.stamps:
                 return False
             old, known, entries = self.stamps, self.entries, {}
@@ -5150,7 +5168,7 @@ class _Baseline:
     """What we know of one folder's copy in one VM, kept in the state directory for as long as the VM lives."""
 
     def __init__(self, path: str, root: str) -> None:
-        saved: Any = _saved_json(path) or {}
+        saved: Any = saved_json(path) or {}
         if saved.get("version") != 1:
             saved = {}
         self.path, self.lock = path, threading.RLock()
@@ -5177,7 +5195,7 @@ class _Baseline:
         fields |= {name: entries for name, entries in others.items() if entries != self.uploaded}
         stamps = list(map(self.project.stamps.get, self.project.entries if "entries" in fields else self.uploaded))
         with contextlib.suppress(PreconditionError):
-            _save_json(self.path, {**fields, "exclude": self.project.globs[1], "stamps": stamps}, indent=None)
+            save_json(self.path, {**fields, "exclude": self.project.globs[1], "stamps": stamps}, indent=None)
 
 
 def _apply(entries: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
@@ -5199,7 +5217,7 @@ def _is_clean_path(path: str) -> bool:
 
 
 def _conflict_error(paths: Sequence[str], what: str, hint: str) -> SyncError:
-    return SyncError(f"{what}: {_some(paths)}", hint, conflicts=list(paths))
+    return SyncError(f"{what}: {some_of(paths)}", hint, conflicts=list(paths))
 
 
 def _vm_conflict(paths: Sequence[str]) -> SyncError:
@@ -5220,8 +5238,8 @@ class _Syncing(_Trees):
         project = local_dir if isinstance(local_dir, Project) else Project(local_dir, include, exclude)
         with self._lock:
             if not (baseline := self._baselines.get(project.root)):
-                name = _sha256(os.fsencode(f"{self.workspace}\0{project.root}"))[:16]
-                path = os.path.join(_sync_cache(self.platform.root, self.microvm_id), f"{name}.json")
+                name = sha256_hex(os.fsencode(f"{self.workspace}\0{project.root}"))[:16]
+                path = os.path.join(sync_folder(self.platform.root, self.microvm_id), f"{name}.json")
                 baseline = self._baselines[project.root] = _Baseline(path, project.root)
         baseline.use(project)
         return baseline
@@ -5235,7 +5253,7 @@ class _Syncing(_Trees):
                 raise
             return "", {}
         try:
-            manifest = _parse_json(data)
+            manifest = parse_json(data)
             entries = {
                 path: f"{manifest.get('modes', {}).get(path, '644')}:{digest}"
                 for path, digest in manifest["files"].items()
@@ -5247,7 +5265,7 @@ class _Syncing(_Trees):
             entries = {path: entry for path, entry in entries.items() if _is_clean_path(path)}
         except (ProtocolError, KeyError, AttributeError, TypeError):
             entries = {}
-        return _sha256(data) if data else "", entries
+        return sha256_hex(data) if data else "", entries
 
     def sync_dir(
         self,
@@ -5262,13 +5280,13 @@ class _Syncing(_Trees):
 
         Raises SyncError, with `data["conflicts"]`, rather than lose a change that the VM made; `full` overwrites.
         """
-        timeout = _seconds("delete_timeout", delete_timeout or 60)
+        timeout = check_seconds("delete_timeout", delete_timeout or 60)
         baseline = self._baseline(local_dir, include, exclude)
         with baseline.lock:
             if baseline.digest is None and self._pristine:
                 baseline.digest = ""
             self._pristine = False
-            fetching = _Task(self._fetch_manifest) if baseline.digest is None or not self._has("sync") else None
+            fetching = Task(self._fetch_manifest) if baseline.digest is None or not self._has("sync") else None
             rescanned, attempts = baseline.project.scan(), 3
             while True:
                 if fetching:
@@ -5278,10 +5296,10 @@ class _Syncing(_Trees):
                     break
                 except ProtocolError as error:
                     if error.slug == "sync_conflict":
-                        raise _vm_conflict(_conform(error.data.get("conflicts"), "list[str]", "conflicts")) from None
+                        raise _vm_conflict(conform(error.data.get("conflicts"), "list[str]", "conflicts")) from None
                     if error.slug != "stale_manifest" or not (attempts := attempts - 1):
                         raise
-                    fetching = _Task(self._fetch_manifest)
+                    fetching = Task(self._fetch_manifest)
             if rescanned or fetching or not report.unchanged:
                 baseline.save()
         return report
@@ -5316,9 +5334,9 @@ class _Syncing(_Trees):
         line = json.dumps({"base": baseline.digest, "mode": mode, "set": plan}, separators=(",", ":")).encode() + b"\n"
         answer = self._upload("POST", "/v1/sync", self._owned(self.workspace, None), itertools.chain([line], archive))
         differs = {path: entry for path, entry in _checked_entries(answer.get("differs")).items() if path in plan}
-        if baseline.instance != (instance := _conform(answer.get("instance"), "str", "instance")):
+        if baseline.instance != (instance := conform(answer.get("instance"), "str", "instance")):
             baseline.instance, baseline.uploaded = instance, {}
-        baseline.digest = _conform(answer.get("manifest"), "str", "manifest")
+        baseline.digest = conform(answer.get("manifest"), "str", "manifest")
         baseline.recorded = _apply(baseline.recorded, {**plan, **differs}) if plan else baseline.recorded
         return differs
 
@@ -5357,7 +5375,7 @@ class _Syncing(_Trees):
         stale = [path for path in stale if plan[path] != recorded[path]]
         for result in self._in_batches(["rm", "-f", "--"], [path for path in stale if recorded[path] != "d"], timeout):
             if not result.ok:
-                raise ProtocolError(f"cannot delete in the VM: {_printable(result.stderr[-500:])}")
+                raise ProtocolError(f"cannot delete in the VM: {printable(result.stderr[-500:])}")
         folders = [path for path in stale if recorded[path] == "d"]
         list(self._in_batches(["rmdir", "--"], folders, timeout))  # one that holds the VM's own files stays
         if any(plan.values()):
@@ -5582,7 +5600,7 @@ class _Pulling(_Syncing):
         answer = self._call("POST", "/v1/sync/changes", {"path": self.workspace}, {"skip": "|".join(skip)})
         changed, same_vm = _checked_entries(answer.get("changed")), answer.get("instance") == baseline.instance
         if not same_vm:
-            baseline.instance, baseline.uploaded = _conform(answer.get("instance"), "str", "instance"), {}
+            baseline.instance, baseline.uploaded = conform(answer.get("instance"), "str", "instance"), {}
         if not same_vm or answer.get("manifest") != baseline.digest:
             baseline.digest, baseline.recorded = self._fetch_manifest()
             if baseline.digest != answer.get("manifest"):
@@ -5594,7 +5612,7 @@ class _Pulling(_Syncing):
                 path: entry for path, entry in guest.items() if path in baseline.recorded or not home.fullmatch(path)
             }
         # Without its manifest a workspace may have been wiped, which must not wipe the folder too.
-        with _local_files("read the project"):
+        with local_files("read the project"):
             return _PullPlan(baseline, baseline.recorded or baseline.uploaded, guest, deletes=bool(baseline.recorded))
 
     @contextlib.contextmanager
@@ -5612,7 +5630,7 @@ class _Pulling(_Syncing):
             return paths
 
         with (
-            _local_files("store the VM's changes"),
+            local_files("store the VM's changes"),
             tempfile.TemporaryDirectory(prefix=".microvm-", dir=near) as folder,
         ):
             staged = self._read_archive(self.workspace, {"paths": sorted(wanted)}, store) if wanted else {}
@@ -5632,7 +5650,7 @@ class _Pulling(_Syncing):
         What stays home, and microvm.toml, is written only if a glob spells out its name; `target` always may be.
         """
         baseline = self._baseline(local_dir, (), ())
-        project, match = baseline.project, _any_glob(globs)
+        project, match = baseline.project, any_glob(globs)
         inputs = [path for path in baseline.uploaded if match.fullmatch(path)]
         query, everything_new = {"path": self.workspace}, {"skip": ".*"}
         changed = (
@@ -5704,7 +5722,7 @@ class _Pulling(_Syncing):
     def _refuse_conflicts(plan: _PullPlan, force: bool) -> None:
         if plan.unforceable or (plan.conflicts and not force):
             paths = sorted(plan.unforceable + ([] if force else plan.conflicts))
-            hint = f"a pull never replaces what was not uploaded, so move {_some(plan.unforceable)} aside"
+            hint = f"a pull never replaces what was not uploaded, so move {some_of(plan.unforceable)} aside"
             hint = hint if plan.unforceable else "see them with `microvm diff`, or take the VM's side with --force"
             raise _conflict_error(paths, "nothing was pulled, because these changed on both sides", hint)
 
@@ -5715,7 +5733,7 @@ class _Pulling(_Syncing):
 class _Duplex:
     """A connection that one thread reads while another writes, which OpenSSL alone does not allow."""
 
-    def __init__(self, wire: _Wire) -> None:
+    def __init__(self, wire: Wire) -> None:
         self.sock, self.early, self.lock, self.closed = wire.sock, wire.buffer, threading.Lock(), False
         self.deadline = FOREVER
         self.sock.setblocking(False)
@@ -5731,7 +5749,7 @@ class _Duplex:
                     break
                 return call(argument)
             with contextlib.suppress(ValueError):  # closed meanwhile
-                _ready(self.sock, 0.5, write)
+                socket_ready(self.sock, 0.5, write)
         raise ConnectionError("the connection is closed, or has gone silent")
 
     def recv(self, size: int) -> bytes:
@@ -5778,7 +5796,7 @@ class _Sockets(_Pulling):
     def _websocket(
         self, path: str, query: Json, subprotocols: Callable[[], list[str] | None]
     ) -> tuple[agentd.WebSocket, _Duplex]:
-        def attempt(_: _Backoff) -> _Duplex:
+        def attempt(_: Backoff) -> _Duplex:
             key, offered = base64.b64encode(os.urandom(16)).decode(), subprotocols()
             headers = {
                 "Upgrade": "websocket",
@@ -5810,7 +5828,7 @@ class _Sockets(_Pulling):
                     tunnel.verify(base64.b64decode(identity.host_seed), base64.b64decode(identity.vm_public_key), port)
                 except agentd.Closed as end:
                     hint = "launch it with --identity" if end.code == 4401 else "the keys may be another VM's"
-                    error = PreconditionError(f"the VM did not prove its identity: {_printable(end)}", hint)
+                    error = PreconditionError(f"the VM did not prove its identity: {printable(end)}", hint)
                     error.status = end.code
                     raise error from None
                 duplex.deadline = FOREVER
@@ -5827,9 +5845,9 @@ class _Relay:
     """A local listener whose connections each get a thread."""
 
     def __init__(self, session: _Sockets, guest_port: int, bind: str | None, max_connections: int | None) -> None:
-        self._session, self.guest_port = session, _whole("the guest port", guest_port, 1, 65535)
-        self._limit = FOREVER if max_connections is None else _whole("max_connections", max_connections, 1, 2**31)
-        self._host, _, port = _matching("bind", bind or "127.0.0.1:0", r".+:\d{1,5}", "HOST:PORT").rpartition(":")
+        self._session, self.guest_port = session, check_whole("the guest port", guest_port, 1, 65535)
+        self._limit = FOREVER if max_connections is None else check_whole("max_connections", max_connections, 1, 2**31)
+        self._host, _, port = check_text("bind", bind or "127.0.0.1:0", r".+:\d{1,5}", "HOST:PORT").rpartition(":")
         try:
             address = self._host.strip("[]"), int(port)
             self._listener = socket.create_server(
@@ -5842,7 +5860,7 @@ class _Relay:
         self._report, self._lock = RelayReport(0, 0, 0, 0, 0, 0, "limit", []), threading.Lock()
         self._open: set[socket.socket] = set()
         self._stopping = threading.Event()
-        self._task = _Task(self._accept)
+        self._task = Task(self._accept)
 
     def _accept(self) -> None:
         with self._listener:
@@ -5850,11 +5868,11 @@ class _Relay:
             while accepted < self._limit and not self._stopping.is_set():
                 self._tick()
                 with contextlib.suppress(OSError):
-                    if _ready(self._listener, 0.1):
+                    if socket_ready(self._listener, 0.1):
                         local, peer = self._listener.accept()
                         accepted += 1
                         self._open.add(local)
-                        _Task(self._handle, local, f"{peer[0]}:{peer[1]}")
+                        Task(self._handle, local, f"{peer[0]}:{peer[1]}")
         while self._open:
             time.sleep(0.01)
         self._tick()
@@ -5885,10 +5903,10 @@ class _Relay:
                 if fault:
                     self._report.ended = [
                         *self._report.ended[-999:],
-                        ConnectionEnd(fault[0], peer, fault[1], _printable(fault[2])),
+                        ConnectionEnd(fault[0], peer, fault[1], printable(fault[2])),
                     ]
             if fault:
-                self._session.on_warning(f"connection from {peer} {fault[0]}: {_printable(fault[2])}")
+                self._session.on_warning(f"connection from {peer} {fault[0]}: {printable(fault[2])}")
             local.close()
             self._open.discard(local)
 
@@ -5941,14 +5959,14 @@ class Tunnel(_Relay):
         return None
 
 
-class _GuestConnection(_Wire):
+class _GuestConnection(Wire):
     """A connection to the guest's server, whose waits end if the local client leaves."""
 
     client: socket.socket | None = None
 
     def _receive(self, size: int) -> bytes:
-        while self.client and not _ready(self.sock, 1):
-            if _ready(self.client, 0) and not self.client.recv(1, socket.MSG_PEEK):
+        while self.client and not socket_ready(self.sock, 1):
+            if socket_ready(self.client, 0) and not self.client.recv(1, socket.MSG_PEEK):
                 raise ConnectionError("the client left")
         return super()._receive(size)
 
@@ -5960,7 +5978,7 @@ class PortForward(_Relay):
     """
 
     def __init__(self, session: _Sockets, *where: Any) -> None:
-        self._pool, self._refusal = _Pool(self._dial, "", keep=4, max_idle=4), ""
+        self._pool, self._refusal = Pool(self._dial, "", keep=4, max_idle=4), ""
         super().__init__(session, *where)
 
     def _tick(self) -> None:
@@ -5976,7 +5994,7 @@ class PortForward(_Relay):
             with owner:
                 self._refusal = end.reason if (end := tunnel.bridge(theirs)).code == 4502 else ""
 
-        _Task(carry)
+        Task(carry)
         return ours
 
     def _is_ours(self, host: str) -> bool:
@@ -5985,9 +6003,9 @@ class PortForward(_Relay):
         return name == self._host.lower() or bool(re.fullmatch(r"(.+\.)?localhost|\d+(\.\d+){3}|\[[0-9a-f:.]+\]", name))
 
     def _serve(self, local: socket.socket) -> tuple[str, int | None, str] | None:
-        near = _Wire(local)
+        near = Wire(local)
         while True:
-            while not near.buffer and not _ready(local, 0.1):
+            while not near.buffer and not socket_ready(local, 0.1):
                 if self._stopping.is_set():
                     return None
             try:
@@ -6010,7 +6028,7 @@ class PortForward(_Relay):
                 ):
                     return None
 
-    def _ask(self, near: _Wire, method: str, headers: Mapping[str, str], raw: bytes) -> _Response:
+    def _ask(self, near: Wire, method: str, headers: Mapping[str, str], raw: bytes) -> Response:
         taken = self._pool.take(0)
         far, bodiless = _GuestConnection(taken.sock), not {"content-length", "transfer-encoding"} & headers.keys()
         far.client = near.sock
@@ -6020,14 +6038,14 @@ class PortForward(_Relay):
                 near.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             for chunk in near.body(headers, until_close=False, framing=True):
                 far.write(chunk)
-            return _Response(far, method, self._pool.release)
+            return Response(far, method, self._pool.release)
         except OSError:
             far.sock.close()
             if taken.idle_since and bodiless and method in ("GET", "HEAD"):  # the server closed it as we took it
                 return self._ask(near, method, headers, raw)
             raise
 
-    def _answer(self, near: _Wire, response: _Response) -> bool:
+    def _answer(self, near: Wire, response: Response) -> bool:
         """Pass the reply on. True if the client's connection can take another request."""
         with contextlib.closing(response), contextlib.suppress(OSError):
             near.write(response.raw)
@@ -6037,15 +6055,15 @@ class PortForward(_Relay):
                 return response.reusable
             with self._lock:
                 self._report.upgrades += 1
-            far = _Wire(response.wire.sock)
+            far = Wire(response.wire.sock)
             far.buffer = response.wire.buffer
-            upward = _Task(self._copy, near, far)
+            upward = Task(self._copy, near, far)
             self._copy(far, near)
             upward.done.wait(1)
         return False
 
     @staticmethod
-    def _copy(source: _Wire, sink: _Wire) -> None:
+    def _copy(source: Wire, sink: Wire) -> None:
         with contextlib.suppress(OSError, ValueError):
             while data := source.read(CHUNK):
                 sink.write(data)
@@ -6053,7 +6071,7 @@ class PortForward(_Relay):
             sink.sock.shutdown(socket.SHUT_RDWR)
 
     @staticmethod
-    def _refuse(near: _Wire, status: int, text: str) -> tuple[str, int, str]:
+    def _refuse(near: Wire, status: int, text: str) -> tuple[str, int, str]:
         phrase = "Forbidden" if status == 403 else "Bad Gateway"
         head = f"HTTP/1.1 {status} {phrase}\r\nContent-Type: text/plain\r\nConnection: close"
         with contextlib.suppress(OSError):
@@ -6097,7 +6115,7 @@ class Terminal:
                 if opcode != agentd.TEXT and data:
                     return data
                 with contextlib.suppress(ProtocolError):
-                    self.session_id = self.session_id or _parse_json(data).get("session_id")
+                    self.session_id = self.session_id or parse_json(data).get("session_id")
         except agentd.Closed as end:
             self.close_code, self.close_reason = end.code, end.reason
         return b""
@@ -6147,13 +6165,13 @@ class Session(_Sockets):
         request_timeout: float | None = None,
     ) -> Session:
         """A VM that is already running. On AWS, your credentials mint its proxy tokens."""
-        platform = _platform_for(region, _shaped("MicroVM id", microvm_id))
+        platform = platform_for(region, check_shape("MicroVM id", microvm_id))
         return Session(platform, microvm_id, endpoint, agent_token, port, request_timeout)
 
     @staticmethod
     def from_record(record: NameRecord, state_dir: PathLike | None = None, *, port: int | None = None) -> Session:
         """A named VM. The record's proxy token and features spare it every preliminary call."""
-        platform = _platform_for(record.region, record.microvm_id, state_dir)
+        platform = platform_for(record.region, record.microvm_id, state_dir)
         session = Session(platform, record.microvm_id, record.endpoint, record.agent_token, port or record.port)
         session.tunnel_identity, session.egress_posture = record.tunnel_identity, record.egress_posture or "unsealed"
         session.idle_window = record.max_idle_sec or MIN_IDLE_SEC
@@ -6183,12 +6201,12 @@ class Session(_Sockets):
         tolerated_errors: int | None = None,
     ) -> KeepAwake:
         """Keep the VM from being suspended while nobody waits on it. Failed polls are retried like any request."""
-        window = self.idle_window if idle_window is None else _seconds("idle_window", idle_window)
-        every = min(window / 3, 20) if interval is None else _seconds("the interval", interval)
+        window = self.idle_window if idle_window is None else check_seconds("idle_window", idle_window)
+        every = min(window / 3, 20) if interval is None else check_seconds("the interval", interval)
         if every > window / 2:
             raise InvalidArgError(f"the interval must be at most half the idle window of {window:g} s")
         return KeepAwake(
-            self, every, while_busy, FOREVER if max_duration is None else _seconds("max_duration", max_duration)
+            self, every, while_busy, FOREVER if max_duration is None else check_seconds("max_duration", max_duration)
         )
 
     def tunnel(
@@ -6200,14 +6218,14 @@ class Session(_Sockets):
         max_connections: int | None = None,
     ) -> Tunnel:
         """Serve a guest TCP port at `bind` (HOST:PORT; by default a free port on loopback)."""
-        _load_daemon()
+        load_daemon()
         return Tunnel(self, verify_identity, guest_port, bind, max_connections)
 
     def port_forward(
         self, guest_port: int, *, bind: str | None = None, max_connections: int | None = None
     ) -> PortForward:
         """The same for HTTP and WebSockets, with the Host header checked."""
-        _load_daemon()
+        load_daemon()
         return PortForward(self, guest_port, bind, max_connections)
 
     def shell(
@@ -6270,34 +6288,34 @@ def _launch_request(
 ) -> Json:
     """RunMicrovm's body, without its image and payload."""
     managed = region.arn("aws", "network-connector:aws-network-connector:")
-    connectors = [_shaped("connector", arn) for arn in egress_network_connectors or ()]
-    group, stream = _check_logging(log_group, log_stream)
+    connectors = [check_shape("connector", arn) for arn in egress_network_connectors or ()]
+    group, stream = check_logging(log_group, log_stream)
     if len(connectors) > 10 or (group and disable_logging):
         raise InvalidArgError("a launch takes at most 10 connectors, and either a log group or disable_logging")
     scope = re.sub(r"[^!-~]", "-", token_scope or "vm")[-64:]
-    return _present(
-        imageVersion=_shaped("version", image_version),
+    return without_none(
+        imageVersion=check_shape("version", image_version),
         executionRoleArn=execution_role_arn,
         ingressNetworkConnectors=[
             managed + name for name in (("HTTP_INGRESS", "SHELL_INGRESS") if shell else ("ALL_INGRESS",))
         ],
         egressNetworkConnectors=[managed + "INTERNET_EGRESS"] if egress else connectors or None,
         idlePolicy={
-            "maxIdleDurationSeconds": _whole(
+            "maxIdleDurationSeconds": check_whole(
                 "max-idle-sec", 600 if max_idle_sec is None else max_idle_sec, MIN_IDLE_SEC, 2**31 - 1
             ),
-            "suspendedDurationSeconds": _whole(
+            "suspendedDurationSeconds": check_whole(
                 "suspended-sec", 600 if suspended_sec is None else suspended_sec, 0, 2**31 - 1
             ),
             "autoResumeEnabled": bool(auto_resume),
         },
-        maximumDurationInSeconds=_whole(
+        maximumDurationInSeconds=check_whole(
             "max-duration-sec", 3600 if max_duration_sec is None else max_duration_sec, 1, MAX_DURATION_SEC
         ),
         logging={"disabled": {}}
         if disable_logging
-        else group and {"cloudWatch": _present(logGroup=group, logStream=stream)},
-        clientToken=_shaped("client token", client_token) or f"run-{scope}-{_fresh_id()}",
+        else group and {"cloudWatch": without_none(logGroup=group, logStream=stream)},
+        clientToken=check_shape("client token", client_token) or f"run-{scope}-{fresh_id()}",
     )
 
 
@@ -6326,8 +6344,8 @@ class _LaunchPlan:
         self.token = os.urandom(32).hex() if agent_token is None else agent_token
         if not self.token or not self.token.isprintable() or self.token != self.token.strip():
             raise InvalidArgError("the agent token is empty, or holds a line break or outer spaces")
-        env = {**(DEAD_PROXY if deny_egress else {}), **_check_env(launch_env)}
-        payload, self.identity = _present(agent_token=self.token, env=env or None), None
+        env = {**(DEAD_PROXY if deny_egress else {}), **check_env(launch_env)}
+        payload, self.identity = without_none(agent_token=self.token, env=env or None), None
         if identity:
             ours, theirs = os.urandom(32), os.urandom(32)
             keys = [
@@ -6348,12 +6366,12 @@ class _LaunchPlan:
 # ── Clearing up ──────────────────────────────────────────────────────────────────────────────────
 
 
-def _require_owner(platform: Platform, ledger: _Ledger) -> None:
+def _require_owner(platform: Platform, ledger: Ledger) -> None:
     if not platform.owns(ledger.fields["imageIdentifier"]):
         raise CredentialsError("this run was made in another AWS account", "use the credentials that made it")
 
 
-def _settle_launch(platform: Platform, ledger: _Ledger) -> None:
+def _settle_launch(platform: Platform, ledger: Ledger) -> None:
     """Learn the id of a VM whose launch went unanswered. The same client token names the same VM."""
     pending, request = ledger.of("launch"), ledger.fields.get("launchRequest")
     if not (pending and request):
@@ -6373,7 +6391,7 @@ def _settle_launch(platform: Platform, ledger: _Ledger) -> None:
 
 
 def _clear_up(
-    platform: Platform, ledger: _Ledger, kinds: Sequence[str], patience: float = 300
+    platform: Platform, ledger: Ledger, kinds: Sequence[str], patience: float = 300
 ) -> dict[str, MicrovmError]:
     """Delete what the ledger names of these kinds, and return the failures. What is still in use is not tried."""
     failures: dict[str, MicrovmError] = {}
@@ -6382,7 +6400,7 @@ def _clear_up(
     except MicrovmError as error:
         failures = dict.fromkeys(ledger.of("launch"), error)
     for item in ledger.of(*set(kinds) - {"launch"}):
-        if _kind(item) != "microvm" and {*BILLING_VM, "image"} & set(map(_kind, failures)):
+        if resource_kind(item) != "microvm" and {*BILLING_VM, "image"} & set(map(resource_kind, failures)):
             continue
         try:
             if not platform.delete(item, patience):
@@ -6391,19 +6409,19 @@ def _clear_up(
             failures[item] = error
             continue
         ledger.note(gone=[item])
-        if _kind(item) == "microvm":
+        if resource_kind(item) == "microvm":
             NameRegistry(platform.root).release_by_vm(item)
-            _remove_folder(_sync_cache(platform.root, item))
+            remove_flat_folder(sync_folder(platform.root, item))
     return failures
 
 
-def _shelf(ledger: _Ledger) -> _Ledger:
+def _shelf(ledger: Ledger) -> Ledger:
     """The record of an image that is meant to stay, or of a deleted image's log. `gc` reads these; `ls` does not."""
-    name = _shaped("image name", ledger.fields["imageName"] or "unnamed")
-    return _Ledger(ledger.root, ledger.place, os.path.join(ledger.root, "images", f"{ledger.place}-{name}.json"))
+    name = check_shape("image name", ledger.fields["imageName"] or "unnamed")
+    return Ledger(ledger.root, ledger.place, os.path.join(ledger.root, "images", f"{ledger.place}-{name}.json"))
 
 
-def _shelve(ledger: _Ledger, items: Sequence[str], kept: bool) -> None:
+def _shelve(ledger: Ledger, items: Sequence[str], kept: bool) -> None:
     with contextlib.suppress(PreconditionError):
         shelf = _shelf(ledger)
         shelf.intend(
@@ -6414,7 +6432,7 @@ def _shelve(ledger: _Ledger, items: Sequence[str], kept: bool) -> None:
 
 
 def _end_run(
-    platform: Platform, ledger: _Ledger, kinds: Sequence[str], patience: float = 300
+    platform: Platform, ledger: Ledger, kinds: Sequence[str], patience: float = 300
 ) -> dict[str, MicrovmError]:
     """Clear up after a run and let go of its ledger. A log outlives its image, on the shelf, so that it can be read."""
     failures = _clear_up(platform, ledger, kinds, patience)
@@ -6425,7 +6443,7 @@ def _end_run(
     return failures
 
 
-def _unshelve(ledger: _Ledger) -> None:
+def _unshelve(ledger: Ledger) -> None:
     shelf = _shelf(ledger)
     ledger.note(shelf.leaked)
     shelf.note(gone=shelf.leaked)
@@ -6444,11 +6462,11 @@ def collect_garbage(
     A run whose process is still at work is passed over. So are named and detached VMs and the images that
     `build` made, unless `everything` is set; `image` picks one of those. Nothing outside the ledger is touched.
     """
-    root = _state_root(state_dir)
+    root = state_root(state_dir)
     rows: list[Json] = []
     named = {record.microvm_id for record in NameRegistry(root).list()}
-    platforms = functools.cache(lambda place: _platform_for(place, "", root))
-    for listed in [*_Ledger.read_all(root), *_Ledger.read_all(root, "images")]:
+    platforms = functools.cache(lambda place: platform_for(place, "", root))
+    for listed in [*Ledger.read_all(root), *Ledger.read_all(root, "images")]:
         fields, has_vm = listed.fields, listed.of(*BILLING_VM)
         wanted = fields["microvmId"] in named or fields.get("detached") if has_vm else fields.get("kept")
         chosen = (
@@ -6458,19 +6476,19 @@ def collect_garbage(
         )
         if chosen and place in (None, listed.place) and listed.leaked and listed.lock.acquire():
             try:  # read again, now that nobody else is at work on it
-                rows += _collect(platforms(listed.place), _Ledger(root, "", listed.path), delete)
+                rows += _collect(platforms(listed.place), Ledger(root, "", listed.path), delete)
             finally:
                 listed.lock.release()
     return rows
 
 
-def _collect(platform: Platform, ledger: _Ledger, delete: bool) -> Iterator[Json]:
+def _collect(platform: Platform, ledger: Ledger, delete: bool) -> Iterator[Json]:
     items, kept = ledger.of(*KINDS), bool(ledger.fields.get("kept"))
     failures = _clear_up(platform, ledger, list(KINDS), 60) if delete else {}
     for item in items:
-        left = item in ledger.leaked or (_kind(item) == "launch" and bool(ledger.of("microvm")))
+        left = item in ledger.leaked or (resource_kind(item) == "launch" and bool(ledger.of("microvm")))
         error = failures.get(item) or next(iter(failures.values()), None)
-        row = {"kind": _kind(item), "identifier": item, "region": ledger.place, "kept": kept}
+        row = {"kind": resource_kind(item), "identifier": item, "region": ledger.place, "kept": kept}
         yield {**row, "deleted": not left, "error": str(error) if left and error else None}
 
 
@@ -6488,7 +6506,7 @@ class TeardownReport:
     leaked = property(lambda self: bool(self.undeleted))
 
     def to_dict(self) -> Json:
-        return {**_dump(self), "leaked": self.leaked}
+        return {**to_json(self), "leaked": self.leaked}
 
 
 @record
@@ -6533,7 +6551,7 @@ class Sandbox:
         self.suspended_window_seconds: float | None = None
         self.lifecycle, self.bootstrap_count = "PENDING", 0
         self.adopted = self.is_detached = self.was_terminated = self._replayable = False
-        self._ledger, self._lock = _Ledger(self.platform.root, self.platform.place), threading.RLock()
+        self._ledger, self._lock = Ledger(self.platform.root, self.platform.place), threading.RLock()
         self._shelved = False  # its image is recorded apart from its ledger
 
     endpoint = property(lambda self: self.session and self.session.endpoint)
@@ -6572,7 +6590,7 @@ class Sandbox:
         sandbox.adopted = True
         sandbox.bootstrap_count = 1
         sandbox._observe(session.platform.get(session.microvm_id))
-        sandbox._ledger = _Ledger.for_vm(session.platform.root, session.microvm_id) or sandbox._ledger
+        sandbox._ledger = Ledger.for_vm(session.platform.root, session.microvm_id) or sandbox._ledger
         return sandbox
 
     def _observe(self, vm: Microvm) -> None:
@@ -6586,7 +6604,7 @@ class Sandbox:
         ensured = self.platform.build(recipe, name, self._ledger, **options)
         self.image, self._shelved = ensured.image, not (temporary or ensured.reused)
         if not temporary:  # an earlier run may have made it, and been cut short or seen it fail
-            earlier = [run for run in _Ledger.read_all(self.platform.root) if run.run_id != self._ledger.run_id]
+            earlier = [run for run in Ledger.read_all(self.platform.root) if run.run_id != self._ledger.run_id]
             for run in (self._ledger, *(run for run in earlier if not run.of(*BILLING_VM) and not run.in_use())):
                 if ensured.image.identifier in run.leaked:
                     _shelve(run, run.of("image", "artifact", "log-group"), kept=True)
@@ -6629,7 +6647,7 @@ class Sandbox:
     ) -> Recipe:
         """Raise whatever `build_image` would refuse, making no call."""
         for kind, value in (("image name", name), ("artifact URI", code_artifact_uri), ("role ARN", build_role_arn)):
-            _shaped(kind, value)
+            check_shape(kind, value)
         recipe.pop("token_scope", None)
         return Recipe(**recipe)
 
@@ -6656,8 +6674,8 @@ class Sandbox:
         client_token, log_group, log_stream, disable_logging.
         """
         plan = _LaunchPlan(self.platform, **options)
-        timeout = _seconds("ready_timeout", 300 if ready_timeout is None else ready_timeout)
-        port = _whole("the port", DEFAULT_PORT if port is None else port, 1, 65535)
+        timeout = check_seconds("ready_timeout", 300 if ready_timeout is None else ready_timeout)
+        port = check_whole("the port", DEFAULT_PORT if port is None else port, 1, 65535)
         if not (image := image_identifier or (self.image and self.image.identifier) or self.platform.default_image):
             raise InvalidArgError("there is no image to launch", "pass image_identifier, or call ensure_image first")
         request = {"imageIdentifier": self.platform.resolve_image(image), **plan.request}
@@ -6692,7 +6710,7 @@ class Sandbox:
                 if not (error.maybe_done or isinstance(error, ProtocolError)):
                     self._ledger.note(gone=pending)
                 raise
-            self._ledger.note([_shaped("MicroVM id", vm.id)], pending, microvmId=vm.id)
+            self._ledger.note([check_shape("MicroVM id", vm.id)], pending, microvmId=vm.id)
             self.microvm_id, self._replayable = vm.id, plan.replayable
             self.session = session = Session(self.platform, vm.id, vm.endpoint, plan.token, port)
             session.tunnel_identity = plan.identity
@@ -6715,7 +6733,7 @@ class Sandbox:
     def wait_until_running(self, *, timeout: float | None = None) -> Session:
         """Ask the endpoint, which knows first, within its request quota; and the platform now and then, for a death."""
         session, began = self._require_session(), time.monotonic()
-        deadline, next_look = began + _seconds("timeout", 300 if timeout is None else timeout), began + 0.5
+        deadline, next_look = began + check_seconds("timeout", 300 if timeout is None else timeout), began + 0.5
         while not self.was_terminated:
             asked = time.monotonic()
             if session._is_ready():
@@ -6733,12 +6751,12 @@ class Sandbox:
         raise InterruptedError("the sandbox was terminated during its launch")
 
     def _check_launch(self, microvm_id: str) -> None:
-        with _unless_absent():  # the control plane lags
+        with unless_absent():  # the control plane lags
             self._observe(self.platform.get(microvm_id))
         if self.lifecycle == "SUSPENDED" and (self._replayable or self.adopted):
             self.platform.resume(microvm_id)
         elif self.lifecycle in ("SUSPENDED", *ENDED):
-            reason = _printable(self.state_reason or "no reason given")
+            reason = printable(self.state_reason or "no reason given")
             message = f"{microvm_id} became {self.lifecycle} before it was ready: {reason}"
             raise LaunchDiedError(message, "check that the image runs agentd as its CMD", stateReason=self.state_reason)
 
@@ -6829,7 +6847,7 @@ class Sandbox:
     def _await_end(self, wait: bool | float) -> list[str]:
         try:
             if wait and self.microvm_id:
-                with _unless_absent():
+                with unless_absent():
                     self.platform.wait_for_state(
                         self.microvm_id, ("TERMINATED",), timeout=300 if wait is True else wait
                     )
@@ -6847,11 +6865,11 @@ class Sandbox:
 
 def _wants_local() -> bool:
     backend = (os.environ.get("MICROVM_BACKEND") or "aws").strip().lower()
-    return _matching("MICROVM_BACKEND", backend, "aws|local", "aws or local") == "local"
+    return check_text("MICROVM_BACKEND", backend, "aws|local", "aws or local") == "local"
 
 
 def _fresh_image_name() -> str:
-    return f"microvm-cli-{int(time.time())}-{_fresh_id()[:6]}"
+    return f"microvm-cli-{int(time.time())}-{fresh_id()[:6]}"
 
 
 # ── Fan-out ──────────────────────────────────────────────────────────────────────────────────────
@@ -6881,14 +6899,14 @@ class FanOut:
         self, items: Iterable[Any], *, parallel: int = 4, region: Region | str | Platform | None = None, **launch: Any
     ) -> None:
         self.outcomes = [ItemOutcome(item, error=InterruptedError("not run")) for item in items]
-        self.parallel = _whole("parallel", parallel, 1, 256)
+        self.parallel = check_whole("parallel", parallel, 1, 256)
         self.platform = Sandbox(region).platform
         self.launch = launch
         self._lock, self._stopping, self._live = threading.Lock(), threading.Event(), dict[Sandbox, ItemOutcome]()
         self._last_running = time.monotonic()
 
     def run(
-        self, work: Callable[[Session, Any], Any], on_done: Callable[[ItemOutcome], object] = _ignore
+        self, work: Callable[[Session, Any], Any], on_done: Callable[[ItemOutcome], object] = do_nothing
     ) -> list[ItemOutcome]:
         _LaunchPlan(
             self.platform,
@@ -6905,12 +6923,12 @@ class FanOut:
                     on_done(outcome)
 
         try:
-            for task in [_Task(worker) for _ in range(min(self.parallel, len(self.outcomes)))]:
+            for task in [Task(worker) for _ in range(min(self.parallel, len(self.outcomes)))]:
                 task.result()
         finally:
             with self._lock:
                 self._stopping.set()
-                ending = [_Task(self._end, *pair) for pair in self._live.items()]
+                ending = [Task(self._end, *pair) for pair in self._live.items()]
             for task in ending:
                 task.result()
         return self.outcomes
@@ -6919,7 +6937,7 @@ class FanOut:
         outcome.undeleted, outcome.microvm_id = sandbox.terminate().undeleted, sandbox.microvm_id
 
     def _run_one(self, outcome: ItemOutcome, work: Callable[[Session, Any], Any]) -> None:
-        backoff = _Backoff(FOREVER, FOREVER, longest=3)
+        backoff = Backoff(FOREVER, FOREVER, longest=3)
         while True:
             with self._lock:
                 if self._stopping.is_set():
@@ -7001,8 +7019,8 @@ class BearerToken:
 
 
 def _mint(credentials: Credentials, region: Region, ttl_seconds: float | None, now: float) -> BearerToken:
-    seconds = int(_seconds("the token's lifetime", MAX_TOKEN_SEC if ttl_seconds is None else ttl_seconds))
-    _whole("the token's lifetime in seconds", seconds, 1, MAX_TOKEN_SEC)
+    seconds = int(check_seconds("the token's lifetime", MAX_TOKEN_SEC if ttl_seconds is None else ttl_seconds))
+    check_whole("the token's lifetime in seconds", seconds, 1, MAX_TOKEN_SEC)
     if credentials.expires_at <= now:
         raise CredentialsError("the credentials have expired, so a token made from them would not work")
     token = agentd.presign_bedrock(credentials.key_id, credentials.secret, credentials.token, region.name, seconds, now)
@@ -7011,7 +7029,7 @@ def _mint(credentials: Credentials, region: Region, ttl_seconds: float | None, n
 
 def mint_bedrock_token(region: Region | str, *, ttl_seconds: float | None = None) -> BearerToken:
     """A token from your AWS credentials, made on this machine, so that your secret key never enters a VM."""
-    return _mint(_CredentialChain(region := Region.parse(region), _AwsConfig())(), region, ttl_seconds, time.time())
+    return _mint(CredentialChain(region := Region.parse(region), AwsConfig())(), region, ttl_seconds, time.time())
 
 
 def mint_bedrock_token_with_credentials(
@@ -7036,11 +7054,11 @@ class AgentSpec:
     cli_version: str | None = None
 
     def __post_init__(self) -> None:
-        _matching("the agent", self.agent, "|".join(AGENTS), " or ".join(AGENTS))
+        check_text("the agent", self.agent, "|".join(AGENTS), " or ".join(AGENTS))
         model = AGENTS[self.agent]["model"] if self.model is None else self.model
-        self.model = _matching("the model", model, r"\w[\w.:/@\[\]-]*", "a Bedrock model id or ARN")
+        self.model = check_text("the model", model, r"\w[\w.:/@\[\]-]*", "a Bedrock model id or ARN")
         if self.cli_version is not None:
-            _matching("the agent's version", self.cli_version, r"\w[\w.+-]*", "an npm version or tag")
+            check_text("the agent's version", self.cli_version, r"\w[\w.+-]*", "an npm version or tag")
 
     claude_code = staticmethod(lambda **overrides: AgentSpec("claude-code", **overrides))
     codex = staticmethod(lambda **overrides: AgentSpec("codex", **overrides))
@@ -7050,7 +7068,7 @@ class AgentSpec:
         """The script for one task. A task that an argument cannot carry as plain text goes in by stdin."""
         profile = AGENTS[self.agent]
         template = profile[
-            _matching("permission_mode", permission_mode, "|".join(PERMISSION_MODES), " or ".join(PERMISSION_MODES))
+            check_text("permission_mode", permission_mode, "|".join(PERMISSION_MODES), " or ".join(PERMISSION_MODES))
         ]
         if not task.strip() or "\0" in task:
             raise InvalidArgError("the task is empty, or holds a NUL")
@@ -7079,7 +7097,7 @@ def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: B
         env |= {key: value.format(**facts) for key, value in AGENTS[spec.agent]["env"].items()}
         files |= {name: text.format(**facts) for name, text in AGENTS[spec.agent]["files"].items()}
     files[".agent-env"] = "".join(f"export {key}={shlex.quote(value)}\n" for key, value in env.items())
-    files[".agent-vm.json"] = json.dumps({"version": 1, "region": token.region.name, "agents": _dump(specs)})
+    files[".agent-vm.json"] = json.dumps({"version": 1, "region": token.region.name, "agents": to_json(specs)})
     archive = b""
     for name, text in files.items():
         info, data = tarfile.TarInfo(name), text.encode()
@@ -7089,13 +7107,13 @@ def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: B
     # A namespace with one id, an ordinary user's local sandbox, has no other owner to give it to.
     script = f"chown -hR {AGENT_ID}:{AGENT_ID} {WORKSPACE} || grep -q ' 1$' /proc/self/uid_map"
     if not (result := session.run_sync(script, shell=True, user=0, cwd="/")).ok:
-        raise ProtocolError(f"cannot hand {WORKSPACE} to the agent's user: {_printable(result.stderr[-500:])}")
+        raise ProtocolError(f"cannot hand {WORKSPACE} to the agent's user: {printable(result.stderr[-500:])}")
 
 
 def installed_agents(session: Session) -> list[AgentSpec]:
     try:
-        marker = _parse_json(session._download_bytes("/v1/fs/file", {"path": AGENT_MARKER}, MIB))
-        return _agent_set(_conform(marker.get("agents"), "list[AgentSpec]", "agents"))
+        marker = parse_json(session._download_bytes("/v1/fs/file", {"path": AGENT_MARKER}, MIB))
+        return _agent_set(conform(marker.get("agents"), "list[AgentSpec]", "agents"))
     except (ProtocolError, InvalidArgError) as error:
         raise PreconditionError(
             f"this VM has no usable {AGENT_MARKER}: {error}", "set it up with `microvm agent-up`"
@@ -7216,7 +7234,7 @@ class AgentVm:
 
     def prompt_sync(self, agent: str, task: str, *, timeout: float = PROMPT_TIMEOUT_SEC, **options: Any) -> ExecResult:
         """One task's whole result. The agent is stopped at `timeout`, and the result says so."""
-        seconds = _seconds("timeout", timeout)
+        seconds = check_seconds("timeout", timeout)
         return self.prompt(agent, task, timeout_sec=seconds, **options).wait_and_ack(min(seconds + 60, 1e9))
 
     def __enter__(self) -> Self:
@@ -7257,7 +7275,7 @@ class Duration:
     provenance: str
 
     def __post_init__(self) -> None:
-        self.seconds = _seconds("a duration", self.seconds, allow_zero=True)
+        self.seconds = check_seconds("a duration", self.seconds, allow_zero=True)
 
     measured = staticmethod(lambda seconds: Duration(seconds, "measured"))
     projected = staticmethod(lambda seconds: Duration(seconds, "projected"))
@@ -7346,8 +7364,8 @@ class LineItem:
 
     def to_dict(self) -> Json:
         usd, unpriced = self.amount.usd, self.amount.unpriced
-        amount = _present(kind=self.amount.kind, usd=usd and usd.amount, reason=unpriced and unpriced.reason)
-        return {**vars(self), "amount": amount, "duration": _dump(self.duration)}
+        amount = without_none(kind=self.amount.kind, usd=usd and usd.amount, reason=unpriced and unpriced.reason)
+        return {**vars(self), "amount": amount, "duration": to_json(self.duration)}
 
 
 @record
@@ -7439,10 +7457,10 @@ def run_report(
     rates: RateTable | None = None,
 ) -> CostReport:
     """What each phase of one VM's life cost, at its baseline. Use above that is billed too, and is not known here."""
-    table, cycles, items = rates or RateTable(), _whole("cycles", suspend_resume_cycles, 0, 10**9), []
-    image = None if image_gb is None else _exact(_seconds("image_gb", image_gb, allow_zero=True))
+    table, cycles, items = rates or RateTable(), check_whole("cycles", suspend_resume_cycles, 0, 10**9), []
+    image = None if image_gb is None else _exact(check_seconds("image_gb", image_gb, allow_zero=True))
     snapshot = _exact(
-        size.baseline_gb if snapshot_gb is None else _seconds("snapshot_gb", snapshot_gb, allow_zero=True)
+        size.baseline_gb if snapshot_gb is None else check_seconds("snapshot_gb", snapshot_gb, allow_zero=True)
     )
 
     def stored(phase: str, gb: decimal.Decimal, held: Duration) -> LineItem:
@@ -7584,8 +7602,8 @@ class BudgetVerdict:
 
 
 def check_budget(report: CostReport, max_usd: str, on_breach: str) -> BudgetVerdict:
-    ceiling = _exact(_matching("the budget", str(max_usd), r"\d{1,15}(\.\d*)?|\.\d+", "dollars, such as 1.50"))
-    action = _matching("on_breach", on_breach, "warn|abort", "warn or abort")
+    ceiling = _exact(check_text("the budget", str(max_usd), r"\d{1,15}(\.\d*)?|\.\d+", "dollars, such as 1.50"))
+    action = check_text("on_breach", on_breach, "warn|abort", "warn or abort")
     return BudgetVerdict(
         EstimatedUsd(ceiling), action, report.total.floor, sorted({item.phase for item in report.unpriced})
     )
@@ -7621,7 +7639,7 @@ class AccountSetup:
 
     def __init__(self, platform: AwsPlatform, *, allow_ecr: bool = False, allow_bedrock: bool = False) -> None:
         self.aws, self.account, region = platform.aws, platform.account, platform.region
-        self.path, self.bucket = _setup_path(platform.root, region), f"microvm-{self.account}-{region}"
+        self.path, self.bucket = setup_path(platform.root, region), f"microvm-{self.account}-{region}"
         arn, self.owner = f"arn:{region.partition.name}", {"x-amz-expected-bucket-owner": self.account}
         self.bucket_arn = f"{arn}:s3:::{self.bucket}"
         self.logs_arn = f"{arn}:logs:{region}:{self.account}:log-group:{LOG_GROUP_PREFIX}*"
@@ -7662,19 +7680,19 @@ class AccountSetup:
     def _bucket_is_ours(self) -> bool | None:
         """None if there is no bucket. An untagged one is ours only if a setup was cut short just after making it."""
         try:
-            return MADE_BY in _xml_values(
+            return MADE_BY in xml_values(
                 self.aws.s3("GetBucketTagging", "GET", self.bucket, "/?tagging=", b"", **self.owner)[0], "Value"
             )
         except MicrovmError as error:
             if error.slug not in ("NoSuchBucket", "NoSuchTagSet"):
                 raise
             return (
-                None if error.slug == "NoSuchBucket" else (_saved_json(self.path) or {}).get("creating") == self.bucket
+                None if error.slug == "NoSuchBucket" else (saved_json(self.path) or {}).get("creating") == self.bucket
             )
 
     def _role_is_ours(self, name: str) -> bool | None:
-        with _unless_absent():
-            return MADE_BY in _xml_values(self.aws.query("IAM", "GetRole", RoleName=name), "Value")
+        with unless_absent():
+            return MADE_BY in xml_values(self.aws.query("IAM", "GetRole", RoleName=name), "Value")
         return None
 
     def _survey(self) -> dict[str, bool | None]:
@@ -7697,7 +7715,7 @@ class AccountSetup:
             self.aws.query(
                 "IAM", "PutRolePolicy", RoleName=name, PolicyName="microvm", PolicyDocument=json.dumps(policy)
             )
-        _save_json(self.path, {"version": 1, "account": self.account, **self.settings})
+        save_json(self.path, {"version": 1, "account": self.account, **self.settings})
         return [name for name, ours in found.items() if not ours]
 
     @contextlib.contextmanager
@@ -7714,14 +7732,14 @@ class AccountSetup:
             self.aws.s3(action, "PUT", self.bucket, target, f"<{tag} {S3_XMLNS}>{inner}</{tag}>".encode(), **self.owner)
 
         if missing:
-            _save_json(self.path, {**(_saved_json(self.path) or {}), "creating": self.bucket})
+            save_json(self.path, {**(saved_json(self.path) or {}), "creating": self.bucket})
             where = f"<LocationConstraint>{self.aws.region}</LocationConstraint>"
             body = f"<CreateBucketConfiguration {S3_XMLNS}>{where}</CreateBucketConfiguration>" * (
                 self.aws.region.name != "us-east-1"
             )
             with self._unless_made("BucketAlreadyOwnedByYou"):
                 self.aws.s3("CreateBucket", "PUT", self.bucket, "/", body.encode())
-        if missing or (_saved_json(self.path) or {}).get("creating"):
+        if missing or (saved_json(self.path) or {}).get("creating"):
             put(
                 "PutBucketTagging",
                 "/?tagging=",
@@ -7745,28 +7763,31 @@ class AccountSetup:
             except PlatformError as error:
                 removed.remove(name)
                 left.append(f"{name}: it holds something that this tool did not put there ({error})")
-        if not dry_run and (_saved_json(self.path) or {}).get("account") in (None, self.account):
-            _remove(self.path)
+        if not dry_run and (saved_json(self.path) or {}).get("account") in (None, self.account):
+            remove_file(self.path)
         return removed, left
 
     def _destroy_role(self, name: str) -> None:
         for action, fields in (("DeleteRolePolicy", {"PolicyName": "microvm"}), ("DeleteRole", {})):
-            with _unless_absent():
+            with unless_absent():
                 self.aws.query("IAM", action, RoleName=name, **fields)
 
     def _destroy_bucket(self) -> None:
         token = ""
         while True:
             listing = self.aws.s3(
-                "ListObjectsV2", "GET", self.bucket, _target("/", {"list-type": 2, "continuation-token": token or None})
+                "ListObjectsV2",
+                "GET",
+                self.bucket,
+                request_target("/", {"list-type": 2, "continuation-token": token or None}),
             )[0]
-            for target in ("/" + _quote(key, "/") for key in _xml_values(listing, "Key")):
-                with _unless_absent():
+            for target in ("/" + url_quote(key, "/") for key in xml_values(listing, "Key")):
+                with unless_absent():
                     if self.aws.s3("HeadObject", "HEAD", self.bucket, target)[1].get("x-amz-meta-made-by") == MADE_BY:
                         self.aws.s3("DeleteObject", "DELETE", self.bucket, target)
-            if not (token := _xml_value(listing, "NextContinuationToken")):
+            if not (token := xml_value(listing, "NextContinuationToken")):
                 break
-        with _unless_absent():
+        with unless_absent():
             self.aws.s3("DeleteBucket", "DELETE", self.bucket, "/", b"", **self.owner)
 
 
@@ -7779,7 +7800,7 @@ class PreflightCheck:
     remedy: str = ""
     ran: bool = True
 
-    to_dict = _dump
+    to_dict = to_json
 
 
 @record
@@ -7793,7 +7814,7 @@ class PreflightReport:
         return next((check for check in self.checks if check.name == name), None)
 
     def to_dict(self) -> Json:
-        return {**_dump(self), "ok": self.ok}
+        return {**to_json(self), "ok": self.ok}
 
 
 def _checked(name: str, probe: Callable[[], object], fatal: bool = True, possible: bool = True) -> PreflightCheck:
@@ -7873,11 +7894,11 @@ class McpTools:
         """Stop the call in progress, whether or not its command has started."""
         self.cancelled = True
         if running := self.running:
-            _Task(running.kill).done.wait(0.3)
+            Task(running.kill).done.wait(0.3)
 
     def call(self, name: str, arguments: Json) -> Json:
         kinds = {"string": (str,), "number": (int, float), "integer": (int,), "boolean": (bool,)}
-        given, fields = _present(**arguments), MCP_TOOLS[name][1]
+        given, fields = without_none(**arguments), MCP_TOOLS[name][1]
         try:
             for key in {*given, *(key for key, field in fields.items() if field[1])}:
                 if key not in fields or type(given.get(key)) not in kinds[fields[key][0]]:
@@ -7982,7 +8003,7 @@ class McpServer:
         self.current: object = None
 
     def serve(self, source: IO[bytes]) -> None:
-        worker = _Task(self._work)
+        worker = Task(self._work)
         while line := source.readline(MAX_MCP_MESSAGE_BYTES):
             if len(line) == MAX_MCP_MESSAGE_BYTES:
                 while not line.endswith(b"\n") and line:
@@ -8108,7 +8129,7 @@ class Console:
             try:
                 view = view[os.write(fd, view) :]
             except BlockingIOError:
-                _ready(fd, 1, write=True)
+                socket_ready(fd, 1, write=True)
             except OSError as error:
                 if fd == 2:
                     return
@@ -8123,7 +8144,7 @@ class Console:
 
     def _status(self, text: str, transient: bool = False) -> None:
         with self._lock:
-            line = f"microvm: {_printable(text)}" + "\n" * (not transient) if text else ""
+            line = f"microvm: {printable(text)}" + "\n" * (not transient) if text else ""
             self.write(2, ("\r\x1b[K" * self._transient + line).encode(errors="backslashreplace"))
             self._transient = transient
 
@@ -8149,7 +8170,7 @@ class Console:
                 (self.meter if os.isatty(2) else self.say)(f"{label}: {time.monotonic() - began:.0f} s")
 
         self.say(label)
-        ticker = _Task(tick)
+        ticker = Task(tick)
         try:
             yield
         finally:
@@ -8197,7 +8218,7 @@ class Console:
         return reply.exit_code
 
     def fail(self, error: MicrovmError) -> int:
-        data = {**error.data, **_present(kind=error.wire_kind)}
+        data = {**error.data, **without_none(kind=error.wire_kind)}
         if error.throttled:
             data |= {
                 "throttled": True,
@@ -8216,14 +8237,14 @@ class Console:
                 }
             )
         elif self.dense:
-            self.print(f"{error.code}\t{_printable(error, keep='')}", 2 if self.streamed else 1)
+            self.print(f"{error.code}\t{printable(error, keep='')}", 2 if self.streamed else 1)
         else:
             self._status(f"{error} ({error.code})" + f"\n  next: {error.hint}" * bool(error.hint))
         return error.exit_code
 
 
 def _cell(value: object, keep: str = "\n\t") -> str:
-    return _printable(value, keep) if isinstance(value, str) else "" if value is None else json.dumps(value)
+    return printable(value, keep) if isinstance(value, str) else "" if value is None else json.dumps(value)
 
 
 def _table(rows: Sequence[Sequence[object]], header: str) -> str:
@@ -8266,14 +8287,14 @@ def _check_setting(key: str, value: Any, config: Json) -> None:
     checks: dict[str, Callable[[], object]] = {
         "memory": lambda: SizeClass(value),
         "region": lambda: Region(value),
-        "env": lambda: _check_env(value),
+        "env": lambda: check_env(value),
         "egress": lambda: egress_posture_for(
             value, config.get("egress-network-connectors"), config.get("deny-egress") is True
         ),
-        "egress-network-connectors": lambda: [_shaped("connector", arn) for arn in value],
-        "log-group": lambda: _shaped("log group", value),
-        "log-stream": lambda: _check_logging("-" if "log-group" in config else None, value),
-        **dict.fromkeys(("artifacts", "include", "exclude"), lambda: _any_glob(value)),
+        "egress-network-connectors": lambda: [check_shape("connector", arn) for arn in value],
+        "log-group": lambda: check_shape("log group", value),
+        "log-stream": lambda: check_logging("-" if "log-group" in config else None, value),
+        **dict.fromkeys(("artifacts", "include", "exclude"), lambda: any_glob(value)),
     }
     if key.endswith("-sec"):
         _launch_request(Region("us-east-1"), **{CONFIG_KEYS[key][0]: value})
@@ -8283,12 +8304,12 @@ def _check_setting(key: str, value: Any, config: Json) -> None:
         and bool((parts := os.path.splitdrive(value))[0]) != parts[1].startswith(("/", "\\"))
     ):
         raise InvalidArgError("give both a drive and a root, or neither")
-    checks.get(key, _ignore)()
+    checks.get(key, do_nothing)()
 
 
 def load_config(path: PathLike) -> Json:
     """microvm.toml, with every fault in it reported at once."""
-    text, faults, hint = _read_text(path, ConfigError), [], "fix the file, or pass --no-config"
+    text, faults, hint = read_text(path, ConfigError), [], "fix the file, or pass --no-config"
     if sys.version_info < (3, 11):
         raise ConfigError(
             f"reading {os.fspath(path)} needs Python 3.11 or later, for tomllib",
@@ -8339,7 +8360,7 @@ def _merge_config(o: Options) -> Json:
         elif key == "region" and not value:
             value = Region.default().name
             source = "env" if os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") else source
-        resolved[_camel(key.replace("-", "_"))] = {"value": value, "source": source}
+        resolved[camel_case(key.replace("-", "_"))] = {"value": value, "source": source}
     return {"resolvedConfig": resolved, "configPath": path}
 
 
@@ -8371,15 +8392,13 @@ def _named_vm(o: Options, console: Console, text: str) -> tuple[Platform, str, N
     registry = NameRegistry(o.state_dir)
     if text.startswith(("microvm-", "mvm-")):
         record = next((record for record in registry.list() if record.microvm_id == text), None)
-        microvm_id = _shaped("MicroVM id", text)
+        microvm_id = check_shape("MicroVM id", text)
     else:
         microvm_id = (record := registry.require(text)).microvm_id
-    place = record.region if record else (ledger := _Ledger.for_vm(registry.root, microvm_id)) and ledger.place
+    place = record.region if record else (ledger := Ledger.for_vm(registry.root, microvm_id)) and ledger.place
     known = place or microvm_id.startswith(LOCAL_ID)
     platform = (
-        _platform_for(_known_place(o, place or "local"), microvm_id, o.state_dir)
-        if known
-        else _aws_platform(o, console)
+        platform_for(_known_place(o, place or "local"), microvm_id, o.state_dir) if known else _aws_platform(o, console)
     )
     console.hurry = platform.hurry
     return platform, microvm_id, record
@@ -8389,7 +8408,7 @@ def _agent_token(o: Options) -> str | None:
     if o.agent_token_file == "-":
         with open(0, "rb", buffering=0, closefd=False) as stdin:  # unbuffered, since the rest may be a command's
             o.agent_token, o.agent_token_file = os.fsdecode(stdin.readline()).strip(), None
-    token = _read_text(o.agent_token_file).strip() if o.agent_token_file else o.agent_token
+    token = read_text(o.agent_token_file).strip() if o.agent_token_file else o.agent_token
     return token or os.environ.get("MICROVM_AGENT_TOKEN") or None
 
 
@@ -8405,10 +8424,10 @@ def _addressed_session(o: Options, token: str | None) -> Session:
                 "an AWS endpoint needs --microvm-id, and a daemon reached directly needs http:// or https://"
             )
         session = Session.direct(o.endpoint, token)
-        session.platform.root = _state_root(o.state_dir)
+        session.platform.root = state_root(o.state_dir)
     else:
-        platform = _platform_for(
-            o.region or (on_aws and on_aws[1]) or Region.default(), _shaped("MicroVM id", o.microvm_id), o.state_dir
+        platform = platform_for(
+            o.region or (on_aws and on_aws[1]) or Region.default(), check_shape("MicroVM id", o.microvm_id), o.state_dir
         )
         session = Session(platform, o.microvm_id, o.endpoint, token, o.port)
     return session
@@ -8434,11 +8453,11 @@ def _attached(o: Options, console: Console, name: str | None = None) -> Iterator
             registry.refresh(NameRecord.from_dict({**session.name_record(record.name).to_dict(), "at": record.at}))
 
 
-def _history(o: Options, microvm_id: str) -> _History:
-    return _History(_state_root(o.state_dir), microvm_id)
+def _history(o: Options, microvm_id: str) -> History:
+    return History(state_root(o.state_dir), microvm_id)
 
 
-def _note_hooks(history: _History, health: Health) -> None:
+def _note_hooks(history: History, health: Health) -> None:
     seen = {
         (event.get("hook"), event.get("firedAt")) for event in history.read() if event.get("event") == "hookObserved"
     }
@@ -8447,7 +8466,7 @@ def _note_hooks(history: _History, health: Health) -> None:
             history.append("hookObserved", hook=hook, firedAt=fired_at)
 
 
-def _note_exec(history: _History, result: ExecResult) -> None:
+def _note_exec(history: History, result: ExecResult) -> None:
     alive = result.writers_may_be_alive if result.done else None
     history.append(
         "exec", execId=result.exec_id, exitCode=result.exit_code, truncated=result.truncated, writersMayBeAlive=alive
@@ -8489,7 +8508,7 @@ class _Echo:
         else:
             for name in (name for name, decoder in self.decoders.items() if decoder.getstate()[0]):
                 self._text(name, event.offset, b"")
-            self._emit({"event": "exit", **_dump(event)})
+            self._emit({"event": "exit", **to_json(event)})
 
     def _text(self, stream: str, offset: int, data: bytes) -> None:
         """A character that is split between two chunks is shown whole, with the second."""
@@ -8566,7 +8585,7 @@ def _exec_reply(result: ExecResult, **extra: object) -> Reply:
     )
     failed = result.exit_code not in (0, None) or result.signal is not None or result.timed_out
     return Reply(
-        {**{_camel(name): getattr(result, name) for name in names}, **extra},
+        {**{camel_case(name): getattr(result, name) for name in names}, **extra},
         "",
         None,
         ExecFailedError.exit_code * failed,
@@ -8574,8 +8593,8 @@ def _exec_reply(result: ExecResult, **extra: object) -> Reply:
 
 
 def _own_stdin() -> Iterator[bytes]:
-    with _local_files("read stdin"):
-        while _ready(0, 1e6) if os.name != "nt" else True:
+    with local_files("read stdin"):
+        while socket_ready(0, 1e6) if os.name != "nt" else True:
             if not (chunk := os.read(0, 64 * KIB)):
                 return
             yield chunk
@@ -8606,7 +8625,7 @@ def _run_attached(
         return Reply(_exec_reply(result, **extra).data, handle.exec_id)
     stdin_failures: list[MicrovmError] = []
     if feeding:
-        _Task(_feed_own_stdin, handle, stdin_failures)
+        Task(_feed_own_stdin, handle, stdin_failures)
     try:
         result, summary = _follow(console, handle, o.timeout, o.stream, o.from_offset or 0)
     except TimeoutError as error:
@@ -8629,7 +8648,7 @@ def _leave_command(console: Console, handle: ExecHandle, stop: bool) -> Interrup
     """Ctrl-C, or a reader that has gone, stops the command. A hangup or SIGTERM leaves it to be rejoined."""
     console.shielded = True
     if stop:
-        _Task(handle.kill).done.wait(2)  # the daemon sees the kill through without us
+        Task(handle.kill).done.wait(2)  # the daemon sees the kill through without us
     hint = "" if stop else f"it still runs: rejoin it with `microvm exec --stream --exec-id {handle.exec_id}`"
     return InterruptedError(
         "interrupted" + ", and the command was stopped" * stop, hint, execId=handle.exec_id, leaked=[]
@@ -8710,7 +8729,7 @@ def _stdin(o: Options, console: Console) -> Reply:
             written += handle.write_stdin(chunk, eof=o.eof and o.data != "-").written
         if o.eof and o.data == "-":
             handle.close_stdin()
-    return Reply(_dump(StdinAck(o.exec_id, written, o.eof)))
+    return Reply(to_json(StdinAck(o.exec_id, written, o.eof)))
 
 
 def _ps(o: Options, console: Console) -> Reply:
@@ -8718,16 +8737,16 @@ def _ps(o: Options, console: Console) -> Reply:
         groups = session.procs()
     rows = [(group.exec_id, group.pgid, group.child_exited, len(group.pids), group.started_at) for group in groups]
     return Reply(
-        {"microvmId": session.microvm_id, "procs": _dump(groups)}, _table(rows, "EXEC PGID EXITED PIDS STARTED"), rows
+        {"microvmId": session.microvm_id, "procs": to_json(groups)}, _table(rows, "EXEC PGID EXITED PIDS STARTED"), rows
     )
 
 
 def _health(o: Options, console: Console) -> Reply:
     with _attached(o, console) as session:
-        data = _dump(health := session.health())
+        data = to_json(health := session.health())
     _note_hooks(_history(o, session.microvm_id), health)
     for name in ("available_bytes", "reserve_bytes", "under_pressure"):
-        data[_camel(f"disk_{name}")] = data.pop(_camel(name))
+        data[camel_case(f"disk_{name}")] = data.pop(camel_case(name))
     return Reply(data)
 
 
@@ -8742,7 +8761,7 @@ def _keepalive(o: Options, console: Console) -> Reply:
         return Reply(
             {
                 "microvmId": session.microvm_id,
-                **_dump(keeper.stop()),
+                **to_json(keeper.stop()),
                 "idleWindowSec": o.idle_window or session.idle_window,
             }
         )
@@ -8754,12 +8773,12 @@ def _copy_in(o: Options, console: Console, session: Session, remote: str) -> tup
     if into and not o.tar and name not in (".", "..", "-"):
         remote = f"{remote.rstrip('/')}/{name}"
     if os.path.isdir(o.src) and not o.tar:
-        if secrets := [name for name in os.listdir(o.src) if _is_env_file(name)]:
-            console.warn(f"cp sends everything, {_some(secrets)} included; `microvm sync` leaves such files home")
+        if secrets := [name for name in os.listdir(o.src) if is_env_file(name)]:
+            console.warn(f"cp sends everything, {some_of(secrets)} included; `microvm sync` leaves such files home")
         return remote, session.upload_dir(o.src, remote, owner=o.owner)
-    with _local_files(f"read {o.src}"), open(0 if o.src == "-" else o.src, "rb", closefd=o.src != "-") as file:
+    with local_files(f"read {o.src}"), open(0 if o.src == "-" else o.src, "rb", closefd=o.src != "-") as file:
         found, size = os.fstat(file.fileno()).st_mode, [0]
-        chunks = _counted(_read_chunks(file, MIB), size)
+        chunks = _counted(read_chunks(file, MIB), size)
         if o.tar:
             session.upload_tar(remote, chunks, owner=o.owner)
         else:
@@ -8780,7 +8799,7 @@ def _copy_out(o: Options, console: Console, session: Session, remote: str) -> tu
     name, local = remote.rstrip("/").rpartition("/")[2], o.dst
     if (os.path.isdir(local) or local.endswith(("/", os.sep))) and not o.tar and name not in ("", ".", ".."):
         local = os.path.join(local, name)
-    holds_workspace = o.tar and _is_within(WORKSPACE, [remote.rstrip("/.") or "/"])
+    holds_workspace = o.tar and is_within(WORKSPACE, [remote.rstrip("/.") or "/"])
     if name == ".agent-env" or (holds_workspace and session.file_exists(AGENT_ENV_FILE)):
         console.warn(f"{local} holds the agent's Bedrock token; `microvm pull` and `cp` of the folder leave it behind")
         os.umask(0o077)
@@ -8788,7 +8807,7 @@ def _copy_out(o: Options, console: Console, session: Session, remote: str) -> tu
     download = functools.partial(session.download_to, remote, start_line=first, end_line=last, tar=o.tar)
     if local == "-":
         return local, _download_to_stdout(console, download)
-    with _local_files(f"write {local}"):
+    with local_files(f"write {local}"):
         os.makedirs(os.path.dirname(local) or ".", exist_ok=True)
     try:
         return local, download(local)
@@ -8805,7 +8824,7 @@ def _download_to_stdout(console: Console, download: Callable[[str], int]) -> int
     with tempfile.TemporaryDirectory() as folder:
         size, console.streamed = download(path := os.path.join(folder, "copy")), True
         with open(path, "rb") as file:
-            for chunk in _read_chunks(file):
+            for chunk in read_chunks(file):
                 console.write(1, chunk)
     return size
 
@@ -8814,7 +8833,7 @@ def _line_range(text: str | None) -> tuple[int | None, int | None]:
     if text is None:
         return None, None
     first, *rest = re.split(
-        "[:-]", _matching("--lines", text, r"\d{1,18}|\d{0,18}[:-]\d{0,18}", "like 10:20, 10: or :20")
+        "[:-]", check_text("--lines", text, r"\d{1,18}|\d{0,18}[:-]\d{0,18}", "like 10:20, 10: or :20")
     )
     start, end = (int(bound) if bound else None for bound in (first, *(rest or [first])))
     return start, end
@@ -8849,7 +8868,7 @@ def _project(o: Options, console: Console, folder: str, scan: bool = True) -> Pr
     has_globs = (
         not o.no_config
         and (o.config or os.path.isfile(path))
-        and re.search("(in|ex)clude", _read_text(path, ConfigError))
+        and re.search("(in|ex)clude", read_text(path, ConfigError))
     )
     config = load_config(path) if has_globs else {}
     project = Project(folder, o.include or config.get("include", ()), [*config.get("exclude", ()), *o.exclude])
@@ -8861,7 +8880,7 @@ def _project(o: Options, console: Console, folder: str, scan: bool = True) -> Pr
 
 def _name_left_out(console: Console, paths: Sequence[str]) -> None:
     if paths:
-        console.say(f"left at home: {_some(sorted(paths))} (--include sends one)")
+        console.say(f"left at home: {some_of(sorted(paths))} (--include sends one)")
 
 
 def _sync(o: Options, console: Console) -> Reply:
@@ -8874,7 +8893,7 @@ def _sync(o: Options, console: Console) -> Reply:
                 console.say(f"synced {reports[0].uploaded_members} paths; watching {o.dir}, Ctrl-C stops")
                 _watch(o, console, session, project, reports)
     totals = {
-        _camel(name): sum(getattr(report, name) for report in reports)
+        camel_case(name): sum(getattr(report, name) for report in reports)
         for name in ("uploaded_bytes", "uploaded_members", "deleted")
     }
     unchanged = all(report.unchanged for report in reports)
@@ -8918,16 +8937,16 @@ def _watch(o: Options, console: Console, session: Session, project: Project, rep
 def _pull_data(console: Console, report: PullReport) -> Json:
     if report.skipped:
         console.warn(
-            f"left in the VM: {_some(report.skipped)} (--include takes one, unless it is .git or a link that leaves)"
+            f"left in the VM: {some_of(report.skipped)} (--include takes one, unless it is .git or a link that leaves)"
         )
-    return {key: value for key, value in _dump(report).items() if key != "diff"}
+    return {key: value for key, value in to_json(report).items() if key != "diff"}
 
 
 def _diff(o: Options, console: Console) -> Reply:
     with _attached(o, console) as session:
         report = session.diff_dir(_project(o, console, o.dir, scan=False))
     if report.conflicts:
-        console.warn(f"changed here too, so this diff would undo those edits: {_some(report.conflicts)}")
+        console.warn(f"changed here too, so this diff would undo those edits: {some_of(report.conflicts)}")
     rows = [(change.change, change.path) for change in report.changes]
     return Reply(
         {"microvmId": session.microvm_id, **_pull_data(console, report), "diff": report.diff}, report.diff, rows
@@ -8938,7 +8957,7 @@ def _pull(o: Options, console: Console) -> Reply:
     with _attached(o, console) as session:
         report = session.pull_dir(_project(o, console, o.dir, scan=False), force=o.force)
     rows = [(change.change, change.path) for change in report.changes]
-    text = "\n".join(f"{change:9}{_printable(path, keep='')}" for change, path in rows) or "nothing changed"
+    text = "\n".join(f"{change:9}{printable(path, keep='')}" for change, path in rows) or "nothing changed"
     return Reply({"microvmId": session.microvm_id, **_pull_data(console, report)}, text, rows)
 
 
@@ -8955,15 +8974,15 @@ def _attach(o: Options, console: Console) -> Reply:
     registry, source = NameRegistry(o.state_dir), getattr(o, "from")
     if source:
         try:
-            fields = _parse_json(sys.stdin.buffer.read(MIB) if source == "-" else _read_text(source), "--from")
+            fields = parse_json(sys.stdin.buffer.read(MIB) if source == "-" else read_text(source), "--from")
         except ProtocolError:
             raise InvalidArgError(
                 f"{source} is not a JSON object", "give a file from another state directory's names folder"
             ) from None
-        fields |= _present(name=o.name, region=o.region) | {"proxyToken": None, "features": None}
+        fields |= without_none(name=o.name, region=o.region) | {"proxyToken": None, "features": None}
         name, session = fields.get("name"), Session.from_record(NameRecord.from_dict(fields), o.state_dir, port=o.port)
     else:
-        name, session = _check_name(o.name), _addressed_session(o, _agent_token(o))
+        name, session = check_vm_name(o.name), _addressed_session(o, _agent_token(o))
     with session:
         identity = _identity(o, session)
         with registry.claim(str(name), session.microvm_id):
@@ -8980,8 +8999,11 @@ def _attach(o: Options, console: Console) -> Reply:
 
 
 def _relay(o: Options, console: Console, start: Callable[[Session, int, Json], _Relay]) -> Reply:
-    local, _, guest = _matching("the ports", o.ports, r"\d{1,5}(:\d{1,5})?", "LOCAL or LOCAL:GUEST").partition(":")
-    where = {"bind": f"{o.bind}:{_whole('the local port', int(local), 0, 65535)}", "max_connections": o.max_connections}
+    local, _, guest = check_text("the ports", o.ports, r"\d{1,5}(:\d{1,5})?", "LOCAL or LOCAL:GUEST").partition(":")
+    where = {
+        "bind": f"{o.bind}:{check_whole('the local port', int(local), 0, 65535)}",
+        "max_connections": o.max_connections,
+    }
     with _attached(o, console) as session:
         relay, interrupted = start(session, int(guest or local), where), False
         try:
@@ -9028,7 +9050,7 @@ def _raw_terminal(on_resize: Callable[[int, int], object]) -> Iterator[None]:
     import tty
 
     saved = termios.tcgetattr(0)
-    signal.signal(signal.SIGWINCH, lambda *_: _Task(on_resize, *os.get_terminal_size(0)))
+    signal.signal(signal.SIGWINCH, lambda *_: Task(on_resize, *os.get_terminal_size(0)))
     try:
         tty.setraw(0, termios.TCSANOW)
         yield
@@ -9053,12 +9075,12 @@ def _shell(o: Options, console: Console) -> Reply:
         session._features = "" if platform_shell else session._features
         terminal = session.shell(columns or 80, rows or 24, user=o.user, cwd=o.cwd, term=os.environ.get("TERM"))
         with terminal, _raw_terminal(terminal.resize):
-            _Task(type_ahead)
+            Task(type_ahead)
             for chunk in iter(terminal.read, b""):
                 console.write(2 if console.json else 1, chunk)
     if terminal.close_code not in (1000, 1005):
         raise RetryableError(
-            f"the shell's connection ended: {terminal.close_code} {_printable(terminal.close_reason)}", "open it again"
+            f"the shell's connection ended: {terminal.close_code} {printable(terminal.close_reason)}", "open it again"
         )
     return Reply(
         {
@@ -9083,7 +9105,7 @@ RUN_KEYS = (
 def _recipe(o: Options, console: Console) -> Recipe:
     recipe = Recipe(
         binary=provision_agentd(binary=o.binary),
-        dockerfile=_read_text(o.dockerfile) if o.dockerfile else None,
+        dockerfile=read_text(o.dockerfile) if o.dockerfile else None,
         context_dir=o.context,
         project_dir=o.project,
         size=SizeClass(o.memory),
@@ -9115,7 +9137,7 @@ def _places(o: Options) -> Json:
 def _launch_options(o: Options) -> Json:
     names = "image_version execution_role_arn launch_env identity egress deny_egress shell auto_resume"
     names += " max_idle_sec suspended_sec max_duration_sec"
-    return _present(
+    return without_none(
         **{name: getattr(o, name) for name in names.split()},
         egress_network_connectors=o.egress_network_connector or None,
     )
@@ -9140,7 +9162,7 @@ def _torn_down(console: Console, sandbox: Sandbox, data: Json, delete_image: boo
             key: data.get(key) for key in ("execExitCode", "stdout", "stderr") if data.get("execExitCode") is not None
         }
         failure.data = {
-            **_present(**partial, agentToken=data.get("agentToken") if data["kept"] else None),
+            **without_none(**partial, agentToken=data.get("agentToken") if data["kept"] else None),
             **failure.data,
         }
         failure.data |= {"microvmId": sandbox.microvm_id, "leaked": [*data["leaked"], *data.get("itemLeaks", ())]}
@@ -9154,7 +9176,7 @@ def _tear_down(console: Console, sandbox: Sandbox, delete_image: bool) -> list[s
     ):
         report = sandbox.terminate(delete_image=delete_image)
     if sandbox.microvm_id:
-        _History(sandbox.platform.root, sandbox.microvm_id).append(
+        History(sandbox.platform.root, sandbox.microvm_id).append(
             "terminated", terminateAccepted=report.terminate_accepted, undeleted=report.undeleted
         )
     for failure in report.failures:
@@ -9180,7 +9202,7 @@ def _as_failure(error: BaseException) -> MicrovmError:
 
 def _build(o: Options, console: Console) -> Reply:
     recipe, sandbox = _recipe(o, console), Sandbox(_chosen_platform(o, console))
-    name = recipe.name(o.name or "microvm-cli") if o.reuse else _shaped("image name", o.name) or _fresh_image_name()
+    name = recipe.name(o.name or "microvm-cli") if o.reuse else check_shape("image name", o.name) or _fresh_image_name()
     try:
         with console.step(f"{'finding or building' if o.reuse else 'building'} the image {name}"):
             ensured = sandbox._build(recipe, name, reuse=o.reuse, **_places(o))
@@ -9223,14 +9245,14 @@ class _Run:
         }
         self.platform, self.launch = _chosen_platform(o, console), _launch_options(o)
         self.items = (
-            [line for line in _read_text("/dev/stdin" if o.each == "-" else o.each).split("\n") if line.strip()]
+            [line for line in read_text("/dev/stdin" if o.each == "-" else o.each).split("\n") if line.strip()]
             if o.each
             else None
         )
         if (o.pull and not folder) or (o.each and o.exec is None):
             raise InvalidArgError("--pull needs a directory, and --each needs --exec")
         _LaunchPlan(self.platform, **self.launch)
-        _whole("--parallel", o.parallel, 1, 256)
+        check_whole("--parallel", o.parallel, 1, 256)
         self._mention_surprises(folder)
         self.platform.private += [folder] if folder else []
         builds = not o.image and (o.binary or o.dockerfile or not self.platform.default_image)
@@ -9238,7 +9260,7 @@ class _Run:
         o.exclude = [*o.exclude, *[RESULTS_FOLDER] * bool(o.each and o.artifacts)]
         self.project = _project(o, console, folder) if folder else None
         self.sandbox, self.exit_code = Sandbox(self.platform), 0
-        self.sizing: _Task | None = None  # an existing image has its own size, which is what bills
+        self.sizing: Task | None = None  # an existing image has its own size, which is what bills
 
     def _mention_surprises(self, folder: str | None) -> None:
         o, read = self.o, self.data["configPath"]
@@ -9295,13 +9317,13 @@ class _Run:
     def _image(self) -> str:
         began, self.data["buildSeconds"] = time.monotonic(), 0.0
         if self.recipe:
-            name = _shaped("image name", self.o.name) or _fresh_image_name()
+            name = check_shape("image name", self.o.name) or _fresh_image_name()
             with self.console.step(f"building the image {name}; `microvm build --reuse` and --image would skip this"):
                 image = self.sandbox._build(self.recipe, name, temporary=True, **_places(self.o)).image.identifier
             self.data |= {"buildSeconds": round(time.monotonic() - began, 3), "agentd": _daemon_facts(self.o)}
         else:
             image = self.platform.resolve_image(self.o.image or "")
-            self.sizing = _Task(self.platform.image_size, image, self.o.image_version)
+            self.sizing = Task(self.platform.image_size, image, self.o.image_version)
         self.data |= {"imageIdentifier": image, "imageName": image.rpartition(":")[2]}
         return image
 
@@ -9330,9 +9352,7 @@ class _Run:
             raise
         self._bring_home(session, data, self.project)
         with contextlib.suppress(MicrovmError):
-            _note_hooks(
-                history, session._health_from(_parse_json(session._once("GET", "/v1/health", silence=2).read()))
-            )
+            _note_hooks(history, session._health_from(parse_json(session._once("GET", "/v1/health", silence=2).read())))
         data["runningSeconds"] = round(time.monotonic() - began, 3)
 
     def _keep(self, session: Session) -> None:
@@ -9409,7 +9429,7 @@ class _Run:
         except MicrovmError as error:
             self.console.warn(f"could not fetch the artifacts: {error}")
             return {"error": str(error)}
-        self.console.say(f"artifacts: {_some([file.path for file in files]) or 'none'}")
+        self.console.say(f"artifacts: {some_of([file.path for file in files]) or 'none'}")
         return {"artifacts": [{"path": file.path, "bytes": file.size} for file in files]}
 
     def _pull(self, session: Session, project: Project) -> None:
@@ -9420,7 +9440,7 @@ class _Run:
                 self._rescue(session, project, error)
             raise
         self.data["pull"] = _pull_data(self.console, report)
-        self.console.say(f"pulled: {_some([change.path for change in report.changes]) or 'no changes'}")
+        self.console.say(f"pulled: {some_of([change.path for change in report.changes]) or 'no changes'}")
 
     def _rescue(self, session: Session, project: Project, error: MicrovmError) -> None:
         """The VM's work must not go with it: save it as a patch, or failing that keep the VM."""
@@ -9428,13 +9448,13 @@ class _Run:
         with contextlib.suppress(MicrovmError, OSError):
             if "\nBinary files " not in (patch := session.diff_dir(project).diff):
                 os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-                with _replacing(path, 0o600) as file:
+                with replacing(path, 0o600) as file:
                     file.write(patch.encode())
                 error.hint = f"the VM's changes are in {path}; `git apply` takes the VM's side"
                 error.data["patch"] = path
                 return
         if error.data.get("state") not in ENDED:
-            self.o.vm_name = name = f"unpulled-{_fresh_id()[:6]}"
+            self.o.vm_name = name = f"unpulled-{fresh_id()[:6]}"
             self._keep(session)
             error.hint = f"the VM is kept, and bills: `microvm pull DIR --name {name}`, then `microvm terminate {name}`"
 
@@ -9508,7 +9528,7 @@ class _Run:
             "runningSeconds": round(sum(row["runningSeconds"] for row in rows), 3),
         }
         if leaks:
-            self.console.warn(f"could not delete {_some(leaks)}; it may still bill. `microvm gc --yes` tries again")
+            self.console.warn(f"could not delete {some_of(leaks)}; it may still bill. `microvm gc --yes` tries again")
 
 
 def _run(o: Options, console: Console) -> Reply:
@@ -9537,7 +9557,7 @@ def _equip(
         "microvmId": session.microvm_id,
         "endpoint": session.endpoint,
         "agentToken": session.agent_token,
-        "agents": [{**_dump(spec), "headlessCommand": spec.headless_command} for spec in specs],
+        "agents": [{**to_json(spec), "headlessCommand": spec.headless_command} for spec in specs],
         "credentialExpiresAt": int(token.expires_at),
         "workdir": WORKSPACE,
         "project": sent
@@ -9578,7 +9598,7 @@ def _launch_agent_vm(o: Options, console: Console, project: Project | None, data
 
 def _agent_up(o: Options, console: Console) -> Reply:
     project, registry = _project(o, console, o.project) if o.project else None, NameRegistry(o.state_dir)
-    reused = bool((_saved_json(registry.path(o.vm_name)) or {}).get("microvmId"))
+    reused = bool((saved_json(registry.path(o.vm_name)) or {}).get("microvmId"))
     data: Json = {
         "vmName": o.vm_name,
         "imageIdentifier": None,
@@ -9714,16 +9734,16 @@ def _wait(o: Options, console: Console) -> Reply:
 
 def _terminate(o: Options, console: Console) -> Reply:
     platform, microvm_id, record = _named_vm(o, console, o.microvm_id)
-    known = _Ledger.for_vm(platform.root, microvm_id)
-    _shaped("image name", o.image_name)
+    known = Ledger.for_vm(platform.root, microvm_id)
+    check_shape("image name", o.image_name)
     image = o.image_identifier or (known.fields["imageIdentifier"] if known else None)
     if o.delete_image and not image:
         raise InvalidArgError("no record names this VM's image", "pass --image-identifier")
     image = platform.resolve_image(image) if image and o.delete_image and platform.billed else None
     if not known:
-        with _unless_absent() if record else contextlib.nullcontext():  # a bare id may be another region's
+        with unless_absent() if record else contextlib.nullcontext():  # a bare id may be another region's
             platform.get(microvm_id)
-    ledger = known or _Ledger(platform.root, platform.place)
+    ledger = known or Ledger(platform.root, platform.place)
     kinds = ("microvm", "image", "artifact") if image else ("microvm",)
     console.shielded = True
     ledger.note([microvm_id], microvmId=microvm_id)
@@ -9740,7 +9760,7 @@ def _terminate(o: Options, console: Console) -> Reply:
             raise failures[microvm_id]
         console.shielded = False
         if o.wait:
-            with _unless_absent():
+            with unless_absent():
                 platform.wait_for_state(microvm_id, ("TERMINATED",))
     for item, error in failures.items():
         console.warn(f"could not delete {item}, which may still bill: {error}")
@@ -9751,7 +9771,7 @@ def _terminate(o: Options, console: Console) -> Reply:
     return Reply({**data, "state": state}, f"{microvm_id} is {state}", [[microvm_id, state, *leaked]])
 
 
-def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
+def _judge_runs(platform: Platform, runs: Sequence[Ledger]) -> Json:
     """Each run as the account sees it: live, gone, or unjudged where its listings cannot tell."""
     vms, images = platform.list(), platform.list_images()
     states = {**{vm.id: vm.state for vm in vms}, **{image.image_arn: image.state for image in images}}
@@ -9759,7 +9779,7 @@ def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
     for run in runs:
         vm, image = run.fields["microvmId"], run.fields["imageIdentifier"]
         items = run.leaked or [item for item in (vm, image) if item]
-        listable = all(_kind(item) in ("microvm", "image") for item in items)
+        listable = all(resource_kind(item) in ("microvm", "image") for item in items)
         status = (
             "live"
             if alive & set(items)
@@ -9777,7 +9797,7 @@ def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
         entries.append({**row, "status": status})
     known = {
         item
-        for run in (*runs, *_Ledger.read_all(platform.root, "images"))
+        for run in (*runs, *Ledger.read_all(platform.root, "images"))
         for item in (*run.leaked, run.fields["microvmId"], run.fields["imageIdentifier"])
     }
     unknown = {
@@ -9788,13 +9808,13 @@ def _judge_runs(platform: Platform, runs: Sequence[_Ledger]) -> Json:
     return {
         "region": platform.place,
         "microvms": listed,
-        "images": _dump(images),
+        "images": to_json(images),
         "entries": entries,
         "unknownToLedger": unknown,
     }
 
 
-def _ledger_text(root: str, runs: Sequence[_Ledger], remote: Json | None) -> tuple[str, list[Sequence[object]]]:
+def _ledger_text(root: str, runs: Sequence[Ledger], remote: Json | None) -> tuple[str, list[Sequence[object]]]:
     judged = {entry["runId"]: entry["status"] for entry in remote["entries"]} if remote else {}
     rows: list[Sequence[object]] = []
     for run in runs:
@@ -9802,7 +9822,7 @@ def _ledger_text(root: str, runs: Sequence[_Ledger], remote: Json | None) -> tup
         status = status or ("in use" if run.in_use() else "LEAKED")
         rows += [(run.run_id, run.place, status, item) for item in run.leaked or ["-"]]
     rows += [
-        ("-", shelf.place, "built", item) for shelf in _Ledger.read_all(root, "images") for item in shelf.of("image")
+        ("-", shelf.place, "built", item) for shelf in Ledger.read_all(root, "images") for item in shelf.of("image")
     ]
     if remote:
         rows += [
@@ -9819,13 +9839,13 @@ def _ledger_text(root: str, runs: Sequence[_Ledger], remote: Json | None) -> tup
 
 
 def _ls(o: Options, console: Console) -> Reply:
-    root, watch, pruned = _state_root(o.state_dir), None, []
+    root, watch, pruned = state_root(o.state_dir), None, []
     if o.watch:
         watch = _watch_ledger(o, console, root)
-    runs = _Ledger.read_all(root)
+    runs = Ledger.read_all(root)
     remote = _judge_runs(_chosen_platform(o, console), runs) if o.remote else None
     for run, entry in zip(runs, remote["entries"] if remote and o.prune else ()):
-        if entry["status"] == "gone" and not run.in_use() and _remove(run.path):
+        if entry["status"] == "gone" and not run.in_use() and remove_file(run.path):
             pruned.append(run.run_id)
             NameRegistry(root).release_by_vm(run.fields["microvmId"])
     data = {
@@ -9840,12 +9860,12 @@ def _ls(o: Options, console: Console) -> Reply:
 
 def _watch_ledger(o: Options, console: Console, root: str) -> Json:
     """Reads only files, so it keeps no VM awake."""
-    limit = FOREVER if o.max_refreshes is None else _whole("--max-refreshes", o.max_refreshes, 1, 10**9)
+    limit = FOREVER if o.max_refreshes is None else check_whole("--max-refreshes", o.max_refreshes, 1, 10**9)
     watch: Json = {"refreshes": 0, "intervalSeconds": max(o.interval_sec, 0.1), "interrupted": False, "calls": "none"}
     try:
         while watch["refreshes"] < limit:
             time.sleep(watch["intervalSeconds"] * bool(watch["refreshes"]))
-            console.print(_ledger_text(root, _Ledger.read_all(root), None)[0], 2)
+            console.print(_ledger_text(root, Ledger.read_all(root), None)[0], 2)
             watch["refreshes"] += 1
     except KeyboardInterrupt:
         watch["interrupted"] = True
@@ -9856,7 +9876,7 @@ def _names(o: Options, console: Console) -> Reply:
     registry = NameRegistry(o.state_dir)
     deleted = [name for name in o.delete if registry.delete(name)]
     if missing := sorted(set(o.delete) - set(deleted)):
-        raise PreconditionError(f"no VM is named {_some(missing)} in {registry.directory}", deleted=deleted)
+        raise PreconditionError(f"no VM is named {some_of(missing)} in {registry.directory}", deleted=deleted)
     shown = ("name", "microvmId", "endpoint", "region", "at", "egressPosture")
     names = [{key: record.to_dict().get(key) for key in shown} for record in registry.list()]
     rows = [(record["name"], record["microvmId"], record["region"]) for record in names]
@@ -9887,25 +9907,25 @@ def _since(text: str | None) -> float | None:
     if found := re.fullmatch(r"(\d{1,9})([smhdw]?)", text):
         return time.time() - int(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[found[2]]
     try:
-        return _timestamp(text or "-")
+        return parse_expiry(text or "-")
     except CredentialsError:
         raise InvalidArgError(f"--since must be like 30m, 2h, 1d or 2027-01-02T09:00Z, not {text!r}") from None
 
 
 def _logs(o: Options, console: Console) -> Reply:
     named = o.image_name.rpartition(":")[2]
-    group = _shaped("log group", named) if "/" in named else LOG_GROUP_PREFIX + _shaped("image name", named)
+    group = check_shape("log group", named) if "/" in named else LOG_GROUP_PREFIX + check_shape("image name", named)
     platform, since, lines, seen = _aws_platform(o, console), _since(o.since), list[str](), dict[object, float]()
     with contextlib.suppress(KeyboardInterrupt) if o.follow else contextlib.nullcontext():
         while True:
             for event in _log_events(platform, group, since, o.follow):
                 if event.get("eventId") not in seen:
-                    seen[event.get("eventId") or _fresh_id()] = event.get("timestamp", 0) / 1000
+                    seen[event.get("eventId") or fresh_id()] = event.get("timestamp", 0) / 1000
                     line = str(event.get("message")).rstrip("\r\n")
                     if console.json:
                         lines.append(line)
                     else:
-                        console.print(_printable(line) + "\n")
+                        console.print(printable(line) + "\n")
             if not o.follow:
                 break
             since = max([since or 0, *(at - 60 for at in seen.values())])  # streams deliver late, so look back a minute
@@ -9919,7 +9939,7 @@ def _logs(o: Options, console: Console) -> Reply:
 
 
 def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_absent: bool) -> Iterator[Json]:
-    with _unless_absent():
+    with unless_absent():
         yield from platform.log_events(group, since)
         return
     if not may_be_absent:
@@ -10039,7 +10059,7 @@ def _doctor(o: Options, console: Console) -> Reply:
     local = o.local or _wants_local()
     checks = [
         _checked("config", config),
-        _checked("daemon", lambda: f"{len(_check_daemon(provision_agentd(binary=o.binary), 'arm64'))} bytes"),
+        _checked("daemon", lambda: f"{len(check_daemon(provision_agentd(binary=o.binary), 'arm64'))} bytes"),
     ]
     checks += [] if local else _aws_checks(o, AwsPlatform(o.region or Region.default(), state_dir=o.state_dir))
     checks.append(_checked("local", lambda: _probe_local(o), fatal=local))
@@ -10055,7 +10075,7 @@ def _doctor(o: Options, console: Console) -> Reply:
     ]
     ok = PreflightReport(None, checks).ok
     return Reply(
-        {"checks": _dump(checks), "ok": ok},
+        {"checks": to_json(checks), "ok": ok},
         _table(rows, "RESULT CHECK DETAIL"),
         rows,
         PreconditionError.exit_code * (not ok),
@@ -10106,7 +10126,7 @@ def _constants(o: Options, console: Console) -> Reply:
         "regions": KNOWN_REGIONS,
         "architectures": list(ARCHITECTURES.values()),
         "sizeClasses": [size.to_dict() for size in SizeClass.all()],
-        "baseImage": _dump(BaseImage()),
+        "baseImage": to_json(BaseImage()),
         "defaultAgentPort": DEFAULT_PORT,
         "maxDurationSeconds": MAX_DURATION_SEC,
         "minIdleSeconds": MIN_IDLE_SEC,
@@ -10123,7 +10143,7 @@ def _constants(o: Options, console: Console) -> Reply:
 def _dockerfile(o: Options, console: Console) -> Reply:
     base, workdir = getattr(o, "from") or BASE_REF, o.workdir or (None if o.wrap else WORKSPACE)
     if o.wrap:
-        stanza = wrap_dockerfile(task := _read_text(o.wrap), port=o.port, workdir=workdir)
+        stanza = wrap_dockerfile(task := read_text(o.wrap), port=o.port, workdir=workdir)
         base = BaseImage.from_dockerfile(task).docker_ref
     else:
         stanza = "# Add your layers before the ENV lines. The daemon must stay the CMD, with no ENTRYPOINT.\n"
@@ -10169,9 +10189,9 @@ class Flag:
         if self.choices and value not in self.choices:
             raise InvalidArgError(f"{label} takes one of {', '.join(map(str, self.choices))}, not {text!r}")
         if self.type in ("seconds", "number"):
-            _seconds(label, value, allow_zero=self.type == "number")
+            check_seconds(label, value, allow_zero=self.type == "number")
         elif self.type == "integer":
-            _whole(label, value, *((1, 65535) if self.value == "PORT" else (0, 2**63 - 1)))
+            check_whole(label, value, *((1, 65535) if self.value == "PORT" else (0, 2**63 - 1)))
         elif self.type == "pair":
             if not text.partition("=")[0] or "=" not in text:
                 raise InvalidArgError(f"{label} takes KEY=VALUE")
