@@ -2,7 +2,7 @@
 
 Sections, each using only those above it:
 
-    Harness          the CLI as a process, shared daemons, and a link that fails on demand
+    Harness          a private environment, the CLI as a process, shared daemons, and a link that fails on demand
     Shape            the file's sections, its reference page, and running alone
     Command line     refusals, envelopes and output modes
     Exec             commands in every mode
@@ -18,7 +18,7 @@ Sections, each using only those above it:
     Coding agents    stub agents in a local sandbox
     MCP server       the protocol over real stdio
     Estimates        cost
-    AWS harness      the fake, and ways to drive the CLI at it
+    Fake AWS         an account that the SDK and the CLI are pointed at
     Signatures       SigV4 against AWS's published examples
     Credentials      each provider, against mocks
     Corporate proxy  HTTPS_PROXY and a private CA
@@ -43,12 +43,12 @@ import gzip
 import hashlib
 import http.client
 import http.server
+import importlib.util
 import io
 import itertools
 import json
 import os
 import pty
-import py_compile
 import random
 import re
 import select
@@ -86,7 +86,9 @@ from conftest import UNSHARE, needs_namespaces, needs_root, sections_use_only_th
 
 HERE = Path(__file__).parent
 MIB, PATIENCE, NOBODY = 1 << 20, conformance.PATIENCE, 65534
-MAIN = "import microvm, sys; sys.exit(microvm.main())"
+# SIGHUP is reset because a suite that runs under nohup would pass it on as ignored.
+MAIN = "import _signal, microvm, sys; _signal.signal(_signal.SIGHUP, _signal.SIG_DFL); sys.exit(microvm.main())"
+ERROR_KEYS = {"status", "apiVersion", "error", "code", "exitCode", "finding", "suggestions", "data"}
 SYNC_MANIFEST = ".microvm-sync-manifest.json"
 DESCRIBED = {command.name: command.describe() for command in microvm.COMMANDS}
 NOISE = random.Random(0).randbytes(3 * MIB + 17)
@@ -99,41 +101,78 @@ on_both_daemons = pytest.mark.parametrize("vm", ["ours", "plain"], indirect=True
 by_both_doors = pytest.mark.parametrize("door", ["sdk", "cli"], indirect=True)
 
 
+def current_settings():
+    """The variables of this process that steer the client."""
+    return {name: value for name, value in os.environ.items() if re.match("(?i)AWS_|MICROVM_|.*_proxy$", name)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_real_settings():
+    """Drop the caller's settings. AWS is a closed port until a test says where its fake is."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in current_settings():
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+        yield
+
+
 class Shell:
-    """Runs the CLI as one user, in one folder, with nothing of the real environment. `flags` follow the command."""
+    """Runs the CLI as one user, in one folder. `flags` follow the command.
+
+    Its variables are `env`, and the settings that the test has given this process, which the SDK sees too.
+    """
 
     def __init__(self, kit, folder, python=sys.executable, **identity):
-        self.folder, self.state, self.identity = folder, folder / "state", identity
-        self.argv, self.flags, self.started, self.sessions = [str(python), "-c", MAIN], [], [], []
+        self.folder = folder
+        self.state = folder / "state"
+        self.identity = identity
+        self.argv = [str(python), "-c", MAIN]
+        self.flags = []
+        self.started = []
+        self.sessions = []
         self.env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(kit), "HOME": str(folder / "home")}
-        self.env |= {"MICROVM_STATE_DIR": str(self.state), "AWS_EC2_METADATA_DISABLED": "true", "LC_ALL": "C.UTF-8"}
-        self.env |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:1", "MICROVM_DEBUG": "1"}
+        self.env |= {"MICROVM_STATE_DIR": str(self.state), "MICROVM_DEBUG": "1", "LC_ALL": "C.UTF-8"}
 
     def having(self, *flags, **env):
         other = Shell.__new__(Shell)
         vars(other).update(vars(self), flags=[*self.flags, *flags], env=self.env | env)
         return other
 
-    def start(self, command, *words, **options):
-        argv = [*self.argv, *map(str, [command, *self.flags, *words])]
+    def spawn(self, argv, **options):
+        """Start any program as the CLI would be. It is killed when the test ends."""
         options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | self.identity | options
-        self.started.append(subprocess.Popen(argv, env=self.env, cwd=self.folder, bufsize=0, **options))
-        return self.started[-1]
+        process = subprocess.Popen(argv, env=current_settings() | self.env, cwd=self.folder, bufsize=0, **options)
+        self.started.append(process)
+        return process
+
+    def start(self, command, *words, **options):
+        return self.spawn([*self.argv, *map(str, [command, *self.flags, *words])], **options)
 
     def __call__(self, *words, input=b"", status=0):
         return finish(self.start(*words), status, input)
 
+    def envelope(self, *words, **options):
+        """What `--json` prints, which must have the type and keys that the manifest promises, or those of an error."""
+        done = self(*words, "--json", **options)
+        envelope = json.loads(done.stdout)
+        if envelope["status"] == "ok":
+            promised = DESCRIBED[words[0]]
+            has(envelope, apiVersion="1", type=promised["responseType"])
+            assert set(promised["responseKeys"]) <= set(envelope["data"])
+        else:
+            has(envelope, status="error", exitCode=done.returncode)
+            assert set(envelope) == ERROR_KEYS
+        return envelope
+
     def data(self, *words, **options):
-        """The success envelope's data, which must have the type and keys that the manifest promises."""
-        envelope, promised = json.loads(self(*words, "--json", **options).stdout), DESCRIBED[words[0]]
-        has(envelope, status="ok", apiVersion="1", type=promised["responseType"])
-        assert set(promised["responseKeys"]) <= set(envelope["data"])
+        envelope = self.envelope(*words, **options)
+        has(envelope, status="ok")
         return envelope["data"]
 
     def refusal(self, code, *words, **options):
-        done = self(*words, "--json", status=None, **options)
-        has(envelope := json.loads(done.stdout), status="error", code=code, exitCode=done.returncode)
-        assert set(envelope) == {"status", "apiVersion", "error", "code", "exitCode", "finding", "suggestions", "data"}
+        envelope = self.envelope(*words, status=None, **options)
+        has(envelope, status="error", code=code)
         return envelope
 
     def close(self):
@@ -180,7 +219,8 @@ def processes_with(text, whole=False):
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
             line = path.read_bytes().replace(b"\0", b" ").strip()
-            found += [int(path.parent.name)] * (line == text.encode() if whole else text.encode() in line)
+            if line == text.encode() or (not whole and text.encode() in line):
+                found.append(int(path.parent.name))
     return found
 
 
@@ -193,15 +233,19 @@ def wait_for_no_process(text):
 
 
 def plant(root, files):
-    """Text is a file, and a Path is a link to there."""
+    """Text or bytes is a file, and a Path is a link to there."""
     for name, content in files.items():
-        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
-        path.symlink_to(content) if isinstance(content, Path) else path.write_bytes(os.fsencode(content))
-    return root
+        path = Path(root, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            path.symlink_to(content)
+        else:
+            path.write_bytes(os.fsencode(content))
+    return Path(root)
 
 
 def tree(root):
-    """The inverse of `plant`, without the sync manifest."""
+    """The inverse of `plant`, without the sync manifest. Any bytes come as the text that `os.fsdecode` gives."""
     paths = [Path(folder, name) for folder, inner, names in os.walk(root) for name in inner + names]
     return {
         str(path.relative_to(root)): path.readlink() if path.is_symlink() else os.fsdecode(path.read_bytes())
@@ -227,11 +271,10 @@ def kit():
 
 @pytest.fixture
 def shell(kit, tmp_path, monkeypatch):
-    """The CLI, and the same private home and state for the SDK in this process."""
+    """The CLI, and the same private folder, home and state for the SDK in this process."""
+    monkeypatch.chdir(tmp_path)
     with contextlib.closing(Shell(kit, tmp_path)) as shell:
-        for name in [name for name in os.environ if re.match("(?i)AWS_|MICROVM_|.*_proxy$", name)]:
-            monkeypatch.delenv(name)
-        for name in ("HOME", "MICROVM_STATE_DIR", "AWS_EC2_METADATA_DISABLED", "AWS_ENDPOINT_URL"):
+        for name in ("HOME", "MICROVM_STATE_DIR"):
             monkeypatch.setenv(name, shell.env[name])
         yield shell
 
@@ -279,8 +322,16 @@ def vm(request, shared_daemons, shell, monkeypatch):
 
 
 def as_flags(options):
-    pairs = [(key, item) for key, value in options.items() for item in (value if type(value) is list else [value])]
-    return [f"--{key.replace('_', '-')}" + f"={value}" * (value is not True) for key, value in pairs]
+    flags = []
+    for key, value in options.items():
+        flag = "--" + key.replace("_", "-")
+        if value is True:
+            flags.append(flag)
+        elif isinstance(value, list):
+            flags += [f"{flag}={item}" for item in value]
+        else:
+            flags.append(f"{flag}={value}")
+    return flags
 
 
 def as_data(value):
@@ -310,7 +361,10 @@ class SdkDoor:
 
     def copy_folder(self, local, remote, upload):
         session = self.vm.session
-        session.upload_dir(local, str(remote)) if upload else session.download_dir(str(remote), local)
+        if upload:
+            session.upload_dir(local, str(remote))
+        else:
+            session.download_dir(str(remote), local)
 
 
 class CliDoor(SdkDoor):
@@ -412,9 +466,8 @@ def test_the_client_alone_in_a_folder_drives_a_daemon_and_names_what_needs_the_o
 
 
 @pytest.fixture
-def main(shell, capfd, monkeypatch):
+def main(shell, capfd):
     """`microvm.main` in this process, for commands that start nothing: its status, stdout and stderr."""
-    monkeypatch.chdir(shell.folder)
 
     def call(*words):
         with ThreadPoolExecutor(1) as pool:  # off the main thread, it leaves the signal handlers alone
@@ -723,7 +776,9 @@ def test_reap_ends_what_the_command_left_running(vm):
 def test_a_wait_that_runs_out_keeps_the_output_and_stops_the_command_only_if_asked(vm, kill):
     handle = vm.session.run(script := f"echo partial; {unique_sleep()}", shell=True)
     next(handle.stream())
-    words = ["exec", script, "--exec-id", handle.exec_id, "--timeout", "0.5", *["--kill-on-timeout"] * kill]
+    words = ["exec", script, "--exec-id", handle.exec_id, "--timeout", "0.5"]
+    if kill:
+        words.append("--kill-on-timeout")
     has(vm.cli.refusal("ERR_TIMEOUT", *words)["data"], execId=handle.exec_id, stdout="partial\n")
     assert handle.wait().signal if kill else raised(microvm.TimeoutError, handle.wait, 0.05)
 
@@ -1253,7 +1308,10 @@ def test_a_pull_writes_nothing_under_git_in_any_spelling_nor_secrets_nor_setting
 def test_no_link_that_comes_home_leads_out_of_the_folder(vm, tmp_path, links, way):
     vm.session.sync_dir(plant(vm.project, {"mine": plant(tmp_path / "outside", {"file": "safe"})}))
     plant(vm.workspace, {name: Path(target) for name, target in links.items()})
-    pull_by_force(vm) if way == "pull" else vm.session.download_dir(str(vm.workspace), vm.project)
+    if way == "pull":
+        pull_by_force(vm)
+    else:
+        vm.session.download_dir(str(vm.workspace), vm.project)
     reached = [Path(os.path.realpath(vm.project / name)) for name in links if (vm.project / name).is_symlink()]
     assert [path for path in reached if not path.is_relative_to(vm.project.resolve()) or ".git" in path.parts] == []
 
@@ -1459,9 +1517,9 @@ def site(serve):
             if self.path == "/meet":
                 self.meeting.wait(PATIENCE)
             body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or str(self.headers).encode()
-            self.wfile.write(
-                b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body) + body * (self.command != "HEAD")
-            )
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body))
+            if self.command != "HEAD":
+                self.wfile.write(body)
 
         do_GET = do_POST = do_HEAD = answer
 
@@ -1599,8 +1657,9 @@ def host(request, kit):
         subprocess.run([python, "-m", "compileall", "-q", kit], check=True, umask=0o022)
         subprocess.run([python, "-m", "venv", "--without-pip", folder / "venv"], check=True, umask=0o022)
         (folder / "venv/lib").chmod(0o777)
-        for path in (folder, folder / "home") if identity else ():
-            os.chown(path, NOBODY, NOBODY)
+        if identity:
+            os.chown(folder, NOBODY, NOBODY)
+            os.chown(folder / "home", NOBODY, NOBODY)
         with contextlib.closing(Shell(kit, folder, folder / "venv/bin/python", **identity)) as host:
             host.env |= {"PATH": os.defpath, "HOST_SECRET": "host-secret", **DUMMY_KEYS}
             host.launched = host.data("run", "--local", "--keep", "--vm-name", "shared", "--launch-env", "GIVEN=yes")
@@ -1610,8 +1669,9 @@ def host(request, kit):
 
 def host_project(host, files):
     project = plant(Path(tempfile.mkdtemp(dir=host.folder)), files)
-    for path in (project, *project.rglob("*")) if host.identity else ():
-        os.lchown(path, NOBODY, NOBODY)
+    if host.identity:
+        for path in (project, *project.rglob("*")):
+            os.lchown(path, NOBODY, NOBODY)
     return project
 
 
@@ -1747,7 +1807,10 @@ def test_a_sandbox_ends_at_its_maximum_duration(shell):
 def test_run_tears_down_however_it_is_ended(shell, ending):
     process = shell.start("run", "--local", "--exec", f"{(sleep := unique_sleep())} & while echo; do sleep .02; done")
     pids = ancestors(wait_for_process(sleep))
-    process.stdout.close() if ending == "closed stdout" else process.send_signal(getattr(signal, ending))
+    if ending == "closed stdout":
+        process.stdout.close()
+    else:
+        process.send_signal(getattr(signal, ending))
     assert (process.wait(PATIENCE), b"Traceback" in process.stderr.read()) == (11, False)
     wait_until_gone(pids)
     assert leftovers(shell.state) == []
@@ -1881,8 +1944,8 @@ def test_a_project_and_a_socket_under_a_system_folder_are_hidden_too(shell):
     argv = ["unshare", "--mount", "sh", "-ec", f'{script}; exec "$@"', "sh", sys.executable, "-c", serve, shown]
     if sys.executable.startswith("/opt") or sys.base_prefix.startswith("/opt"):
         pytest.skip("this Python is in /opt, which the test covers")
-    done = subprocess.run(argv, env=shell.env, cwd=shell.folder, capture_output=True, umask=0o022)
-    assert (done.returncode, done.stdout) == (13, b"tool\n"), done.stderr
+    done = finish(shell.spawn(argv, umask=0o022), 13)
+    assert done.stdout == b"tool\n", done.stderr
 
 
 # ── Project file ────────────────────────────────────────────────────────────────────────────────
@@ -2122,7 +2185,10 @@ def test_mcp_tears_down_what_it_launched_when_the_client_goes(shell, ending):
     client = McpClient(shell, "--local")
     assert client.tool("read_file", True, path=str(plant(shell.folder, {"private": "x"}) / "private"))
     pids = ancestors(client.start_sleeping())
-    client.process.terminate() if ending == "SIGTERM" else client.process.stdin.close()
+    if ending == "SIGTERM":
+        client.process.terminate()
+    else:
+        client.process.stdin.close()
     assert client.process.wait(PATIENCE) == 0
     wait_until_gone(pids)
     assert leftovers(shell.state) == []
@@ -2181,73 +2247,31 @@ def test_cost_renders_extreme_figures(main, line):
     assert (status, "total: " in stdout) == (0, True), stderr
 
 
-# ── AWS harness ──────────────────────────────────────────────────────────────────────────────────
+# ── Fake AWS ────────────────────────────────────────────────────────────────────────────────────
 
-AWS_CHAOS_SEEDS = range(int(os.environ.get("FUZZ_SEEDS", "3")))  # raise it for a longer hunt
-HOSTILE_SEEDS = range(int(os.environ.get("FUZZ_SEEDS", "200")))
-AWS_ROLE = f"arn:aws:iam::{fake_aws.ACCOUNT}:role/"
-AWS_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-# SIGHUP is reset because a suite that runs under nohup would pass it on as ignored.
-AWS_MAIN = "import _signal, microvm, sys; _signal.signal(_signal.SIGHUP, _signal.SIG_DFL); sys.exit(microvm.main())"
-AWS_RUN = ("run", "--image", "img")
-AWS_KEEP = (*AWS_RUN, "--keep", "--vm-name")
+CHAOS_SEEDS = range(int(os.environ.get("FUZZ_SEEDS", "3")))  # raise it for a longer hunt
+FUZZ_SEEDS = range(int(os.environ.get("FUZZ_SEEDS", "200")))
+ROLE_PREFIX = f"arn:aws:iam::{fake_aws.ACCOUNT}:role/"
+KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+RUN_IMG = ("run", "--image", "img")
+KEEP_AS = (*RUN_IMG, "--keep", "--vm-name")
 
 
-@pytest.fixture(scope="session")
-def aws_installed(tmp_path_factory):
-    """The two modules with their bytecode, which starts the CLI faster."""
-    folder = tmp_path_factory.mktemp("installed")
-    for name in ("microvm.py", "agentd.py"):
-        py_compile.compile(shutil.copy(Path(microvm.__file__).with_name(name), folder), doraise=True)
-    return folder
+class FakeAccount(fake_aws.FakeAws):
+    """The fake with one image, `img`, and ways to ask what has happened there. `cli` is the test's shell."""
 
-
-@pytest.fixture
-def aws_home(tmp_path, monkeypatch):
-    """An empty home and working directory, and none of the caller's settings."""
-    for name in [name for name in os.environ if re.match(r"AWS_|MICROVM_|(?i:.*_proxy$)", name)]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-class AwsBench(fake_aws.FakeAws):
-    """The fake, with ways to drive the CLI at it."""
-
-    installed, children = None, ()
-
-    def start(self, *words, stdin=subprocess.DEVNULL, **env):
-        argv = [sys.executable, "-S", "-c", AWS_MAIN, *map(str, words)]
-        env = {**os.environ, "PYTHONPATH": str(self.installed), **env}
-        child = subprocess.Popen(argv, env=env, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        self.children += (child,)
-        return child
-
-    def finish(self, child, status=0, feed=None):
-        out, err = child.communicate(feed, timeout=90)
-        assert b"Traceback" not in err
-        assert child.returncode == status, (out + err).decode(errors="replace")[-3000:]
-        return out, err
-
-    def cli(self, *words, status=0, feed=b"", **env):
-        return self.finish(self.start(*words, stdin=subprocess.PIPE, **env), status, feed)
-
-    def envelope(self, *words, status=0, **env):
-        return json.loads(self.cli("--json", *words, status=status, **env)[0])
-
-    def data(self, *words, status=0, **env):
-        return self.envelope(*words, status=status, **env)["data"]
+    def __init__(self, shell, tls):
+        super().__init__(shell.folder, tls=tls)
+        self.cli = shell
 
     def sent(self, operation):
         return [call for call in self.calls if operation in call.operation]
 
-    def await_answered(self, operation, count=1):
-        aws_until(lambda: sum(call.status != 0 for call in self.sent(operation)) >= count)
+    def await_answered(self, operation):
+        eventually(lambda: any(call.status for call in self.sent(operation)), f"{operation} is answered")
 
     def ledger(self):
-        return [item for run in self.data("ls")["runs"] for item in run["leaked"]]
+        return [item for run in self.cli.data("ls")["runs"] for item in run["leaked"]]
 
     def billing(self):
         return [*self.alive(), *self.built(), *self.buckets[fake_aws.BUCKET].objects]
@@ -2260,38 +2284,33 @@ class AwsBench(fake_aws.FakeAws):
 
 
 @contextlib.contextmanager
-def aws_bench(home, installed, monkeypatch, tls=False):
-    with AwsBench(home, tls=tls) as bench:
-        bench.installed, bench.image = installed, bench.add_image("img")
-        bench.images[bench.image]["daemon"] = next(installed.glob("__pycache__/agentd.*.pyc"), fake_aws.AGENTD)
-        for name, value in bench.env.items():
+def fake_account(shell, kit, monkeypatch, tls=False):
+    with FakeAccount(shell, tls) as aws, contextlib.closing(shell):
+        aws.image = aws.add_image("img")
+        aws.images[aws.image]["daemon"] = Path(importlib.util.cache_from_source(kit / "agentd.py"))  # starts faster
+        for name, value in aws.env.items():
             monkeypatch.setenv(name, value)
-        try:
-            yield bench
-        finally:
-            for child in bench.children:
-                with child:
-                    child.kill()
-    assert bench.violations == []
+        yield aws
+    assert aws.violations == []
 
 
 @pytest.fixture
-def aws(aws_home, aws_installed, monkeypatch):
-    with aws_bench(aws_home, aws_installed, monkeypatch) as bench:
-        yield bench
+def aws(shell, kit, monkeypatch):
+    with fake_account(shell, kit, monkeypatch) as aws:
+        yield aws
 
 
 @pytest.fixture
-def aws_tls(aws_home, aws_installed, monkeypatch):
+def aws_tls(shell, kit, monkeypatch):
     if not shutil.which("openssl"):
         pytest.skip("needs openssl, to make a throwaway CA")
-    with aws_bench(aws_home, aws_installed, monkeypatch, tls=True) as bench:
-        yield bench
+    with fake_account(shell, kit, monkeypatch, tls=True) as aws:
+        yield aws
 
 
 @pytest.fixture
 def aws_keyless(aws, monkeypatch):
-    for name in AWS_KEY_VARIABLES:
+    for name in KEY_VARIABLES:
         monkeypatch.delenv(name)
     return aws
 
@@ -2302,36 +2321,17 @@ def aws_session(aws):
         yield sandbox.run(image_identifier=aws.image)
 
 
-def aws_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the awaited state never came"
-        time.sleep(0.005)
-
-
-def aws_write(root, files):
-    for name, content in files.items():
-        (path := Path(root, name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return Path(root)
-
-
-def aws_tree(root):
-    files = (path for path in root.rglob("*") if path.is_file() and path.name != microvm.MANIFEST)
-    return {str(path.relative_to(root)): path.read_bytes() for path in files}
-
-
-def aws_as_saved_on_windows(text):
+def as_saved_on_windows(text):
     return "\ufeff" + text.replace("\n", "\r\n")
 
 
-def aws_signer(aws, platform=None):
+def next_signer(aws, platform=None):
     """The identity that signs the SDK's next call."""
     (platform or microvm.AwsPlatform(fake_aws.REGION)).list()
     return aws.identities[aws.calls[-1].access_key].arn.rpartition(":")[2]
 
 
-def aws_user(aws, name):
+def new_user(aws, name):
     """A new long-lived identity, as the lines of a profile."""
     aws.identities[name] = fake_aws.Identity(f"{name}%/+=#secret", arn=f"arn:aws:iam::{fake_aws.ACCOUNT}:{name}")
     return f"aws_access_key_id = {name}\naws_secret_access_key = {name}%/+=#secret\n"
@@ -2340,8 +2340,8 @@ def aws_user(aws, name):
 # ── Signatures ───────────────────────────────────────────────────────────────────────────────────
 # The values are AWS's own: its Signature Version 4 test suite, and the S3 API reference's examples.
 
-AWS_FORM = {"Content-Type": "application/x-www-form-urlencoded"}
-AWS_PUT = {"Date": "Fri, 24 May 2013 00:00:00 GMT", "x-amz-storage-class": "REDUCED_REDUNDANCY"}
+FORM_HEADERS = {"Content-Type": "application/x-www-form-urlencoded"}
+PUT_HEADERS = {"Date": "Fri, 24 May 2013 00:00:00 GMT", "x-amz-storage-class": "REDUCED_REDUNDANCY"}
 
 
 @pytest.mark.parametrize(
@@ -2354,7 +2354,7 @@ AWS_PUT = {"Date": "Fri, 24 May 2013 00:00:00 GMT", "x-amz-storage-class": "REDU
             b"",
             "b97d918cfa904a5beff61c982a1b6f458b799221646efd99d3219ec94cdf2500",
         ),
-        ("POST /", AWS_FORM, b"Param1=value1", "ff11897932ad3f4e8b18135d722051e5ac45fc38421b1da7b9d196a0fe09473a"),
+        ("POST /", FORM_HEADERS, b"Param1=value1", "ff11897932ad3f4e8b18135d722051e5ac45fc38421b1da7b9d196a0fe09473a"),
     ],
 )
 def test_signatures_equal_those_of_the_aws_test_suite(request_line, headers, body, expected):
@@ -2371,13 +2371,14 @@ def test_signatures_equal_those_of_the_aws_test_suite(request_line, headers, bod
     ("request_line", "headers", "expected"),
     [
         ("GET /test.txt", {"Range": "bytes=0-9"}, "f0e8bdb87c964420e857bd35b5d6ed310bd44f0170aba48dd91039c6036bdb41"),
-        ("PUT /test%24file.text", AWS_PUT, "98ad721746da40c64f1a55b78f14c238d841ea1380cd77a1b5971af0ece108bd"),
+        ("PUT /test%24file.text", PUT_HEADERS, "98ad721746da40c64f1a55b78f14c238d841ea1380cd77a1b5971af0ece108bd"),
         ("GET /?lifecycle", {}, "fea454ca298b7da1c68078a5d1bdbfbbe0d65c699e0f91ac7a200a0136783543"),
         ("GET /?max-keys=2&prefix=J", {}, "34b48302e7b5fa45bde8084f4b7868a86f0a534bc59db6670ed5711ef69dc6f7"),
     ],
 )
 def test_signatures_equal_those_of_the_s3_reference(request_line, headers, expected):
-    digest = hashlib.sha256(b"Welcome to Amazon S3." * request_line.startswith("PUT")).hexdigest()
+    body = b"Welcome to Amazon S3." if request_line.startswith("PUT") else b""
+    digest = hashlib.sha256(body).hexdigest()
     common = {"Host": "examplebucket.s3.amazonaws.com", "x-amz-content-sha256": digest}
     headers = {**common, "x-amz-date": "20130524T000000Z", **headers}
     keys = microvm.Credentials("AKIAIOSFODNN7EXAMPLE", "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY")
@@ -2396,9 +2397,9 @@ def test_an_arn_in_a_path_and_an_odd_s3_key_are_signed_as_aws_checks_them(aws):
 @pytest.mark.parametrize("skew", [600, -600])
 def test_clock_skew_is_corrected_from_the_date_header(aws, skew):
     aws.skew = skew
-    assert aws_signer(aws) == "user/tester"
+    assert next_signer(aws) == "user/tester"
     assert [call.status for call in aws.calls] == [403, 200]
-    assert aws.cli("run", "--exec", "echo hi")[0] == b"hi\n"
+    assert aws.cli("run", "--exec", "echo hi").stdout == b"hi\n"
     assert aws.billing() == []
 
 
@@ -2406,11 +2407,11 @@ def test_clock_skew_is_corrected_from_the_date_header(aws, skew):
 
 
 def test_keys_in_the_environment_come_before_the_shared_files(aws):
-    aws_write(aws.scratch, {"aws-credentials": "[default]\n" + aws_user(aws, "filed")})
-    assert aws_signer(aws) == "user/tester"
+    plant(aws.scratch, {"aws-credentials": "[default]\n" + new_user(aws, "filed")})
+    assert next_signer(aws) == "user/tester"
 
 
-@pytest.mark.parametrize("saved", [str, aws_as_saved_on_windows])
+@pytest.mark.parametrize("saved", [str, as_saved_on_windows])
 @pytest.mark.parametrize(
     ("file", "section", "profile"),
     [
@@ -2424,27 +2425,27 @@ def test_keys_in_the_environment_come_before_the_shared_files(aws):
 def test_a_profile_is_read_from_either_aws_file_however_it_was_saved(
     aws_keyless, monkeypatch, saved, file, section, profile
 ):
-    other, mine = aws_user(aws_keyless, "other"), aws_user(aws_keyless, "mine")
+    other, mine = new_user(aws_keyless, "other"), new_user(aws_keyless, "mine")
     text = f"# note\n[{section}]\ns3 =\n  max_queue_size = 9\n{mine}\n[other]\n{other}"
-    aws_write(aws_keyless.scratch, {f".aws/{file}": saved(text)})
+    plant(aws_keyless.scratch, {f"home/.aws/{file}": saved(text)})
     monkeypatch.delenv("AWS_CONFIG_FILE")
     monkeypatch.delenv("AWS_SHARED_CREDENTIALS_FILE")
     monkeypatch.setenv("AWS_PROFILE", profile)
-    assert aws_signer(aws_keyless) == "mine"
+    assert next_signer(aws_keyless) == "mine"
 
 
 def test_credential_process_is_run_with_its_quoted_arguments(aws_keyless):
     document = json.dumps({"Version": 1, **aws_keyless.issue("process")})
-    aws_write(aws_keyless.scratch, {"a b": document, "aws-config": '[default]\ncredential_process = cat "a b"\n'})
-    assert aws_signer(aws_keyless) == "assumed-role/process/fake"
+    plant(aws_keyless.scratch, {"a b": document, "aws-config": '[default]\ncredential_process = cat "a b"\n'})
+    assert next_signer(aws_keyless) == "assumed-role/process/fake"
 
 
 def test_a_chain_of_roles_is_assumed_link_by_link(aws_keyless):
-    config = f"[default]\nrole_arn = {AWS_ROLE}last\nsource_profile = middle\nrole_session_name = me\n"
+    config = f"[default]\nrole_arn = {ROLE_PREFIX}last\nsource_profile = middle\nrole_session_name = me\n"
     config += "external_id = a&b c\nduration_seconds = 900\n"
-    config += f"[profile middle]\nrole_arn = {AWS_ROLE}middle\nsource_profile = base\n[profile base]\n"
-    aws_write(aws_keyless.scratch, {"aws-config": config + aws_user(aws_keyless, "first")})
-    assert aws_signer(aws_keyless) == "assumed-role/last/me"
+    config += f"[profile middle]\nrole_arn = {ROLE_PREFIX}middle\nsource_profile = base\n[profile base]\n"
+    plant(aws_keyless.scratch, {"aws-config": config + new_user(aws_keyless, "first")})
+    assert next_signer(aws_keyless) == "assumed-role/last/me"
     first, second = aws_keyless.sent("AssumeRole")
     assert first.access_key == "first"
     assert "assumed-role/middle/" in aws_keyless.identities[second.access_key].arn
@@ -2453,36 +2454,39 @@ def test_a_chain_of_roles_is_assumed_link_by_link(aws_keyless):
 
 @pytest.mark.parametrize("in_profile", [False, True])
 def test_a_web_identity_token_is_exchanged_unsigned(aws_keyless, monkeypatch, in_profile):
-    settings = {"web_identity_token_file": "jwt", "role_arn": AWS_ROLE + "web", "role_session_name": "ci"}
-    lines = "".join(f"{name} = {value}\n" for name, value in settings.items()) * in_profile
-    aws_write(aws_keyless.scratch, {"jwt": "a.b+c=\n", "aws-config": f"[default]\n{lines}"})
-    for name, value in {} if in_profile else settings.items():
-        monkeypatch.setenv("AWS_" + name.upper(), value)
-    assert aws_signer(aws_keyless) == "assumed-role/web/ci"
+    settings = {"web_identity_token_file": "jwt", "role_arn": ROLE_PREFIX + "web", "role_session_name": "ci"}
+    config = "[default]\n"
+    for name, value in settings.items():
+        if in_profile:
+            config += f"{name} = {value}\n"
+        else:
+            monkeypatch.setenv("AWS_" + name.upper(), value)
+    plant(aws_keyless.scratch, {"jwt": "a.b+c=\n", "aws-config": config})
+    assert next_signer(aws_keyless) == "assumed-role/web/ci"
     assert (aws_keyless.calls[0].access_key, aws_keyless.calls[0].params["WebIdentityToken"]) == ("", "a.b+c=")
 
 
-def aws_sso_login(aws, key, seconds, **cached):
+def sso_login(aws, key, seconds, **cached):
     """An SSO profile whose cached token has `seconds` left. The key is a session's name, or a start URL."""
     portal = "sso_start_url = https://sso.invalid/start\nsso_region = eu-west-1\n"
     config = "[default]\nsso_account_id = 1234\nsso_role_name = Dev\n"
     config += portal if "/" in key else f"sso_session = {key}\n[sso-session {key}]\n{portal}"
-    cache = f".aws/sso/cache/{hashlib.sha1(key.encode()).hexdigest()}.json"
+    cache = f"home/.aws/sso/cache/{hashlib.sha1(key.encode()).hexdigest()}.json"
     token = {"accessToken": aws.sso_token, "expiresAt": fake_aws.iso(time.time() + seconds), **cached}
-    return aws_write(aws.scratch, {"aws-config": config, cache: json.dumps(token)}) / cache
+    return plant(aws.scratch, {"aws-config": config, cache: json.dumps(token)}) / cache
 
 
 @pytest.mark.parametrize("key", ["corp", "https://sso.invalid/start"])
 def test_an_sso_profile_resolves_from_the_cached_login(aws_keyless, key):
-    aws_sso_login(aws_keyless, key, 3600)
-    assert aws_signer(aws_keyless) == "assumed-role/Dev/1234"
-    assert aws_keyless.data("ls", "--remote")["remote"]["microvms"] == []
+    sso_login(aws_keyless, key, 3600)
+    assert next_signer(aws_keyless) == "assumed-role/Dev/1234"
+    assert aws_keyless.cli.data("ls", "--remote")["remote"]["microvms"] == []
 
 
 def test_an_expired_sso_token_is_refreshed_and_saved_for_its_owner_only(aws_keyless):
     grant = {"clientId": "id", "clientSecret": "secret", "refreshToken": aws_keyless.sso_refresh_token}
-    cache = aws_sso_login(aws_keyless, "corp", -5, accessToken="stale", **grant)
-    assert aws_signer(aws_keyless) == aws_signer(aws_keyless) == "assumed-role/Dev/1234"
+    cache = sso_login(aws_keyless, "corp", -5, accessToken="stale", **grant)
+    assert next_signer(aws_keyless) == next_signer(aws_keyless) == "assumed-role/Dev/1234"
     assert len(aws_keyless.sent("CreateToken")) == 1
     assert json.loads(cache.read_text()).items() >= {**grant, "accessToken": aws_keyless.sso_token}.items()
     assert cache.stat().st_mode & 0o077 == 0
@@ -2491,14 +2495,17 @@ def test_an_expired_sso_token_is_refreshed_and_saved_for_its_owner_only(aws_keyl
 @pytest.mark.parametrize("fault", ["expired", "revoked", "refresh refused", "absent", "damaged"])
 def test_a_lapsed_sso_login_names_the_remedy_and_never_becomes_another_identity(aws_keyless, monkeypatch, fault):
     grant = {"clientId": "id", "clientSecret": "secret", "refreshToken": "old"} if fault == "refresh refused" else {}
-    cache = aws_sso_login(aws_keyless, "corp", 3600 if fault == "revoked" else -5, accessToken="stale", **grant)
-    {"absent": cache.unlink, "damaged": lambda: cache.write_text("{")}.get(fault, str)()
-    aws_write(aws_keyless.scratch, {"aws-credentials": "[default]\n" + aws_user(aws_keyless, "other")})
+    cache = sso_login(aws_keyless, "corp", 3600 if fault == "revoked" else -5, accessToken="stale", **grant)
+    if fault == "absent":
+        cache.unlink()
+    elif fault == "damaged":
+        cache.write_text("{")
+    plant(aws_keyless.scratch, {"aws-credentials": "[default]\n" + new_user(aws_keyless, "other")})
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", aws_keyless.url + "/container")
     with pytest.raises(microvm.CredentialsError, match="aws sso login"):
-        aws_signer(aws_keyless)
+        next_signer(aws_keyless)
     if fault == "expired":
-        assert b"aws sso login" in aws_keyless.cli(*AWS_RUN, status=4)[1]
+        assert b"aws sso login" in aws_keyless.cli(*RUN_IMG, status=4).stderr
     assert {call.operation for call in aws_keyless.calls} <= {"CreateToken", "GetRoleCredentials"}
 
 
@@ -2511,25 +2518,25 @@ def aws_container(aws_keyless, monkeypatch):
 
 def test_container_credentials_outlast_a_fault_and_prefer_the_token_file(aws_container, monkeypatch):
     aws_container.inject("html_5xx", "GetContainerCredentials")
-    assert aws_signer(aws_container) == "assumed-role/container/fake"
+    assert next_signer(aws_container) == "assumed-role/container/fake"
     aws_container.container_token = "rotated"
-    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(aws_write(".", {"token": "rotated\n"}) / "token"))
-    assert aws_signer(aws_container) == "assumed-role/container/fake"
+    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(plant(".", {"token": "rotated\n"}) / "token"))
+    assert next_signer(aws_container) == "assumed-role/container/fake"
 
 
 def test_a_role_can_take_its_source_from_the_container(aws_container):
-    config = f"[default]\nrole_arn = {AWS_ROLE}r\ncredential_source = EcsContainer\nrole_session_name = s\n"
-    aws_write(aws_container.scratch, {"aws-config": config})
-    assert aws_signer(aws_container) == "assumed-role/r/s"
+    config = f"[default]\nrole_arn = {ROLE_PREFIX}r\ncredential_source = EcsContainer\nrole_session_name = s\n"
+    plant(aws_container.scratch, {"aws-config": config})
+    assert next_signer(aws_container) == "assumed-role/r/s"
 
 
 def test_the_instance_role_is_asked_only_while_metadata_is_enabled(aws_keyless, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", aws_keyless.url)
     with pytest.raises(microvm.CredentialsError, match="no AWS credentials"):
-        aws_signer(aws_keyless)
+        next_signer(aws_keyless)
     assert aws_keyless.calls == []
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
-    assert aws_signer(aws_keyless) == "assumed-role/instance/fake"
+    assert next_signer(aws_keyless) == "assumed-role/instance/fake"
 
 
 def test_credentials_are_cached_and_then_renewed_before_they_expire(aws_container, monkeypatch):
@@ -2546,7 +2553,7 @@ def test_a_failed_renewal_keeps_credentials_that_are_still_good(aws_container, m
     platform.list()
     aws_container.container_token = "changed"
     monkeypatch.setattr(time, "time", lambda: now() + 3000)
-    assert aws_signer(aws_container, platform) == "assumed-role/container/fake"
+    assert next_signer(aws_container, platform) == "assumed-role/container/fake"
 
 
 @pytest.mark.parametrize(
@@ -2558,25 +2565,25 @@ def test_a_failed_renewal_keeps_credentials_that_are_still_good(aws_container, m
         ("credential_process = /no/such/program", "cannot run"),
         ("credential_process = echo hunter2", "JSON"),
         ("""credential_process = echo '{"Version": 2, "AccessKeyId": "A", "SecretAccessKey": "hunter2"}'""", "Version"),
-        (f"role_arn = {AWS_ROLE}r", "source_profile"),
-        (f"role_arn = {AWS_ROLE}r\nsource_profile = default", "loop"),
-        (f"role_arn = {AWS_ROLE}r\nsource_profile = absent", "absent"),
-        (f"role_arn = {AWS_ROLE}r\nsource_profile = default\nmfa_serial = m", "MFA"),
+        (f"role_arn = {ROLE_PREFIX}r", "source_profile"),
+        (f"role_arn = {ROLE_PREFIX}r\nsource_profile = default", "loop"),
+        (f"role_arn = {ROLE_PREFIX}r\nsource_profile = absent", "absent"),
+        (f"role_arn = {ROLE_PREFIX}r\nsource_profile = default\nmfa_serial = m", "MFA"),
         ("web_identity_token_file = jwt", "role"),
         ("sso_role_name = Dev\nsso_session = absent", "sso_start_url"),
     ],
 )
 def test_a_broken_aws_profile_names_its_fault_and_no_secret(aws_container, profile, cause):
-    aws_write(aws_container.scratch, {"aws-config": f"[default]\n{profile}\n"})
+    plant(aws_container.scratch, {"aws-config": f"[default]\n{profile}\n"})
     with pytest.raises(microvm.CredentialsError, match=cause) as caught:
-        aws_signer(aws_container)
+        next_signer(aws_container)
     assert "hunter2" not in str(caught.value)
     assert aws_container.calls == []
 
 
 @pytest.mark.parametrize("env", [{"AWS_PROFILE": "absent"}, {"AWS_SESSION_TOKEN": "wrong"}, {"AWS_ACCESS_KEY_ID": ""}])
 def test_a_wrong_aws_identity_exits_4_with_a_next_step_and_is_not_retried(aws, env):
-    failure = aws.envelope("run", status=4, **env)
+    failure = aws.cli.having(**env).envelope("run", status=4)
     assert failure["code"] == "ERR_CREDENTIALS"
     assert failure["suggestions"]
     assert len(aws.calls) <= 1
@@ -2586,14 +2593,14 @@ def test_a_wrong_aws_identity_exits_4_with_a_next_step_and_is_not_retried(aws, e
 # ── Corporate proxy ──────────────────────────────────────────────────────────────────────────────
 
 
-def aws_echo(wire):
+def echo_wire(wire):
     while True:
         wire.fill()
         wire.sock.sendall(wire.buffer)
         wire.buffer = b""
 
 
-def aws_typed(terminal, line):
+def type_and_read(terminal, line):
     with terminal:
         terminal.write(line)
         return b"".join(iter(terminal.read, b""))
@@ -2601,7 +2608,7 @@ def aws_typed(terminal, line):
 
 def test_every_kind_of_connection_goes_through_the_https_proxy(aws_tls, monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", aws_tls.start_proxy("me@corp", "p:ss/w%rd"))
-    accepted, port = [], aws_tls.listen(aws_echo, None)
+    accepted, port = [], aws_tls.listen(echo_wire, None)
     (api,) = [each for each in aws_tls.listeners if aws_tls.url.endswith(f":{each.port}")]
 
     def count(listener):
@@ -2613,11 +2620,11 @@ def test_every_kind_of_connection_goes_through_the_https_proxy(aws_tls, monkeypa
         session = sandbox.run(wait=False)
         count(aws_tls.listeners[-1])
         assert sandbox.wait_until_running().run_sync(["echo", "hi"]).stdout == "hi\n"
-        assert b"42" in aws_typed(session.shell(), b"echo $((6*7)); exit\n")
+        assert b"42" in type_and_read(session.shell(), b"echo $((6*7)); exit\n")
         with session.tunnel(port) as tunnel, socket.create_connection(("127.0.0.1", tunnel.local_port), 30) as near:
             near.sendall(b"ping")
             assert near.recv(4, socket.MSG_WAITALL) == b"ping"
-    assert aws_tls.cli(*AWS_RUN, "--exec", "echo hi")[0] == b"hi\n"
+    assert aws_tls.cli(*RUN_IMG, "--exec", "echo hi").stdout == b"hi\n"
     proxied = [int(target.rpartition(":")[2]) for target in aws_tls.proxied]
     assert len(set(proxied)) == 3
     assert all(accepted.count(port) <= proxied.count(port) for port in accepted)
@@ -2625,25 +2632,26 @@ def test_every_kind_of_connection_goes_through_the_https_proxy(aws_tls, monkeypa
 
 def test_no_proxy_exempts_a_host_and_a_refused_password_is_named_but_not_shown(aws_tls, monkeypatch):
     proxy = aws_tls.start_proxy("me", "right")
-    err = aws_tls.cli(*AWS_RUN, status=12, https_proxy=proxy.replace("right", "hunter2"))[1]
+    err = aws_tls.cli.having(https_proxy=proxy.replace("right", "hunter2"))(*RUN_IMG, status=12).stderr
     assert b"HTTPS_PROXY" in err
     assert b"hunter2" not in err
-    assert aws_tls.cli(*AWS_RUN, "--exec", "echo hi", HTTPS_PROXY=proxy, NO_PROXY=".corp, 127.0.0.1")[0] == b"hi\n"
+    exempting = aws_tls.cli.having(HTTPS_PROXY=proxy, NO_PROXY=".corp, 127.0.0.1")
+    assert exempting(*RUN_IMG, "--exec", "echo hi").stdout == b"hi\n"
     assert {target.partition(":")[0] for target in aws_tls.proxied} == {"localhost"}
 
 
 def test_a_private_ca_is_trusted_only_when_it_is_configured(aws_tls, monkeypatch):
     monkeypatch.delenv("AWS_CA_BUNDLE")
-    assert b"AWS_CA_BUNDLE" in aws_tls.cli(*AWS_RUN, status=12)[1]
-    assert b"AWS_CA_BUNDLE" in aws_tls.cli(*AWS_RUN, status=12, AWS_CA_BUNDLE="absent.pem")[1]
+    assert b"AWS_CA_BUNDLE" in aws_tls.cli(*RUN_IMG, status=12).stderr
+    assert b"AWS_CA_BUNDLE" in aws_tls.cli.having(AWS_CA_BUNDLE="absent.pem")(*RUN_IMG, status=12).stderr
     assert aws_tls.calls == []
-    aws_write(aws_tls.scratch, {"aws-config": f"[default]\nca_bundle = {aws_tls.env['AWS_CA_BUNDLE']}\n"})
-    assert aws_tls.cli(*AWS_RUN, "--exec", "echo hi")[0] == b"hi\n"
+    plant(aws_tls.scratch, {"aws-config": f"[default]\nca_bundle = {aws_tls.env['AWS_CA_BUNDLE']}\n"})
+    assert aws_tls.cli(*RUN_IMG, "--exec", "echo hi").stdout == b"hi\n"
 
 
 # ── Refusals ─────────────────────────────────────────────────────────────────────────────────────
 
-AWS_DAEMON_LINES = 'FROM debian\nCOPY agentd /agentd\nCMD ["/agentd"]\n'
+DAEMON_LINES = 'FROM debian\nCOPY agentd /agentd\nCMD ["/agentd"]\n'
 
 
 @pytest.mark.parametrize(
@@ -2674,8 +2682,8 @@ AWS_DAEMON_LINES = 'FROM debian\nCOPY agentd /agentd\nCMD ["/agentd"]\n'
     ids=lambda value: str(value)[:50],
 )
 def test_bad_input_is_refused_before_aws_is_asked_to_make_anything(aws, line, status):
-    aws_write(aws.scratch, {"items": "a\n"})
-    assert aws.envelope(*line.split(), status=status)["status"] == "error"
+    plant(aws.scratch, {"items": "a\n"})
+    assert aws.cli.envelope(*line.split(), status=status)["status"] == "error"
     assert [call.operation for call in aws.calls if not call.operation.startswith(("Get", "List"))] == []
 
 
@@ -2687,19 +2695,19 @@ def test_the_sdk_refuses_an_absurd_launch_number_before_any_aws_call(aws, option
     assert aws.calls == []
 
 
-@pytest.mark.parametrize("saved", [str, aws_as_saved_on_windows, lambda text: re.sub(r"(?m)^\w+", aws_lower, text)])
+@pytest.mark.parametrize("saved", [str, as_saved_on_windows, lambda text: re.sub(r"(?m)^\w+", lower_match, text)])
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("RUN true\n", "FROM"),
         ("FROM debian\nCMD x\n", "agentd"),
         ("FROM debian\nCOPY agentd /agentd\n", "CMD"),
-        (AWS_DAEMON_LINES + 'ENTRYPOINT ["sh"]\n', "ENTRYPOINT"),
-        (AWS_DAEMON_LINES + "ENV A=1 \\\n  AGENTD_PORT=8000\n", "AGENTD_PORT"),
-        (AWS_DAEMON_LINES + "ENV AGENTD_SSE_KEEPALIVE_SECS 60\n", "KEEPALIVE"),
-        (AWS_DAEMON_LINES + "FROM alpine\n", "agentd"),
-        (AWS_DAEMON_LINES + "RUN <<end\ntrue\n", "heredoc"),
-        (AWS_DAEMON_LINES + "RUN true \\\n", "continued"),
+        (DAEMON_LINES + 'ENTRYPOINT ["sh"]\n', "ENTRYPOINT"),
+        (DAEMON_LINES + "ENV A=1 \\\n  AGENTD_PORT=8000\n", "AGENTD_PORT"),
+        (DAEMON_LINES + "ENV AGENTD_SSE_KEEPALIVE_SECS 60\n", "KEEPALIVE"),
+        (DAEMON_LINES + "FROM alpine\n", "agentd"),
+        (DAEMON_LINES + "RUN <<end\ntrue\n", "heredoc"),
+        (DAEMON_LINES + "RUN true \\\n", "continued"),
     ],
 )
 def test_a_dockerfile_that_aws_would_build_in_vain_is_refused(aws, saved, text, cause):
@@ -2708,23 +2716,23 @@ def test_a_dockerfile_that_aws_would_build_in_vain_is_refused(aws, saved, text, 
     assert aws.calls == []
 
 
-def aws_lower(found):
+def lower_match(found):
     return found[0].lower()
 
 
 def test_the_cli_builds_the_same_aws_image_from_a_dockerfile_however_it_was_saved(aws):
-    lower = re.sub(r"(?m)^\w+", aws_lower, AWS_DAEMON_LINES)
-    files = {"clean": AWS_DAEMON_LINES, "windows": aws_as_saved_on_windows(AWS_DAEMON_LINES), "lower": lower}
-    aws_write(aws.scratch, {**files, "bad": aws_as_saved_on_windows(lower + "entrypoint sh\n")})
-    assert "ENTRYPOINT" in aws.envelope("build", "--dockerfile", "bad", status=2)["error"]
+    lower = re.sub(r"(?m)^\w+", lower_match, DAEMON_LINES)
+    files = {"clean": DAEMON_LINES, "windows": as_saved_on_windows(DAEMON_LINES), "lower": lower}
+    plant(aws.scratch, {**files, "bad": as_saved_on_windows(lower + "entrypoint sh\n")})
+    assert "ENTRYPOINT" in aws.cli.envelope("build", "--dockerfile", "bad", status=2)["error"]
     assert aws.calls == []
-    assert [aws.data("build", "--reuse", "--dockerfile", name)["reused"] for name in files] == [False, True, False]
+    assert [aws.cli.data("build", "--reuse", "--dockerfile", name)["reused"] for name in files] == [False, True, False]
     assert "ENV AGENTD_BIND=0.0.0.0" in aws.artifact().read("Dockerfile").decode()
 
 
 def test_a_build_with_no_bucket_or_an_absent_one_points_to_setup(aws):
     for bucket in ("", "absent"):
-        failure = aws.envelope("run", status=12, MICROVM_BUCKET=bucket)
+        failure = aws.cli.having(MICROVM_BUCKET=bucket).envelope("run", status=12)
         assert "microvm setup" in failure["suggestions"][0]
         assert failure["data"]["leaked"] == []
 
@@ -2733,20 +2741,20 @@ def test_a_build_with_no_bucket_or_an_absent_one_points_to_setup(aws):
 
 
 def test_a_plain_aws_run_builds_launches_runs_and_leaves_only_a_log(aws):
-    aws_write("project", {"data": b"\xff\0a"})
-    out, err = aws.cli("run", "project", "--exec", "cat data; echo oops >&2; exit 3", status=13)
-    assert out == b"\xff\0a"
-    assert b"oops\n" in err
+    plant("project", {"data": b"\xff\0a"})
+    done = aws.cli("run", "project", "--exec", "cat data; echo oops >&2; exit 3", status=13)
+    assert done.stdout == b"\xff\0a"
+    assert b"oops\n" in done.stderr
     assert aws.billing() == aws.ledger() == []
-    assert [row["kind"] for row in aws.data("gc", "--yes")["resources"]] == ["log-group"]
+    assert [row["kind"] for row in aws.cli.data("gc", "--yes")["resources"]] == ["log-group"]
     assert aws.log_groups == {}
 
 
-def test_the_zip_is_the_same_whatever_the_dates_and_order_of_its_files(aws_home):
+def test_the_zip_is_the_same_whatever_the_dates_and_order_of_its_files(shell):
     files = {"Dockerfile": "FROM debian\n", "b/x": "1", "a": "2", "run.sh": "3"}
     zips = []
     for name, order, date in (("one", list, 0), ("two", reversed, 2e9)):
-        for path in aws_write(name, dict(order(files.items()))).rglob("*"):
+        for path in plant(name, dict(order(files.items()))).rglob("*"):
             os.utime(path, (date, date))
         os.chmod(f"{name}/run.sh", 0o700)
         zips.append(microvm.Sandbox().build_artifact(name="x", context_dir=name))
@@ -2756,7 +2764,7 @@ def test_the_zip_is_the_same_whatever_the_dates_and_order_of_its_files(aws_home)
 
 
 def test_reuse_follows_every_input_of_an_image_and_no_date(aws):
-    folder = aws_write("task", {"Dockerfile": "FROM debian\n", "file": "1"})
+    folder = plant("task", {"Dockerfile": "FROM debian\n", "file": "1"})
 
     def ensure(**options):
         return microvm.Sandbox().ensure_image(context_dir=folder, **{"binary": b"#!/bin/sh\n", **options})
@@ -2766,7 +2774,9 @@ def test_reuse_follows_every_input_of_an_image_and_no_date(aws):
     assert [ensure(**change).reused for change in changes] == [False] * len(changes)
     os.utime(folder / "file", (0, 0))
     assert ensure().reused
-    assert aws.data("build", "--reuse", "--name", "microvm", "--context", folder, "--memory", 1024)["reused"] is False
+    assert (
+        aws.cli.data("build", "--reuse", "--name", "microvm", "--context", folder, "--memory", 1024)["reused"] is False
+    )
     for edit in (lambda path: path.write_text("2"), lambda path: path.chmod(0o755)):
         edit(folder / "file")
         assert not ensure().reused
@@ -2781,12 +2791,12 @@ def test_builds_that_race_for_one_hash_share_one_image(aws):
 
 
 def test_a_build_context_honours_dockerignore_and_keeps_secrets_home(aws):
-    ignore = aws_as_saved_on_windows("# note\n*.log\n**/*.tmp\n/build\n!build/keep\n")
+    ignore = as_saved_on_windows("# note\n*.log\n**/*.tmp\n/build\n!build/keep\n")
     names = ["a.log", "src/b.log", "src/deep/c.tmp", "build/out", "build/keep", ".env", ".env.example"]
-    aws_write("task", {"Dockerfile": "FROM debian\nUSER app\n", ".dockerignore": ignore, **dict.fromkeys(names, "x")})
+    plant("task", {"Dockerfile": "FROM debian\nUSER app\n", ".dockerignore": ignore, **dict.fromkeys(names, "x")})
     os.symlink(aws.scratch, "task/link")
     os.mkfifo("task/fifo")
-    err = aws.cli("build", "--context", "task", "--tag", "team=a b", "--arch", "x86_64", "--memory", 512)[1]
+    err = aws.cli("build", "--context", "task", "--tag", "team=a b", "--arch", "x86_64", "--memory", 512).stderr
     files = {name for name in aws.artifact().namelist() if not name.endswith("/")}
     assert files == {"Dockerfile", "agentd", "src/b.log", "build/keep", ".env.example"}
     assert all(word in err for word in (b".env", b"fifo", b"link", b"x86_64"))
@@ -2804,7 +2814,7 @@ def test_a_build_context_honours_dockerignore_and_keeps_secrets_home(aws):
     ],
 )
 def test_a_project_build_sends_only_the_manifest_and_lockfile(aws, manifest, lock, install):
-    aws.cli("build", "--project", aws_write("project", dict.fromkeys([manifest, lock, "source"], "x")))
+    aws.cli("build", "--project", plant("project", dict.fromkeys([manifest, lock, "source"], "x")))
     assert set(aws.artifact().namelist()) == {"Dockerfile", "agentd", manifest, lock}
     assert install in aws.artifact().read("Dockerfile").decode()
 
@@ -2812,14 +2822,14 @@ def test_a_project_build_sends_only_the_manifest_and_lockfile(aws, manifest, loc
 @pytest.mark.parametrize("has_python", [True, False])
 def test_a_wrapped_dockerfile_pins_the_daemon_to_a_python_or_says_there_is_none(aws, has_python):
     task = 'FROM debian\nUSER app\nENTRYPOINT ["task"]\n'
-    root = aws_write(aws.scratch / "root", {"Dockerfile": task, "agentd": "#!/usr/bin/env python3\nprint('up')\n"})
-    wrapped = aws.cli("dockerfile", "--wrap", root / "Dockerfile")[0].decode()
+    root = plant(aws.scratch / "root", {"Dockerfile": task, "agentd": "#!/usr/bin/env python3\nprint('up')\n"})
+    wrapped = aws.cli("dockerfile", "--wrap", root / "Dockerfile").stdout.decode()
     assert wrapped.startswith(task + "USER root\n")
     assert wrapped.endswith('ENTRYPOINT []\nCMD ["/agentd"]\n')
     assert microvm.wrap_dockerfile(wrapped) == wrapped
     (line,) = [line[4:] for line in wrapped.splitlines() if line.startswith("RUN") and "python" in line]
     script = re.sub(r"/agentd|/usr/(local/)?bin/", lambda found: f"{root}{found[0]}", line)
-    aws_write(root, {"usr/bin/python3": "#!/bin/sh\nexit 1\n"}).joinpath("usr/bin/python3").chmod(0o755)
+    plant(root, {"usr/bin/python3": "#!/bin/sh\nexit 1\n"}).joinpath("usr/bin/python3").chmod(0o755)
     (root / "bin").mkdir()
     if has_python:
         (root / "bin/python3.9").symlink_to(os.path.realpath(sys.executable))
@@ -2833,21 +2843,21 @@ def test_a_wrapped_dockerfile_pins_the_daemon_to_a_python_or_says_there_is_none(
 
 
 def test_a_failed_build_shows_its_last_lines_and_is_never_reused(aws):
-    aws_write(".", {"Dockerfile": AWS_DAEMON_LINES + "RUN false\n"})
+    plant(".", {"Dockerfile": DAEMON_LINES + "RUN false\n"})
     for attempt in (1, 2):
-        failure = aws.envelope("build", "--reuse", "--dockerfile", "Dockerfile", status=9)
+        failure = aws.cli.envelope("build", "--reuse", "--dockerfile", "Dockerfile", status=9)
         assert "did not complete successfully" in failure["error"]
         assert len(aws.sent("CreateMicrovmImage")) == attempt
-    assert b"RUN false" in aws.cli(*shlex.split(failure["suggestions"][0].split("`")[1])[1:])[0]
+    assert b"RUN false" in aws.cli(*shlex.split(failure["suggestions"][0].split("`")[1])[1:]).stdout
     aws.cli("gc", "--yes")
     assert aws.billing() == []
-    assert aws.data("run", "--dockerfile", "Dockerfile", status=9)["leaked"] == aws.billing() == []
+    assert aws.cli.envelope("run", "--dockerfile", "Dockerfile", status=9)["data"]["leaked"] == aws.billing() == []
 
 
 def test_gc_spares_an_image_that_was_built_after_a_failure_under_the_same_name(aws):
     aws.inject("deny", "CreateMicrovmImage")
     aws.cli("build", "--reuse", status=4)
-    image = aws.data("build", "--reuse")["imageIdentifier"]
+    image = aws.cli.data("build", "--reuse")["imageIdentifier"]
     aws.cli("gc", "--yes")
     assert aws.built() == [image]
     assert aws.ledger() == []
@@ -2855,12 +2865,12 @@ def test_gc_spares_an_image_that_was_built_after_a_failure_under_the_same_name(a
 
 def test_an_interrupted_build_is_in_the_ledger_until_a_repeat_makes_it_a_product(aws):
     aws.build_seconds = 600
-    child = aws.start("--json", "build", "--reuse")
+    child = aws.cli.start("--json", "build", "--reuse")
     aws.await_answered("CreateMicrovmImage")
     child.send_signal(signal.SIGINT)
-    assert set(aws.built()) < set(json.loads(aws.finish(child, 11)[0])["data"]["leaked"])
+    assert set(aws.built()) < set(json.loads(finish(child, 11).stdout)["data"]["leaked"])
     aws.build_seconds = 0
-    image = aws.data("build", "--reuse")["imageIdentifier"]
+    image = aws.cli.data("build", "--reuse")["imageIdentifier"]
     aws.cli("gc", "--yes")
     assert aws.built() == [image]
 
@@ -2877,70 +2887,70 @@ def test_a_slow_build_is_not_called_wedged_and_a_taken_name_is_left_alone(aws):
     aws.build_seconds, sandbox = 0.2, microvm.Sandbox()
     sandbox.platform.wedge_after_sec = 0.01
     image = sandbox.build_image(name="slow")
-    assert "already exists" in aws.envelope("run", "--name", "slow", status=12)["error"]
+    assert "already exists" in aws.cli.envelope("run", "--name", "slow", status=12)["error"]
     assert aws.built() == [image.identifier]
 
 
 def test_logs_reads_every_page_honours_since_and_follows(aws):
     group = "/aws/lambda-microvms/img"
-    assert "no log group" in aws.envelope("logs", "img", status=12)["error"]
+    assert "no log group" in aws.cli.envelope("logs", "img", status=12)["error"]
     for aws.skew, line in [(-7200, "old"), *((0, f"line {n}") for n in range(4)), (0, "\x1b[2J")]:
         aws.log(group, line)
-    assert len(aws.data("logs", aws.image)["lines"]) == 6
-    follower = aws.start("logs", "img", "--since", "1h", "--follow")
+    assert len(aws.cli.data("logs", aws.image)["lines"]) == 6
+    follower = aws.cli.start("logs", "img", "--since", "1h", "--follow")
     assert [follower.stdout.readline() for _ in range(5)] == [*(b"line %d\n" % n for n in range(4)), b"\\x1b[2J\n"]
     aws.log(group, "new")
     assert follower.stdout.readline() == b"new\n"
     follower.send_signal(signal.SIGINT)
-    assert aws.finish(follower)[0] == b""
+    assert finish(follower).stdout == b""
 
 
 # ── Lifecycle ────────────────────────────────────────────────────────────────────────────────────
 
 
 def test_a_kept_aws_vm_is_suspended_resumed_and_terminated_in_its_own_region(aws, monkeypatch):
-    kept = aws.data("run", "--keep", "--vm-name", "box", "--region", "eu-west-1")
+    kept = aws.cli.data("run", "--keep", "--vm-name", "box", "--region", "eu-west-1")
     monkeypatch.setenv("AWS_REGION", "us-west-2")
     record = aws.scratch / "state/names/box.json"
-    record.write_bytes(aws_as_saved_on_windows(record.read_text()).encode())
-    assert aws.data("suspend", "box")["state"] == aws.vms[kept["microvmId"]].state == "SUSPENDED"
-    assert aws.envelope("wait", "box", "--timeout", 0.05, status=10)["code"] == "ERR_TIMEOUT"
-    assert aws.data("resume", "box")["state"] == aws.data("wait", "box")["state"] == "RUNNING"
+    record.write_bytes(as_saved_on_windows(record.read_text()).encode())
+    assert aws.cli.data("suspend", "box")["state"] == aws.vms[kept["microvmId"]].state == "SUSPENDED"
+    assert aws.cli.envelope("wait", "box", "--timeout", 0.05, status=10)["code"] == "ERR_TIMEOUT"
+    assert aws.cli.data("resume", "box")["state"] == aws.cli.data("wait", "box")["state"] == "RUNNING"
     with microvm.Sandbox.from_name(None, "box").session as session:
         assert session.run_sync(["echo", "hi"]).stdout == "hi\n"
-    assert aws.data("terminate", "box", "--wait", "--delete-image")["leaked"] == []
-    assert aws.billing() == aws.ledger() == aws.data("names")["names"] == []
+    assert aws.cli.data("terminate", "box", "--wait", "--delete-image")["leaked"] == []
+    assert aws.billing() == aws.ledger() == aws.cli.data("names")["names"] == []
     assert {call.region for call in aws.calls} == {"eu-west-1"}
 
 
 def test_exec_by_name_is_one_request_and_no_control_plane_call(aws):
-    token = aws.data(*AWS_KEEP, "box")["agentToken"]
+    token = aws.cli.data(*KEEP_AS, "box")["agentToken"]
     aws.calls.clear()
-    assert aws.cli("exec", "--name", "box", "echo hi")[0] == b"hi\n"
+    assert aws.cli("exec", "--name", "box", "echo hi").stdout == b"hi\n"
     awaited = [call for call in aws.calls if "agentd-ack" not in call.params.get("headers", ())]
     assert [call.operation.partition("?")[0] for call in awaited] == ["POST /v1/run"]
     aws.grants.clear()
     for _ in range(2):
-        assert aws.cli("exec", "--name", "box", "echo hi")[0] == b"hi\n"
+        assert aws.cli("exec", "--name", "box", "echo hi").stdout == b"hi\n"
     assert len(aws.sent("CreateMicrovmAuthToken")) == 1
     holders = [path for path in (aws.scratch / "state").rglob("*.json*") if token in path.read_text()]
     assert [path.stat().st_mode & 0o077 for path in holders] == [0]
 
 
 def test_an_aws_vm_that_has_ended_is_named_as_the_cause_and_pruned(aws):
-    gone, live = (aws.data(*AWS_KEEP, name)["microvmId"] for name in ("gone", "live"))
+    gone, live = (aws.cli.data(*KEEP_AS, name)["microvmId"] for name in ("gone", "live"))
     aws.vms[gone].terminate("MicroVM exceeded maximum lifetime.")
-    assert "has ended" in aws.envelope("exec", "--name", "gone", "true", status=12)["error"]
-    assert aws.envelope("resume", "gone", status=8)["code"] == "ERR_WINDOW_CLOSED"
-    listed = aws.data("ls", "--remote", "--prune")
+    assert "has ended" in aws.cli.envelope("exec", "--name", "gone", "true", status=12)["error"]
+    assert aws.cli.envelope("resume", "gone", status=8)["code"] == "ERR_WINDOW_CLOSED"
+    listed = aws.cli.data("ls", "--remote", "--prune")
     assert {row["microvmId"]: row["status"] for row in listed["remote"]["entries"]} == {gone: "gone", live: "live"}
     assert aws.ledger() == [live]
-    assert [row["name"] for row in aws.data("names")["names"]] == ["live"]
+    assert [row["name"] for row in aws.cli.data("names")["names"]] == ["live"]
 
 
 def test_an_aws_launch_that_dies_gives_the_reason_and_leaves_nothing(aws):
     aws.fail_launch = True
-    failure = aws.envelope("run", status=7)
+    failure = aws.cli.envelope("run", status=7)
     assert "hook returned HTTP status 500" in failure["error"]
     assert failure["data"]["leaked"] == aws.billing() == []
 
@@ -2951,7 +2961,7 @@ def test_each_aws_call_of_a_run_survives_a_fault_and_makes_one_of_everything(aws
     operations = [*operations.split(), "DeleteMicrovmImage", "DeleteObject"]
     for operation in operations:
         aws.inject(fault, operation)
-    data = aws.data("run", "--exec", "echo x >>f; cat f")
+    data = aws.cli.data("run", "--exec", "echo x >>f; cat f")
     assert (data["stdout"], len(aws.vms), len(aws.faults)) == ("x\n", 1, len(operations))
     assert data["leaked"] == aws.billing() == []
 
@@ -2980,15 +2990,15 @@ def test_a_throttle_sent_as_http_400_is_retried_and_a_lasting_one_is_reported(aw
 
 def test_what_aws_refuses_to_delete_is_reported_and_kept_for_gc(aws):
     aws.inject("deny", "TerminateMicrovm", 2)
-    out, err = aws.cli("--json", "run", "--quiet")
-    assert set(json.loads(out)["data"]["leaked"]) == {*aws.alive(), *aws.built(), *aws_artifacts(aws)}
-    assert b"gc --yes" in err
-    assert set(aws.data("gc", "--yes", status=9)["leaked"]) >= {*aws.alive(), *aws.built()}
+    done = aws.cli("--json", "run", "--quiet")
+    assert set(json.loads(done.stdout)["data"]["leaked"]) == {*aws.alive(), *aws.built(), *artifact_uris(aws)}
+    assert b"gc --yes" in done.stderr
+    assert set(aws.cli.data("gc", "--yes", status=9)["leaked"]) >= {*aws.alive(), *aws.built()}
     aws.cli("gc", "--yes")
     assert aws.billing() == aws.ledger() == []
 
 
-def aws_artifacts(aws):
+def artifact_uris(aws):
     return [f"s3://{fake_aws.BUCKET}/{key}" for key in aws.buckets[fake_aws.BUCKET].objects]
 
 
@@ -2999,7 +3009,7 @@ def test_a_quiet_command_keeps_its_aws_vm_awake_and_then_lets_it_idle(aws):
         assert session.run_sync("sleep 2; echo done", shell=True, timeout=20).stdout == "done\n"
         assert [hook.hook for hook in session.health().hooks if hook.hook == "suspend"] == []
         aws.time_scale = 200
-        aws_until(lambda: aws.vms[sandbox.microvm_id].idled)
+        eventually(lambda: aws.vms[sandbox.microvm_id].idled, "the VM idles")
 
 
 def test_a_silent_aws_proxy_is_redialled_and_the_command_runs_once(aws, aws_session):
@@ -3026,13 +3036,13 @@ def test_a_stream_delivers_its_last_word_after_an_aws_suspend(aws):
 
 
 def test_downloads_that_the_aws_proxy_cuts_arrive_whole(aws, aws_session):
-    files = {f"tree/{n}": random.Random(n).randbytes(200_000) for n in range(4)}
-    aws_write(aws.workspace, files)
+    files = {f"tree/{n}": os.fsdecode(random.Random(n).randbytes(200_000)) for n in range(4)}
+    plant(aws.workspace, files)
     for route in ("GET /v1/fs/file", "/v1/fs/pack"):
         aws.inject("cut_reply", route, 2)
-    assert aws_session.download_file(str(aws.workspace / "tree/0")) == files["tree/0"]
+    assert aws_session.download_file(str(aws.workspace / "tree/0")) == os.fsencode(files["tree/0"])
     aws_session.download_dir(str(aws.workspace), "copy")
-    assert aws_tree(aws.scratch / "copy") == files
+    assert tree(aws.scratch / "copy") == files
     assert len(aws.faults) == 4
 
 
@@ -3045,16 +3055,16 @@ def test_more_commands_than_the_aws_proxy_has_connections_all_finish(aws, aws_se
 
 def test_the_platform_shell_needs_no_agent_token_and_says_when_it_is_not_enabled(aws):
     def address(*flags):
-        kept = aws.data(*AWS_RUN, "--keep", *flags)
+        kept = aws.cli.data(*RUN_IMG, "--keep", *flags)
         return "--endpoint", kept["endpoint"], "--microvm-id", kept["microvmId"]
 
-    assert b"42" in aws.cli("shell", *address("--shell"), feed=b"echo $((6*7)); exit\n")[0]
+    assert b"42" in aws.cli("shell", *address("--shell"), input=b"echo $((6*7)); exit\n").stdout
     assert len(aws.sent("CreateMicrovmShellAuthToken")) == 1
-    assert "--shell" in json.dumps(aws.envelope("shell", *address(), status=9))
+    assert "--shell" in json.dumps(aws.cli.envelope("shell", *address(), status=9))
 
 
 def test_a_closed_stdout_still_tears_the_aws_vm_down(aws):
-    child = aws.start(*AWS_RUN, "--exec", "seq 1000000")
+    child = aws.cli.start(*RUN_IMG, "--exec", "seq 1000000")
     assert child.stdout.readline() == b"1\n"
     child.stdout.close()
     assert child.wait(60) == 11
@@ -3063,15 +3073,15 @@ def test_a_closed_stdout_still_tears_the_aws_vm_down(aws):
 
 
 def test_replacing_an_aws_vm_under_its_name_deletes_nothing_here(aws):
-    project = aws_write(aws.scratch / "project", files := {"a": b"1", "b/c": b"2"})
-    aws.cli(*AWS_KEEP, "box", project)
+    project = plant(aws.scratch / "project", files := {"a": "1", "b/c": "2"})
+    aws.cli(*KEEP_AS, "box", project)
     aws.cli("terminate", "box")
     shutil.rmtree(aws.workspace)
     aws.workspace.mkdir()
-    aws.cli(*AWS_KEEP, "box")
-    assert aws.data("pull", project, "--name", "box")["changes"] == []
+    aws.cli(*KEEP_AS, "box")
+    assert aws.cli.data("pull", project, "--name", "box")["changes"] == []
     aws.cli("sync", project, "--name", "box")
-    assert aws_tree(project) == aws_tree(aws.workspace) == files
+    assert tree(project) == tree(aws.workspace) == files
 
 
 # ── Account ──────────────────────────────────────────────────────────────────────────────────────
@@ -3088,18 +3098,18 @@ def aws_empty(aws, monkeypatch):
 @pytest.mark.parametrize("region", ["us-east-1", "eu-west-1"])
 def test_setup_takes_an_empty_account_to_a_first_command_and_back(aws_empty, monkeypatch, region):
     monkeypatch.setenv("AWS_REGION", region)
-    aws, plan = aws_empty, aws_empty.data("setup", "--dry-run")
+    aws, plan = aws_empty, aws_empty.cli.data("setup", "--dry-run")
     assert aws.buckets == aws.roles == {}
     for operation in ("CreateBucket", "CreateRole"):
         aws.inject("lose_reply", operation)
-    assert set(aws.data("setup")["created"]) == {plan["bucket"], *plan["roles"]} == {*aws.buckets, *aws.roles}
+    assert set(aws.cli.data("setup")["created"]) == {plan["bucket"], *plan["roles"]} == {*aws.buckets, *aws.roles}
     assert list(aws.buckets[plan["bucket"]].public_access_block.values()) == ["true"] * 4
-    assert aws.data("setup")["created"] == []
-    assert aws.data("build", "--reuse")["reused"] is False
-    assert len(aws.data("setup", "--destroy", "--dry-run")["removed"]) == len({*aws.buckets, *aws.roles}) == 3
-    assert aws.cli("quickstart")[0] == b"hello from a microvm\n"
+    assert aws.cli.data("setup")["created"] == []
+    assert aws.cli.data("build", "--reuse")["reused"] is False
+    assert len(aws.cli.data("setup", "--destroy", "--dry-run")["removed"]) == len({*aws.buckets, *aws.roles}) == 3
+    assert aws.cli("quickstart").stdout == b"hello from a microvm\n"
     assert aws.sent("RunMicrovm")[0].params["executionRoleArn"] == plan["executionRoleArn"]
-    assert aws.data("setup", "--destroy")["left"] == []
+    assert aws.cli.data("setup", "--destroy")["left"] == []
     assert aws.buckets == aws.roles == {}
     statements = plan["setupPolicy"]["Statement"] + plan["callerPolicy"]["Statement"]
     allowed = {action for statement in statements for action in statement["Action"]}
@@ -3108,13 +3118,13 @@ def test_setup_takes_an_empty_account_to_a_first_command_and_back(aws_empty, mon
 
 
 def test_destroy_leaves_what_setup_did_not_make(aws_empty):
-    made = aws_empty.data("setup")
+    made = aws_empty.cli.data("setup")
     foreign, extended = made["roles"]
     aws_empty.buckets[made["bucket"]].objects["theirs"] = b"x"
     aws_empty.roles[foreign]["tags"].clear()
     aws_empty.roles[extended]["policies"]["theirs"] = {}
-    assert foreign in aws_empty.envelope("setup", status=12)["error"]
-    assert len(aws_empty.data("setup", "--destroy")["left"]) == 3
+    assert foreign in aws_empty.cli.envelope("setup", status=12)["error"]
+    assert len(aws_empty.cli.data("setup", "--destroy")["left"]) == 3
     assert aws_empty.buckets[made["bucket"]].objects == {"theirs": b"x"}
     assert [list(role["policies"]) for role in aws_empty.roles.values()] == [["microvm"], ["theirs"]]
 
@@ -3123,7 +3133,7 @@ def test_destroy_leaves_what_setup_did_not_make(aws_empty):
 def test_a_setup_that_was_cut_short_is_finished_by_the_next(aws_empty, operation):
     aws_empty.inject("deny", operation)
     aws_empty.cli("setup", status=4)
-    bucket = aws_empty.buckets[aws_empty.data("setup")["bucket"]]
+    bucket = aws_empty.buckets[aws_empty.cli.data("setup")["bucket"]]
     assert bucket.tags
     assert [bool(role["policies"]) for role in aws_empty.roles.values()] == [True, True]
 
@@ -3139,7 +3149,7 @@ def test_a_setup_that_was_cut_short_is_finished_by_the_next(aws_empty, operation
 )
 def test_doctor_names_what_aws_lacks_with_a_remedy(aws, env, failing):
     aws.buckets["elsewhere"] = fake_aws.Bucket("eu-west-1")
-    checks = aws.data("doctor", status=12 if failing else 0, **env)["checks"]
+    checks = aws.cli.having(**env).data("doctor", status=12 if failing else 0)["checks"]
     assert [check["name"] for check in checks if check["fatal"] and not check["ok"] and check["remedy"]] == failing
     assert aws.vms == {}
 
@@ -3147,37 +3157,40 @@ def test_doctor_names_what_aws_lacks_with_a_remedy(aws, env, failing):
 def test_gc_deletes_only_what_this_tool_left_on_aws(aws):
     stranger = microvm.Sandbox(state_dir="elsewhere").run(image_identifier=aws.image).microvm_id
     aws.log("/aws/lambda-microvms/img", "not ours")
-    named, image = aws.data(*AWS_KEEP, "box")["microvmId"], aws.data("build")["imageIdentifier"]
+    named, image = aws.cli.data(*KEEP_AS, "box")["microvmId"], aws.cli.data("build")["imageIdentifier"]
     with microvm.Sandbox() as at_work:
         at_work.run(image_identifier=aws.image, wait=False)
         aws.inject("deny", "TerminateMicrovm")
-        left = aws.data(*AWS_RUN)["leaked"]
-        assert [row["identifier"] for row in aws.data("gc")["resources"]] == left
+        left = aws.cli.data(*RUN_IMG)["leaked"]
+        assert [row["identifier"] for row in aws.cli.data("gc")["resources"]] == left
         assert len(aws.alive()) == 4
-        assert aws.data("gc", "--yes")["deleted"] == left
+        assert aws.cli.data("gc", "--yes")["deleted"] == left
         assert (aws.alive(), aws.built()) == ([stranger, named, at_work.microvm_id], [image])
         aws.cli("gc", "--yes", "--all")
         assert aws.billing() == [stranger, at_work.microvm_id]
     assert list(aws.log_groups) == [(fake_aws.REGION, "/aws/lambda-microvms/img")]
-    assert aws.data("ls", "--remote")["remote"]["unknownToLedger"] == {"microvms": [stranger], "images": [aws.image]}
+    assert aws.cli.data("ls", "--remote")["remote"]["unknownToLedger"] == {
+        "microvms": [stranger],
+        "images": [aws.image],
+    }
 
 
 def test_the_region_falls_back_to_the_profiles(aws, monkeypatch):
     for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
         monkeypatch.delenv(name, raising=False)
     Path(os.environ["AWS_CONFIG_FILE"]).write_text("[default]\nregion = eu-west-1\n")
-    assert aws.data("ls", "--remote")["remote"]["region"] == aws.sent("ListMicrovms")[0].region == "eu-west-1"
+    assert aws.cli.data("ls", "--remote")["remote"]["region"] == aws.sent("ListMicrovms")[0].region == "eu-west-1"
 
 
 def test_gc_deletes_one_built_image_by_name_and_no_other(aws):
-    first, second = (aws.data("build", "--name", name)["imageIdentifier"] for name in ("first", "second"))
-    assert first in aws.data("gc", "--image", "first", "--yes")["deleted"]
+    first, second = (aws.cli.data("build", "--name", name)["imageIdentifier"] for name in ("first", "second"))
+    assert first in aws.cli.data("gc", "--image", "first", "--yes")["deleted"]
     assert aws.built() == [second]
 
 
 def test_roles_reach_ecr_and_bedrock_only_when_asked(aws):
     def services(*flags):
-        roles = aws.data("setup", "--dry-run", *flags)["roles"].values()
+        roles = aws.cli.data("setup", "--dry-run", *flags)["roles"].values()
         return [
             {action.split(":")[0] for row in role["policy"]["Statement"] for action in row["Action"]} for role in roles
         ]
@@ -3186,10 +3199,10 @@ def test_roles_reach_ecr_and_bedrock_only_when_asked(aws):
     assert services("--allow-ecr", "--allow-bedrock") == [{"s3", "logs", "ecr"}, {"logs", "bedrock"}]
 
 
-def test_a_run_is_priced_at_its_images_size_and_a_fan_out_at_every_launch(aws, aws_home):
-    aws.data("build", "--name", "small", "--memory", "512")
-    (aws_home / "items").write_text("a\nb\nc\n")
-    cost = aws.data("run", "--image", "small", "--each", "items", "--exec", "true")["cost"]
+def test_a_run_is_priced_at_its_images_size_and_a_fan_out_at_every_launch(aws):
+    aws.cli.data("build", "--name", "small", "--memory", "512")
+    (aws.scratch / "items").write_text("a\nb\nc\n")
+    cost = aws.cli.data("run", "--image", "small", "--each", "items", "--exec", "true")["cost"]
     assert cost["size"]["baselineMib"] == 512
     assert [item["quantity"] for item in cost["items"] if item["phase"] == "launch"] == ["1.5"]
 
@@ -3199,11 +3212,11 @@ def test_a_run_is_priced_at_its_images_size_and_a_fan_out_at_every_launch(aws, a
 
 def test_each_item_gets_a_fresh_aws_vm_in_order_despite_throttles_a_quota_and_a_failure(aws):
     items = ["slow", "$(touch pwned); 'a\" b", "fail", " é "]
-    aws_write(".", {"items": aws_as_saved_on_windows("\n\n".join(items))})
+    plant(".", {"items": as_saved_on_windows("\n\n".join(items))})
     aws.memory_quota = 2
     aws.inject("throttle", "RunMicrovm", 3)
     script = 'printf %s "$MICROVM_ITEM"; case $MICROVM_ITEM in slow) sleep .3;; fail) exit 5;; esac'
-    rows = aws.data(*AWS_RUN, "--each", "items", "--parallel", 4, "--exec", script, status=13)["results"]
+    rows = aws.cli.data(*RUN_IMG, "--each", "items", "--parallel", 4, "--exec", script, status=13)["results"]
     assert [(row["item"], row["stdout"]) for row in rows] == list(zip(items, items))
     assert [row["execExitCode"] for row in rows] == [0, 0, 5, 0]
     assert sorted(row["microvmId"] for row in rows) == sorted(aws.vms)
@@ -3222,11 +3235,11 @@ def test_an_aws_fan_out_outlives_one_refused_launch_and_gives_up_on_a_quota_that
 
 
 def test_ctrl_c_tears_a_whole_aws_fan_out_down(aws):
-    aws_write(".", {"items": "1\n2\n3\n4\n5\n"})
-    child = aws.start("--json", "run", "--each", "items", "--parallel", 3, "--exec", "echo up; sleep 600")
+    plant(".", {"items": "1\n2\n3\n4\n5\n"})
+    child = aws.cli.start("--json", "run", "--each", "items", "--parallel", 3, "--exec", "echo up; sleep 600")
     aws.await_answered("POST /v1/run")
     child.send_signal(signal.SIGINT)
-    data = json.loads(aws.finish(child, 11)[0])["data"]
+    data = json.loads(finish(child, 11).stdout)["data"]
     assert [row["error"]["code"] for row in data["results"]] == ["ERR_INTERRUPTED"] * 5
     assert len(aws.vms) <= 3
     assert data["leaked"] == aws.billing() == aws.ledger() == []
@@ -3235,10 +3248,10 @@ def test_ctrl_c_tears_a_whole_aws_fan_out_down(aws):
 # ── Interruptions ────────────────────────────────────────────────────────────────────────────────
 
 
-def aws_stopped_at(aws, operation, *words):
+def stopped_at(aws, operation, *words):
     """A CLI process that is waiting for AWS's answer to an operation which has been carried out."""
     aws.inject("delay", operation)
-    child = aws.start("--json", *words)
+    child = aws.cli.start("--json", *words)
     aws.await_answered(operation)
     return child
 
@@ -3253,28 +3266,28 @@ def aws_stopped_at(aws, operation, *words):
 )
 def test_a_signal_in_an_aws_launch_and_again_in_teardown_leaks_nothing(aws, number, operation):
     aws.inject("delay", "TerminateMicrovm")
-    child = aws_stopped_at(aws, operation, *AWS_KEEP, "box", "--exec", "echo up; sleep 600")
+    child = stopped_at(aws, operation, *KEEP_AS, "box", "--exec", "echo up; sleep 600")
     child.send_signal(number)
     aws.await_answered("TerminateMicrovm")
     child.send_signal(number)
     aws.release()
-    assert json.loads(aws.finish(child, 11)[0])["data"]["leaked"] == aws.billing() == []
+    assert json.loads(finish(child, 11).stdout)["data"]["leaked"] == aws.billing() == []
     assert len(aws.vms) == 1
     assert microvm.collect_garbage(everything=True) == microvm.NameRegistry().list() == []
 
 
 @pytest.mark.parametrize("operation", ["PutObject", "CreateMicrovmImage"])
 def test_a_signal_in_an_aws_build_deletes_the_image_and_its_artifact(aws, operation):
-    child = aws_stopped_at(aws, operation, "run")
+    child = stopped_at(aws, operation, "run")
     child.send_signal(signal.SIGTERM)
-    assert json.loads(aws.finish(child, 11)[0])["data"]["leaked"] == aws.billing() == []
+    assert json.loads(finish(child, 11).stdout)["data"]["leaked"] == aws.billing() == []
 
 
 def test_a_first_signal_during_an_aws_teardown_lets_it_finish(aws):
-    child = aws_stopped_at(aws, "TerminateMicrovm", "run", "--exec", "echo hi")
+    child = stopped_at(aws, "TerminateMicrovm", "run", "--exec", "echo hi")
     child.send_signal(signal.SIGHUP)
     aws.release()
-    assert json.loads(aws.finish(child)[0])["data"]["stdout"] == "hi\n"
+    assert json.loads(finish(child).stdout)["data"]["stdout"] == "hi\n"
     assert aws.billing() == []
 
 
@@ -3282,8 +3295,7 @@ def test_a_keyboard_interrupt_in_an_sdk_launch_terminates_the_aws_vm(aws):
     script = "import microvm; microvm.Sandbox().run(image_identifier='img')"
     aws.inject("delay", "RunMicrovm")
     script = f"import signal; signal.signal(2, signal.default_int_handler); {script}"
-    child = subprocess.Popen([sys.executable, "-c", script], cwd=aws.installed, stderr=subprocess.PIPE)
-    aws.children += (child,)
+    child = aws.cli.spawn([sys.executable, "-c", script])
     aws.await_answered("RunMicrovm")
     child.send_signal(signal.SIGINT)
     assert b"KeyboardInterrupt" in child.communicate(timeout=60)[1]
@@ -3303,12 +3315,12 @@ def test_a_keyboard_interrupt_in_an_sdk_launch_terminates_the_aws_vm(aws):
     ],
 )
 def test_after_kill_9_ls_names_what_bills_on_aws_and_gc_ends_it(aws, operation):
-    child = aws_stopped_at(aws, operation, "run", "--exec", "true")
+    child = stopped_at(aws, operation, "run", "--exec", "true")
     child.kill()
     child.wait()
-    listing = aws.cli("ls")[0].decode()
+    listing = aws.cli("ls").stdout.decode()
     assert "LEAKED" in listing
-    assert all(item in listing for item in [*aws.built(), *aws_artifacts(aws)])
+    assert all(item in listing for item in [*aws.built(), *artifact_uris(aws)])
     assert all(vm in listing or "launch:" in listing for vm in aws.alive())
     aws.cli("gc", "--yes")
     assert aws.billing() == microvm.collect_garbage() == []
@@ -3317,24 +3329,24 @@ def test_after_kill_9_ls_names_what_bills_on_aws_and_gc_ends_it(aws, operation):
 
 @pytest.mark.parametrize("broken", [{"AWS_CA_BUNDLE": "absent.pem"}, {"AWS_SESSION_TOKEN": "wrong"}])
 def test_a_gc_that_cannot_reach_aws_forgets_no_unanswered_launch(aws_tls, broken):
-    child = aws_stopped_at(aws_tls, "RunMicrovm", *AWS_RUN)
+    child = stopped_at(aws_tls, "RunMicrovm", *RUN_IMG)
     child.kill()
     child.wait()
-    assert aws_tls.data("gc", "--yes", status=9, **broken)["deleted"] == []
+    assert aws_tls.cli.having(**broken).data("gc", "--yes", status=9)["deleted"] == []
     aws_tls.cli("gc", "--yes")
     assert aws_tls.alive() == []
 
 
 def test_twenty_processes_share_a_state_directory_and_a_raced_name_leaves_one_aws_vm(aws):
-    racers = [aws.start(*AWS_KEEP, "box") for _ in range(4)]
+    racers = [aws.cli.start(*KEEP_AS, "box") for _ in range(4)]
     assert sorted(child.wait(90) for child in racers) == [0, 14, 14, 14]
     assert len(aws.vms) == 1
     aws.grants.clear()
     lines = [("exec", "--name", "box", f"echo {n}") for n in range(13)]
-    lines += [(*AWS_RUN, "--exec", f"echo {n}") for n in range(13, 16)]
-    children = [aws.start(*line) for line in [*lines, ("ls",), ("gc", "--yes"), ("names",), ("ls", "--remote")]]
-    assert [aws.finish(child)[0] for child in children][:16] == [b"%d\n" % n for n in range(16)]
-    events = aws.data("history", "box")["events"]
+    lines += [(*RUN_IMG, "--exec", f"echo {n}") for n in range(13, 16)]
+    children = [aws.cli.start(*line) for line in [*lines, ("ls",), ("gc", "--yes"), ("names",), ("ls", "--remote")]]
+    assert [finish(child).stdout for child in children][:16] == [b"%d\n" % n for n in range(16)]
+    events = aws.cli.data("history", "box")["events"]
     assert [event["seq"] for event in events] == list(range(len(events)))
     assert sum(event["event"] == "exec" for event in events) == 13
     assert aws.ledger() == aws.alive() == [microvm.NameRegistry().require("box").microvm_id]
@@ -3343,7 +3355,7 @@ def test_twenty_processes_share_a_state_directory_and_a_raced_name_leaves_one_aw
 # ── Chaos ────────────────────────────────────────────────────────────────────────────────────────
 
 
-def aws_chaotic_commands(aws, session, rng):
+def chaotic_commands(aws, session, rng):
     for n in range(3):
         script = f"echo {n} >>../ran; seq 40000; sleep .02; seq 9 >&2; printf '\\377'; exit {n}"
         result = session.run_sync(script, shell=True)
@@ -3359,8 +3371,8 @@ def aws_chaotic_commands(aws, session, rng):
     assert (aws.scratch / "ran").read_text() == "0\n1\n2\n3\n"
 
 
-def aws_chaotic_files(aws, session, rng):
-    content, path = rng.randbytes(rng.choice([1000, 5_000_000])), aws_write(aws.scratch, {"up": b"old"}) / "up"
+def chaotic_files(aws, session, rng):
+    content, path = rng.randbytes(rng.choice([1000, 5_000_000])), plant(aws.scratch, {"up": b"old"}) / "up"
     with ThreadPoolExecutor(1) as pool:
         upload = pool.submit(session.upload_file, str(path), content)
         while concurrent.futures.wait([upload], 0.02).not_done:
@@ -3373,21 +3385,21 @@ def aws_chaotic_files(aws, session, rng):
     assert list(aws.scratch.glob("up*")) == []
 
 
-def aws_chaotic_project(aws, session, rng):
-    project = aws_write(aws.scratch / "project", {f"d{n % 3}/f{n}": rng.randbytes(n * 3000) for n in range(9)})
+def chaotic_project(aws, session, rng):
+    project = plant(aws.scratch / "project", {f"d{n % 3}/f{n}": rng.randbytes(n * 3000) for n in range(9)})
     for turn in range(2):
         session.sync_dir(project)
-        assert aws_tree(aws.workspace) == aws_tree(project)
+        assert tree(aws.workspace) == tree(project)
         assert session.run_sync(f"echo x >>d0/f0; rm d1/f{1 + 3 * turn}; seq 9999 >new{turn}", shell=True).ok
-        expected = aws_tree(aws.workspace)
+        expected = tree(aws.workspace)
         assert [change.change for change in session.pull_dir(project).changes] == ["modified", "deleted", "added"]
-        assert aws_tree(project) == expected
-        aws_write(project, {"d0/f3": rng.randbytes(50)}).joinpath(f"d2/f{2 + 3 * turn}").unlink()
+        assert tree(project) == expected
+        plant(project, {"d0/f3": rng.randbytes(50)}).joinpath(f"d2/f{2 + 3 * turn}").unlink()
     session.download_dir(str(aws.workspace), "copy")
-    assert aws_tree(aws.scratch / "copy") == aws_tree(aws.workspace)
+    assert tree(aws.scratch / "copy") == tree(aws.workspace)
 
 
-@pytest.mark.parametrize("seed", AWS_CHAOS_SEEDS)
+@pytest.mark.parametrize("seed", CHAOS_SEEDS)
 def test_an_sdk_workflow_loses_and_leaks_nothing_under_aws_chaos(aws, seed):
     aws.api_silence_seconds, rng = 0.1, random.Random(seed)
     aws.chaos(seed, 0.2, [kind for kind in fake_aws.ALL if kind != "silence"])
@@ -3396,23 +3408,23 @@ def test_an_sdk_workflow_loses_and_leaks_nothing_under_aws_chaos(aws, seed):
         session = sandbox.run()
         session.request_timeout = 2
         aws.chaos(seed, 0.2)
-        for workflow in (aws_chaotic_commands, aws_chaotic_files, aws_chaotic_project):
+        for workflow in (chaotic_commands, chaotic_files, chaotic_project):
             workflow(aws, session, rng)
         assert not sandbox.terminate(delete_image=True, delete_log_group=True).leaked
     assert len(aws.vms) == 1
     assert aws.billing() == microvm.collect_garbage(everything=True) == []
 
 
-@pytest.mark.parametrize("seed", AWS_CHAOS_SEEDS[::3])
+@pytest.mark.parametrize("seed", CHAOS_SEEDS[::3])
 def test_a_cli_workflow_loses_and_leaks_nothing_under_aws_chaos(aws, seed):
     aws.chaos(seed, 0.25, [kind for kind in fake_aws.ALL if kind != "silence"])
-    project, content = aws_write(aws.scratch / "project", {"log": ""}), random.Random(seed).randbytes(300_000)
-    assert aws.cli("run", project, "--keep", "--vm-name", "box", "--exec", "echo 1 >>log; cat log")[0] == b"1\n"
-    assert aws.cli("exec", "--name", "box", "--stdin", "echo 2 >>log; tee got", feed=content)[0] == content
+    project, content = plant(aws.scratch / "project", {"log": ""}), random.Random(seed).randbytes(300_000)
+    assert aws.cli("run", project, "--keep", "--vm-name", "box", "--exec", "echo 1 >>log; cat log").stdout == b"1\n"
+    assert aws.cli("exec", "--name", "box", "--stdin", "echo 2 >>log; tee got", input=content).stdout == content
     for command in ("suspend", "resume"):
         aws.cli(command, "box")
     aws.cli("pull", project, "--name", "box")
-    assert aws_tree(project) == {"log": b"1\n2\n", "got": content}
+    assert tree(project) == {"log": "1\n2\n", "got": os.fsdecode(content)}
     aws.cli("terminate", "box", "--delete-image")
     assert len(aws.vms) == 1
     assert aws.billing() == aws.ledger() == []
@@ -3420,20 +3432,20 @@ def test_a_cli_workflow_loses_and_leaks_nothing_under_aws_chaos(aws, seed):
 
 # ── Parsers ──────────────────────────────────────────────────────────────────────────────────────
 
-HOSTILE_VALUES = [None, True, -1, 0, 7, 2**70, 1.5, 1e400, "", "x", "\0\ud800\x1b", [], [None], ["x"], {}, {"a": []}]
+ODD_VALUES = [None, True, -1, 0, 7, 2**70, 1.5, 1e400, "", "x", "\0\ud800\x1b", [], [None], ["x"], {}, {"a": []}]
 
 
-def hostile_pieces(rng, data):
+def random_pieces(rng, data):
     cuts = sorted(rng.randint(0, len(data)) for _ in range(rng.randrange(6)))
     return [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)])]
 
 
-def hostile_splits(data):
+def every_split(data):
     """The data whole, a byte at a time, and cut in two at every boundary."""
     return [[data], [bytes([byte]) for byte in data], *([data[:at], data[at:]] for at in range(len(data)))]
 
 
-def hostile_damage(rng, data):
+def damaged(rng, data):
     data = bytearray(data)
     for _ in range(rng.randint(1, 4)):
         at = rng.randrange(len(data) + 1)
@@ -3441,47 +3453,47 @@ def hostile_damage(rng, data):
     return bytes(data)
 
 
-def hostile_retyped(rng, value):
+def retyped(rng, value):
     """JSON with some of its values swapped for others of any type."""
     if rng.random() < 0.12:
-        return rng.choice(HOSTILE_VALUES)
+        return rng.choice(ODD_VALUES)
     if isinstance(value, dict):
-        return {key: hostile_retyped(rng, item) for key, item in value.items() if rng.random() > 0.03}
-    return [hostile_retyped(rng, item) for item in value] if isinstance(value, list) else value
+        return {key: retyped(rng, item) for key, item in value.items() if rng.random() > 0.03}
+    return [retyped(rng, item) for item in value] if isinstance(value, list) else value
 
 
-def hostile_frame(kind, payload):
+def raw_frame(kind, payload):
     payload = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
     return bytes([kind]) + len(payload).to_bytes(4, "big") + payload
 
 
-def hostile_parsed(parser, pieces):
+def parsed(parser, pieces):
     return [event for piece in pieces for event in parser.feed(piece)]
 
 
-HOSTILE_GAP = b'data: {"from":1,"to":2}'
+GAP_DATA = b'data: {"from":1,"to":2}'
 
 
 @pytest.mark.parametrize(
     ("stream", "count"),
     [
-        *((end.join([b"event: gap", HOSTILE_GAP, b"", b""]) * 2, 2) for end in (b"\n", b"\r", b"\r\n")),
-        (b"\xef\xbb\xbfevent:gap\n" + HOSTILE_GAP + b"\n\n", 1),
-        (b"\xef\xbb\xbf\xef\xbb\xbfevent:gap\n" + HOSTILE_GAP + b"\n\n", 0),
+        *((end.join([b"event: gap", GAP_DATA, b"", b""]) * 2, 2) for end in (b"\n", b"\r", b"\r\n")),
+        (b"\xef\xbb\xbfevent:gap\n" + GAP_DATA + b"\n\n", 1),
+        (b"\xef\xbb\xbf\xef\xbb\xbfevent:gap\n" + GAP_DATA + b"\n\n", 0),
         (b'event: gap\r: note\r\ndata: {"from":1,\ndata\nid: 3\nretry: x\ndata:"to":2}\r\r\n', 1),
-        (b"event: exit\nevent: gap\n" + HOSTILE_GAP + b"\n\n", 1),
-        (b"event: gap\n\n" + HOSTILE_GAP + b"\n\n", 0),
-        (b"event:  gap\n" + HOSTILE_GAP + b"\n\n", 0),
-        (b"Event: gap\n" + HOSTILE_GAP + b"\n\n", 0),
-        (b"event: gap\n" + HOSTILE_GAP + b"\r\n", 0),
+        (b"event: exit\nevent: gap\n" + GAP_DATA + b"\n\n", 1),
+        (b"event: gap\n\n" + GAP_DATA + b"\n\n", 0),
+        (b"event:  gap\n" + GAP_DATA + b"\n\n", 0),
+        (b"Event: gap\n" + GAP_DATA + b"\n\n", 0),
+        (b"event: gap\n" + GAP_DATA + b"\r\n", 0),
     ],
 )
 def test_sse_follows_the_html_standard_however_it_is_split(stream, count):
-    for pieces in hostile_splits(stream):
-        assert hostile_parsed(microvm.SseParser(), pieces) == [microvm.Gap(1, 2)] * count
+    for pieces in every_split(stream):
+        assert parsed(microvm.SseParser(), pieces) == [microvm.Gap(1, 2)] * count
 
 
-def hostile_streams(rng):
+def random_streams(rng):
     """Some events, and the same as raw frames and as SSE."""
     events, frames, sse, offset = [], b"", b"", 0
     for _ in range(rng.randrange(5)):
@@ -3489,30 +3501,30 @@ def hostile_streams(rng):
         name, stream = "gap" if kind == 3 else "output", "stderr" if kind == 2 else "stdout"
         fields = {"from": offset, "to": offset + len(data), "offset": offset, "stream": stream}
         events.append(microvm.Gap(offset, fields["to"]) if kind == 3 else microvm.OutputChunk(stream, offset, data))
-        frames += hostile_frame(kind, fields if kind == 3 else data) + hostile_frame(0, b"") * rng.randrange(2)
+        frames += raw_frame(kind, fields if kind == 3 else data) + raw_frame(0, b"") * rng.randrange(2)
         text = json.dumps({**fields, "output": base64.b64encode(data).decode()})
         sse += rng.choice(["\n", "\r", "\r\n"]).join([":", f"event: {name}", f"data: {text}", "", ""]).encode()
         offset += len(data)
     end = {"offset": offset, "exit_code": 3}
     sse += b"event: exit\ndata: %b\n\n" % json.dumps(end).encode()
-    return [*events, microvm.Exit(offset, 3)], frames + hostile_frame(4, end), sse
+    return [*events, microvm.Exit(offset, 3)], frames + raw_frame(4, end), sse
 
 
 def test_stream_parsers_give_the_same_events_for_any_split_and_refuse_damage_cleanly():
-    for seed in HOSTILE_SEEDS:
-        events, frames, sse = hostile_streams(rng := random.Random(seed))
+    for seed in FUZZ_SEEDS:
+        events, frames, sse = random_streams(rng := random.Random(seed))
         for make, data in ((lambda: microvm.FrameParser(0), frames), (microvm.SseParser, sse)):
-            for pieces in hostile_splits(data) if seed < 5 else [hostile_pieces(rng, data)]:
-                assert hostile_parsed(make(), pieces) == events, seed
+            for pieces in every_split(data) if seed < 5 else [random_pieces(rng, data)]:
+                assert parsed(make(), pieces) == events, seed
             with contextlib.suppress(microvm.ProtocolError):
-                hostile_parsed(make(), hostile_pieces(rng, hostile_damage(rng, data)))
+                parsed(make(), random_pieces(rng, damaged(rng, data)))
 
 
-def test_globs_match_as_fnmatch_does_and_any_text_is_a_glob_or_is_refused(aws_home):
+def test_globs_match_as_fnmatch_does_and_any_text_is_a_glob_or_is_refused(shell):
     def chosen(glob, name):
-        return microvm.Project(aws_home, exclude=[glob]).leaves_out(name, False)
+        return microvm.Project(shell.folder, exclude=[glob]).leaves_out(name, False)
 
-    for seed in HOSTILE_SEEDS:
+    for seed in FUZZ_SEEDS:
         rng = random.Random(seed)
         glob = "".join(rng.choices(["a", "b", "+", "(", "*", "?", "[ab]", "[!a]", "[a-c]", "[]a]", "$", "\n"], k=3))
         for name in ("".join(rng.choices("aabbc+(]$\n", k=rng.randint(1, 4))) for _ in range(10)):
@@ -3523,8 +3535,8 @@ def test_globs_match_as_fnmatch_does_and_any_text_is_a_glob_or_is_refused(aws_ho
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_glob_class_with_two_dashes_is_a_range_and_prints_no_warning(aws_home):
-    project = microvm.Project(aws_home, exclude=["[+--]"])
+def test_a_glob_class_with_two_dashes_is_a_range_and_prints_no_warning(shell):
+    project = microvm.Project(shell.folder, exclude=["[+--]"])
     assert [name for name in "*+,-a" if project.leaves_out(name, False)] == ["+", ",", "-"]
 
 
@@ -3533,12 +3545,12 @@ def test_every_mcp_request_gets_one_answer_whatever_lies_between_them():
         raise microvm.PreconditionError("no sandbox")
 
     call = {"name": "exec", "arguments": {"command": "true", "timeout": 1}, "requestId": 1, "protocolVersion": "x"}
-    for seed in HOSTILE_SEEDS:
+    for seed in FUZZ_SEEDS:
         rng, lines, written = random.Random(seed), [], []
         for method in ("initialize", "tools/list", "tools/call", "notifications/cancelled"):
             message = {"jsonrpc": "2.0", "method": method, "params": call, **({} if "not" in method else {"id": 1})}
-            lines.append(json.dumps(hostile_retyped(rng, message)).encode())
-            lines.append(hostile_damage(rng, json.dumps(message).encode()))
+            lines.append(json.dumps(retyped(rng, message)).encode())
+            lines.append(damaged(rng, json.dumps(message).encode()))
             lines.append(json.dumps({"jsonrpc": "2.0", "id": f"after {method}", "method": "ping"}).encode())
         microvm.McpServer(microvm.McpTools(connect), written.append).serve(io.BytesIO(b"\n".join(lines)))
         answers = [json.loads(line) for line in written]
@@ -3549,30 +3561,30 @@ def test_every_mcp_request_gets_one_answer_whatever_lies_between_them():
 
 # ── Hostile daemon ───────────────────────────────────────────────────────────────────────────────
 
-HOSTILE_FEATURES = "run,acks,login,gzip,pieces,owner,offset,fs,pack,sync,stdin-offset,pty"
-HOSTILE_HEALTH = {"version": "1", "bootstrapped": True, "disk": {"available_bytes": 1}}
-HOSTILE_FILE = {"name": "a", "type": "file", "size": 1, "mode": "644", "mtime": 1.0, "uid": 0, "gid": 0}
+FEATURES = "run,acks,login,gzip,pieces,owner,offset,fs,pack,sync,stdin-offset,pty"
+HEALTH = {"version": "1", "bootstrapped": True, "disk": {"available_bytes": 1}}
+FILE_INFO = {"name": "a", "type": "file", "size": 1, "mode": "644", "mtime": 1.0, "uid": 0, "gid": 0}
 
 
-def hostile_head(status=200, features=HOSTILE_FEATURES, **headers):
+def http_head(status=200, features=FEATURES, **headers):
     fields = {"microvms-agentd-version": "1", "agentd-features": features, "connection": "close", **headers}
     lines = "".join(f"{name.replace('_', '-')}: {value}\r\n" for name, value in fields.items())
     return f"HTTP/1.1 {status} X\r\n{lines}\r\n".encode()
 
 
-def hostile_reply(body, status=200, **headers):
+def http_reply(body, status=200, **headers):
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return [hostile_head(status, content_length=len(body), **headers) + body]
+    return [http_head(status, content_length=len(body), **headers) + body]
 
 
-def hostile_trickle(head, piece):
+def trickle(head, piece):
     yield head
     while True:
         time.sleep(0.01)
         yield piece
 
 
-def hostile_tar(*members):
+def unpadded_tar(*members):
     """Each member is a name and bytes, or a name, a type and a link's target."""
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w", format=tarfile.PAX_FORMAT) as archive:
         for name, *rest in members:
@@ -3596,8 +3608,8 @@ class HostileDaemon:
         for piece in self.answer(line):
             wire.sock.sendall(piece)
 
-    def session(self, answer, request_timeout=30, features=HOSTILE_FEATURES):
-        self.answer = lambda line: hostile_reply(HOSTILE_HEALTH, features=features)
+    def session(self, answer, request_timeout=30, features=FEATURES):
+        self.answer = lambda line: http_reply(HEALTH, features=features)
         session = microvm.Session.direct(self.url, "token")
         session.health()
         self.answer, session.request_timeout = answer, request_timeout
@@ -3605,7 +3617,7 @@ class HostileDaemon:
 
 
 @pytest.fixture
-def hostile(aws_home):
+def hostile(shell):
     daemon = HostileDaemon()
     yield daemon
     daemon.listener.close()
@@ -3617,7 +3629,7 @@ def hostile_without_pauses(hostile, monkeypatch):
     return hostile
 
 
-HOSTILE_CALLS = {
+SESSION_CALLS = {
     "health": lambda session: session.health(),
     "run_sync": lambda session: session.run_sync(["true"], timeout=0.3),
     "poll": lambda session: session.exec("x").poll(),
@@ -3628,14 +3640,14 @@ HOSTILE_CALLS = {
     "stat": lambda session: session.stat("/a"),
     "list": lambda session: session.list_dir("/"),
     "upload": lambda session: session.upload_file("/a", b"x"),
-    "sync": lambda session: session.sync_dir(aws_write("synced", {"a": "1"})),
-    "diff": lambda session: session.diff_dir(aws_write("diffed", {"a": "1"})),
-    "pull": lambda session: session.pull_dir(aws_write("pulled", {"a": "1"})),
+    "sync": lambda session: session.sync_dir(plant("synced", {"a": "1"})),
+    "diff": lambda session: session.diff_dir(plant("diffed", {"a": "1"})),
+    "pull": lambda session: session.pull_dir(plant("pulled", {"a": "1"})),
     "shell": lambda session: session.shell(),
 }
 
 
-def hostile_outcomes(session, calls):
+def outcomes_of(session, calls):
     """Each call's error or None, from calls that run side by side. One that hangs is left out."""
     outcomes = {}
 
@@ -3654,54 +3666,54 @@ def hostile_outcomes(session, calls):
     return dict(outcomes)
 
 
-HOSTILE_REPLIES = {
+BROKEN_REPLIES = {
     "nothing": lambda: [],
-    "silence": lambda: hostile_trickle(b"", b""),
+    "silence": lambda: trickle(b"", b""),
     "not HTTP": lambda: [b"SSH-2.0\r\n\r\n"],
     "endless head": lambda: itertools.chain([b"HTTP/1.1 200 OK\r\n"], itertools.repeat(b"a: b\r\n" * 9999)),
-    "trickled head": lambda: hostile_trickle(b"HTTP/1.1 200 OK\r\n", b"a"),
+    "trickled head": lambda: trickle(b"HTTP/1.1 200 OK\r\n", b"a"),
     "only interim replies": lambda: [b"HTTP/1.1 100 Continue\r\n\r\n" * 8],
     "endless interim replies": lambda: itertools.repeat(b"HTTP/1.1 100 Continue\r\n\r\n" * 9999),
-    "trickled body": lambda: hostile_trickle(hostile_head(), b" "),
-    "trickled error": lambda: hostile_trickle(hostile_head(400), b" "),
-    "negative length": lambda: [hostile_head(content_length=-1)],
-    "huge length": lambda: [hostile_head(content_length=10**18), b"{}"],
-    "bad chunk": lambda: [hostile_head(transfer_encoding="chunked"), b"-1\r\n"],
-    "false gzip": lambda: hostile_reply(b"{}", content_encoding="gzip"),
-    "deep JSON": lambda: hostile_reply(b"[" * 100_000, 400),
-    "redirect": lambda: hostile_reply(b"", 307, location="/"),
-    "endless throttle": lambda: hostile_reply(b"", 429),
+    "trickled body": lambda: trickle(http_head(), b" "),
+    "trickled error": lambda: trickle(http_head(400), b" "),
+    "negative length": lambda: [http_head(content_length=-1)],
+    "huge length": lambda: [http_head(content_length=10**18), b"{}"],
+    "bad chunk": lambda: [http_head(transfer_encoding="chunked"), b"-1\r\n"],
+    "false gzip": lambda: http_reply(b"{}", content_encoding="gzip"),
+    "deep JSON": lambda: http_reply(b"[" * 100_000, 400),
+    "redirect": lambda: http_reply(b"", 307, location="/"),
+    "endless throttle": lambda: http_reply(b"", 429),
 }
 
 
-@pytest.mark.parametrize("reply", HOSTILE_REPLIES)
+@pytest.mark.parametrize("reply", BROKEN_REPLIES)
 def test_a_broken_reply_ends_every_call_in_a_microvm_error(hostile, reply):
-    session = hostile.session(lambda line: HOSTILE_REPLIES[reply](), request_timeout=0.02)
-    outcomes = hostile_outcomes(session, HOSTILE_CALLS)
-    assert {name for name in HOSTILE_CALLS if not isinstance(outcomes.get(name), microvm.MicrovmError)} == set()
+    session = hostile.session(lambda line: BROKEN_REPLIES[reply](), request_timeout=0.02)
+    outcomes = outcomes_of(session, SESSION_CALLS)
+    assert {name for name in SESSION_CALLS if not isinstance(outcomes.get(name), microvm.MicrovmError)} == set()
 
 
 def test_json_of_the_wrong_types_raises_only_microvm_errors(hostile_without_pauses):
     group = {"exec_id": "x", "pgid": 1, "started_at": 1, "child_exited": True, "reap": True, "pids": [1]}
-    plausible = {**HOSTILE_HEALTH, **HOSTILE_FILE, "hooks": [{"hook": "run", "fired_at": 1}], "killed": True}
+    plausible = {**HEALTH, **FILE_INFO, "hooks": [{"hook": "run", "fired_at": 1}], "killed": True}
     plausible |= {"exec_id": "x", "phase": "exited", "exit_code": 0, "stdout": "a", "procs": [group], "offset": 0}
-    plausible |= {"entries": [HOSTILE_FILE], "instance": "i", "manifest": "", "differs": {"a": "d"}, "from": 0, "to": 1}
+    plausible |= {"entries": [FILE_INFO], "instance": "i", "manifest": "", "differs": {"a": "d"}, "from": 0, "to": 1}
     plausible |= {"changed": {"b": "l:a", "c": "d"}, "error": "sync_conflict", "detail": "d", "conflicts": ["a"]}
     plausible |= {"files": {"a": "0" * 64}, "symlinks": {"b": "a"}, "dirs": ["c"], "modes": {"a": "644"}}
 
     def answer(line):
-        body = {key: hostile_retyped(rng, value) for key, value in plausible.items()}
+        body = {key: retyped(rng, value) for key, value in plausible.items()}
         if rng.random() < 0.02:
-            return hostile_reply(b"[" * 100_000)
+            return http_reply(b"[" * 100_000)
         if "/v1/run" in line or "/stream" in line:
-            return hostile_reply(hostile_frame(3, body) + hostile_frame(4, body), content_type=microvm.FRAMES_TYPE)
+            return http_reply(raw_frame(3, body) + raw_frame(4, body), content_type=microvm.FRAMES_TYPE)
         absent = microvm.MANIFEST in line and rng.random() < 0.7
-        return hostile_reply(body, 404 if absent else rng.choice([200] * 9 + [400, 409, 507]))
+        return http_reply(body, 404 if absent else rng.choice([200] * 9 + [400, 409, 507]))
 
-    for seed in HOSTILE_SEEDS[::5]:
+    for seed in FUZZ_SEEDS[::5]:
         rng = random.Random(seed)
         with hostile_without_pauses.session(answer) as session:
-            for name, call in HOSTILE_CALLS.items():
+            for name, call in SESSION_CALLS.items():
                 try:
                     call(session)
                 except Exception as error:
@@ -3711,7 +3723,7 @@ def test_json_of_the_wrong_types_raises_only_microvm_errors(hostile_without_paus
 def test_damaged_aws_replies_raise_only_microvm_errors(hostile_without_pauses, monkeypatch):
     for name, value in {
         "AWS_ENDPOINT_URL": hostile_without_pauses.url,
-        **dict.fromkeys(AWS_KEY_VARIABLES, "k"),
+        **dict.fromkeys(KEY_VARIABLES, "k"),
     }.items():
         monkeypatch.setenv(name, value)
     policy = {"maxIdleDurationSeconds": 60, "suspendedDurationSeconds": 0, "autoResumeEnabled": True}
@@ -3720,15 +3732,15 @@ def test_damaged_aws_replies_raise_only_microvm_errors(hostile_without_pauses, m
     document = b'<?xml version="1.0" encoding="UTF-8"?><R><Code>C</Code><Message>M</Message><Account>1</Account></R>'
 
     def answer(line):
-        body = hostile_damage(rng, document) if rng.random() < 0.3 else hostile_retyped(rng, plausible)
-        date = hostile_damage(rng, b"Sat, 02 Jan 2027 10:00:00 +0000").decode("latin-1")
-        (reply,) = hostile_reply(body, rng.choice([200, 200, 200, 301, 400, 403, 404, 500]), date=date)
-        return [hostile_damage(rng, reply) if rng.random() < 0.1 else reply]
+        body = damaged(rng, document) if rng.random() < 0.3 else retyped(rng, plausible)
+        date = damaged(rng, b"Sat, 02 Jan 2027 10:00:00 +0000").decode("latin-1")
+        (reply,) = http_reply(body, rng.choice([200, 200, 200, 301, 400, 403, 404, 500]), date=date)
+        return [damaged(rng, reply) if rng.random() < 0.1 else reply]
 
     hostile_without_pauses.answer = answer
     calls = [lambda p: p.get("microvm-1"), lambda p: p.list(), lambda p: p.list_images(), lambda p: p.account]
     calls += [lambda p: p.proxy_token("microvm-1", [1]), lambda p: list(p.log_events("/g"))]
-    for seed in HOSTILE_SEEDS:
+    for seed in FUZZ_SEEDS:
         rng = random.Random(seed)
         try:
             rng.choice(calls)(microvm.AwsPlatform(fake_aws.REGION, retry=(3, 5)))
@@ -3738,7 +3750,7 @@ def test_damaged_aws_replies_raise_only_microvm_errors(hostile_without_pauses, m
 
 def test_an_absurd_date_from_aws_is_not_taken_for_clock_skew(aws, hostile, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", hostile.url)
-    hostile.answer = lambda line: hostile_reply({}, 403, date=f"Sat, 02 Jan {'9' * 30} 10:00:00 +0000")
+    hostile.answer = lambda line: http_reply({}, 403, date=f"Sat, 02 Jan {'9' * 30} 10:00:00 +0000")
     with pytest.raises(microvm.CredentialsError):
         microvm.AwsPlatform(fake_aws.REGION).list()
 
@@ -3758,7 +3770,8 @@ class HostileSocket:
 
     def recv(self, size):
         piece = self.pieces.pop() if self.pieces else b""
-        self.pieces += [piece[size:]] * (len(piece) > size)
+        if len(piece) > size:
+            self.pieces.append(piece[size:])
         return piece[:size]
 
 
@@ -3770,10 +3783,10 @@ def test_a_reply_is_whole_for_any_split_and_refused_for_any_cut(hostile_without_
     if chunked:
         body = b"%X;ext=1\r\n%b\r\n%x\r\n%b\r\n0\r\nTrailer: x\r\n\r\n" % (11, body[:11], len(body) - 11, body[11:])
     headers |= {"transfer_encoding": "chunked"} if chunked else {"content_length": len(body)}
-    reply = b"HTTP/1.1 100 Continue\r\n\r\n" + hostile_head(features="", **headers) + body
+    reply = b"HTTP/1.1 100 Continue\r\n\r\n" + http_head(features="", **headers) + body
     session = microvm.Session.direct(hostile_without_pauses.url, "token")
     monkeypatch.setattr(socket, "create_connection", lambda *_: HostileSocket(pieces))
-    for pieces in hostile_splits(reply):
+    for pieces in every_split(reply):
         assert session.download_file("/a") == content, pieces
     for end in range(len(reply) - len(body) - 4, len(reply)):
         pieces = [reply[:end]]
@@ -3781,22 +3794,22 @@ def test_a_reply_is_whole_for_any_split_and_refused_for_any_cut(hostile_without_
             session.download_file("/a")
 
 
-def test_a_cut_download_leaves_the_old_local_file(hostile_without_pauses, aws_home):
-    archive = hostile_tar(("a", b"new" * 300), ("b", b"new"))
-    folder = aws_write(aws_home / "out", old := {"a": b"old"})
-    session = hostile_without_pauses.session(lambda line: [hostile_head(content_length=1000), bytes(500)])
+def test_a_cut_download_leaves_the_old_local_file(hostile_without_pauses, tmp_path):
+    archive = unpadded_tar(("a", b"new" * 300), ("b", b"new"))
+    folder = plant(tmp_path / "out", old := {"a": "old"})
+    session = hostile_without_pauses.session(lambda line: [http_head(content_length=1000), bytes(500)])
     with pytest.raises(microvm.RetryableError):
         session.download_to("/a", folder / "a")
-    assert aws_tree(folder) == old
+    assert tree(folder) == old
     for end in (0, 100, 512, 900, 1536, 2049, 2560):
-        hostile_without_pauses.answer = lambda line, end=end: hostile_reply(archive[:end])
+        hostile_without_pauses.answer = lambda line, end=end: http_reply(archive[:end])
         with pytest.raises(microvm.MicrovmError):
             session.download_dir("/", folder)
-        assert aws_tree(folder).items() <= {"a": b"old" if end < 1412 else b"new" * 300, "b": b"new"}.items()
+        assert tree(folder).items() <= {"a": "old" if end < 1412 else "new" * 300, "b": "new"}.items()
 
 
 @contextlib.contextmanager
-def hostile_memory_limit(mib):
+def memory_limit(mib):
     tracemalloc.start()
     try:
         yield
@@ -3811,37 +3824,35 @@ def test_a_gzip_bomb_is_refused_in_bounded_memory(hostile, call):
     info.type, info.size = tarfile.XHDTYPE, 1 << 32
     start = {"tar header": info.tobuf(tarfile.USTAR_FORMAT), "stream": b"data: "}.get(call, b"{")
     first, more = (deflater.compress(data) + deflater.flush(zlib.Z_FULL_FLUSH) for data in (start, b" " * (1 << 20)))
-    head = hostile_head(content_encoding="gzip")
+    head = http_head(content_encoding="gzip")
     session = hostile.session(lambda line: itertools.chain([head, first], itertools.repeat(more * 16)))
     calls = {"stream": lambda: list(session.exec("x").stream()), "tar header": lambda: session.download_dir("/", "out")}
-    with hostile_memory_limit(200), pytest.raises(microvm.ProtocolError):
+    with memory_limit(200), pytest.raises(microvm.ProtocolError):
         calls.get(call, session.health)()
 
 
 def test_an_archive_of_enormous_names_is_read_in_bounded_memory(hostile):
-    member = hostile_tar(("x" * 60_000, b""))[:-1024]
-    session = hostile.session(lambda line: [hostile_head(), *[member] * 500, bytes(1024)])
-    with hostile_memory_limit(15), contextlib.suppress(microvm.ProtocolError):
+    member = unpadded_tar(("x" * 60_000, b""))[:-1024]
+    session = hostile.session(lambda line: [http_head(), *[member] * 500, bytes(1024)])
+    with memory_limit(15), contextlib.suppress(microvm.ProtocolError):
         assert session.download_dir("/", "out") == []
 
 
 @pytest.mark.parametrize("call", ["sync", "pull"])
 def test_an_enormously_deep_path_is_judged_in_bounded_memory(hostile, call):
     deep = "a/" * 10_000 + "a"
-    fields = {**HOSTILE_FILE, "instance": "i", "manifest": "", "changed": {deep: "d"}, "differs": {}}
-    manifest = hostile_reply({"files": {}, "symlinks": {}, "dirs": [deep]}, 200 if call == "sync" else 404)
-    session = hostile.session(lambda line: manifest if microvm.MANIFEST in line else hostile_reply(fields))
-    with hostile_memory_limit(15), contextlib.suppress(microvm.ProtocolError):
-        HOSTILE_CALLS[call](session)
+    fields = {**FILE_INFO, "instance": "i", "manifest": "", "changed": {deep: "d"}, "differs": {}}
+    manifest = http_reply({"files": {}, "symlinks": {}, "dirs": [deep]}, 200 if call == "sync" else 404)
+    session = hostile.session(lambda line: manifest if microvm.MANIFEST in line else http_reply(fields))
+    with memory_limit(15), contextlib.suppress(microvm.ProtocolError):
+        SESSION_CALLS[call](session)
 
 
-@pytest.mark.parametrize(
-    "frame", [hostile_frame(0, b""), hostile_frame(1, b"x"), hostile_frame(3, {"from": 0, "to": 0})]
-)
+@pytest.mark.parametrize("frame", [raw_frame(0, b""), raw_frame(1, b"x"), raw_frame(3, {"from": 0, "to": 0})])
 def test_a_stream_that_never_ends_cannot_outlast_the_timeout(hostile, frame):
-    head = hostile_head(content_type=microvm.FRAMES_TYPE)
+    head = http_head(content_type=microvm.FRAMES_TYPE)
     session = hostile.session(lambda line: itertools.chain([head], itertools.repeat(frame * 100)))
-    outcomes = hostile_outcomes(session, {"run": lambda session: session.run_sync(["true"], timeout=0.1)})
+    outcomes = outcomes_of(session, {"run": lambda session: session.run_sync(["true"], timeout=0.1)})
     assert isinstance(outcomes.get("run"), microvm.TimeoutError)
 
 
@@ -3851,17 +3862,17 @@ def test_a_daemon_that_feigns_progress_cannot_hold_a_call_for_ever(hostile, stal
 
     def answer(line):
         if stall == "download":  # each attempt gets one byte of a file that has changed again
-            return [hostile_head(content_length=9, etag=next(tags)), b"x"]
+            return [http_head(content_length=9, etag=next(tags)), b"x"]
         if "/stream" in line:
-            return hostile_trickle(hostile_head(content_type=microvm.FRAMES_TYPE), hostile_frame(0, b""))
-        return hostile_reply({"exec_id": "x", "phase": "exited", "truncated": True})
+            return trickle(http_head(content_type=microvm.FRAMES_TYPE), raw_frame(0, b""))
+        return http_reply({"exec_id": "x", "phase": "exited", "truncated": True})
 
-    call = HOSTILE_CALLS["poll"] if stall == "poll" else lambda session: session.download_file("/a")
-    outcomes = hostile_outcomes(hostile.session(answer, request_timeout=0.1), {stall: call})
+    call = SESSION_CALLS["poll"] if stall == "poll" else lambda session: session.download_file("/a")
+    outcomes = outcomes_of(hostile.session(answer, request_timeout=0.1), {stall: call})
     assert isinstance(outcomes.get(stall), microvm.MicrovmError)
 
 
-def hostile_loops(path):
+def is_link_loop(path):
     """A link in a loop leads nowhere, whatever `realpath` makes of it."""
     try:
         os.stat(path)
@@ -3870,8 +3881,8 @@ def hostile_loops(path):
     return False
 
 
-def test_no_archive_from_the_vm_reaches_outside_its_target(hostile_without_pauses, aws_home):
-    outside = aws_write(aws_home / "deep/outside", {"secret": b"kept"})
+def test_no_archive_from_the_vm_reaches_outside_its_target(hostile_without_pauses, tmp_path):
+    outside = plant(tmp_path / "deep/outside", {"secret": "kept"})
     parts = [
         "a",
         "a",
@@ -3889,24 +3900,24 @@ def test_no_archive_from_the_vm_reaches_outside_its_target(hostile_without_pause
         "é\udcff",
         "x" * 300,
     ]
-    session = hostile_without_pauses.session(lambda line: hostile_reply(archive))
+    session = hostile_without_pauses.session(lambda line: http_reply(archive))
 
     def path():
         return rng.choice(["", "", "", "./", "../", f"{outside}/"]) + "/".join(rng.choices(parts, k=rng.randint(1, 3)))
 
-    for seed in HOSTILE_SEEDS:
-        rng, target = random.Random(seed), aws_write(aws_home / "deep/target", {".git/config": b"kept"})
+    for seed in FUZZ_SEEDS:
+        rng, target = random.Random(seed), plant(tmp_path / "deep/target", {".git/config": "kept"})
         (target / "out").symlink_to(outside)
         os.link(outside / "secret", target / "hard")
         kinds = [tarfile.SYMTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.DIRTYPE, tarfile.FIFOTYPE]
         members = [(path(), b"evil") if rng.random() < 0.4 else (path(), rng.choice(kinds), path()) for _ in range(8)]
-        archive = hostile_damage(rng, hostile_tar(*members)) if seed % 4 == 0 else hostile_tar(*members)
+        archive = damaged(rng, unpadded_tar(*members)) if seed % 4 == 0 else unpadded_tar(*members)
         with contextlib.suppress(microvm.MicrovmError):
             session.download_dir("/", target)
         assert sorted(os.listdir(target.parent)) == ["outside", "target"], seed
-        assert (os.listdir(outside), aws_tree(outside)) == (["secret"], {"secret": b"kept"}), seed
+        assert (os.listdir(outside), tree(outside)) == (["secret"], {"secret": "kept"}), seed
         assert os.listdir(target / ".git") == ["config"], seed
         for folder, folders, files in os.walk(target):
             for made in {os.path.join(folder, name) for name in folders + files} - {str(target / "out")}:
-                assert hostile_loops(made) or f"{os.path.realpath(made)}/".startswith(f"{target}/"), (seed, made)
+                assert is_link_loop(made) or f"{os.path.realpath(made)}/".startswith(f"{target}/"), (seed, made)
         shutil.rmtree(target)
