@@ -488,10 +488,17 @@ def test_a_commands_help_names_every_flag(name, capsys):
     ] == []
 
 
+COMMAND_NAMES = """
+run quickstart build exec ack kill ps stdin shell cp sync diff pull tunnel port-forward agent-up agent-prompt mcp
+health keepalive suspend resume wait terminate attach names ls gc history logs setup doctor cost dockerfile manifest
+constants
+"""
+
+
 def test_the_manifest_lists_seventeen_exit_codes_and_every_command(shell):
     manifest = shell.data("manifest")
     assert [row["exit"] for row in manifest["exitCodes"]] == list(range(17))
-    assert [row["name"] for row in manifest["commands"]] == list(DESCRIBED)
+    assert [row["name"] for row in manifest["commands"]] == COMMAND_NAMES.split()
     assert shell("--version").stdout.decode() == f"microvm {manifest['version']}\n"
 
 
@@ -870,12 +877,52 @@ def test_a_download_that_is_always_cut_leaves_the_old_file(vm, serve):
     assert tree(vm.project) == {"file": "old"}
 
 
-def test_a_far_daemon_gets_the_same_bytes_through_compression(vm):
-    data = b"text " * MIB + NOISE + NOISE[::-1]
-    with microvm.Session.direct(f"http://127.1:{vm.daemon.port}", vm.daemon.token) as far:  # loopback, spelled oddly
-        far.upload_file(path := f"{vm.workspace}/big", data)
-        copies = [Path(path).read_bytes(), far.download_file(path), far.run_sync(["cat", path]).stdout_bytes]
+class MeteredLink:
+    """A relay to a daemon that counts the bytes on the wire, both ways together."""
+
+    def __init__(self, serve, daemon):
+        self.daemon = daemon
+        self.sizes = []
+        self.port = serve(self.carry)
+
+    def carry(self, near):
+        with dial(self.daemon.port) as far:
+            other_end = {near: far, far: near}
+            while True:
+                source = select.select([near, far], [], [])[0][0]
+                data = source.recv(MIB)
+                if not data:
+                    return
+                self.sizes.append(len(data))
+                other_end[source].sendall(data)
+
+    def take_count(self):
+        count = sum(self.sizes)
+        self.sizes.clear()
+        return count
+
+
+@pytest.mark.parametrize("distance", ["far", "near"])
+def test_only_a_far_daemon_gets_its_bytes_compressed(vm, serve, distance):
+    noise = NOISE + NOISE[::-1]
+    data = b"text " * MIB + noise
+    path = f"{vm.workspace}/big"
+    meter = MeteredLink(serve, vm.daemon)
+    if distance == "far":
+        host = "127.1"  # loopback, in a spelling that the client does not know for it
+        needed = len(noise)
+    else:
+        host = "127.0.0.1"
+        needed = len(data)
+    with microvm.Session.direct(f"http://{host}:{meter.port}", vm.daemon.token) as session:
+        session.upload_file(path, data)
+        on_the_wire = {"upload": meter.take_count()}
+        copies = [Path(path).read_bytes(), session.download_file(path)]
+        on_the_wire["download"] = meter.take_count()
+        copies.append(session.run_sync(["cat", path]).stdout_bytes)
+        on_the_wire["output"] = meter.take_count()
     assert [copy == data for copy in copies] == [True] * 3
+    assert all(needed <= count < needed + MIB for count in on_the_wire.values()), on_the_wire
 
 
 # ── Copying ─────────────────────────────────────────────────────────────────────────────────────
