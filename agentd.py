@@ -4,14 +4,17 @@
 Copy this file into any image that has Python 3.9 or later and make it the CMD. It serves on Linux
 and imports anywhere, because the client borrows its WebSocket, Noise, tunnel and presign code.
 
-Sections, each using only those above it:
+Four parts. Each section uses only those above it.
 
+Codecs, which the client shares
     Settings        the AGENTD_* variables, refusals, the log, and a clock that skips suspends
     WebSocket       frames and messages
     Noise           X25519, ChaCha20-Poly1305 and the KK handshake
     Tunnel          one TCP connection carried over a WebSocket, at either end
     Bedrock token   the presign, and the guest's own credentials
     Tar format      headers, and a parser that is fed bytes
+
+The daemon
     Requests        one HTTP exchange: query, body, reply
     Spool           a command's output, in memory and then on disk
     Reactor         the thread that reads pipes, reaps children and keeps time
@@ -25,11 +28,22 @@ Sections, each using only those above it:
     Uploads         bodies that arrive in retryable pieces
     Terminal        a shell on a PTY
     Routes          handlers, and the one table behind dispatch, auth and the schema
-    Server          http.server glue and main
+    Server          http.server glue, and the daemon's start and stop
 
-Threads: the main thread waits for a stop signal, one accepts, one is the reactor, and each
-connection has its own. The process is snapshotted once and restored many times, so every random
-value comes from os.urandom at the moment of use.
+The local supervisor, which runs on the host and puts the daemon in a sandbox
+    Sandbox plan    what microvm.py asks for
+    System calls    Linux's numbers, and calls that Python lacks
+    Sandbox root    a file system in memory, with the host's programs read-only
+    Confinement     namespaces, ids and capabilities; becoming PID 1
+    Supervisor      start, suspend, resume and terminate, and the control socket
+
+The program
+    Main            the command line
+
+The daemon's threads: the main one waits for a stop signal, one accepts, one is the reactor, and each
+connection has its own. An exception that none of them expects is logged with its traceback. The
+process is snapshotted once and restored many times, so every random value comes from os.urandom at
+the moment of use.
 """
 
 from __future__ import annotations
@@ -132,6 +146,7 @@ class Settings(Limits):
     repair_identity = False
 
     def load(self, environ: Mapping[str, str]) -> None:
+        """Take the AGENTD_* variables. One that is unparseable or out of range keeps its default."""
         self.repair_identity = os.getpid() == 1
         self.spool_dir = environ.get("TMPDIR") or "/tmp"
         for name in (*vars(Limits), *vars(Settings)):
@@ -161,10 +176,14 @@ class Refusal(Exception):
 
     def __init__(self, status: int, slug: str, detail: str = "", **extra: Any) -> None:
         super().__init__(detail)
-        self.status, self.slug, self.detail, self.extra = status, slug, detail, extra
+        self.status = status
+        self.slug = slug
+        self.detail = detail
+        self.extra = extra
 
 
 def malformed(detail: str) -> Refusal:
+    """The 400 for a request that is wrong in itself."""
     return Refusal(400, "malformed_request", detail)
 
 
@@ -178,23 +197,44 @@ OS_REFUSALS = {
 
 
 def refusal_for(error: Exception) -> Refusal:
+    """The reply for any exception. One that is neither a Refusal nor an OSError is a bug, and is logged."""
     if isinstance(error, Refusal):
         return error
     if isinstance(error, OSError):
         status, slug = OS_REFUSALS.get(error.errno or 0, (500, "io_error"))
         return Refusal(status, slug, f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    log("error", "unexpected failure", error=repr(error))
+    log_bug("unexpected failure", error)
     return Refusal(500, "internal", f"the daemon failed with {type(error).__name__}")
 
 
 def log(level: str, message: str, **fields: Any) -> None:
+    """Write one line of JSON to stderr, unless AGENTD_LOG is above this level."""
     if LOG_LEVELS[level] >= LOG_LEVELS.get(SETTINGS.log.lower(), 1):
         with contextlib.suppress(OSError):
             os.write(2, json.dumps({"level": level, "message": message, **fields}).encode() + b"\n")
 
 
+def log_bug(message: str, error: BaseException, **fields: object) -> None:
+    """Log an exception that nothing expected, with its traceback."""
+    try:
+        import traceback  # only now, because it is slow to import
+
+        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    except (ImportError, OSError):  # no descriptor is free, or a command removed the library
+        text = str(error)
+    log("error", message, **fields, error=type(error).__name__, traceback=text)
+
+
 def in_thread(work: Callable[..., object], *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    """Start a thread that does not keep the process alive. Whatever it raises is logged."""
+
+    def run() -> None:
+        try:
+            work(*arguments)
+        except BaseException as error:
+            log_bug("a thread failed", error)
+
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     return thread
 
@@ -208,9 +248,12 @@ class Clock:
     TICK = 0.2
 
     def __init__(self) -> None:
-        self.lock, self.last, self.awake = threading.Lock(), time.monotonic(), 0.0
+        self.lock = threading.Lock()
+        self.last = time.monotonic()
+        self.awake = 0.0
 
     def now(self) -> float:
+        """The seconds spent awake so far. `awake` is the same as of the last call, without the lock."""
         with self.lock:
             previous, self.last = self.last, time.monotonic()
             step = self.last - previous
@@ -223,28 +266,33 @@ CLOCK = Clock()
 
 @functools.cache
 def c_library() -> Any:
+    """The C library, through ctypes, with errno kept. Raises ImportError on a Python without ctypes."""
     import ctypes
 
     return ctypes.CDLL(None, use_errno=True)
 
 
 def free_bytes(where: str | int) -> int:
+    """The room that an ordinary user has on the disk of this path or descriptor."""
     usage = os.statvfs(where)
     return usage.f_bavail * usage.f_frsize
 
 
 def require_room(where: str | int, size: int = 0) -> None:
+    """Refuse with 507 if writing `size` more bytes there would reach into the disk reserve."""
     if SETTINGS.disk_reserve_bytes and (free := free_bytes(where)) - size < SETTINGS.disk_reserve_bytes:
         detail = f"the disk has {free} bytes free and keeps {SETTINGS.disk_reserve_bytes} in reserve"
         raise Refusal(507, "disk_full", detail + (f"; {size} more do not fit" if size else ""))
 
 
 def write_all(fd: int, data: bytes | bytearray | memoryview) -> None:
+    """Write every byte to a blocking descriptor, however many calls that takes."""
     while (written := os.write(fd, data)) < len(data):
         data = memoryview(data)[written:]
 
 
 def wait_for(fd: int | socket.socket, event: int, timeout: float) -> bool:
+    """Whether a descriptor becomes ready for a `selectors` event within `timeout` seconds."""
     with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
         selector.register(fd, event)
         return bool(selector.select(timeout))
@@ -261,23 +309,32 @@ class Closed(Exception):
 
     def __init__(self, code: int, reason: str = "") -> None:
         super().__init__(f"{code} {reason}".strip())
-        self.code, self.reason = code, reason
+        self.code = code
+        self.reason = reason
 
 
 def accept_key(key: str) -> str:
+    """The Sec-WebSocket-Accept that answers a Sec-WebSocket-Key."""
     digest = hashlib.sha1((key + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11").encode(), usedforsecurity=False)
     return base64.b64encode(digest.digest()).decode()
 
 
 def xor(data: bytes, pad: bytes) -> bytes:
+    """`data` XORed with the start of `pad`, which must be at least as long."""
     size = len(data)
     return (int.from_bytes(data, "little") ^ int.from_bytes(pad[:size], "little")).to_bytes(size, "little")
 
 
 def make_frame(opcode: int, payload: bytes, masked: bool) -> bytes:
-    size, flag = len(payload), 0x80 if masked else 0
-    code, width = (size, 0) if size < 126 else (126, 2) if size < 1 << 16 else (127, 8)
-    head = bytes((0x80 | opcode, flag | code)) + (size.to_bytes(width, "big") if width else b"")
+    """One final frame. A client's must be masked, and a server's must not."""
+    size = len(payload)
+    mask_bit = 0x80 if masked else 0
+    if size < 126:
+        head = struct.pack("!BB", 0x80 | opcode, mask_bit | size)
+    elif size < 1 << 16:
+        head = struct.pack("!BBH", 0x80 | opcode, mask_bit | 126, size)
+    else:
+        head = struct.pack("!BBQ", 0x80 | opcode, mask_bit | 127, size)
     if not masked:
         return head + payload
     mask = os.urandom(4)
@@ -293,7 +350,9 @@ def take_frame(buffer: bytearray, masked: bool) -> tuple[bool, int, bytes] | Non
     if not known or bool(buffer[1] & 0x80) != masked:
         raise Closed(1002, "malformed frame")
     after_size = {126: 4, 127: 10}.get(size, 2)
-    start = after_size + 4 * masked
+    start = after_size
+    if masked:
+        start += 4
     if len(buffer) < start:
         return None
     size = int.from_bytes(buffer[2:after_size], "big") if after_size > 2 else size
@@ -310,10 +369,15 @@ class WebSocket:
     """Messages over a byte stream that is past its upgrade. One thread receives; any may send."""
 
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object], client: bool) -> None:
-        self.read, self.write, self.client = read, write, client
-        self.buffer, self.sending, self.closed = bytearray(), threading.Lock(), False
+        self.read = read
+        self.write = write
+        self.client = client
+        self.buffer = bytearray()
+        self.sending = threading.Lock()
+        self.closed = False
 
     def send(self, payload: bytes, opcode: int = BINARY) -> None:
+        """Send one message. Raises Closed if the stream fails, or a close was sent before."""
         with self.sending:
             if self.closed:
                 raise Closed(1006, "already closed")
@@ -324,6 +388,7 @@ class WebSocket:
                 raise Closed(1006, str(error)) from error
 
     def close(self, code: int = 1000, reason: str = "") -> None:
+        """Send a close frame, if that is still possible. The stream itself stays open."""
         brief = reason.encode(errors="replace")[:123].decode(errors="ignore").encode()
         with contextlib.suppress(Closed):
             self.send(b"" if code in (1005, 1006) else code.to_bytes(2, "big") + brief, CLOSE)
@@ -428,12 +493,14 @@ def poly1305(key: bytes, associated: bytes, ciphertext: bytes) -> bytes:
 
 
 def seal(key: bytes, nonce: bytes, associated: bytes, plaintext: bytes) -> bytes:
+    """ChaCha20-Poly1305: the ciphertext, and then its 16-byte tag."""
     stream = chacha20(key, nonce, 1 + -(-len(plaintext) // 64))
     ciphertext = xor(plaintext, stream[64:])
     return ciphertext + poly1305(stream[:32], associated, ciphertext)
 
 
 def unseal(key: bytes, nonce: bytes, associated: bytes, sealed: bytes) -> bytes:
+    """The plaintext of what `seal` made. Raises Closed with 4403 if the tag is wrong."""
     ciphertext, tag = sealed[:-16], sealed[-16:]
     stream = chacha20(key, nonce, 1 + -(-len(ciphertext) // 64))
     if not hmac.compare_digest(tag, poly1305(stream[:32], associated, ciphertext)):
@@ -445,12 +512,15 @@ class Cipher:
     """One direction's key and message counter."""
 
     def __init__(self, key: bytes) -> None:
-        self.key, self.nonces = key, (struct.pack("<4xQ", count) for count in itertools.count())
+        self.key = key
+        self.nonces = (struct.pack("<4xQ", count) for count in itertools.count())
 
     def seal(self, plaintext: bytes, associated: bytes = b"") -> bytes:
+        """Encrypt the next message."""
         return seal(self.key, next(self.nonces), associated, plaintext)
 
     def unseal(self, sealed: bytes, associated: bytes = b"") -> bytes:
+        """Decrypt the next message. Raises Closed if it was altered, or is out of order."""
         return unseal(self.key, next(self.nonces), associated, sealed)
 
 
@@ -458,7 +528,9 @@ class Handshake:
     """Noise KK, `-> e, es, ss` then `<- e, ee, se`: each side knows the other's static key beforehand."""
 
     def __init__(self, initiator: bool, secret: bytes, peer: bytes, prologue: bytes) -> None:
-        self.initiator, self.secrets, self.publics = initiator, {"s": secret}, {"s": peer}
+        self.initiator = initiator
+        self.secrets = {"s": secret}
+        self.publics = {"s": peer}
         self.hash = self.chain = hashlib.blake2s(NOISE_PROTOCOL).digest()
         self.steps = iter((("es", "ss"), ("ee", "se")))
         own = x25519(secret)
@@ -466,6 +538,7 @@ class Handshake:
             self._absorb(known)
 
     def write(self, payload: bytes) -> bytes:
+        """This side's one message, with `payload` sealed in it."""
         self.secrets["e"] = os.urandom(32)
         public = x25519(self.secrets["e"])
         sealed = self._agree(public).seal(payload, self.hash)
@@ -473,6 +546,7 @@ class Handshake:
         return public + sealed
 
     def read(self, message: bytes) -> bytes:
+        """The payload of the other side's message. Raises Closed unless both sides have the expected keys."""
         self.publics["e"], sealed = message[:32], message[32:]
         payload = self._agree(message[:32]).unseal(sealed, self.hash)
         self._absorb(sealed)
@@ -512,11 +586,14 @@ class Tunnel:
     """
 
     def __init__(self, socket: WebSocket, half_close: bool) -> None:
-        self.socket, self.half_close, self.marks_end = socket, half_close, half_close
+        self.socket = socket
+        self.half_close = half_close
+        self.marks_end = half_close
         self.ciphers: tuple[Cipher, Cipher] | None = None
         self.sent_end = self.got_end = False
 
     def verify(self, secret: bytes, peer: bytes, port: int) -> None:
+        """Prove both ends' keys for this port, and encrypt all that follows. Raises Closed if that fails."""
         parts = (b"microvms-tunnel", NOISE_PROTOCOL, PROTOCOL_VERSION.encode(), b"/v1/tcp", port.to_bytes(2, "big"))
         handshake = Handshake(self.socket.client, secret, peer, b"\0".join(parts))
         if self.socket.client:
@@ -532,6 +609,7 @@ class Tunnel:
             raise Closed(4403, "the confirmation is wrong")
 
     def send(self, data: bytes) -> None:
+        """Send bytes, in as many messages as they need. Sending none marks the end."""
         step = 32 * KIB if self.ciphers else 64 * KIB
         for start in range(0, len(data) or 1, step):
             piece = data[start : start + step]
@@ -651,6 +729,7 @@ def role_credentials() -> Json:
 
 
 def guest_bedrock_token(region: object, seconds: object) -> Json:
+    """A Bedrock API key from this VM's role, with its region and expiry. Both arguments are checked here."""
     from datetime import datetime
 
     region = region or os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
@@ -675,6 +754,8 @@ TAR_BLOCK = bytes(512)
 
 
 class Member(NamedTuple):
+    """One entry of an archive. `kind` is its tar type byte, and `target` is a link's."""
+
     name: str
     kind: bytes
     mode: int
@@ -698,12 +779,14 @@ def tar_header(member: Member) -> bytes:
 
 
 def tar_number(field: bytes) -> int:
+    """A header's numeric field, in octal or in GNU's base 256. A negative one in base 256 reads as 0."""
     if field[0] & 0x80:
         return int.from_bytes(field[1:], "big") if field[0] == 0x80 else 0
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
 def pax_records(data: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each key and value of a pax extended header. Raises ValueError if it is damaged."""
     start = 0
     while start < len(data) and data[start]:
         space = data.index(b" ", start)
@@ -719,12 +802,16 @@ class TarParser:
     """Bytes in; (member, some of its content, whether that was the last) out. Reads ustar, GNU and pax."""
 
     def __init__(self) -> None:
-        self.pending, self.overrides = b"", dict[str, bytes]()
-        self.member, self.left, self.padding = Member("", FILE, 0, 0, 0), 0, 0
+        self.pending = b""
+        self.overrides = dict[str, bytes]()
+        self.member = Member("", FILE, 0, 0, 0)
+        self.left = 0
+        self.padding = 0
         self.headers = self.total = 0
         self.ended = False
 
     def feed(self, data: bytes) -> Iterator[tuple[Member, bytes, bool]]:
+        """Take the next bytes, split anywhere, and yield what they complete. Refuses a damaged or oversize archive."""
         data, at = self.pending + data, 0
         while not self.ended:
             if not self.left:
@@ -742,6 +829,7 @@ class TarParser:
         self.pending = b"" if self.ended else data[at:]
 
     def finish(self) -> None:
+        """Refuse an archive that stopped before its end marker. No bytes at all count as an empty one."""
         if not self.ended and (self.headers or self.pending):
             raise malformed("the archive is cut short: it has no end marker")
 
@@ -846,6 +934,7 @@ def parse_json(data: bytes | bytearray) -> Json:
 
 
 def gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Inflate one or more gzip members, at most a CHUNK at a time. Refuses a damaged or cut stream."""
     inflater = zlib.decompressobj(31)
     try:
         for data in chunks:
@@ -871,6 +960,7 @@ def gzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, joined into pieces that are worth a write. The last may be small or empty."""
     batch, size = list[bytes](), 0
     for piece in pieces:
         batch.append(piece)
@@ -885,14 +975,21 @@ class Peer:
     """One connection. Its socket blocks; the reactor cuts it once `deadline` passes."""
 
     def __init__(self, sock: socket.socket, reader: Any, is_local: bool) -> None:
-        self.sock, self.reader, self.is_local = sock, reader, is_local
-        self.deadline, self.idle_since, self.expired, self.writing = math.inf, math.inf, False, False
+        self.sock = sock
+        self.reader = reader
+        self.is_local = is_local
+        self.deadline = math.inf
+        self.idle_since = math.inf
+        self.expired = False
+        self.writing = False
         self.spare = False  # past the limit on connections: good for one request that needs no token
 
     def has_left(self) -> bool:
+        """Whether the peer has closed its side. It neither blocks nor consumes a byte."""
         return wait_for(self.sock, selectors.EVENT_READ, 0) and not self.transmit(self.sock.recv, 1, socket.MSG_PEEK)
 
     def allow(self, seconds: float) -> None:
+        """Have the connection cut after this many more seconds awake."""
         self.deadline = CLOCK.awake + seconds
 
     def cut(self) -> None:
@@ -902,9 +999,11 @@ class Peer:
             self.sock.shutdown(socket.SHUT_RDWR if self.writing else socket.SHUT_RD)
 
     def send(self, data: bytes) -> None:
+        """Send all of `data`, or raise Hangup."""
         self.transmit(self.sock.sendall, data)
 
     def transmit(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a call on the socket under the send timeout. Any OSError becomes Hangup."""
         self.writing = True
         self.allow(SETTINGS.send_timeout_secs)
         try:
@@ -919,7 +1018,10 @@ class Request:
     """A parsed request head, its unread body, and the means to answer it once."""
 
     def __init__(self, peer: Peer, method: str, target: str, version: str, headers: dict[str, str]) -> None:
-        self.peer, self.method, self.headers, self.modern = peer, method, headers, version == "HTTP/1.1"
+        self.peer = peer
+        self.method = method
+        self.headers = headers
+        self.modern = version == "HTTP/1.1"
         self.path, _, query = target.partition("?")
         self.query = dict(parse_qsl(query, keep_blank_values=True, errors="surrogateescape")) if query else {}
         self.keep_alive = self.modern and "close" not in headers.get("connection", "").lower()
@@ -937,11 +1039,13 @@ class Request:
         self.wire = self._wire()
 
     def text(self, name: str) -> str:
+        """A query parameter that must be there, and not be empty."""
         if not (value := self.query.get(name)) or "\0" in value:
             raise malformed(f"the {name} parameter is required, without NUL bytes")
         return value
 
     def number(self, name: str, default: int = 0, low: int = 0, high: int = 2**63 - 1) -> int:
+        """A query parameter that is a whole number from `low` to `high`, or `default` if it is absent."""
         text = self.query.get(name)
         if text is None:
             return default
@@ -950,6 +1054,7 @@ class Request:
         return int(text)
 
     def flag(self, name: str) -> bool:
+        """A query parameter that is true or false, and false if it is absent."""
         if (value := BOOLEANS.get(self.query.get(name, "false"))) is None:
             raise malformed(f"{name} must be true or false")
         return value
@@ -973,6 +1078,7 @@ class Request:
         return capped(gunzip(capped(self.wire))) if encoding == "gzip" else capped(self.wire)
 
     def json(self, limit: int = 0) -> Json:
+        """The whole body as a JSON object, of at most `limit` bytes, or by default `max_json_bytes`."""
         return parse_json(b"".join(self.body(min(limit or SETTINGS.max_json_bytes, SETTINGS.max_body_bytes))))
 
     def _read(self, call: Callable[[int], bytes], size: int) -> bytes:
@@ -991,7 +1097,8 @@ class Request:
         if self.expects_continue and self.unread:
             self.expects_continue = False
             self.peer.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-        for left in self._chunk_sizes() if self.chunked else (self.length,):
+        sizes = self._chunk_sizes() if self.chunked else [self.length]
+        for left in sizes:
             while left:
                 yield (data := self._read(reader.read1, min(left, CHUNK)))
                 left -= len(data)
@@ -1022,6 +1129,7 @@ class Request:
         self.keep_alive &= not self.unread
 
     def head(self, status: int, headers: Mapping[str, object]) -> bytes:
+        """The head of the one reply, for the caller to send. Headers that are None are left out."""
         if self.unread:
             self._drain()
         self.replied = True
@@ -1032,10 +1140,12 @@ class Request:
 
     @property
     def takes_gzip(self) -> bool:
+        """Whether the reply may be compressed."""
         offer = self.headers.get("accept-encoding", "")
         return "gzip" in offer and not re.search(r"gzip\s*;\s*q=0(\.0*)?\s*(,|$)", offer)
 
     def reply(self, status: int, body: bytes = b"", kind: str | None = None, headers: Json | None = None) -> None:
+        """Send the whole answer in one write, compressed if that is allowed and worth it."""
         fields = {"Content-Type": kind, **(headers or {})}
         if len(body) > KIB and self.takes_gzip:
             body, fields["Content-Encoding"] = b"".join(gzip([body])), "gzip"
@@ -1064,6 +1174,7 @@ class Request:
             self.stream(kind, itertools.chain(opening, batches), headers)
 
     def upgrade(self) -> WebSocket:
+        """Answer with 101 and return the WebSocket, or refuse a request that does not ask for one."""
         key = self.headers.get("sec-websocket-key")
         if self.headers.get("upgrade", "").lower() != "websocket" or not key:
             raise malformed("this route is a WebSocket; send an upgrade request")
@@ -1097,7 +1208,9 @@ class Cursor:
     """A reader's offset, and where that is within its block, so that following costs no rescan."""
 
     def __init__(self, offset: int) -> None:
-        self.offset, self.block_start, self.position = offset, -1, 0
+        self.offset = offset
+        self.block_start = -1
+        self.position = 0
 
 
 class Spool:
@@ -1111,14 +1224,21 @@ class Spool:
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
-        self.open, self.open_start, self.end = bytearray(), 0, 0
-        self.totals, self.path, self.on_disk, self.lost = {STDOUT: 0, STDERR: 0}, "", 0, False
+        self.open = bytearray()
+        self.open_start = 0
+        self.end = 0
+        self.totals = {STDOUT: 0, STDERR: 0}
+        self.path = ""
+        self.on_disk = 0
+        self.lost = False
 
     @property
     def in_memory(self) -> int:
+        """How many of its bytes are not on disk."""
         return len(self.open) + sum(len(block.data) for block in self.blocks)
 
     def append(self, stream: int, data: bytes) -> None:
+        """Add what the command wrote to STDOUT or STDERR."""
         self.open += FRAME.pack(stream, len(data))
         self.open += data
         self.end += len(data)
@@ -1127,6 +1247,7 @@ class Spool:
             self._seal()
 
     def finish(self) -> None:
+        """Hear that no more output comes, and move what is left to disk unless it is small."""
         if len(self.open) > self.SMALL:
             self._seal()
 
@@ -1189,6 +1310,7 @@ class Spool:
         return records
 
     def keep_last(self, size: int) -> None:
+        """Drop the blocks that lie wholly before the last `size` bytes. With 0, nothing is left, not even the file."""
         if self.end <= size:
             return
         kept = [block for block in self.blocks if block.end > self.end - size]
@@ -1214,7 +1336,8 @@ class Reactor:
     """
 
     def __init__(self) -> None:
-        self.selector, self.lock = selectors.DefaultSelector(), threading.Lock()
+        self.selector = selectors.DefaultSelector()
+        self.lock = threading.Lock()
         self.children: dict[int, Callable[[int], object]] = {}
         self.unclaimed: dict[int, int] = {}  # exits seen while some spawn had yet to learn its pid
         self.spawns = 0
@@ -1224,15 +1347,18 @@ class Reactor:
         self.watch(self.woken, self._reap)
 
     def watch(self, fd: int, callback: Callable[[int], object]) -> None:
+        """Call back with the descriptor whenever it is readable."""
         with self.lock:
             self.selector.register(fd, selectors.EVENT_READ, callback)
 
     def close(self, fd: int) -> None:
+        """Stop watching a descriptor, and close it."""
         with self.lock:
             self.selector.unregister(fd)
         os.close(fd)
 
     def after(self, seconds: float, callback: Callable[[], object]) -> None:
+        """Call back once, after this many seconds awake. Setting the same callback again moves its time."""
         self.alarms[callback] = CLOCK.now() + seconds
         if seconds < CLOCK.TICK:
             with contextlib.suppress(BlockingIOError):
@@ -1271,22 +1397,31 @@ class Reactor:
                     self._call(callback, code)
 
     def run(self) -> None:
+        """Make the callbacks on this thread, for ever. No failure ends it."""
         while True:
-            now, pause = CLOCK.now(), CLOCK.TICK
-            for callback, due in self.alarms.copy().items():
-                if due > now:
-                    pause = min(pause, due - now)
-                elif self.alarms.pop(callback, None) is not None:
-                    self._call(callback)
-            for key, _ in self.selector.select(pause):
-                self._call(key.data, key.fd)
+            try:
+                self._turn()
+            except Exception as error:
+                log_bug("the reactor failed", error)
+                time.sleep(CLOCK.TICK)  # in case it fails every time
+
+    def _turn(self) -> None:
+        now = CLOCK.now()
+        pause = CLOCK.TICK
+        for callback, due in self.alarms.copy().items():
+            if due > now:
+                pause = min(pause, due - now)
+            elif self.alarms.pop(callback, None) is not None:
+                self._call(callback)
+        for key, _ in self.selector.select(pause):
+            self._call(key.data, key.fd)
 
     @staticmethod
     def _call(callback: Callable[..., object], *arguments: int) -> None:
         try:
             callback(*arguments)
         except Exception as error:  # PID 1 outlives any one failure
-            log("error", "a reactor callback failed", error=repr(error))
+            log_bug("a reactor callback failed", error)
 
 
 def live_groups() -> dict[int, list[int]]:
@@ -1302,6 +1437,7 @@ def live_groups() -> dict[int, list[int]]:
 
 
 def signal_group(group: int, number: int) -> bool:
+    """Signal a process group, and say whether it had a member that we may signal."""
     try:
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):
@@ -1421,6 +1557,7 @@ class Environment:
         self.launch: dict[str, str] = {}
 
     def compose(self, account: Account, extra: Mapping[str, str], image: bool, login: bool) -> dict[str, str]:
+        """A child's variables. Later ones win: a login's, the image's, the account's, the launch's, `extra`."""
         return {**(self.login if login else {}), **(self.image if image else {}), **account.env, **self.launch, **extra}
 
     def find(self, program: str, env: Mapping[str, str]) -> str | None:
@@ -1439,6 +1576,7 @@ def is_text(value: object) -> bool:
 
 
 def check_env(env: object) -> dict[str, str]:
+    """The value, if it is an object of variables that the kernel takes. A refusal never shows a value."""
     if not isinstance(env, dict):
         raise malformed("env must be an object of strings")
     for key, value in env.items():
@@ -1451,6 +1589,8 @@ def check_env(env: object) -> dict[str, str]:
 
 
 class Field(NamedTuple):
+    """One key of a start request: the JSON types that it takes, its default, and its line in the schema."""
+
     types: tuple[type, ...]
     default: object
     summary: str
@@ -1511,13 +1651,20 @@ def script_argv(shell: str, script: str) -> list[str]:
 
 
 class Launch(NamedTuple):
+    """Everything needed to start one child. `executable` is where `argv[0]` was found, if we looked it up."""
+
     argv: list[str]
     env: dict[str, str]
     cwd: str | None
     account: Account
     executable: str | None = None
 
+    def with_argv(self, argv: list[str]) -> Launch:
+        """The same launch, with other arguments."""
+        return self._replace(argv=argv)
+
     def spawn(self, reactor: Reactor, on_exit: Callable[[int], object], **streams: int) -> int:
+        """Start the child and return its pid, or refuse with the cause. `streams` are Popen's three."""
         try:
             options = {**demotion(self.account), **streams, "executable": self.executable}
             return reactor.spawn(self.argv, on_exit, env=self.env, cwd=self.cwd, **options)
@@ -1541,6 +1688,7 @@ class Launch(NamedTuple):
 
 
 def plan_launch(spec: Json, environment: Environment) -> Launch:
+    """Resolve a checked start request's user, environment and program. Starts nothing."""
     account = find_account(spec["user"], spec["group"], spec["login"])
     env = environment.compose(account, spec["env"], spec["inherit_image_env"], spec["login"])
     if shell := spec["shell"]:
@@ -1561,9 +1709,13 @@ class Stdin:
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
-        self.fd, self.taken, self.lock, self.ended = fd, dict[str, int](), threading.Lock(), False
+        self.fd = fd
+        self.taken = dict[str, int]()
+        self.lock = threading.Lock()
+        self.ended = False
 
     def write(self, data: bytes, offset: int | None, eof: bool, writer: str) -> None:
+        """Write, and with `eof` then close. Refuses if it is closed, `offset` leaves a hole, or the command stalls."""
         deadline = CLOCK.now() + SETTINGS.stdin_write_timeout_secs
         try:
             with self.lock:
@@ -1612,11 +1764,15 @@ class Exec:
     """One command. `changed` guards every field, and is notified on output and on the outcome."""
 
     def __init__(self, reactor: Reactor, spec: Json, on_finish: Callable[[Exec], object]) -> None:
-        self.reactor, self.on_finish, self.changed = reactor, on_finish, threading.Condition()
+        self.reactor = reactor
+        self.on_finish = on_finish
+        self.changed = threading.Condition()
         self.id: str = spec["exec_id"]
-        self.reap, self.started_at = spec["reap_group_on_exit"], int(time.time())
+        self.reap = spec["reap_group_on_exit"]
+        self.started_at = int(time.time())
         self.linger = max(spec["linger_sec"] or SETTINGS.output_linger_secs, 0.05)
-        self.spool, self.pipes = Spool(), dict[int, int]()
+        self.spool = Spool()
+        self.pipes = dict[int, int]()
         self.pid = self.stoppers = self.interruptions = 0
         self.timed_out = self.lingered = self.group_gone = self.abandoned = False
         self.stdin: Stdin | None = None
@@ -1627,13 +1783,20 @@ class Exec:
 
     @property
     def phase(self) -> str:
-        return "acked" if self.acked_at is not None else "exited" if self.outcome else "running"
+        """One of running, exited and acked."""
+        if self.acked_at is not None:
+            return "acked"
+        return "exited" if self.outcome else "running"
 
     def start(self, launch: Launch, wants_stdin: bool, timeout: float | None) -> None:
+        """Spawn the child and begin to read its output. The caller holds `changed`. A failure leaves no pipe open."""
         ours, theirs = dict[str, int](), dict[str, int]()
         try:
             for name in ("stdout", "stderr", *(["stdin"] if wants_stdin else [])):
-                ours[name], theirs[name] = os.pipe()[:: -1 if name == "stdin" else 1]
+                if name == "stdin":
+                    theirs[name], ours[name] = os.pipe()
+                else:
+                    ours[name], theirs[name] = os.pipe()
                 if ours[name] >= os.sysconf("SC_OPEN_MAX") * 7 // 8:  # the rest are for connections and files
                     raise Refusal(429, "busy", "too many pipes are open; kill some commands, as /v1/procs lists")
                 if launch.account.uid and not os.geteuid():  # or the child could not open /dev/stdout
@@ -1658,9 +1821,18 @@ class Exec:
         return not self.group_gone
 
     def stop(self) -> bool:
+        """End the process group and wait for that. False if none of it was alive."""
         with self.changed:
             self.stoppers += 1
         return self._stop()
+
+    def time_out_now(self) -> None:
+        """Kill the group with no grace, and wait for no pipe that outlives it. The outcome follows shortly."""
+        with self.changed:
+            self.timed_out = True
+            self.lingered = True
+            signal_group(self.pid, signal.SIGKILL)
+            self.reactor.after(0, self._linger_over)
 
     def _stop(self) -> bool:
         try:
@@ -1740,7 +1912,9 @@ class Execs:
     """
 
     def __init__(self, reactor: Reactor, environment: Environment) -> None:
-        self.reactor, self.environment, self.lock = reactor, environment, threading.Lock()
+        self.reactor = reactor
+        self.environment = environment
+        self.lock = threading.Lock()
         self.all: dict[str, Exec] = {}
         self.running: set[Exec] = set()
         self.unacked: dict[Exec, int] = {}  # and the bytes that each holds in memory
@@ -1748,6 +1922,7 @@ class Execs:
         self.unacked_bytes = self.acked_bytes = 0
 
     def get(self, exec_id: str) -> Exec:
+        """The command with this id, or a 404."""
         if entry := self.all.get(exec_id):
             with entry.changed:  # held by its starter until the spawn has an answer
                 if not entry.failure:
@@ -1755,6 +1930,7 @@ class Execs:
         raise Refusal(404, "unknown_exec", f"no command has the id {exec_id!r:.80}")
 
     def start(self, body: Json) -> Exec:
+        """Check a start request and start its command. A known id gives the command that has it."""
         spec = check_start(body)
         launch, fresh = plan_launch(spec, self.environment), Exec(self.reactor, spec, self._finished)
         with fresh.changed:
@@ -1798,6 +1974,7 @@ class Execs:
             entry.acked_at = CLOCK.awake
 
     def release(self, entry: Exec) -> None:
+        """Cut a claimed command's output down to what a replay needs, and count it as acked."""
         with entry.changed:
             with contextlib.suppress(OSError):
                 entry.spool.keep_last(SETTINGS.stream_buffer_bytes)
@@ -1808,6 +1985,7 @@ class Execs:
         self.expire()
 
     def ack_quietly(self, exec_id: str) -> None:
+        """Ack a command without sending its output. One that is unknown, running or acked is left as it is."""
         with contextlib.suppress(Refusal):
             self.claim(entry := self.get(exec_id))
             self.release(entry)
@@ -1832,6 +2010,7 @@ class Execs:
                 entry.spool.keep_last(0)
 
     def tend(self) -> None:
+        """The periodic work: note groups that have ended, ack what was abandoned, and forget what is old."""
         for entry in self.all.copy().values():
             if entry.outcome and not entry.group_gone:
                 entry.has_group()
@@ -1847,6 +2026,7 @@ class Execs:
                 entry.changed.notify_all()
 
     def shut_down(self) -> None:
+        """Kill every command's group and remove its spool, because the daemon is about to exit."""
         for entry in self.all.copy().values():
             with entry.changed:
                 if entry.has_group():
@@ -1863,6 +2043,7 @@ Event = tuple[int, int, bytes]  # kind, offset, and the output or a JSON object
 
 
 def compact(value: object) -> bytes:
+    """JSON with no spaces."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -1879,6 +2060,7 @@ def stream_text(entry: Exec, stream: int) -> Iterator[str]:
 
 
 def result_json(entry: Exec, phase: str) -> Iterator[bytes]:
+    """A finished command's result as one JSON object, in pieces, so that its output is never all in memory."""
     with entry.changed:
         fields = {"exec_id": entry.id, "phase": phase, **(entry.outcome or {})}
         if entry.spool.lost or (entry.spool.path and not os.path.exists(entry.spool.path)):
@@ -1915,10 +2097,12 @@ def follow(entry: Exec, offset: int, heartbeat: float) -> Iterator[list[Event]]:
 
 
 def as_frames(events: list[Event]) -> bytes:
+    """Events in the raw stream's format."""
     return b"".join([part for kind, _, data in events for part in (FRAME.pack(kind, len(data)), data)])
 
 
 def as_sse(events: list[Event]) -> bytes:
+    """Events as server-sent events, with output in base64."""
     lines = []
     for kind, offset, data in events:
         if kind == HEARTBEAT:
@@ -1934,6 +2118,7 @@ def as_sse(events: list[Event]) -> bytes:
 
 
 def send_events(request: Request, entry: Exec, offset: int, heartbeat: float) -> None:
+    """Answer with a command's events from an offset: raw frames if Accept names them, and else SSE."""
     batches, headers = follow(entry, offset, heartbeat), {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     if FRAMES_TYPE not in request.headers.get("accept", ""):
         request.stream(SSE_TYPE, map(as_sse, batches), headers)
@@ -1953,6 +2138,7 @@ MAX_LOGGED_HOOKS = 64
 
 
 def parse_key(payload: Json, name: str) -> bytes:
+    """One of a run hook's two X25519 keys, or a refusal that does not show it."""
     try:
         key = base64.b64decode(payload[name], validate=True)
     except (KeyError, TypeError, ValueError):
@@ -1976,6 +2162,7 @@ def parse_payload(body: bytes) -> tuple[bytes, dict[str, str], tuple[bytes, byte
 
 
 def replace_text(path: str, text: str) -> None:
+    """Put a new file with this one line at `path`."""
     with contextlib.suppress(OSError):
         os.unlink(path)  # it may be read-only, or a link
     with open(path, "w", encoding="ascii") as file:
@@ -1983,6 +2170,7 @@ def replace_text(path: str, text: str) -> None:
 
 
 def replace_boot_id() -> None:
+    """Mount a fresh id over the kernel's, which cannot be written. It needs CAP_SYS_ADMIN."""
     import ctypes
     import uuid
 
@@ -2020,9 +2208,7 @@ def run_privately(reactor: Reactor, launch: Launch, seconds: float) -> tuple[Jso
     with entry.changed:
         entry.start(launch, wants_stdin=False, timeout=None)
         if not entry.changed.wait_for(lambda: entry.outcome, seconds):
-            entry.timed_out = entry.lingered = True
-            signal_group(entry.pid, signal.SIGKILL)
-            reactor.after(0, entry._linger_over)
+            entry.time_out_now()
             entry.changed.wait_for(lambda: entry.outcome, 2)
         output = {name: "".join(stream_text(entry, stream))[: 4 * KIB] for stream, name in STREAM_NAMES.items()}
         entry.spool.keep_last(0)
@@ -2033,9 +2219,13 @@ class Lifecycle:
     """The one-shot bootstrap, and what the platform's hooks did."""
 
     def __init__(self, reactor: Reactor, environment: Environment) -> None:
-        self.reactor, self.environment = reactor, environment
-        self.lock, self.handling = threading.Lock(), threading.RLock()
-        self.token, self.instance, self.ready = b"", "", False
+        self.reactor = reactor
+        self.environment = environment
+        self.lock = threading.Lock()
+        self.handling = threading.RLock()
+        self.token = b""
+        self.instance = ""
+        self.ready = False
         self.keys: tuple[bytes, bytes] | None = None
         self.hooks: list[Json] = []
         self.hooks_dropped = 0
@@ -2112,16 +2302,23 @@ SCRATCH_NAME = re.compile(r"\.agentd-[0-9a-f]{16}\.(part|spool)")
 class Sink(Protocol):
     """Where an upload's bytes go. Exactly one of `finish` and `abort` succeeds, last."""
 
-    def feed(self, data: bytes) -> None: ...
-    def finish(self) -> Json | None: ...
-    def abort(self) -> None: ...
+    def feed(self, data: bytes) -> None:
+        """Take the next bytes. After an exception, only `abort` is called."""
+
+    def finish(self) -> Json | None:
+        """Put everything in place, and return the reply's body, if it has one."""
+
+    def abort(self) -> None:
+        """Remove what is half written, and free every descriptor."""
 
 
 def scratch_name() -> str:
+    """An unused name for a file that is being written. Listings and walks leave such names out."""
     return f".agentd-{os.urandom(8).hex()}.part"
 
 
 def parse_mode(text: str | None) -> int | None:
+    """Permission bits from octal text, or None for None."""
     if text is not None and not re.fullmatch(r"(0o)?0*[0-7]{1,4}", text):
         raise malformed("mode must be octal, at most 7777")
     return None if text is None else int(text, 8)
@@ -2142,6 +2339,7 @@ def parse_owner(text: str | None, path: str) -> Owner:
 
 
 def make_folders(path: str, owner: Owner) -> None:
+    """Make an absolute path a folder, with its parents. Only those that were missing are given to `owner`."""
     missing = []
     while not os.path.isdir(path):
         if os.path.lexists(path):
@@ -2155,6 +2353,7 @@ def make_folders(path: str, owner: Owner) -> None:
 
 
 def describe(path: str, follow: bool = False) -> Json:
+    """The JSON of /v1/fs/stat for a path. A link is described itself, unless `follow` is set."""
     found = os.stat(path, follow_symlinks=follow)
     return {
         "name": os.path.basename(path.rstrip("/")),
@@ -2169,6 +2368,7 @@ def describe(path: str, follow: bool = False) -> Json:
 
 
 def read_chunks(fd: int) -> Iterator[bytes]:
+    """The rest of a file, at most a CHUNK at a time."""
     return iter(lambda: os.read(fd, CHUNK), b"")
 
 
@@ -2190,6 +2390,7 @@ def between_lines(chunks: Iterable[bytes], first: int, last: int) -> Iterator[by
 
 
 def send_file(request: Request, fd: int, offset: int) -> None:
+    """Answer with an open file from `offset`: compressed if that pays, and else straight from the kernel."""
     found = os.fstat(fd)
     tag = {"ETag": f'"{found.st_ino:x}-{found.st_size:x}-{found.st_ctime_ns:x}"'}
     tag["agentd-mode"] = f"{stat.S_IMODE(found.st_mode):04o}"
@@ -2211,6 +2412,7 @@ def send_file(request: Request, fd: int, offset: int) -> None:
 
 
 def compresses(fd: int, start: int, end: int) -> bool:
+    """Whether samples from this range of a file shrink by a tenth."""
     sample = b"".join(os.pread(fd, 4 * KIB, at) for at in range(start, end, (end - start) // 8))
     return len(zlib.compress(sample, 1)) < 0.9 * len(sample)
 
@@ -2222,6 +2424,7 @@ class RoomWatch:
         self.credit = 0
 
     def spend(self, fd: int, size: int) -> None:
+        """Count `size` bytes about to be written to this descriptor's disk. Refuses with 507 at the reserve."""
         self.credit -= size
         if self.credit < 0:
             require_room(fd, size)
@@ -2232,8 +2435,10 @@ class FileSink:
     """Writes beside the target and renames at the end, so a failed upload leaves the old file."""
 
     def __init__(self, path: str, mode: int | None, owner_text: str | None, size: int) -> None:
-        self.path, self.room = os.path.realpath(path), RoomWatch()
-        self.owner, self.mode = parse_owner(owner_text, self.path), 0o644 if mode is None else mode
+        self.path = os.path.realpath(path)
+        self.room = RoomWatch()
+        self.owner = parse_owner(owner_text, self.path)
+        self.mode = 0o644 if mode is None else mode
         old = os.stat(self.path) if os.path.exists(self.path) else None
         if path.endswith("/") or (old and not stat.S_ISREG(old.st_mode)):
             raise Refusal(400, "bad_path", f"{path} is not a regular file")
@@ -2249,10 +2454,12 @@ class FileSink:
             raise OSError(error.errno, error.strerror, path) from error
 
     def feed(self, data: bytes) -> None:
+        """Append to the scratch file."""
         self.room.spend(self.file.fileno(), len(data))
         write_all(self.file.fileno(), data)
 
     def finish(self) -> None:
+        """Set the owner and mode, and put the file in the target's place."""
         give(self.file.fileno(), self.owner)
         os.fchmod(self.file.fileno(), self.mode)
         self.file.close()
@@ -2265,12 +2472,14 @@ class FileSink:
             os.unlink(self.scratch)
 
     def abort(self) -> None:
+        """Remove the scratch file."""
         self.file.close()
         with contextlib.suppress(OSError):
             os.unlink(self.scratch)
 
 
 def remove_path(path: str, recursive: bool) -> None:
+    """Remove a file, a link or a folder, which must be empty unless `recursive`. The root is refused."""
     if not stat.S_ISDIR(os.lstat(path).st_mode):
         os.unlink(path)
     elif os.path.realpath(path) == "/":
@@ -2285,10 +2494,12 @@ def remove_path(path: str, recursive: bool) -> None:
 
 
 def too_many_members() -> Refusal:
+    """The 413 for a tree past `max_tar_members`."""
     return Refusal(413, "too_large", f"the tree has more than {SETTINGS.max_tar_members} members")
 
 
 def require_directory(path: str) -> None:
+    """Raise unless the path is a folder, or a link to one."""
     if not stat.S_ISDIR(os.stat(path).st_mode):
         raise Refusal(400, "bad_path", f"{path} is not a directory")
 
@@ -2327,6 +2538,7 @@ def choose_members(root: str, match: re.Pattern[str] | None, skip: re.Pattern[st
 
 
 def pack(root: str, names: Iterable[str]) -> Iterator[bytes]:
+    """A whole tar of these names under `root`. One that has vanished is left out."""
     for name in names:
         with contextlib.suppress(FileNotFoundError):  # removed since it was listed
             yield from pack_member(f"{root}/{name}", name)
@@ -2334,6 +2546,7 @@ def pack(root: str, names: Iterable[str]) -> Iterator[bytes]:
 
 
 def pack_member(path: str, name: str) -> Iterator[bytes]:
+    """One path's header, content and padding. What is not a file, folder or link gives nothing."""
     found = os.lstat(path)
     mode, mtime = stat.S_IMODE(found.st_mode), int(found.st_mtime)
     if stat.S_ISDIR(found.st_mode):
@@ -2367,10 +2580,13 @@ class Tree:
     """A folder reached only through descriptors, one component at a time, so no link is ever followed."""
 
     def __init__(self, root: str, owner: Owner = None, displace: bool = False) -> None:
-        self.root, self.owner, self.displace = root, owner, displace
+        self.root = root
+        self.owner = owner
+        self.displace = displace
         self.flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         self.top = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-        self.current, self.fd = "", self.top
+        self.current = ""
+        self.fd = self.top
 
     def folder(self, path: str, create: bool = False) -> int:
         """A descriptor for a folder, valid until the next call."""
@@ -2385,6 +2601,7 @@ class Tree:
         return self.fd
 
     def parent(self, path: str, create: bool = False) -> tuple[int, str]:
+        """A descriptor for the folder that holds `path`, as `folder` gives, and the name within it."""
         folder, _, name = path.rpartition("/")
         return self.folder(folder, create), name
 
@@ -2406,11 +2623,13 @@ class Tree:
         return os.open(name, self.flags, dir_fd=self.fd)
 
     def rewind(self) -> None:
+        """Go back to the root, closing the descriptor of the last folder."""
         if self.fd != self.top:
             os.close(self.fd)
         self.current, self.fd = "", self.top
 
     def close(self) -> None:
+        """Free its descriptors. A repeat does nothing."""
         self.rewind()
         if self.top >= 0:
             os.close(self.top)
@@ -2418,6 +2637,7 @@ class Tree:
 
 
 def open_tree(path: str, owner_text: str | None, displace: bool = False) -> Tree:
+    """The Tree at an absolute path, made if it is missing. With `displace`, a file in a folder's way is removed."""
     if not os.path.isabs(path):
         raise malformed("path must be absolute")
     owner = parse_owner(owner_text, path := os.path.realpath(path))
@@ -2432,11 +2652,19 @@ class TarSink:
     """
 
     def __init__(self, tree: Tree, project: bool) -> None:
-        self.tree, self.project, self.mask = tree, project, 0o777 if project else 0o755
-        self.parser, self.room, self.folders, self.count = TarParser(), RoomWatch(), dict[str, int](), 0
-        self.fd, self.path, self.written_as = -1, "", ""  # the file being written
+        self.tree = tree
+        self.project = project
+        self.mask = 0o777 if project else 0o755
+        self.parser = TarParser()
+        self.room = RoomWatch()
+        self.folders = dict[str, int]()
+        self.count = 0
+        self.fd = -1  # of the file being written
+        self.path = ""
+        self.written_as = ""  # its name until it is whole
 
     def feed(self, data: bytes) -> None:
+        """Extract what these bytes complete. Refuses a member that would reach outside the tree."""
         for member, content, last in self.parser.feed(data):
             try:
                 if self.fd < 0:
@@ -2454,7 +2682,8 @@ class TarSink:
 
     def _begin(self, member: Member, whole: bool) -> None:
         self.path = member_path(member.name)
-        self.count += bool(self.path)
+        if self.path:
+            self.count += 1
         if self.count > SETTINGS.max_tar_members:
             raise too_many_members()
         self.room.spend(self.tree.top, 4 * KIB)
@@ -2530,6 +2759,7 @@ class TarSink:
         """Called once the member at `self.path` is in place."""
 
     def finish(self) -> Json | None:
+        """Check that the archive ended, and give the folders their modes."""
         self.parser.finish()
         for path in sorted(self.folders, reverse=True):
             os.fchmod(self.tree.folder(path), self.folders[path] | (0o700 if self.project else 0))
@@ -2544,6 +2774,7 @@ class TarSink:
                 os.unlink(self.written_as, dir_fd=self.tree.fd)
 
     def abort(self) -> None:
+        """Remove the file that was being written. Members that are in place stay."""
         self._discard_file()
         self.tree.close()
 
@@ -2758,11 +2989,17 @@ class Upload:
 
     def __init__(self, sink: Sink) -> None:
         self.sink: Sink | None = sink
-        self.taken, self.touched, self.lock = 0, CLOCK.awake, threading.Lock()
+        self.taken = 0
+        self.touched = CLOCK.awake
+        self.lock = threading.Lock()
         self.feeder: Peer | None = None
         self.result: Json | Refusal | None = None
 
     def take(self, chunks: Iterable[bytes], offset: int, more: bool, resumable: bool) -> Json | None:
+        """Feed the bytes that start at `offset`, and finish unless `more` follow. The result is the sink's.
+
+        A failure ends the upload, and is every repeat's answer too. Only a cut body of a `resumable` one does not.
+        """
         if self.sink:
             if offset > self.taken:
                 raise Refusal(409, "upload_offset", f"the upload is at byte {self.taken}, not {offset}")
@@ -2786,6 +3023,7 @@ class Upload:
             self.taken, self.touched = self.taken + len(fresh), CLOCK.awake
 
     def fail(self, refusal: Refusal) -> None:
+        """Abort an upload that is still open, with this as its answer from now on."""
         sink, self.sink = self.sink, None
         if sink:
             self.result = Refusal(refusal.status, refusal.slug, refusal.detail, **refusal.extra)
@@ -2798,10 +3036,12 @@ class Uploads:
     KEPT_ANSWERS = 512
 
     def __init__(self) -> None:
-        self.lock, self.all = threading.Lock(), dict[str, Upload]()
+        self.lock = threading.Lock()
+        self.all = dict[str, Upload]()
         self.active: set[Upload] = set()
 
     def receive(self, request: Request, open_sink: Callable[[], Sink]) -> None:
+        """Take a request's body as a whole upload or as a piece, and answer. `open_sink` is called for the first."""
         name, offset, more = request.query.get("upload", ""), request.number("offset"), request.flag("more")
         if (more or offset) and not name:
             raise malformed("offset and more need an upload id")
@@ -2836,6 +3076,7 @@ class Uploads:
             return self.all[name]
 
     def expire(self) -> None:
+        """Abort and forget the uploads that have sat idle for `upload_ttl_secs`."""
         for name, upload in self.all.copy().items():
             if upload.touched < CLOCK.awake - SETTINGS.upload_ttl_secs and upload.lock.acquire(blocking=False):
                 try:
@@ -2846,6 +3087,7 @@ class Uploads:
                     upload.lock.release()
 
     def shut_down(self) -> None:
+        """Abort every open upload, because the daemon is about to exit."""
         for upload in (*self.all.copy().values(), *self.active.copy()):
             if feeder := upload.feeder:
                 feeder.cut()
@@ -2867,7 +3109,7 @@ class Terminal:
             give(slave, None if os.geteuid() else launch.account[:2])
             # A session leader that opens a terminal by name makes it its controlling terminal.
             argv = ["/bin/sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(slave), *launch.argv]
-            self.pid = launch._replace(argv=argv).spawn(reactor, self._exit, stdin=slave, stdout=slave, stderr=slave)
+            self.pid = launch.with_argv(argv).spawn(reactor, self._exit, stdin=slave, stdout=slave, stderr=slave)
         except BaseException:
             os.close(self.master)
             raise
@@ -2879,12 +3121,14 @@ class Terminal:
         self.exited = True
 
     def resize(self, columns: int, rows: int) -> None:
+        """Set the window's size, which signals the foreground job."""
         import fcntl
         import termios
 
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
     def serve(self, websocket: WebSocket) -> None:
+        """Relay both ways until the shell exits or the peer closes."""
         import uuid
 
         websocket.send(compact({"type": "session_init", "session_id": str(uuid.uuid4())}), TEXT)
@@ -2904,8 +3148,10 @@ class Terminal:
                 exited = self.exited
                 if wait_for(self.master, selectors.EVENT_READ, 0.1):
                     with contextlib.suppress(BlockingIOError):
-                        websocket.send(data := os.read(self.master, 64 * KIB))
-                        allowance -= len(data) * exited
+                        data = os.read(self.master, 64 * KIB)
+                        websocket.send(data)
+                        if exited:
+                            allowance -= len(data)
                 elif exited:
                     break
         websocket.close(1000, "shell exited")
@@ -2923,6 +3169,7 @@ class Terminal:
                         data = data[os.write(self.master, data) :]
 
     def close(self) -> None:
+        """Hang up on the shell."""
         os.close(self.master)  # the kernel hangs the session up
         if not self.exited:
             signal_group(self.pid, signal.SIGHUP)
@@ -2935,7 +3182,9 @@ class Daemon:
     """Everything that outlives a request."""
 
     def __init__(self) -> None:
-        self.reactor, self.environment, self.uploads = Reactor(), Environment(), Uploads()
+        self.reactor = Reactor()
+        self.environment = Environment()
+        self.uploads = Uploads()
         self.execs = Execs(self.reactor, self.environment)
         self.lifecycle = Lifecycle(self.reactor, self.environment)
 
@@ -2958,7 +3207,7 @@ def hook(daemon: Daemon, request: Request) -> None:
             if name == "suspend":
                 daemon.execs.interrupt_streams()
         except Exception as error:  # any answer but 200 would end the VM
-            log("error", "a hook failed", hook=name, error=repr(error))
+            log_bug("a hook failed", error, hook=name)
     request.reply(200)
 
 
@@ -2995,9 +3244,12 @@ def start_exec(daemon: Daemon, request: Request) -> Json:
 
 
 def stream_position(request: Request) -> tuple[int, float]:
-    return request.number("offset"), request.number(
-        "heartbeat_ms", 0, 50, 3_600_000
-    ) / 1000 or SETTINGS.sse_keepalive_secs
+    """The byte offset that a stream is asked to start at, and the seconds between its heartbeats."""
+    offset = request.number("offset")
+    heartbeat_ms = request.number("heartbeat_ms", low=50, high=3_600_000)
+    if heartbeat_ms:
+        return offset, heartbeat_ms / 1000
+    return offset, SETTINGS.sse_keepalive_secs
 
 
 def run_exec(daemon: Daemon, request: Request) -> None:
@@ -3051,6 +3303,7 @@ def kill_exec(daemon: Daemon, request: Request, exec_id: str) -> Json:
 
 
 def stdin_message(body: Json) -> tuple[bytes, int | None, bool]:
+    """From a JSON write to stdin: its bytes, its offset if it has one, and whether it closes stdin."""
     text, signal_name, offset = body.get("data_b64"), body.get("signal"), body.get("offset")
     if signal_name not in (None, "eof") or not (offset is None or (type(offset) is int and offset >= 0)):
         raise malformed('signal can only be "eof", and offset a whole number')
@@ -3124,6 +3377,7 @@ def put_tar(daemon: Daemon, request: Request) -> None:
 
 
 def pattern(body: Json, name: str) -> re.Pattern[str] | None:
+    """The regular expression under this key of a body, or None if there is none."""
     try:
         return None if body.get(name) is None else re.compile(body[name], re.DOTALL)
     except (re.error, TypeError, RecursionError, OverflowError) as error:
@@ -3257,7 +3511,7 @@ def open_terminal(daemon: Daemon, request: Request) -> None:
         check_start({**fields, **wanted, "login": True, "inherit_image_env": True}), daemon.environment
     )
     launch.env.setdefault("SHELL", launch.argv[0])
-    with contextlib.closing(Terminal(daemon.reactor, launch._replace(argv=[launch.argv[0], "-i"]), *size)) as terminal:
+    with contextlib.closing(Terminal(daemon.reactor, launch.with_argv([launch.argv[0], "-i"]), *size)) as terminal:
         terminal.serve(request.upgrade())
 
 
@@ -3301,7 +3555,10 @@ def schema(daemon: Daemon, request: Request) -> Json:
 
 
 class Route(NamedTuple):
-    """A handler returns a JSON object, or None once it has answered by itself."""
+    """One row of the table. Each `{name}` in its path stands for one segment, which the handler gets as an argument.
+
+    A handler returns a JSON object, or None once it has answered by itself.
+    """
 
     method: str
     path: str
@@ -3309,6 +3566,20 @@ class Route(NamedTuple):
     query: str = ""
     auth: str = "bearer"
     text_errors: bool = False
+
+    def match(self, path: str) -> list[str] | None:
+        """What a request's path has in place of each `{name}`, unquoted, or None if it is not this route's."""
+        if "{" not in self.path:
+            return [] if path == self.path else None
+        if path.count("/") != self.path.count("/"):
+            return None
+        arguments = []
+        for wanted, segment in zip(self.path.split("/"), path.split("/")):
+            if wanted.startswith("{") and segment:
+                arguments.append(unquote(segment))
+            elif segment != wanted:
+                return None
+        return arguments
 
 
 PIECES = "owner upload offset more"
@@ -3342,23 +3613,29 @@ ROUTES = [
     Route("GET", "/v1/pty", open_terminal, "cols rows term shell user group cwd"),
     Route("POST", "/v1/bedrock/token", bedrock_token),
 ]
-ROUTE_INDEX = {(route.method, route.path): route for route in ROUTES}
+EXACT_ROUTES = {(route.method, route.path): route for route in ROUTES if "{" not in route.path}
 
 
 def resolve(method: str, path: str) -> tuple[Route, list[str]]:
-    if "{" not in path and (route := ROUTE_INDEX.get((method, path))):
-        return route, []
-    shape = path
-    if found := re.fullmatch(r"/v1/exec/([^/]+)(/[a-z]+)?", path):
-        shape = "/v1/exec/{id}" + (found[2] or "")
-        if route := ROUTE_INDEX.get((method, shape)):
-            return route, [unquote(found[1])]
-    if allowed := [route.method for route in ROUTES if route.path == shape]:
+    """The route for a request, and its handler's arguments from the path. Refuses with 404 or 405."""
+    exact = EXACT_ROUTES.get((method, path))
+    if exact:
+        return exact, []
+    allowed = []
+    for route in ROUTES:
+        arguments = route.match(path)
+        if arguments is None:
+            continue
+        if route.method == method:
+            return route, arguments
+        allowed.append(route.method)
+    if allowed:
         raise Refusal(405, "method_not_allowed", Allow=", ".join(allowed))
     raise Refusal(404, "no_route")
 
 
 def too_many_connections() -> Refusal:
+    """The 429 for a connection past `max_connections`."""
     return Refusal(429, "busy", f"{SETTINGS.max_connections} connections are in use, which is the limit")
 
 
@@ -3377,6 +3654,7 @@ def authorize(daemon: Daemon, request: Request, route: Route) -> None:
 
 
 def refuse(request: Request, refusal: Refusal, as_text: bool = False) -> None:
+    """Send a refusal: its detail as JSON or as text, or with no detail, only headers."""
     headers = {"agentd-error": refusal.slug}
     if not refusal.detail:
         request.reply(refusal.status, headers=headers | refusal.extra)
@@ -3388,6 +3666,7 @@ def refuse(request: Request, refusal: Refusal, as_text: bool = False) -> None:
 
 
 def dispatch(daemon: Daemon, request: Request) -> None:
+    """Route, authorize and answer one request. Raises Hangup if the connection cannot go on."""
     text_errors = False
     try:
         route, arguments = resolve(request.method, request.path)
@@ -3439,6 +3718,7 @@ class Handler(BaseHTTPRequestHandler):
     rbufsize = 16 * KIB
 
     def handle(self) -> None:
+        """Answer requests until the peer leaves, stalls, or sends one that cannot be read."""
         host = self.client_address[0] if self.client_address else "127.0.0.1"  # a Unix socket has no address
         peer = Peer(self.connection, self.rfile, host.startswith(("127.", "::ffff:127.")) or host == "::1")
         try:
@@ -3492,16 +3772,21 @@ def give_back_memory() -> None:
 
 
 class Server(ThreadingHTTPServer):
+    """Accepts connections on a socket that is listening already, and holds them to their limits."""
+
     SPARE_CONNECTIONS = 32
 
     def __init__(self, listener: socket.socket, daemon: Daemon) -> None:
         super().__init__(("", 0), Handler, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.daemon, self.lock = listener, daemon, threading.Lock()
+        self.socket = listener
+        self.daemon = daemon
+        self.lock = threading.Lock()
         self.peers: set[Peer] = set()
         self.served = False  # since memory was last given back
 
     def get_request(self) -> tuple[socket.socket, Any]:
+        """The next connection and its address."""
         try:
             return self.socket.accept()
         except OSError:  # out of descriptors: the listener stays readable, so do not spin
@@ -3509,7 +3794,10 @@ class Server(ThreadingHTTPServer):
             raise
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        log("error", "a connection failed", error=repr(sys.exc_info()[1]))
+        """Log the exception that is ending a connection."""
+        error = sys.exc_info()[1]
+        if error:
+            log_bug("a connection failed", error)
 
     def admit(self, peer: Peer) -> None:
         """At the limit, the connection that has been idle longest makes room.
@@ -3529,6 +3817,7 @@ class Server(ThreadingHTTPServer):
             self.peers.add(peer)
 
     def tend(self) -> None:
+        """Twice a second, on the reactor: cut stalled peers, expire what is old, and give back memory when idle."""
         self.daemon.reactor.after(0.5, self.tend)
         for peer in self.peers.copy():
             if peer.deadline < CLOCK.awake:
@@ -3541,6 +3830,7 @@ class Server(ThreadingHTTPServer):
 
 
 def listen() -> socket.socket:
+    """The listening socket: the inherited one if there is one, and else a new one on the port."""
     if SETTINGS.listen_fd:
         os.set_inheritable(SETTINGS.listen_fd, False)
         return socket.socket(fileno=SETTINGS.listen_fd)
@@ -3550,6 +3840,7 @@ def listen() -> socket.socket:
 
 
 def read_token(path: str) -> bytes:
+    """The token in a file. Raises ValueError unless it is one printable line."""
     with open(path, encoding="utf-8-sig") as file:
         if not (token := file.read().strip()) or not token.isprintable():
             raise ValueError(f"{path} must hold the token, on one line")
@@ -3569,6 +3860,7 @@ def wait_for_stop(stops: set[signal.Signals]) -> None:
 
 
 def serve() -> None:
+    """Be the daemon until a stop signal comes, and then end its commands and uploads."""
     daemon = Daemon()
     if SETTINGS.token_file:
         daemon.lifecycle.bootstrap(read_token(SETTINGS.token_file), {}, None, None)
@@ -3592,10 +3884,632 @@ def serve() -> None:
     daemon.execs.shut_down()
 
 
+# ── Sandbox plan ────────────────────────────────────────────────────────────────────────────────
+# From here to "Main" is the supervisor of a local sandbox. It is a fresh interpreter outside the sandbox, with an
+# empty environment. It forks a child that makes the namespaces, whose own child builds a root in memory, drops its
+# power over that root, and becomes this file's daemon as PID 1. Each dies with its parent.
+#
+# microvm.py runs only the lines between the two marks, because the daemon's imports would add a third to every
+# launch. So these lines import what they need, and use no name from above.
+
+# BEGIN SUPERVISOR
+import contextlib  # noqa: E402, F811
+import functools  # noqa: E402
+import marshal  # noqa: E402
+import os  # noqa: E402, F811
+import stat  # noqa: E402
+import sys  # noqa: E402, F811
+import time  # noqa: E402, F811
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypedDict
+
+    class SandboxPlan(TypedDict):
+        """What the launcher asks for. Every path is the host's, unless its comment says otherwise."""
+
+        folder: str  # holds the two sockets; the sandbox ends if it is removed
+        listen_fd: int  # agentd.sock, for the daemon
+        control_fd: int  # control.sock, for the supervisor
+        lifetime_sec: float | None  # None for no deadline
+        egress: bool  # share the host's network; without it there is only a loopback
+        system_folders: list[str]  # shown read-only at the same paths, as far as they exist
+        hidden: list[str]  # files and folders within those, or within /etc, that are covered up
+        interpreter: list[str]  # parts of Python that are shown read-only too, even within what is hidden
+        python: str  # the real path of the interpreter
+        python_links: list[str]  # other paths at which the sandbox finds it
+        daemon: str  # this file
+        workspace: str  # in the sandbox: the daemon's working directory
+        env: dict[str, str]  # the daemon's whole environment
+
+
+# ── System calls ────────────────────────────────────────────────────────────────────────────────
+# Linux's numbers. Those of signals and sockets are here too, because their modules are slow to import.
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_RDONLY = 1
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOEXEC = 8
+MS_REMOUNT = 32
+MS_BIND = 1 << 12
+MS_REC = 1 << 14
+MS_PRIVATE = 1 << 18
+MNT_DETACH = 2
+
+PR_SET_PDEATHSIG = 1
+PR_CAPBSET_DROP = 24
+PR_SET_NO_NEW_PRIVS = 38
+
+SIGKILL = 9
+SIGCONT = 18
+SIGSTOP = 19
+
+AF_INET = 2
+SOCK_DGRAM = 2
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 1
+
+SYS_KEYCTL = {"x86_64": 250, "aarch64": 219, "riscv64": 219}
+KEYCTL_JOIN_SESSION_KEYRING = 1
+SYS_LANDLOCK_CREATE_RULESET = 444
+SYS_LANDLOCK_RESTRICT_SELF = 446
+LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET = 1
+
+
+@functools.cache
+def _libc() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def call_libc(function: str, *arguments: str | bytes | int | None, about: str = "") -> int:
+    """The result of a C library function. A failure is an OSError that names it, and what it was `about`."""
+    import ctypes
+
+    words: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, str):
+            words.append(os.fsencode(argument))
+        elif isinstance(argument, int):
+            words.append(ctypes.c_long(argument))
+        else:
+            words.append(argument)
+    result = int(_libc()[function](*words))
+    if result < 0:
+        code = ctypes.get_errno()
+        attempt = f"{function} {about}".strip()
+        raise OSError(code, f"{attempt}: {os.strerror(code)}")
+    return result
+
+
+def mount(target: str, flags: int, source: str | None = None, options: str | None = None) -> None:
+    """Call mount(2). `source` is a path for a bind mount, and otherwise a type of file system, such as tmpfs."""
+    kind = None if flags & MS_BIND else source
+    call_libc("mount", source, target, kind, flags, options, about=target)
+
+
+def prctl(option: int, value: int) -> None:
+    """Set one attribute of this process."""
+    call_libc("prctl", option, value, 0, 0, 0)
+
+
+def read_or_empty(path: str) -> bytes:
+    """A file's content, or nothing if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def write_at_once(path: str, content: bytes) -> None:
+    """Write a file in one call, as those in /proc need."""
+    with open(path, "wb", buffering=0) as file:
+        file.write(content)
+
+
+def point_at_null(fd: int) -> None:
+    """Make a descriptor read from and write to /dev/null."""
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, fd)
+    os.close(null)
+
+
+# ── Sandbox root ────────────────────────────────────────────────────────────────────────────────
+
+GUEST_HOSTNAME = "microvm"
+GUEST_BYTECODE = "/.host/agentd.pyc"
+
+_NEW_ROOT = "/dev"  # any folder that exists will do: it is covered only inside the new namespace
+_HOST_ETC = "/.host/etc"  # the guest's own /etc is writable, and mostly links to this
+_MAX_ROOT_BYTES = 8 << 30
+_PLAIN_FOLDERS = ("/root", "/home", "/run", "/etc", "/.host", "/proc", "/dev/pts", "/var/log")
+_STICKY_FOLDERS = ("/dev/shm", "/tmp", "/var/tmp")
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+_DEVICE_LINKS = {
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/fd": "/proc/self/fd",
+    "/dev/ptmx": "pts/ptmx",
+}
+_GUEST_USERS = b"root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/workspace:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
+_GUEST_GROUPS = b"root:x:0:\nagent:x:1000:\nnogroup:x:65534:\n"
+_FIRST_PERSONAL_ID = 1000
+
+
+def _system_accounts(path: str) -> bytes:
+    """The rows of the host's passwd or group file that are neither root's nor a person's."""
+    rows = []
+    for line in read_or_empty(path).splitlines():
+        fields = line.split(b":")
+        if len(fields) > 3 and fields[2].isdigit() and 0 < int(fields[2]) < _FIRST_PERSONAL_ID:
+            rows.append(line + b"\n")
+    return b"".join(rows)
+
+
+def _own_files(plan: SandboxPlan, bytecode: bytes) -> dict[str, bytes]:
+    """The content of each file that is made for the sandbox, by its path there."""
+    hosts = f"127.0.0.1 localhost {GUEST_HOSTNAME}\n::1 localhost\n".encode()
+    resolver = b""
+    if plan["egress"]:
+        hosts += read_or_empty("/etc/hosts")
+        resolver = read_or_empty("/etc/resolv.conf")
+    return {
+        "/etc/passwd": _GUEST_USERS + _system_accounts("/etc/passwd"),
+        "/etc/group": _GUEST_GROUPS + _system_accounts("/etc/group"),
+        "/etc/hostname": f"{GUEST_HOSTNAME}\n".encode(),
+        "/etc/hosts": hosts,
+        "/etc/resolv.conf": resolver,
+        "/etc/machine-id": f"{os.urandom(16).hex()}\n".encode(),
+        "/agentd": read_or_empty(plan["daemon"]),
+        GUEST_BYTECODE: bytecode,
+    }
+
+
+def _place_in_new_root(host_path: str) -> str:
+    """Where one of the host's system paths is while the root is being built."""
+    if host_path == "/etc" or host_path.startswith("/etc/"):
+        return _NEW_ROOT + _HOST_ETC + host_path.removeprefix("/etc")
+    return _NEW_ROOT + host_path
+
+
+def _cover(path: str) -> None:
+    if os.path.isdir(path):
+        mount(path, MS_NOSUID | MS_NODEV, "tmpfs", "mode=755,size=64k")
+    elif os.path.exists(path):
+        mount(path, MS_BIND, f"{_NEW_ROOT}/dev/null")
+
+
+def _unescape_mount_point(field: bytes) -> str:
+    """In mountinfo, the kernel writes a space as a backslash and three octal digits."""
+    path, *escaped = field.split(b"\\")
+    for part in escaped:
+        path += bytes([int(part[:3], 8)]) + part[3:]
+    return os.fsdecode(path)
+
+
+def _mounts_beneath_new_root() -> list[str]:
+    """The path of every mount within the new root, at any depth."""
+    paths = {}
+    children: dict[bytes, list[bytes]] = {}
+    for line in read_or_empty("/proc/self/mountinfo").splitlines():
+        mount_id, parent_id, _, _, mount_point, *_ = line.split(b" ")
+        paths[mount_id] = _unescape_mount_point(mount_point)
+        children.setdefault(parent_id, []).append(mount_id)
+    stacked = [mount_id for mount_id, path in paths.items() if path == _NEW_ROOT]
+    beneath = children.pop(stacked[-1], [])  # ours is on top of the host's
+    for mount_id in beneath:  # which grows as it is walked
+        beneath += children.pop(mount_id, [])
+    return [paths[mount_id] for mount_id in beneath]
+
+
+def _make_read_only(path: str) -> None:
+    try:
+        locked = os.statvfs(path).f_flag & (MS_NODEV | MS_NOEXEC)  # a user namespace may not clear these
+    except (FileNotFoundError, PermissionError):  # it is covered, or out of the guest's reach too
+        return
+    try:
+        mount(path, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | locked)
+    except OSError as error:
+        raise RuntimeError(f"cannot make a host folder read-only: {error}") from error
+
+
+class SandboxRoot:
+    """The sandbox's file system: a tmpfs, with the host's programs mounted into it read-only.
+
+    Making one opens and reads all that it needs of the host, so do that while the process is still the caller's user.
+    """
+
+    def __init__(self, plan: SandboxPlan, bytecode: bytes) -> None:
+        self._plan = plan
+        self._files = _own_files(plan, bytecode)
+        self._links = dict(_DEVICE_LINKS)
+
+        folders = []
+        for path in plan["system_folders"]:
+            if os.path.islink(path):
+                self._links[path] = os.readlink(path)
+            else:
+                folders.append(path)
+        self._system = self._open_those_that_exist([*folders, "/etc", *_DEVICES])
+        self._interpreter = self._open_those_that_exist(plan["interpreter"])
+
+        for item in os.scandir("/etc"):
+            if item.path in self._files:
+                continue
+            if item.is_symlink():
+                self._links[item.path] = os.readlink(item)
+            else:
+                self._links[item.path] = f"{_HOST_ETC}/{item.name}"
+
+    @staticmethod
+    def _open_those_that_exist(paths: list[str]) -> dict[str, int]:
+        return {path: os.open(path, os.O_PATH) for path in paths if os.path.exists(path)}
+
+    def build(self) -> None:
+        """Mount and fill it. The process must be root of its own user, mount and PID namespaces."""
+        mount("/", MS_REC | MS_PRIVATE)
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        mount(_NEW_ROOT, MS_NOSUID | MS_NODEV, "tmpfs", f"mode=755,size={min(_MAX_ROOT_BYTES, memory // 2)}")
+        self._make_folders()
+        self._borrow_from_host()
+        for path, target in self._links.items():
+            os.symlink(target, _NEW_ROOT + path)
+        for path, content in self._files.items():
+            write_at_once(_NEW_ROOT + path, content)
+        os.chmod(f"{_NEW_ROOT}/agentd", 0o755)
+        mount(f"{_NEW_ROOT}/dev/pts", MS_NOSUID | MS_NOEXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
+        mount(f"{_NEW_ROOT}/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "proc")
+
+    def _make_folders(self) -> None:
+        for folder in (self._plan["workspace"], *_PLAIN_FOLDERS):
+            os.makedirs(_NEW_ROOT + folder, 0o755)
+        for folder in _STICKY_FOLDERS:
+            os.makedirs(_NEW_ROOT + folder)
+            os.chmod(_NEW_ROOT + folder, 0o1777)
+
+    def _borrow_from_host(self) -> None:
+        """The order matters: the interpreter may lie within what is hidden."""
+        for path, fd in self._system.items():
+            self._bind(fd, _place_in_new_root(path))
+        for path in self._plan["hidden"]:
+            _cover(_place_in_new_root(path))
+        for path, fd in self._interpreter.items():
+            self._bind(fd, _NEW_ROOT + path)
+        for path in _mounts_beneath_new_root():
+            _make_read_only(path)
+
+    @staticmethod
+    def _bind(fd: int, target: str) -> None:
+        if stat.S_ISDIR(os.fstat(fd).st_mode):
+            os.makedirs(target, exist_ok=True)
+        else:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            write_at_once(target, b"")
+        mount(target, MS_BIND | MS_REC, f"/proc/self/fd/{fd}")
+
+    def enter(self) -> None:
+        """Make it the root, and go to its workspace. The host's root is then gone from this namespace."""
+        os.chdir(_NEW_ROOT)
+        call_libc("pivot_root", ".", ".")
+        call_libc("umount2", ".", MNT_DETACH)
+        os.chdir(self._plan["workspace"])
+        for link in self._plan["python_links"]:
+            if not os.path.lexists(link):
+                with contextlib.suppress(OSError):
+                    os.makedirs(os.path.dirname(link), exist_ok=True)
+                    os.symlink(self._plan["python"], link)
+
+
+# ── Confinement ─────────────────────────────────────────────────────────────────────────────────
+
+_GUEST_CAPABILITIES = 0xA80425FB  # the bounding set of a MicroVM, which has no CAP_SYS_ADMIN
+_SPARE_IDS = 0x70000000  # above the ranges that systemd and useradd hand out
+_MAPS_FOR_ROOT = (f"0 {_SPARE_IDS} 65536", "0 65534 1")  # a whole range, or else just the user nobody
+_EVERY_ID = b"4294967295"  # how many ids the host's own user namespace maps
+
+
+def enter_namespaces(egress: bool) -> None:
+    """Move this process to new namespaces. Its next child is PID 1 there. With `egress` it keeps the network."""
+    kinds = CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWCGROUP
+    if not egress:
+        kinds |= CLONE_NEWNET
+    call_libc("unshare", kinds)
+
+
+def map_ids(pid: int) -> None:
+    """Say who root in that process's namespace is outside: a spare id if we may map one, and else the caller."""
+    for name, own_id in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
+        path = f"/proc/{pid}/{name}"
+        if os.geteuid() == 0 and _map_spare_ids(path):
+            continue
+        if own_id == 0 and _EVERY_ID in read_or_empty("/proc/self/uid_map"):
+            raise OSError("root may not map any other user here")  # and the guest must never be the host's root
+        write_at_once(f"/proc/{pid}/setgroups", b"deny")
+        write_at_once(path, f"0 {own_id} 1".encode())
+
+
+def _map_spare_ids(path: str) -> bool:
+    for mapping in _MAPS_FOR_ROOT:
+        with contextlib.suppress(OSError):
+            write_at_once(path, mapping.encode())
+            return True
+    return False
+
+
+def become_daemon(plan: SandboxPlan, bytecode: bytes) -> None:
+    """As PID 1 of the new namespaces, shut this process in and replace it with the daemon. Never returns."""
+    root = SandboxRoot(plan, bytecode)
+    with contextlib.suppress(PermissionError):  # an ordinary user may not drop groups
+        os.setgroups([])
+    os.setresgid(0, 0, 0)
+    os.setresuid(0, 0, 0)
+    prctl(PR_SET_PDEATHSIG, SIGKILL)  # only now, because a change of user clears it
+    os.umask(0o022)
+
+    root.build()
+    call_libc("sethostname", GUEST_HOSTNAME, len(GUEST_HOSTNAME))
+    if not plan["egress"]:
+        _bring_up_loopback()
+    root.enter()
+
+    _drop_capabilities()
+    _leave_session_keyring()
+    if plan["egress"]:
+        _shut_out_abstract_sockets()
+    os.setsid()
+    point_at_null(0)
+    os.execve(plan["python"], [plan["python"], "-I", "-S", "-B", GUEST_BYTECODE], plan["env"])
+
+
+def _bring_up_loopback() -> None:
+    any_socket = call_libc("socket", AF_INET, SOCK_DGRAM | os.O_CLOEXEC, 0)
+    interface_request = b"lo".ljust(16, b"\0") + IFF_UP.to_bytes(24, "little")
+    call_libc("ioctl", any_socket, SIOCSIFFLAGS, interface_request)
+
+
+def _drop_capabilities() -> None:
+    """This takes effect at the next exec."""
+    last = int(read_or_empty("/proc/sys/kernel/cap_last_cap"))
+    for capability in range(last + 1):
+        if not _GUEST_CAPABILITIES & (1 << capability):
+            prctl(PR_CAPBSET_DROP, capability)
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+
+
+def _leave_session_keyring() -> None:
+    with contextlib.suppress(OSError, KeyError):
+        call_libc("syscall", SYS_KEYCTL[os.uname().machine], KEYCTL_JOIN_SESSION_KEYRING, None)
+
+
+def _shut_out_abstract_sockets() -> None:
+    """A shared network brings the host's abstract sockets (X11, D-Bus). Landlock can bar them from Linux 6.12."""
+    no_file_or_port_rules = bytes(16)
+    ruleset = no_file_or_port_rules + LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET.to_bytes(8, sys.byteorder)
+    with contextlib.suppress(OSError):
+        fd = call_libc("syscall", SYS_LANDLOCK_CREATE_RULESET, ruleset, len(ruleset), 0)
+        call_libc("syscall", SYS_LANDLOCK_RESTRICT_SELF, fd, 0)
+
+
+# ── Supervisor ──────────────────────────────────────────────────────────────────────────────────
+# A caller connects to control.sock and sends one word: suspend, resume, terminate or state. The answer is the state
+# that follows. Sandboxes outlive upgrades of the client, so the words and the sockets' names must not change.
+
+_STOPPED = b"T"  # a process's state in /proc
+_FOLDER_CHECK_SEC = 2
+_CALLER_TIMEOUT_SEC = 2
+_LOG_READ_BYTES = 1 << 16
+
+
+def _fork(work: Callable[[], object]) -> int:
+    """The pid of a child that does `work` and exits. It writes any failure to stderr, as one line."""
+    pid = os.fork()
+    if pid:
+        return pid
+    try:
+        work()
+    except BaseException as error:
+        reason = str(error)
+        if isinstance(error, OSError) and error.strerror:
+            reason = f"{error.strerror} {error.filename or ''}"
+        os.write(2, f"{reason}\n".encode(errors="replace"))
+    finally:
+        os._exit(1)
+
+
+def _descendants(ancestor: int) -> dict[int, bytes]:
+    """Each process below this one and its state letter, parents first."""
+    children: dict[int, list[tuple[int, bytes]]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        fields = read_or_empty(f"/proc/{name}/stat").rpartition(b")")[2].split()
+        if fields:
+            state, parent = fields[:2]
+            children.setdefault(int(parent), []).append((int(name), state))
+    found = children.pop(ancestor, [])
+    for pid, _ in found:  # which grows as it is walked
+        found += children.pop(pid, [])
+    return dict(found)
+
+
+def _send_signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def _daemon_bytecode(path: str) -> bytes:
+    """This file as a .pyc, from Python's cache if that is current. The sandbox could not cache one of its own."""
+    from importlib import _bootstrap_external, machinery  # importlib.util has the number too, and is slow to import
+
+    code = machinery.SourceFileLoader("agentd", path).get_code("agentd")
+    flags_time_and_size = bytes(12)
+    return _bootstrap_external.MAGIC_NUMBER + flags_time_and_size + marshal.dumps(code)
+
+
+class Supervisor:
+    """Owns one sandbox: starts it, answers its control socket, and ends it on request or at its deadline."""
+
+    def __init__(self, plan: SandboxPlan) -> None:
+        self._plan = plan
+        self._state = "RUNNING"
+        self._child = 0  # the parent of the sandbox's PID 1
+        self._log = -1  # the read end of the daemon's stdout and stderr
+        self._frozen: list[int] = []  # the processes that a suspend stopped, parents first
+        self._live_socket = f"{plan['folder']}/agentd.sock"
+        self._frozen_socket = f"{plan['folder']}/frozen.sock"  # its name while suspended, so that a dial fails at once
+
+    def start(self) -> bytes:
+        """Start the sandbox. The result is empty once its daemon listens, and otherwise says what went wrong."""
+        plan = self._plan
+        bytecode = _daemon_bytecode(plan["daemon"])
+        self._log, log_writer = os.pipe()
+        # Only a process outside a user namespace can map its ids, and only once it exists. So the two take turns.
+        unshared_reader, unshared_writer = os.pipe()
+        mapped_reader, mapped_writer = os.pipe()
+
+        def make_sandbox() -> None:
+            os.dup2(log_writer, 1)
+            os.dup2(log_writer, 2)
+            os.close(mapped_writer)
+            os.close(plan["control_fd"])
+            enter_namespaces(plan["egress"])
+            prctl(PR_SET_PDEATHSIG, SIGKILL)
+            os.write(unshared_writer, b".")
+            if os.read(mapped_reader, 1):
+                init = _fork(lambda: become_daemon(plan, bytecode))
+                os.waitpid(init, 0)
+
+        self._child = _fork(make_sandbox)
+        for fd in (log_writer, unshared_writer, plan["listen_fd"]):
+            os.close(fd)
+        if os.read(unshared_reader, 1):
+            try:
+                map_ids(self._child)
+            except OSError as error:
+                return f"cannot map user ids: {error}".encode()
+            os.write(mapped_writer, b".")
+        return self._wait_for_daemon()
+
+    def _wait_for_daemon(self) -> bytes:
+        said = b""
+        while b"agentd listening" not in said:
+            more = os.read(self._log, _LOG_READ_BYTES)
+            if not more:
+                return said or b"the daemon exited"
+            said += more
+        return b""
+
+    def serve(self) -> None:
+        """Answer callers until one terminates the sandbox, its time is up, its folder is gone or its daemon exits."""
+        import selectors
+        import socket
+
+        deadline = float("inf")
+        if self._plan["lifetime_sec"] is not None:
+            deadline = time.time() + self._plan["lifetime_sec"]
+        control = socket.socket(fileno=self._plan["control_fd"])
+        with selectors.DefaultSelector() as selector:
+            selector.register(control, selectors.EVENT_READ)
+            selector.register(self._log, selectors.EVENT_READ)
+            while self._state != "TERMINATED" and time.time() < deadline and os.path.isdir(self._plan["folder"]):
+                for key, _ in selector.select(min(deadline - time.time(), _FOLDER_CHECK_SEC)):
+                    if key.fileobj is control:
+                        self._answer(control)
+                    elif not os.read(self._log, _LOG_READ_BYTES):  # read and dropped, so the daemon never blocks on it
+                        return
+
+    def _answer(self, control: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            caller, _ = control.accept()
+            with caller:
+                caller.settimeout(_CALLER_TIMEOUT_SEC)
+                word = caller.recv(16)
+                if word == b"suspend":
+                    self.suspend()
+                elif word == b"resume":
+                    self.resume()
+                elif word == b"terminate":
+                    self.terminate()
+                caller.sendall(self._state.encode())
+
+    def suspend(self) -> None:
+        """Stop every process of a running sandbox. Parents stop first and go on last, so no shell sees a job stop."""
+        if self._state != "RUNNING":
+            return
+        os.rename(self._live_socket, self._frozen_socket)
+        self._state = "SUSPENDED"
+        seen: set[int] = set()
+        while True:  # until none was forked during the last round
+            fresh = {pid: state for pid, state in _descendants(self._child).items() if pid not in seen}
+            if not fresh:
+                return
+            seen.update(fresh)
+            for pid, state in fresh.items():
+                if state != _STOPPED:
+                    self._frozen.append(pid)
+                    _send_signal(pid, SIGSTOP)
+
+    def resume(self) -> None:
+        """Let what `suspend` stopped go on. A process that was stopped before that stays stopped."""
+        if self._state != "SUSPENDED":
+            return
+        for pid in reversed(self._frozen):
+            _send_signal(pid, SIGCONT)
+        self._frozen = []
+        self._state = "RUNNING"
+        os.rename(self._frozen_socket, self._live_socket)
+
+    def terminate(self) -> None:
+        """End every process of the sandbox, wait until they are gone, and remove its folder. A repeat does nothing."""
+        if self._state == "TERMINATED":
+            return
+        self._state = "TERMINATED"
+        if self._child:
+            # The kernel ends the rest with PID 1, and only then reports its exit. Without one, there is only the child.
+            first = next(iter(_descendants(self._child)), self._child)
+            _send_signal(first, SIGKILL)
+            os.waitpid(self._child, 0)
+        folder = self._plan["folder"]
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.join(folder, name))
+            os.rmdir(folder)
+
+
+def supervise() -> None:
+    """The supervisor's whole life. Stdin holds a marshalled `SandboxPlan`; stdout gets "started", or why not."""
+    plan: SandboxPlan = marshal.load(sys.stdin.buffer)
+    if os.fork():  # so that the launcher has no child to reap
+        os._exit(0)
+    supervisor = Supervisor(plan)
+    try:
+        failure = supervisor.start()
+        os.write(1, failure or b"started")
+        for fd in (0, 1, 2):  # the launcher reads until these close
+            point_at_null(fd)
+        if not failure:
+            supervisor.serve()
+    finally:
+        supervisor.terminate()
+
+
+# END SUPERVISOR
+
+# ── Main ────────────────────────────────────────────────────────────────────────────────────────
+
+
 def restart_from_bytecode() -> None:
     """Compiling this file leaves 10 MiB that the interpreter never gives back. The pid stays the same."""
-    import marshal
-
     with contextlib.suppress(OSError, AttributeError), open(__file__, "rb") as source:
         write_all(fd := os.memfd_create("agentd", 0), marshal.dumps(compile(source.read(), __file__, "exec")))
         os.lseek(fd, 0, os.SEEK_SET)
@@ -3605,6 +4519,7 @@ def restart_from_bytecode() -> None:
 
 
 def main() -> int:
+    """Serve, or run the subcommand in `sys.argv`. Returns the exit status."""
     if sys.argv[1:]:
         import argparse
 

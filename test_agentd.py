@@ -1,6 +1,7 @@
 """The daemon's tests: every conformance check, then what a black box on one daemon cannot show."""
 
 import base64
+import builtins
 import contextlib
 import gzip
 import http.server
@@ -14,6 +15,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import symtable
 import sys
 import tarfile
 import threading
@@ -28,7 +30,7 @@ import pytest
 import agentd
 import conformance
 from conformance import FRAMES, HOOKS, eventually, frame_data, has, link, member, raw_frames, read_reply, sync, tar_of
-from conftest import needs_namespaces, needs_root, sections_use_only_those_above
+from conftest import global_names, needs_namespaces, needs_root, sections_use_only_those_above
 
 HERE = Path(__file__).parent
 MANUAL = (HERE / "docs/protocol.md").read_text(encoding="utf-8")
@@ -162,6 +164,106 @@ def test_the_manual_states_every_route_field_feature_setting_and_limit(start_dae
     rows = re.findall(r"^\| `(\w+)` \| (\d+) ?(\w*) \|", MANUAL.partition("\n## Limits")[2], re.MULTILINE)
     units = {"": 1, "KiB": KIB, "MiB": MIB, "GiB": KIB * MIB}
     assert {name: int(number) * units[unit] for name, number, unit in rows} == schema["limits"]
+
+
+def test_the_supervisor_runs_without_the_rest_of_the_file_or_its_slow_imports():
+    source = (HERE / "agentd.py").read_text(encoding="utf-8")
+    part = "from __future__ import annotations\n" + source.split("# BEGIN SUPERVISOR")[1].split("# END SUPERVISOR")[0]
+    script = "import sys; names = {}; exec(sys.stdin.buffer.read(), names); print(*names); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-I", "-S", "-c", script], input=part.encode(), capture_output=True)
+    defined, modules = (set(line.split()) for line in done.stdout.decode().splitlines())
+    borrowed = global_names(symtable.symtable(part, "supervisor", "exec")) - defined - set(dir(builtins))
+    assert borrowed <= {"TypedDict", "SandboxPlan", "Any", "Callable", "socket"}, "only annotations may borrow a name"
+    assert modules.isdisjoint({"re", "typing", "enum", "json", "socket", "subprocess"})
+
+
+# ── Routes, and the daemon's own bugs ───────────────────────────────────────────────────────────
+
+
+@pytest.fixture
+def start_patched(start_daemon, tmp_path, monkeypatch):
+    """Start a daemon whose source has this text added just before the given line."""
+
+    def start(line, added):
+        source = (HERE / "agentd.py").read_text(encoding="utf-8")
+        assert source.count(line) == 1
+        (tmp_path / "patched.py").write_text(source.replace(line, added + line), encoding="utf-8")
+        monkeypatch.setattr(conformance, "AGENTD", tmp_path / "patched.py")
+        return start_daemon()
+
+    return start
+
+
+def logged_bug(daemon, message):
+    def find():
+        lines = daemon.log.read_text().split("\n")[:-1]
+        return next((entry for entry in map(json.loads, lines) if entry["message"] == message), None)
+
+    return eventually(find, f"the log says {message!r}")
+
+
+def test_a_new_row_with_ids_in_its_path_is_all_that_a_route_needs(start_patched):
+    rows = """
+    Route("GET", "/v1/shell/{id}", lambda daemon, request, *ids: {"ids": ids}),
+    Route("PUT", "/v1/shell/{id}", lambda daemon, request, *ids: {"put": ids}),
+    Route("GET", "/v1/shell/{id}/job-2/{job}", lambda daemon, request, *ids: {"ids": ids}),
+"""
+    daemon = start_patched('    Route("GET", "/v1/procs"', rows)
+    assert daemon.call("GET /v1/shell/a%2Fb").json() == {"ids": ["a/b"]}
+    assert daemon.call("PUT /v1/shell/a").json() == {"put": ["a"]}
+    assert daemon.call("GET /v1/shell/a/job-2/7").json() == {"ids": ["a", "7"]}
+    assert daemon.call("POST /v1/shell/a").ok(405).headers["Allow"] == "GET, PUT"
+    daemon.call("GET /v1/shell/a", headers={"Authorization": None}).ok(401)
+    for path in ("/v1/shell", "/v1/shell/", "/v1/shell/a/", "/v1/shell/a/b", "/v1/shell//job-2/7"):
+        assert daemon.call(f"GET {path}").ok(404).headers["agentd-error"] == "no_route"
+
+
+def test_an_exact_path_wins_over_a_pattern_only_for_its_own_method():
+    assert agentd.resolve("POST", "/v1/exec/start")[0].handler is agentd.start_exec
+    assert agentd.resolve("GET", "/v1/exec/start")[1] == ["start"]
+    assert agentd.resolve("GET", "/v1/exec/{id}")[1] == ["{id}"]
+
+
+@pytest.mark.parametrize(
+    ("line", "function", "message"),
+    [
+        ('    return {"default_user": None}', "discovery", "unexpected failure"),
+        ("    text_errors = False\n    try:", "dispatch", "a connection failed"),
+    ],
+)
+def test_a_bug_in_serving_a_request_is_logged_with_its_traceback(start_patched, line, function, message):
+    daemon = start_patched(line, '    assert request.path != "/v1/discovery", "planted"\n')
+    connection = daemon.open()
+    connection.sendall(daemon.head("GET", "/v1/discovery"))
+    if function == "discovery":
+        assert b"planted" not in read_reply(connection).ok(500).body
+    trace = logged_bug(daemon, message)["traceback"]
+    assert f"in {function}\n" in trace and "AssertionError: planted" in trace
+    has(run_quickly(daemon, "echo alive"), stdout="alive\n")
+
+
+@pytest.mark.parametrize(
+    ("planted", "message"),
+    [
+        ("in_thread(lambda: 1 / 0)", "a thread failed"),
+        ("daemon.reactor.after(0, lambda: 1 / 0)", "a reactor callback failed"),
+        (
+            "daemon.reactor.selector.select = lambda _: delattr(daemon.reactor.selector, 'select') or 1 / 0",
+            "the reactor failed",
+        ),
+    ],
+)
+def test_a_bug_outside_a_request_is_logged_with_its_traceback_and_commands_still_run(start_patched, planted, message):
+    daemon = start_patched("    wait_for_stop(stops)\n", f"    {planted}\n")
+    entry = logged_bug(daemon, message)
+    assert entry["error"] == "ZeroDivisionError" and "in <lambda>\n" in entry["traceback"]
+    has(run_quickly(daemon, "echo alive"), stdout="alive\n")
+
+
+def test_a_bug_is_logged_even_if_traceback_cannot_be_imported(monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "traceback", None)
+    agentd.log_bug("planted", KeyError("key"))
+    has(json.loads(capfd.readouterr().err), message="planted", error="KeyError", traceback="'key'")
 
 
 # ── Settings ────────────────────────────────────────────────────────────────────────────────────
