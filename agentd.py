@@ -2668,19 +2668,19 @@ class TarSink:
         for member, content, last in self.parser.feed(data):
             try:
                 if self.fd < 0:
-                    self._begin(member, whole=last)
+                    self.begin(member, whole=last)
                 if self.fd >= 0:
-                    self._write(content)
+                    self.write(content)
                     if last:
-                        self._commit(member)
+                        self.commit(member)
                 if last and self.path:
-                    self._done(member)
+                    self.done(member)
             except OSError as error:
                 refusal = refusal_for(OSError(error.errno, error.strerror, member.name))
                 refusal.status = 400 if refusal.status in (404, 409) else refusal.status
                 raise refusal from error
 
-    def _begin(self, member: Member, whole: bool) -> None:
+    def begin(self, member: Member, whole: bool) -> None:
         self.path = member_path(member.name)
         if self.path:
             self.count += 1
@@ -2694,27 +2694,27 @@ class TarSink:
         elif not self.path or member.kind not in (FILE, SYMLINK, HARD_LINK):
             raise Refusal(400, "unsafe_member", f"{member.name!r:.200} is not a file, folder or link")
         elif member.kind == FILE:
-            self._create(whole)
+            self.create(whole)
         else:
             self._link(member)
 
-    def _create(self, whole: bool) -> None:
+    def create(self, whole: bool) -> None:
         folder, name = self.tree.parent(self.path, create=True)
         self.written_as = name if whole else scratch_name()  # a new file that is all here needs no rename
         try:
             self.fd = os.open(self.written_as, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         except FileExistsError:
-            self._create(whole=False)
+            self.create(whole=False)
 
-    def _write(self, content: bytes) -> None:
+    def write(self, content: bytes) -> None:
         self.room.spend(self.fd, len(content))
         write_all(self.fd, content)
 
-    def _commit(self, member: Member) -> None:
+    def commit(self, member: Member) -> None:
         folder, name = self.tree.parent(self.path)
         give(self.fd, self.tree.owner)
         os.fchmod(self.fd, member.mode & self.mask)
-        if self._keeps_mtime() and 0 < member.mtime < 2**33:
+        if self.keeps_mtime() and 0 < member.mtime < 2**33:
             os.utime(self.fd, (member.mtime, member.mtime))
         if self.written_as != name:
             os.rename(self.written_as, name, src_dir_fd=folder, dst_dir_fd=folder)
@@ -2752,10 +2752,10 @@ class TarSink:
             os.close(origin)
         return folder, name
 
-    def _keeps_mtime(self) -> bool:
+    def keeps_mtime(self) -> bool:
         return True
 
-    def _done(self, member: Member) -> None:
+    def done(self, member: Member) -> None:
         """Called once the member at `self.path` is in place."""
 
     def finish(self) -> Json | None:
@@ -2766,7 +2766,7 @@ class TarSink:
         self.tree.close()
         return None
 
-    def _discard_file(self) -> None:
+    def discard_file(self) -> None:
         if self.fd >= 0:
             os.close(self.fd)
             self.fd = -1
@@ -2775,7 +2775,7 @@ class TarSink:
 
     def abort(self) -> None:
         """Remove the file that was being written. Members that are in place stay."""
-        self._discard_file()
+        self.discard_file()
         self.tree.close()
 
 
@@ -2931,20 +2931,20 @@ class SyncSink(TarSink):
         if wanted is None:
             self.landed[path] = None
 
-    def _begin(self, member: Member, whole: bool) -> None:
+    def begin(self, member: Member, whole: bool) -> None:
         if member.kind != DIRECTORY and member_path(member.name) not in (self.plan or ()):
             raise malformed(f"{member.name!r:.200} is not in the plan, so it was not checked for a conflict")
-        super()._begin(member, whole)
+        super().begin(member, whole)
 
-    def _write(self, content: bytes) -> None:
-        super()._write(content)
+    def write(self, content: bytes) -> None:
+        super().write(content)
         self.digest.update(content)
 
-    def _keeps_mtime(self) -> bool:
+    def keeps_mtime(self) -> bool:
         """An edit is dated on arrival, so that it is newer than anything built from the old content."""
         return self.path not in self.recorded
 
-    def _done(self, member: Member) -> None:
+    def done(self, member: Member) -> None:
         if member.kind == FILE:
             self.landed[self.path] = f"{member.mode & 0o777:o}:{self.digest.hexdigest()}"
             self.digest = hashlib.sha256()
@@ -2958,9 +2958,9 @@ class SyncSink(TarSink):
             raise Refusal(409, "stale_manifest", "another sync ran at the same time")
         data = manifest_bytes({path: entry for path, entry in {**self.recorded, **self.landed}.items() if entry})
         self.path = MANIFEST
-        self._create(whole=False)
+        self.create(whole=False)
         write_all(self.fd, data)
-        self._commit(Member(MANIFEST, FILE, 0o644, len(data), 0))
+        self.commit(Member(MANIFEST, FILE, 0o644, len(data), 0))
         return hashlib.sha256(data).hexdigest()
 
     def finish(self) -> Json:
@@ -2975,7 +2975,7 @@ class SyncSink(TarSink):
 
     def abort(self) -> None:
         """What did land is recorded, or the next sync would take it for a change made here."""
-        self._discard_file()
+        self.discard_file()
         with contextlib.suppress(OSError, Refusal):
             self._record()
         super().abort()

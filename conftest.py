@@ -1,6 +1,7 @@
-"""What the test files share: real daemons, marks for what a machine may lack, and the rule on sections."""
+"""What the test files share: real daemons, marks for what a machine may lack, and the rules on sections."""
 
 import ast
+import collections
 import contextlib
 import os
 import re
@@ -74,28 +75,97 @@ def start_daemon():
         yield start
 
 
+MAP_INDENT = " " * 4
+PUBLIC_IN_PYTHON = {"_exit", "_asdict", "_field_defaults", "_fields", "_make", "_replace"}  # os's and NamedTuple's
+
+
 def global_names(scope):
     """The module-level names that a scope, or any scope inside it, reads."""
     names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
     return names.union(*map(global_names, scope.get_children()))
 
 
+class Sections:
+    """A source file, cut at its `# ── Name` banners. A section goes by its banner's line, and 0 is what precedes."""
+
+    def __init__(self, path):
+        source = Path(path).read_text(encoding="utf-8")
+        self.tree = ast.parse(source)
+        self.names = {}
+        for number, line in enumerate(source.split("\n"), 1):
+            if banner := re.match(r"# ── (.+?)(?: ─+)?$", line):
+                self.names[number] = banner[1]
+        assert self.names, "there are no banners"
+
+        self.home = {}  # the section that defines each module-level name
+        self.uses = []  # a statement, and a module-level name that it reads
+        for node in self.tree.body:
+            scope = symtable.symtable(ast.unparse(node), str(path), "exec")  # so that a local may share a later name
+            for symbol in scope.get_symbols():
+                if symbol.is_assigned() or symbol.is_imported():
+                    self.home.setdefault(symbol.get_name(), self.around(node))
+            self.uses += [(node, name) for name in global_names(scope)]
+
+    def around(self, node):
+        return max((line for line in self.names if line < node.lineno), default=0)
+
+    def mapped(self):
+        """The sections in the order of the opening map. A part's heading, which may share a name, is not one."""
+        lines = [line for line in ast.get_docstring(self.tree).split("\n") if line.strip()]
+        names = []
+        for line, following in zip(lines, [*lines[1:], ""]):
+            is_heading = not line.startswith(MAP_INDENT) and following.startswith(MAP_INDENT)
+            name = re.split(r"\s{2,}", line.strip())[0]
+            if name in self.names.values() and not is_heading:
+                names.append(name)
+        return names
+
+
 def sections_use_only_those_above(path):
     """Assert that no `# ── Name` section uses a name from a later one, and that the opening map lists them in order."""
-    source = Path(path).read_text(encoding="utf-8")
-    tree = ast.parse(source)
-    banners = [re.match(r"# ── (.+?)(?: ─+)?$", line) for line in source.split("\n")]
-    starts = {number: found[1] for number, found in enumerate(banners, 1) if found}
-    listed = [re.split(r"\s{2,}", line.strip())[0] for line in ast.get_docstring(tree).split("\n")]
-    assert starts, "there are no banners"
-    assert [name for name in listed if name in starts.values()] == list(starts.values()), "the opening map is untrue"
-    home, uses = {}, []
-    for node in tree.body:
-        section = max((line for line in starts if line < node.lineno), default=0)
-        scope = symtable.symtable(ast.unparse(node), str(path), "exec")  # so that a local may share a later name
-        for symbol in scope.get_symbols():
-            if symbol.is_assigned() or symbol.is_imported():
-                home.setdefault(symbol.get_name(), section)
-        uses += [(node.lineno, section, name) for name in global_names(scope)]
-    early = [f"line {line} uses {name}" for line, section, name in uses if home.get(name, 0) > section]
+    sections = Sections(path)
+    assert sections.mapped() == list(sections.names.values()), "the opening map is untrue"
+    early = [
+        f"line {node.lineno} uses {name}"
+        for node, name in sections.uses
+        if sections.home.get(name, 0) > sections.around(node)
+    ]
     assert not early, f"used above the section that defines it: {sorted(early)}"
+
+
+def is_private(name):
+    is_dunder = name.startswith("__") and name.endswith("__")
+    return name.startswith("_") and name != "_" and not is_dunder
+
+
+def members_of(cls):
+    """The names that a class's body defines, and those that its methods set on `self` or `cls`."""
+    scope = symtable.symtable("\n".join(map(ast.unparse, cls.body)), cls.name, "exec")
+    names = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_assigned()}
+    for node in ast.walk(cls):
+        is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if is_set and ast.unparse(node.value) in ("self", "cls"):
+            names.add(node.attr)
+    return names
+
+
+def sections_keep_to_their_own_private_names(path):
+    """Assert that no section uses another's module-level `_name`, or an `obj._member` that its own classes lack."""
+    sections = Sections(path)
+    breaches = []
+    for node, name in sections.uses:
+        if is_private(name) and name in sections.home and sections.home[name] != sections.around(node):
+            breaches.append((node.lineno, f"uses {name}"))
+
+    members = collections.defaultdict(set)
+    for node in ast.walk(sections.tree):
+        if isinstance(node, ast.ClassDef):
+            members[sections.around(node)] |= members_of(node)
+    for node in ast.walk(sections.tree):
+        if not isinstance(node, ast.Attribute) or not is_private(node.attr) or node.attr in PUBLIC_IN_PYTHON:
+            continue
+        if node.attr not in members[sections.around(node)]:
+            breaches.append((node.lineno, f"touches {ast.unparse(node)}"))
+
+    listing = "\n".join(f"line {line} {breach}" for line, breach in sorted(breaches))
+    assert not breaches, f"private to another section:\n{listing}"

@@ -4,6 +4,7 @@ Sections, each using only those above it:
 
     Harness          a private environment, the CLI as a process, shared daemons, and a link that fails on demand
     Shape            the file's sections, its reference page, and running alone
+    SDK surface      exported names, signatures, records, and options that are declared once
     Command line     refusals, envelopes and output modes
     Exec             commands in every mode
     Bad links        cut and silent connections
@@ -36,14 +37,17 @@ Sections, each using only those above it:
 import base64
 import concurrent.futures
 import contextlib
+import dataclasses
 import errno
 import fcntl
 import fnmatch
+import functools
 import gzip
 import hashlib
 import http.client
 import http.server
 import importlib.util
+import inspect
 import io
 import itertools
 import json
@@ -80,7 +84,13 @@ import agentd
 import conformance
 import microvm
 from conformance import eventually, has, link, member, tar_of, untar
-from conftest import UNSHARE, needs_namespaces, needs_root, sections_use_only_those_above
+from conftest import (
+    UNSHARE,
+    needs_namespaces,
+    needs_root,
+    sections_keep_to_their_own_private_names,
+    sections_use_only_those_above,
+)
 
 # ── Harness ─────────────────────────────────────────────────────────────────────────────────────
 
@@ -338,8 +348,9 @@ def as_data(value):
     """An SDK result with the keys that the CLI's envelope gives it."""
     if isinstance(value, (list, tuple)):
         return list(map(as_data, value))
-    if not (names := getattr(type(value), "__annotations__", None)):
+    if not dataclasses.is_dataclass(value):
         return value
+    names = [field.name for field in dataclasses.fields(value)]
     names = [name.removesuffix("_bytes") if name.startswith("std") else name for name in names]
     return {re.sub("_(.)", lambda found: found[1].upper(), name): as_data(getattr(value, name)) for name in names}
 
@@ -446,6 +457,62 @@ def test_each_section_of_the_client_uses_only_those_above_it():
     sections_use_only_those_above(HERE / "microvm.py")
 
 
+@pytest.mark.parametrize("name", ["microvm.py", "agentd.py"])
+def test_no_section_uses_what_is_private_to_another(name):
+    sections_keep_to_their_own_private_names(HERE / name)
+
+
+TWO_SECTIONS = '''"""A sample.
+
+Upper
+    Lower  a box
+    Upper  whatever each case adds
+"""
+# ── Lower ──
+_LIMIT = 1
+def _helper(): return _LIMIT
+class Box:
+    _kind = "box"
+    def __init__(self): self._content = _helper()
+    def _open(self, other): return self._content, other._kind
+def peek(box): return box._open(box)
+# ── Upper ──
+'''
+
+
+@pytest.mark.parametrize(
+    "upper",
+    [
+        "def use(): return peek(Box()).__class__",
+        "def use(_helper): return [_LIMIT for _LIMIT in _helper]",
+        "def use(row): os._exit(row._replace(a=1)._asdict())",
+        "class Bag:\n    _size: int\n    def fill(self): self._item = 1\ndef use(bag): return bag._item, bag._size",
+    ],
+)
+def test_the_rules_on_sections_allow_what_is_public_or_a_sections_own(tmp_path, upper):
+    path = plant(tmp_path, {"sample.py": TWO_SECTIONS + upper}) / "sample.py"
+    sections_use_only_those_above(path)
+    sections_keep_to_their_own_private_names(path)
+
+
+@pytest.mark.parametrize(
+    ("upper", "breach"),
+    [
+        ("def use(): return _helper()", "uses _helper"),
+        ("class Bag:\n    def size(self): return lambda: _LIMIT", "uses _LIMIT"),
+        ("KIND = Box._kind", "touches Box._kind"),
+        ("def use(box): return box.inner._open()", "touches box.inner._open"),
+        ("class Bag:\n    def fill(self, box): box._content = 1", "touches box._content"),
+        ("class Crate(Box):\n    def show(self): return self._content", "touches self._content"),
+        ("def _open(): pass\ndef use(box): return box._open()", "touches box._open"),
+    ],
+)
+def test_the_rule_on_private_names_catches_a_breach(tmp_path, upper, breach):
+    path = plant(tmp_path, {"sample.py": TWO_SECTIONS + upper}) / "sample.py"
+    with pytest.raises(AssertionError, match=breach):
+        sections_keep_to_their_own_private_names(path)
+
+
 def test_the_reference_page_is_what_the_command_table_generates():
     assert (HERE / "docs/cli.md").read_text(encoding="utf-8") == microvm.reference()
 
@@ -460,6 +527,107 @@ def test_the_client_alone_in_a_folder_drives_a_daemon_and_names_what_needs_the_o
     assert alone("cp", f"vm:{vm.workspace}/b", "-").stdout == b"1"
     for words in (["tunnel", "0:80"], ["shell"]):
         assert "agentd.py" in alone.refusal("ERR_PRECONDITION", *words)["error"]
+
+
+# ── SDK surface ─────────────────────────────────────────────────────────────────────────────────
+# What a type checker must accept and reject is in dev/typing_cases.py.
+
+
+def exported():
+    """The classes and functions in `__all__`, by name."""
+    values = {name: getattr(microvm, name) for name in microvm.__all__}
+    return {name: value for name, value in values.items() if inspect.isclass(value) or inspect.isfunction(value)}
+
+
+def public_calls():
+    """The functions behind every exported function, public method and property, by dotted name."""
+    calls = {}
+    for name, value in exported().items():
+        if inspect.isfunction(value):
+            calls[name] = value
+            continue
+        for attribute, found in inspect.getmembers(value):
+            if isinstance(found, property):
+                found = found.fget
+            elif isinstance(found, functools.cached_property):
+                found = found.func
+            if (
+                not attribute.startswith("_")
+                and inspect.isroutine(found)
+                and getattr(found, "__module__", "") == "microvm"
+            ):
+                calls[f"{name}.{attribute}"] = found
+    return calls
+
+
+def test_a_star_import_brings_the_sdk_and_hides_no_built_in():
+    names = {}
+    exec("from microvm import *", names)
+    assert {"Sandbox", "Session", "ExecResult", "FanOut", "AgentVm", "MicrovmError", "InvalidArgError"} <= names.keys()
+    assert names.keys().isdisjoint(names["__builtins__"])
+    assert {"TimeoutError", "InterruptedError"}.isdisjoint(microvm.__all__)
+    assert issubclass(microvm.TimeoutError, microvm.MicrovmError)
+    assert issubclass(microvm.InterruptedError, microvm.MicrovmError)
+
+
+def test_every_exported_name_and_its_public_members_have_a_docstring():
+    assert [name for name, value in exported().items() if not value.__doc__] == []
+    assert [name for name, call in public_calls().items() if not inspect.getdoc(call)] == []  # an override inherits
+
+
+def test_no_public_member_is_a_lambda():
+    assert [name for name, call in public_calls().items() if call.__name__ == "<lambda>"] == []
+
+
+def test_no_public_call_takes_keywords_of_any_type():
+    calls = public_calls()
+    for name, value in exported().items():
+        if inspect.isclass(value) and inspect.isfunction(value.__init__):
+            calls[name] = value.__init__
+    for name, call in calls.items():
+        for parameter in inspect.signature(call).parameters.values():
+            assert not (parameter.kind is parameter.VAR_KEYWORD and parameter.annotation == "Any"), name
+
+
+def test_a_signature_shows_each_option_with_its_default():
+    launching = inspect.signature(microvm.Sandbox.run).parameters
+    assert list(launching) == ["self", *microvm.options_of(microvm.LaunchOptions)]
+    defaults = {name: parameter.default for name, parameter in launching.items()}
+    has(defaults, image_identifier=None, egress=False, max_idle_sec=600, max_duration_sec=3600)
+    assert launching["egress"].kind is inspect.Parameter.KEYWORD_ONLY
+    assert {"command", "cwd", "user", "timeout"} <= inspect.signature(microvm.Session.run_sync).parameters.keys()
+
+
+@pytest.mark.parametrize(("command", "options"), [("run", "LaunchOptions"), ("exec", "ExecOptions")])
+def test_every_option_that_has_a_flag_is_in_the_manifest(shell, command, options):
+    flags = {row.flag for row in microvm.options_of(getattr(microvm, options)).values() if row.flag}
+    [described] = [row for row in shell.data("manifest")["commands"] if row["name"] == command]
+    assert flags
+    assert flags <= {parameter["name"] for parameter in described["parameters"]}
+
+
+def test_a_misspelt_keyword_is_a_type_error_that_names_it(vm, shell):
+    with microvm.Sandbox.local() as sandbox:
+        fan_out = functools.partial(microvm.FanOut, "ab", region=microvm.LocalPlatform())
+        for launch in (sandbox.run, microvm.AgentVm(sandbox).launch, fan_out):
+            assert "max_idle_secs" in str(raised(TypeError, launch, max_idle_secs=60))
+    for run in (vm.session.run, vm.session.run_sync, vm.session.run_to_completion, vm.session.spawn):
+        assert "timeout_secs" in str(raised(TypeError, run, ["touch", f"{vm.workspace}/ran"], timeout_secs=1))
+    assert (list(shell.state.glob("local/*")), tree(vm.workspace)) == ([], {})
+
+
+def test_results_work_with_the_dataclasses_module(vm):
+    result = vm.session.run_sync("echo hi; exit 3", shell=True)
+    assert result.stdout == "hi\n"
+    has(dataclasses.asdict(result), exec_id=result.exec_id, exit_code=3, stdout_bytes=b"hi\n")
+    assert [field.name for field in dataclasses.fields(result)][:3] == ["exec_id", "phase", "exit_code"]
+    changed = dataclasses.replace(result, exit_code=0, stdout_bytes=b"other")
+    assert (type(changed), changed.ok, changed.stdout) == (microvm.ExecResult, True, "other")
+    assert (result.exit_code, dataclasses.replace(result)) == (3, result)
+
+    vm.session.sync_dir(vm.project)
+    plant(vm.workspace, {"new": "1"})
+    assert dataclasses.asdict(vm.session.pull_dir(vm.project))["changes"] == [{"path": "new", "change": "added"}]
 
 
 # ── Command line ────────────────────────────────────────────────────────────────────────────────
@@ -518,7 +686,7 @@ def test_the_manifest_lists_seventeen_exit_codes_and_every_command(shell):
         ("exec true --name box --detach --stream", 2, "--detach"),
         ("exec true --name box --from-offset 1", 2, "--stream"),
         ("exec true --name box --env NOVALUE", 2, "KEY=VALUE"),
-        ("exec true --name box --exec-id=", 2, "exec id"),
+        ("exec true --name box --exec-id=", 2, "--exec-id"),
         ("exec --name box --poll unknown-id", 5, "unknown-id"),
         ("kill unknown-id --name box", 5, "unknown-id"),
         ("cp a b --name box", 2, "vm:"),
@@ -1437,6 +1605,19 @@ def test_keepalive_ends_when_idle_when_elapsed_or_on_ctrl_c(start_daemon, shell)
         assert keeper.wait(PATIENCE).end == "idle"
 
 
+@pytest.mark.parametrize("tolerated", [0, 2])
+def test_keep_awake_gives_up_after_as_many_errors_as_it_was_told_to_bear(shell, serve, tolerated):
+    polls = []
+
+    def refuse(connection):
+        polls.append(read_until(connection, b"\r\n\r\n"))
+        connection.sendall(b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+
+    with microvm.Session.direct(f"http://127.0.0.1:{serve(refuse)}", "token") as session:
+        raised(microvm.RetryableError, session.keep_awake(0.01, tolerated_errors=tolerated).wait, PATIENCE)
+    assert len(polls) == tolerated + 1
+
+
 def test_ls_watch_reads_the_ledger_until_its_limit_or_ctrl_c(shell):
     has(shell.data("ls", "--watch", "--interval-sec", "0.1", "--max-refreshes", 2)["watch"], refreshes=2, calls="none")
     process = shell.start("ls", "--watch", "--json")
@@ -1943,6 +2124,75 @@ def test_auto_resume_wakes_a_sandbox_at_the_next_command(shell):
 
 
 @needs_namespaces
+def test_a_sandbox_that_a_command_woke_is_running_again(shell):
+    with microvm.Sandbox.local() as sandbox:
+        session = sandbox.run(auto_resume=True)
+        for _ in range(2):
+            assert sandbox.suspend() == sandbox.lifecycle == "SUSPENDED"
+            assert session.run_sync(["echo", "awake"]).stdout == "awake\n"
+            assert sandbox.lifecycle == "RUNNING"
+
+
+@needs_namespaces
+def test_whoever_adopts_a_sandbox_from_another_state_directory_can_end_it(shell):
+    elsewhere = shell.state / "elsewhere"
+    sleep = unique_sleep()
+    with microvm.Sandbox.local(state_dir=elsewhere) as first:
+        first.run().run(sleep, shell=True)
+        pids = ancestors(wait_for_process(sleep))
+        detached = first.detach()
+    adopted = microvm.Sandbox.adopt(**detached.to_dict())
+    assert adopted.lifecycle == "RUNNING"
+    assert adopted.terminate().failures == []
+    wait_until_gone(pids)
+    assert leftovers(elsewhere) == []
+
+
+@needs_namespaces
+def test_a_local_sandbox_ignores_a_region_that_is_not_one_of_aws(shell, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "auto")
+    assert shell("run", "--local", "--exec", "echo hi").stdout == b"hi\n"
+    with microvm.Sandbox.local() as sandbox:
+        assert sandbox.run().run_sync(["true"]).ok
+
+
+@needs_namespaces
+def test_a_fan_out_takes_the_options_of_a_launch(shell):
+    fan = microvm.FanOut("ab", region=microvm.LocalPlatform(), ready_timeout=30, launch_env={"GIVEN": "yes"})
+    outcomes = fan.run(lambda session, item: session.run_sync(f"echo {item} $GIVEN", shell=True).stdout)
+    assert [(row.error, row.value) for row in outcomes] == [(None, "a yes\n"), (None, "b yes\n")]
+
+
+CONNECTOR = "arn:aws:lambda:us-east-1:123456789012:network-connector:private"
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("image_identifier", "python:3.12-slim"), ("image_version", "1"), ("egress_network_connectors", [CONNECTOR])],
+)
+def test_the_sdk_refuses_by_name_what_a_local_sandbox_cannot_honour(shell, option, value):
+    with microvm.Sandbox.local() as sandbox:
+        assert option in str(raised(microvm.InvalidArgError, sandbox.run, **{option: value}))
+    assert leftovers(shell.state) == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--image", "python:3.12-slim"),
+        ("--image-version", "1"),
+        ("--egress-network-connector", CONNECTOR),
+        ("--dockerfile", "Dockerfile"),
+    ],
+)
+def test_the_cli_refuses_by_name_what_a_local_sandbox_cannot_honour(shell, flag, value):
+    plant(shell.folder, {"Dockerfile": "FROM debian\n"})
+    failure = shell.envelope("run", "--local", flag, value, "--exec", "true", status=2)
+    assert flag in re.findall(r"--[\w-]+", failure["error"])
+    assert leftovers(shell.state) == []
+
+
+@needs_namespaces
 def test_where_namespaces_are_denied_it_refuses_and_names_the_remedy(shell):
     deny = 'echo 0 >/proc/sys/user/max_user_namespaces; exec "$@"'  # the limit of this new namespace alone
     wrapper = ["unshare", "--user", "--map-root-user", "sh", "-ec", deny, "sh"]
@@ -2057,6 +2307,27 @@ def test_artifacts_replace_neither_our_later_edits_nor_what_stayed_home(vm):
 
 
 @needs_namespaces
+@needs_tomllib
+@pytest.mark.parametrize(
+    ("key", "value"), [("image", "img"), ("egress-network-connectors", [CONNECTOR]), ("log-group", "/builds")]
+)
+def test_a_key_for_another_backend_is_named_and_skipped(shell, key, value):
+    plant(shell.folder, {"microvm.toml": f"{key} = {json.dumps(value)}"})
+    done = shell("run", "--local", "--exec", "echo hi")
+    assert done.stdout == b"hi\n"
+    assert re.search(f"warning: .*{key}", done.stderr.decode()), done.stderr
+
+
+@needs_namespaces
+@needs_tomllib
+def test_the_idle_options_are_taken_locally_without_a_warning(shell):
+    plant(shell.folder, {"microvm.toml": "max-idle-sec = 60\nsuspended-sec = 60\nauto-resume = true"})
+    for flags in ([], ["--max-idle-sec", 90, "--suspended-sec", 90]):
+        done = shell("run", "--local", "--exec", "echo hi", *flags)
+        assert (done.stdout, b"warning" in done.stderr) == (b"hi\n", False), done.stderr
+
+
+@needs_namespaces
 def test_no_config_ignores_the_project_file(shell):
     plant(shell.folder, {"microvm.toml": "not toml"})
     has(shell.data("run", "--local", "--no-config"), configPath=None, execExitCode=None, kept=False)
@@ -2119,6 +2390,14 @@ def test_any_task_reaches_either_agent_unchanged(shell, main, monkeypatch):
         assert (len(seen["stdin"]), "--dangerously-skip-permissions" in seen["argv"]) == (300_000, True)
         assert session.stat("/workspace/.agent-env").mode.endswith("600")
         raised(microvm.InvalidArgError, vm.prompt, "codex", " ")
+
+
+@needs_namespaces
+@pytest.mark.parametrize(("options", "connects"), [({}, True), ({"egress": False}, False)])
+def test_an_agent_vm_has_a_network_unless_it_is_told_not_to(shell, serve, options, connects):
+    probe = f"import socket; print(socket.socket().connect_ex(('127.0.0.1', {serve(drain)})) == 0)"
+    with microvm.AgentVm(microvm.Sandbox.local()) as vm:
+        assert vm.launch(**options).run_sync(["python3", "-c", probe]).stdout == f"{connects}\n"
 
 
 def test_agent_up_without_credentials_launches_nothing(shell):
@@ -2797,6 +3076,15 @@ def test_a_plain_aws_run_builds_launches_runs_and_leaves_only_a_log(aws):
     assert aws.log_groups == {}
 
 
+@needs_tomllib
+def test_a_dockerfile_flag_beats_the_image_in_the_project_file(aws):
+    plant(aws.scratch, {"microvm.toml": 'image = "img"', "Dockerfile.ci": DAEMON_LINES + "ENV FROM_FLAG=yes\n"})
+    assert aws.cli.data("run")["imageIdentifier"] == aws.image
+    assert aws.cli.data("run", "--dockerfile", "Dockerfile.ci")["imageIdentifier"] != aws.image
+    assert b"FROM_FLAG" in aws.artifact().read("Dockerfile")
+    assert aws.sent("RunMicrovm")[-1].params["imageIdentifier"] != aws.image
+
+
 def test_the_zip_is_the_same_whatever_the_dates_and_order_of_its_files(shell):
     files = {"Dockerfile": "FROM debian\n", "b/x": "1", "a": "2", "run.sh": "3"}
     zips = []
@@ -3057,6 +3345,14 @@ def test_a_quiet_command_keeps_its_aws_vm_awake_and_then_lets_it_idle(aws):
         assert [hook.hook for hook in session.health().hooks if hook.hook == "suspend"] == []
         aws.time_scale = 200
         eventually(lambda: aws.vms[sandbox.microvm_id].idled, "the VM idles")
+
+
+def test_an_aws_vm_that_a_command_woke_is_running_again(aws):
+    with microvm.Sandbox() as sandbox:
+        session = sandbox.run(image_identifier=aws.image, auto_resume=True)
+        assert sandbox.suspend() == sandbox.lifecycle == "SUSPENDED"
+        assert session.run_sync(["true"]).ok
+        assert sandbox.lifecycle == "RUNNING"
 
 
 def test_a_silent_aws_proxy_is_redialled_and_the_command_runs_once(aws, aws_session):

@@ -1,0 +1,66 @@
+"""Users' programs, for `mypy --strict` to judge. Nothing here is run.
+
+Each wrong line names the error that it must draw. Strict mode reports an ignore that is not needed, so
+the check fails as soon as such a line is accepted.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import microvm
+
+
+def accepted_launches(vm: microvm.Sandbox) -> list[microvm.Session]:
+    microvm.FanOut(["a"], parallel=2, region=microvm.LocalPlatform(), ready_timeout=30)
+    return [
+        vm.run(),
+        vm.run(image_identifier="img", egress=True, max_idle_sec=60, launch_env={"CI": "1"}, ready_timeout=0.5),
+        vm.run(image_identifier=None, egress_network_connectors=["arn"]),
+        microvm.AgentVm(vm).launch(egress=False),
+    ]
+
+
+def accepted_commands(session: microvm.Session) -> list[microvm.ExecResult]:
+    session.run(["cat"], stdin=True).write_stdin(b"text", eof=True)
+    session.spawn(["ls"], cwd="/tmp", user=1000)
+    return [
+        session.run_sync(["true"]),
+        session.run_sync("make", shell=True, env={"A": "b"}, user="nobody", timeout_sec=30, timeout=60),
+        session.run_to_completion("make", shell="bash", on_output=lambda chunk: print(chunk.text())),
+    ]
+
+
+def accepted_results(result: microvm.ExecResult) -> tuple[str, bytes, bool, int | None]:
+    print(dataclasses.asdict(result), dataclasses.fields(result))
+    changed = dataclasses.replace(result, exit_code=0)
+    return changed.stdout, changed.stderr_bytes, changed.ok, changed.exit_code
+
+
+def rejected_launches(vm: microvm.Sandbox) -> None:
+    vm.run(max_idle_secs="ten")  # type: ignore[call-arg]
+    vm.run(max_idle_sec="ten")  # type: ignore[arg-type]
+    vm.run(launch_env=["CI=1"])  # type: ignore[arg-type]
+    vm.run().no_such_method()  # type: ignore[attr-defined]
+    microvm.FanOut(["a"], max_idle_secs=60)  # type: ignore[call-arg]
+    microvm.FanOut(["a"], ready_timeout="soon")  # type: ignore[arg-type]
+    microvm.AgentVm(vm).launch(max_idle_secs=60)  # type: ignore[call-arg]
+    vm.build_image(docker_file="FROM debian")  # type: ignore[call-arg]
+    vm.ensure_image(context=".")  # type: ignore[call-arg]
+
+
+def rejected_commands(session: microvm.Session) -> None:
+    session.run_sync()  # type: ignore[call-arg]
+    session.run_sync(["true"], timeout_secs=3)  # type: ignore[call-arg]
+    session.run(["true"], on_output=print)  # type: ignore[call-arg]
+    session.run_to_completion(["true"], env=3)  # type: ignore[arg-type]
+    session.spawn(["true"], working_dir="/")  # type: ignore[call-arg]
+
+
+def rejected_results(vm: microvm.Sandbox, result: microvm.ExecResult) -> None:
+    result.stdout.no_such_method()  # type: ignore[attr-defined]
+    result.ok.upper()  # type: ignore[attr-defined]
+    vm.lifecycle.no_such_method()  # type: ignore[attr-defined]
+    microvm.SizeClass(1024).peak_mib.upper()  # type: ignore[attr-defined]
+    dataclasses.replace(result, exit_status=0)  # type: ignore[call-arg]
+    dataclasses.asdict(vm)  # type: ignore[call-overload]
