@@ -95,8 +95,9 @@ On the public SDK
     Agent VMs                a sandbox with agents in it
     Cost                     estimates from published rates
     Account setup            the bucket and two roles
-    Preflight                whether a launch could work
-    Inventory                the ledger beside what a platform lists
+    Diagnosis                whether a launch could work
+    Ledger audit             the ledger beside what a platform lists
+    Logs                     an image's, from CloudWatch
     MCP tools                what a model can do in a sandbox
     MCP server               JSON-RPC on stdin and stdout
 
@@ -213,7 +214,7 @@ __all__ = [  # noqa: RUF022
     "estimate_run", "run_report", "compare_residency", "check_budget", "CostReport", "ResidencyComparison",
     "BudgetVerdict", "LineItem", "Total", "Amount", "EstimatedUsd", "Unpriced", "Duration", "RateTable",
     # The account
-    "AccountSetup", "preflight", "PreflightCheck", "PreflightReport",
+    "AccountSetup", "preflight", "diagnose", "read_log", "PreflightCheck", "PreflightReport",
     # The command line
     "main",
 ]
@@ -11301,9 +11302,11 @@ class AgentVm:
         agents: Iterable[AgentSpec] | None = None,
         *,
         port: int | None = None,
+        state_dir: PathLike | None = None,
     ) -> AgentVm:
         """Take over a VM that another process launched. `installed_agents` says which agents it has."""
-        return AgentVm(Sandbox.adopt(region, microvm_id, endpoint, agent_token, port=port), agents)
+        sandbox = Sandbox.adopt(region, microvm_id, endpoint, agent_token, port=port, state_dir=state_dir)
+        return AgentVm(sandbox, agents)
 
     @staticmethod
     def from_name(
@@ -12147,52 +12150,75 @@ def check_budget(report: CostReport, max_usd: str, on_breach: str) -> BudgetVerd
 
 # ── Account setup ───────────────────────────────────────────────────────────────────────────────
 
-_S3_XMLNS = 'xmlns="http://s3.amazonaws.com/doc/2006-03-01/"'
-_PUBLIC_ACCESS = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
-_MICROVM_ACTIONS = (
-    "CreateMicrovmImage GetMicrovmImage DeleteMicrovmImage DeleteMicrovmImageVersion ListMicrovmImageVersions"
-    " ListMicrovmImageBuilds RunMicrovm GetMicrovm SuspendMicrovm ResumeMicrovm TerminateMicrovm CreateMicrovmAuthToken"
-    " CreateMicrovmShellAuthToken ListMicrovms ListMicrovmImages ListManagedMicrovmImages"
-    " ListManagedMicrovmImageVersions TagResource PassNetworkConnector"
-)
-_BUCKET_ACTIONS = "CreateBucket DeleteBucket ListBucket GetBucketTagging PutBucketTagging PutBucketPublicAccessBlock"
-_ROLE_ACTIONS = "CreateRole GetRole TagRole PutRolePolicy DeleteRolePolicy DeleteRole"
+_POLICY_LANGUAGE = "2012-10-17"
 _ROLE_POLICY_NAME = "microvm"
+_PUBLIC_ACCESS_BLOCKS = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
+_MICROVM_ACTIONS = (
+    "CreateMicrovmImage",
+    "GetMicrovmImage",
+    "DeleteMicrovmImage",
+    "DeleteMicrovmImageVersion",
+    "ListMicrovmImageVersions",
+    "ListMicrovmImageBuilds",
+    "RunMicrovm",
+    "GetMicrovm",
+    "SuspendMicrovm",
+    "ResumeMicrovm",
+    "TerminateMicrovm",
+    "CreateMicrovmAuthToken",
+    "CreateMicrovmShellAuthToken",
+    "ListMicrovms",
+    "ListMicrovmImages",
+    "ListManagedMicrovmImages",
+    "ListManagedMicrovmImageVersions",
+    "TagResource",
+    "PassNetworkConnector",
+)
+_BUCKET_ACTIONS = (
+    "CreateBucket",
+    "DeleteBucket",
+    "ListBucket",
+    "GetBucketTagging",
+    "PutBucketTagging",
+    "PutBucketPublicAccessBlock",
+)
+_ROLE_ACTIONS = ("CreateRole", "GetRole", "TagRole", "PutRolePolicy", "DeleteRolePolicy", "DeleteRole")
+_BEDROCK_ACTIONS = ("CallWithBearerToken", "InvokeModel", "InvokeModelWithResponseStream")
+
+if TYPE_CHECKING:
+    _Owner = Literal["ours", "foreign", "absent"]  # whose a bucket or a role is
 
 
-def _allow(service: str, actions: str, resource: str | list[str]) -> Json:
-    return {"Effect": "Allow", "Action": [f"{service}:{action}" for action in actions.split()], "Resource": resource}
+def _allow(service: str, actions: Sequence[str], resource: str | list[str]) -> Json:
+    """One statement of a policy."""
+    return {"Effect": "Allow", "Action": [f"{service}:{action}" for action in actions], "Resource": resource}
 
 
 def _policy(*statements: Json) -> Json:
-    return {"Version": "2012-10-17", "Statement": list(statements)}
+    return {"Version": _POLICY_LANGUAGE, "Statement": list(statements)}
 
 
-_CALL_BEDROCK = _allow("bedrock", "CallWithBearerToken InvokeModel InvokeModelWithResponseStream", "*")
-# No condition: projects that tried one found that AWS then fails to assume the role.
-_TRUST_LAMBDA = _policy(
-    {
+def _trust_policy() -> Json:
+    # No condition: projects that tried one found that AWS then fails to assume the role.
+    statement = {
         "Effect": "Allow",
         "Principal": {"Service": "lambda.amazonaws.com"},
         "Action": ["sts:AssumeRole", "sts:TagSession"],
     }
-)
+    return _policy(statement)
 
 
-@record
-class SetupPlan:
-    """What a setup makes, and what its caller must be allowed. Whoever can write roles can do anything, so the
-    policy for the setup itself stands apart from the one for daily use."""
+def _s3_document(root: str, content: str) -> bytes:
+    return f'<{root} xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{content}</{root}>'.encode()
 
-    roles: Json  # by name, each with its `trust` and its `policy`
-    caller_policy: Json
-    setup_policy: Json
-    agent_policy: Json
+
+def _owner_by_tags(document: bytes) -> _Owner:
+    return "ours" if MADE_BY in xml_values(document, "Value") else "foreign"
 
 
 @contextlib.contextmanager
-def _unless_made_by_lost_attempt(slug: str) -> Iterator[None]:
-    """A create whose reply was lost finds its own work when it is repeated."""
+def _unless_made(slug: str) -> Iterator[None]:
+    """A create whose reply was lost finds its own work when it is repeated, and is refused with this slug."""
     try:
         yield
     except MicrovmError as error:
@@ -12200,93 +12226,162 @@ def _unless_made_by_lost_attempt(slug: str) -> Iterator[None]:
             raise
 
 
+@record
+class SetupPlan:
+    """The roles that setup makes, and the IAM policies that their user needs.
+
+    The policies are apart because whoever can write roles can do anything.
+    """
+
+    roles: dict[str, Json]  # by name, each one's "trust" and "policy"
+    caller_policy: Json  # for daily use
+    setup_policy: Json  # for setup itself
+    agent_policy: Json  # for minting Bedrock tokens
+
+
+@record
+class SetupRemoval:
+    """The names of the bucket and roles that were removed, and a sentence for each that was left."""
+
+    removed: list[str]
+    left: list[str]
+
+
 class AccountSetup:
-    """The private bucket and two roles that builds and launches need, in one region. All are tagged as ours."""
+    """The private bucket and two roles that builds and launches need, in one region. All are tagged as ours.
+
+    `allow_ecr` lets builds pull from the account's private registry, and `allow_bedrock` lets every VM call Bedrock.
+    Making one asks AWS for the account's id, and changes nothing.
+    """
 
     def __init__(self, platform: AwsPlatform, *, allow_ecr: bool = False, allow_bedrock: bool = False) -> None:
         region = platform.region
         self.account = platform.account
         self.bucket = f"microvm-{self.account}-{region}"
-        self._aws = platform.aws
-        self._path = setup_path(platform.root, region)
-        self._expected_owner = {"x-amz-expected-bucket-owner": self.account}
+        self.build_role = f"microvm-build-{region}"
+        self.execution_role = f"microvm-execution-{region}"
 
-        arn = f"arn:{region.partition.name}"
-        self._bucket_arn = f"{arn}:s3:::{self.bucket}"
-        self._logs_arn = f"{arn}:logs:{region}:{self.account}:log-group:{LOG_GROUP_PREFIX}*"
-        write_logs = _allow("logs", "CreateLogGroup CreateLogStream PutLogEvents", self._logs_arn)
-        build = [_allow("s3", "GetObject", f"{self._bucket_arn}/*"), write_logs]
+        self._aws = platform.aws
+        self._region = region
+        self._path = setup_path(platform.root, region)
+        self._arn = f"arn:{region.partition.name}"
+        self._bucket_arn = f"{self._arn}:s3:::{self.bucket}"
+        self._logs_arn = f"{self._arn}:logs:{region}:{self.account}:log-group:{LOG_GROUP_PREFIX}*"
+        self._role_policies = {
+            self.build_role: self._build_policy(allow_ecr),
+            self.execution_role: self._execution_policy(allow_bedrock),
+        }
+
+    @property
+    def build_role_arn(self) -> str:
+        """The role that builds images."""
+        return f"{self._arn}:iam::{self.account}:role/{self.build_role}"
+
+    @property
+    def execution_role_arn(self) -> str:
+        """The role that VMs run with."""
+        return f"{self._arn}:iam::{self.account}:role/{self.execution_role}"
+
+    # Policies
+
+    def _allow_logging(self) -> Json:
+        return _allow("logs", ["CreateLogGroup", "CreateLogStream", "PutLogEvents"], self._logs_arn)
+
+    def _build_policy(self, allow_ecr: bool) -> Json:
+        statements = [_allow("s3", ["GetObject"], f"{self._bucket_arn}/*"), self._allow_logging()]
         if allow_ecr:
-            repositories = f"{arn}:ecr:*:{self.account}:repository/*"
-            build.append(_allow("ecr", "GetAuthorizationToken", "*"))
-            build.append(_allow("ecr", "BatchGetImage GetDownloadUrlForLayer", repositories))
-        execution = [write_logs]
+            repositories = f"{self._arn}:ecr:*:{self.account}:repository/*"
+            statements.append(_allow("ecr", ["GetAuthorizationToken"], "*"))
+            statements.append(_allow("ecr", ["BatchGetImage", "GetDownloadUrlForLayer"], repositories))
+        return _policy(*statements)
+
+    def _execution_policy(self, allow_bedrock: bool) -> Json:
+        statements = [self._allow_logging()]
         if allow_bedrock:
-            execution.append(_CALL_BEDROCK)
-        self.roles = {f"microvm-build-{region}": _policy(*build), f"microvm-execution-{region}": _policy(*execution)}
-        self.build_role_arn, self.execution_role_arn = (f"{arn}:iam::{self.account}:role/{name}" for name in self.roles)
+            statements.append(_allow("bedrock", _BEDROCK_ACTIONS, "*"))
+        return _policy(*statements)
 
     def plan(self) -> SetupPlan:
-        """What `create` would make. It makes no call."""
+        """What `create` would make, and the policies that its caller needs. It makes no call."""
         role_arns = [self.build_role_arn, self.execution_role_arn]
+        objects = f"{self._bucket_arn}/*"
         return SetupPlan(
-            roles={name: {"trust": _TRUST_LAMBDA, "policy": policy} for name, policy in self.roles.items()},
+            roles={name: {"trust": _trust_policy(), "policy": policy} for name, policy in self._role_policies.items()},
             caller_policy=_policy(
                 _allow("lambda", _MICROVM_ACTIONS, "*"),
-                _allow("iam", "PassRole", role_arns),
-                _allow("s3", "PutObject GetObject DeleteObject", f"{self._bucket_arn}/*"),
-                _allow("logs", "FilterLogEvents DeleteLogGroup", self._logs_arn),
+                _allow("iam", ["PassRole"], role_arns),
+                _allow("s3", ["PutObject", "GetObject", "DeleteObject"], objects),
+                _allow("logs", ["FilterLogEvents", "DeleteLogGroup"], self._logs_arn),
             ),
             setup_policy=_policy(
                 _allow("s3", _BUCKET_ACTIONS, self._bucket_arn),
-                _allow("s3", "GetObject DeleteObject", f"{self._bucket_arn}/*"),
+                _allow("s3", ["GetObject", "DeleteObject"], objects),
                 _allow("iam", _ROLE_ACTIONS, role_arns),
             ),
-            agent_policy=_policy(_CALL_BEDROCK),
+            agent_policy=_policy(_allow("bedrock", _BEDROCK_ACTIONS, "*")),
         )
+
+    # What is there
 
     def _remembered(self) -> Json:
         return saved_json(self._path) or {}
 
-    def _survey(self) -> dict[str, str]:
-        """For the bucket and each role, by name: "absent", "ours" or "foreign"."""
-        return {self.bucket: self._bucket_standing(), **{name: self._role_standing(name) for name in self.roles}}
+    def _call_bucket(self, action: str, method: str, target: str, body: bytes = b"") -> bytes:
+        """S3 refuses this call if the bucket is another account's."""
+        owner = {"x-amz-expected-bucket-owner": self.account}
+        reply, _ = self._aws.s3(action, method, self.bucket, target, body, **owner)
+        return reply
 
-    def _bucket_standing(self) -> str:
+    def _bucket_owner(self) -> _Owner:
         try:
-            tags, _ = self._aws.s3("GetBucketTagging", "GET", self.bucket, "/?tagging=", b"", **self._expected_owner)
-            is_ours = MADE_BY in xml_values(tags, "Value")
+            return _owner_by_tags(self._call_bucket("GetBucketTagging", "GET", "/?tagging="))
         except MicrovmError as error:
             if error.slug == "NoSuchBucket":
                 return "absent"
             if error.slug != "NoSuchTagSet":
                 raise
-            is_ours = self._remembered().get("creating") == self.bucket  # a setup was cut short just after making it
-        return "ours" if is_ours else "foreign"
+        # An untagged bucket is ours only if a setup was cut short just after making it.
+        return "ours" if self._remembered().get("creating") == self.bucket else "foreign"
 
-    def _role_standing(self, name: str) -> str:
+    def _role_owner(self, name: str) -> _Owner:
         with unless_absent():
-            role = self._aws.query("IAM", "GetRole", RoleName=name)
-            return "ours" if MADE_BY in xml_values(role, "Value") else "foreign"
+            return _owner_by_tags(self._aws.query("IAM", "GetRole", RoleName=name))
         return "absent"
 
+    def _owners(self) -> dict[str, _Owner]:
+        """Whose the bucket and each role are, by name."""
+        owners = {self.bucket: self._bucket_owner()}
+        for name in self._role_policies:
+            owners[name] = self._role_owner(name)
+        return owners
+
+    # Making it
+
     def create(self) -> list[str]:
-        """Make what is missing, remember it all, and return the names of what was made. Safe to repeat."""
-        standing = self._survey()
-        if foreign := [name for name in standing if standing[name] == "foreign"]:
+        """Make what is missing, remember it all, and return the names of what was made.
+
+        Raises PreconditionError, having changed nothing, if something that setup did not make has one of the names.
+        """
+        owners = self._owners()
+        foreign = [name for name, owner in owners.items() if owner == "foreign"]
+        if foreign:
             hint = "to use your own, set MICROVM_BUCKET, MICROVM_BUILD_ROLE_ARN and MICROVM_EXECUTION_ROLE_ARN"
             raise PreconditionError(f"{', '.join(foreign)} exists, and `microvm setup` did not make it", hint)
-        missing = [name for name in standing if standing[name] == "absent"]
+        missing = [name for name, owner in owners.items() if owner == "absent"]
+
         if self.bucket in missing:
             self._create_bucket()
-        self._configure_bucket()
-        for name, policy in self.roles.items():
+        if self.bucket in missing or self._remembered().get("creating"):
+            self._tag_bucket()
+        self._block_public_access()
+        for name, policy in self._role_policies.items():
             if name in missing:
                 self._create_role(name)
             document = json.dumps(policy)
             self._aws.query(
                 "IAM", "PutRolePolicy", RoleName=name, PolicyName=_ROLE_POLICY_NAME, PolicyDocument=document
             )
+
         settings = {
             "version": 1,
             "account": self.account,
@@ -12297,39 +12392,39 @@ class AccountSetup:
         save_json(self._path, settings)
         return missing
 
-    def _create_role(self, name: str) -> None:
-        tag = {"Tags.member.1.Key": "made-by", "Tags.member.1.Value": MADE_BY}
-        trust = json.dumps(_TRUST_LAMBDA)
-        with _unless_made_by_lost_attempt("EntityAlreadyExists"):
-            self._aws.query("IAM", "CreateRole", RoleName=name, AssumeRolePolicyDocument=trust, **tag)
-
     def _create_bucket(self) -> None:
         save_json(self._path, self._remembered() | {"creating": self.bucket})
-        body = ""
-        if self._aws.region.name != "us-east-1":  # which S3 refuses to be told
-            where = f"<LocationConstraint>{self._aws.region}</LocationConstraint>"
-            body = f"<CreateBucketConfiguration {_S3_XMLNS}>{where}</CreateBucketConfiguration>"
-        with _unless_made_by_lost_attempt("BucketAlreadyOwnedByYou"):
-            self._aws.s3("CreateBucket", "PUT", self.bucket, "/", body.encode())
+        body = b""
+        if self._region.name != "us-east-1":  # which S3 refuses as a location, since it is the default
+            body = _s3_document("CreateBucketConfiguration", f"<LocationConstraint>{self._region}</LocationConstraint>")
+        with _unless_made("BucketAlreadyOwnedByYou"):
+            self._aws.s3("CreateBucket", "PUT", self.bucket, "/", body)
 
-    def _configure_bucket(self) -> None:
-        def put(action: str, target: str, tag: str, inner: str) -> None:
-            body = f"<{tag} {_S3_XMLNS}>{inner}</{tag}>".encode()
-            self._aws.s3(action, "PUT", self.bucket, target, body, **self._expected_owner)
+    def _tag_bucket(self) -> None:
+        tags = f"<TagSet><Tag><Key>made-by</Key><Value>{MADE_BY}</Value></Tag></TagSet>"
+        self._call_bucket("PutBucketTagging", "PUT", "/?tagging=", _s3_document("Tagging", tags))
 
-        if self._remembered().get("creating"):
-            tags = f"<TagSet><Tag><Key>made-by</Key><Value>{MADE_BY}</Value></Tag></TagSet>"
-            put("PutBucketTagging", "/?tagging=", "Tagging", tags)
-        blocks = "".join(f"<{name}>true</{name}>" for name in _PUBLIC_ACCESS)
-        put("PutPublicAccessBlock", "/?publicAccessBlock=", "PublicAccessBlockConfiguration", blocks)
+    def _block_public_access(self) -> None:
+        blocks = "".join(f"<{name}>true</{name}>" for name in _PUBLIC_ACCESS_BLOCKS)
+        body = _s3_document("PublicAccessBlockConfiguration", blocks)
+        self._call_bucket("PutPublicAccessBlock", "PUT", "/?publicAccessBlock=", body)
 
-    def destroy(self, dry_run: bool = False) -> tuple[list[str], list[str]]:
-        """Remove only what setup made and this tool uploaded. Returns what was removed, and what was left and why."""
-        standing = self._survey()
-        ours = [name for name in standing if standing[name] == "ours"]
-        left = [f"{name}: setup did not make it" for name in standing if standing[name] == "foreign"]
+    def _create_role(self, name: str) -> None:
+        trust = json.dumps(_trust_policy())
+        tag = {"Tags.member.1.Key": "made-by", "Tags.member.1.Value": MADE_BY}
+        with _unless_made("EntityAlreadyExists"):
+            self._aws.query("IAM", "CreateRole", RoleName=name, AssumeRolePolicyDocument=trust, **tag)
+
+    # Removing it
+
+    def destroy(self, dry_run: bool = False) -> SetupRemoval:
+        """Remove only what setup made and this tool uploaded, and forget it. A dry run only says what would go."""
+        owners = self._owners()
+        ours = [name for name, owner in owners.items() if owner == "ours"]
+        left = [f"{name}: setup did not make it" for name, owner in owners.items() if owner == "foreign"]
         if dry_run:
-            return ours, left
+            return SetupRemoval(ours, left)
+
         removed = []
         for name in ours:
             try:
@@ -12337,12 +12432,13 @@ class AccountSetup:
                     self._destroy_bucket()
                 else:
                     self._destroy_role(name)
-                removed.append(name)
             except PlatformError as error:
                 left.append(f"{name}: it holds something that this tool did not put there ({error})")
+            else:
+                removed.append(name)
         if self._remembered().get("account") in (None, self.account):
             remove_file(self._path)
-        return removed, left
+        return SetupRemoval(removed, left)
 
     def _destroy_role(self, name: str) -> None:
         with unless_absent():
@@ -12350,17 +12446,7 @@ class AccountSetup:
         with unless_absent():
             self._aws.query("IAM", "DeleteRole", RoleName=name)
 
-    def _destroy_bucket(self) -> None:
-        for key in self._keys():
-            target = "/" + url_quote(key, "/")
-            with unless_absent():
-                _, headers = self._aws.s3("HeadObject", "HEAD", self.bucket, target)
-                if headers.get("x-amz-meta-made-by") == MADE_BY:
-                    self._aws.s3("DeleteObject", "DELETE", self.bucket, target)
-        with unless_absent():
-            self._aws.s3("DeleteBucket", "DELETE", self.bucket, "/", b"", **self._expected_owner)
-
-    def _keys(self) -> Iterator[str]:
+    def _object_keys(self) -> Iterator[str]:
         token = None
         while True:
             target = request_target("/", {"list-type": 2, "continuation-token": token})
@@ -12370,30 +12456,41 @@ class AccountSetup:
             if not token:
                 return
 
+    def _destroy_bucket(self) -> None:
+        """S3 refuses the last step if anyone else's object is still in it."""
+        for key in self._object_keys():
+            target = "/" + url_quote(key, "/")
+            with unless_absent():
+                _, headers = self._aws.s3("HeadObject", "HEAD", self.bucket, target)
+                if headers.get("x-amz-meta-made-by") == MADE_BY:
+                    self._aws.s3("DeleteObject", "DELETE", self.bucket, target)
+        with unless_absent():
+            self._call_bucket("DeleteBucket", "DELETE", "/")
 
-# ── Preflight ───────────────────────────────────────────────────────────────────────────────────
-# Whether a launch could work, found out without paying for one. `doctor` shows these.
+
+# ── Diagnosis ───────────────────────────────────────────────────────────────────────────────────
 
 
 @record
 class PreflightCheck:
-    """One check's outcome. If it is `fatal` and not `ok`, no launch can work. It has not `ran` if it could not."""
+    """One check. If it is not `ok`, `fatal` says whether that stops the work, and `remedy` what to do."""
 
     name: str
     ok: bool
     fatal: bool
     detail: str
     remedy: str = ""
-    ran: bool = True
+    ran: bool = True  # False if an earlier failure ruled it out
 
     def to_dict(self) -> Json:
-        """The check as JSON data."""
-        return dict(to_json(self))
+        """As JSON data."""
+        data: Json = to_json(self)
+        return data
 
 
 @record
 class PreflightReport:
-    """The checks of one region."""
+    """Checks in the order in which they were made. `region` is None if AWS was not asked."""
 
     region: str | None
     checks: list[PreflightCheck]
@@ -12405,15 +12502,21 @@ class PreflightReport:
 
     def check(self, name: str) -> PreflightCheck | None:
         """The check of this name, if there is one."""
-        return next((check for check in self.checks if check.name == name), None)
+        for check in self.checks:
+            if check.name == name:
+                return check
+        return None
 
     def to_dict(self) -> Json:
-        """The report as JSON data."""
+        """As JSON data."""
         return {**to_json(self), "ok": self.ok}
 
 
 def run_check(name: str, probe: Callable[[], str], *, fatal: bool = True, possible: bool = True) -> PreflightCheck:
-    """A check whose detail is what `probe` returns, and which fails if that raises a MicrovmError."""
+    """A check that passes with the detail that `probe` returns, or fails with the MicrovmError that it raises.
+
+    Unless it is `possible`, the probe is not called.
+    """
     if not possible:
         return PreflightCheck(
             name, ok=False, fatal=False, detail="not checked, since an earlier check failed", ran=False
@@ -12428,92 +12531,103 @@ def preflight(region: Region | str | AwsPlatform | None = None) -> PreflightRepo
     """Whether this process could launch in a region: its name, the credentials, and one free call."""
     platform = region if isinstance(region, AwsPlatform) else AwsPlatform(region or Region.default())
 
-    def list_bases() -> str:
+    def credentials_source() -> str:
+        return f"from {platform.aws.credentials().source}"
+
+    def base_images() -> str:
         return ", ".join(str(base.get("imageArn")) for base in platform.managed_bases())
 
     known = PreflightCheck("region", ok=platform.region.is_measured, fatal=False, detail=platform.place)
     if not known.ok:
         known.remedy = "MicroVMs are not known to run there"
-    identity = run_check("credentials", lambda: f"from {platform.aws.credentials().source}")
-    service = run_check("service", list_bases, possible=identity.ok)
-    return PreflightReport(platform.place, [known, identity, service])
+    credentials = run_check("credentials", credentials_source)
+    service = run_check("service", base_images, possible=credentials.ok)
+    return PreflightReport(platform.place, [known, credentials, service])
 
 
-def check_account(
-    platform: AwsPlatform, *, bucket: str | None, build_role_arn: str | None, execution_role_arn: str | None
-) -> list[PreflightCheck]:
-    """The checks of `preflight`, and those of what a build needs. What is None comes from `setup`, as in a build."""
-    checks = preflight(platform).checks
-    is_reachable = checks[-1].ok
-
-    def find_bucket() -> str:
-        name = platform.required_setting("bucket", bucket)
-        return _describe_bucket(platform, name) if is_reachable else name
-
-    def find_execution_role() -> str:
-        return platform.setting("execution_role_arn", execution_role_arn) or "none, so VMs write no logs"
-
-    def list_base_versions() -> str:
-        versions = platform.managed_bases(platform.base_image_arn(BASE_IMAGE))
-        return ", ".join(str(version.get("imageVersion")) for version in versions)
-
-    return [
-        *checks,
-        run_check("bucket", find_bucket),
-        run_check("build-role", lambda: platform.required_setting("build_role_arn", build_role_arn)),
-        run_check("execution-role", find_execution_role),
-        run_check("base-image-versions", list_base_versions, fatal=False, possible=is_reachable),
-    ]
-
-
-def _describe_bucket(platform: AwsPlatform, name: str) -> str:
+def _probe_bucket(platform: AwsPlatform, given_name: str | None, is_reachable: bool) -> str:
+    name = platform.required_setting("bucket", given_name)
+    if not is_reachable:
+        return name
     try:
         _, headers = platform.aws.s3("HeadBucket", "HEAD", name)
     except CredentialsError:  # a caller may be allowed to upload and not to list
         return f"{name} (this identity may not look at it)"
     except PlatformError as error:
         raise PreconditionError(f"the bucket {name} does not exist", "`microvm setup` makes one") from error
-    region = headers.get("x-amz-bucket-region", platform.place)
-    if region != platform.place:
-        raise PreconditionError(f"the bucket {name} is in {region}", f"use one in {platform.place}")
+    home = headers.get("x-amz-bucket-region", platform.place)
+    if home != platform.place:
+        raise PreconditionError(f"the bucket {name} is in {home}", f"use one in {platform.place}")
     return name
 
 
-def check_daemon_file(path: PathLike | None) -> PreflightCheck:
-    """Whether this daemon, or by default our own, could go into an image."""
-    return run_check("daemon", lambda: f"{len(check_daemon(provision_agentd(binary=path), 'arm64'))} bytes")
+def _aws_checks(
+    platform: AwsPlatform, bucket: str | None, build_role_arn: str | None, execution_role_arn: str | None
+) -> list[PreflightCheck]:
+    def execution_role() -> str:
+        return platform.setting("execution_role_arn", execution_role_arn) or "none, so VMs write no logs"
+
+    def base_versions() -> str:
+        versions = platform.managed_bases(platform.base_image_arn(BASE_IMAGE))
+        return ", ".join(str(version.get("imageVersion")) for version in versions)
+
+    access = preflight(platform)
+    is_reachable = access.ok
+    return [
+        *access.checks,
+        run_check("bucket", lambda: _probe_bucket(platform, bucket, is_reachable)),
+        run_check("build-role", lambda: platform.required_setting("build_role_arn", build_role_arn)),
+        run_check("execution-role", execution_role),
+        run_check("base-image-versions", base_versions, fatal=False, possible=is_reachable),
+    ]
 
 
-def check_local_backend(state_dir: PathLike | None, *, fatal: bool) -> PreflightCheck:
-    """Whether a local sandbox starts here, found out by starting one."""
-
-    def start_one() -> str:
-        with Sandbox.local(state_dir=state_dir) as sandbox:
-            sandbox.run().run_sync(["true"])
-        return "a local sandbox starts here"
-
-    return run_check("local", start_one, fatal=fatal)
+def _probe_daemon(binary: PathLike | None) -> str:
+    daemon = check_daemon(provision_agentd(binary=binary), "arm64")
+    return f"{len(daemon)} bytes"
 
 
-# ── Inventory ───────────────────────────────────────────────────────────────────────────────────
-# The ledger beside what a platform lists.
+def _probe_local_sandbox(state_dir: PathLike | None) -> str:
+    with Sandbox.local(state_dir=state_dir) as sandbox:
+        sandbox.run().run_sync(["true"])
+    return "a local sandbox starts here"
 
 
-@record
-class RunStanding:
-    """One run as its platform sees it. `status` is "live", "gone", or "unjudged" where the listings cannot tell."""
+def diagnose(
+    region: Region | str | None = None,
+    *,
+    local: bool = False,
+    state_dir: PathLike | None = None,
+    binary: PathLike | None = None,
+    bucket: str | None = None,
+    build_role_arn: str | None = None,
+    execution_role_arn: str | None = None,
+) -> PreflightReport:
+    """Check what builds and launches need: the daemon, `preflight`, the bucket and roles, and a local sandbox.
 
-    run_id: str
-    microvm_id: str | None
-    image_identifier: str | None
-    microvm_state: str | None
-    image_state: str | None
-    status: str
+    With `local`, or $MICROVM_BACKEND=local, AWS is left out, and the local sandbox must start. It creates nothing
+    on AWS. A setting that is left out is found as a build would find it.
+    """
+    local = local or wants_local()
+    report = PreflightReport(region=None, checks=[run_check("daemon", lambda: _probe_daemon(binary))])
+    if not local:
+        platform = AwsPlatform(region or Region.default(), state_dir=state_dir)
+        report.region = platform.place
+        report.checks += _aws_checks(platform, bucket, build_role_arn, execution_role_arn)
+    report.checks.append(run_check("local", lambda: _probe_local_sandbox(state_dir), fatal=local))
+    return report
+
+
+# ── Ledger audit ────────────────────────────────────────────────────────────────────────────────
+# What the ledger says was made, held against what a platform lists.
+
+_GONE_STATES = ("TERMINATED", "DELETING", "DELETED")
+_LISTED_KINDS = ("microvm", "image")
 
 
 @record
 class ListedVm:
-    """A VM that a platform lists."""
+    """A VM that the platform lists."""
 
     microvm_id: str
     state: str
@@ -12521,65 +12635,163 @@ class ListedVm:
 
 
 @record
-class Inventory:
-    """What a platform lists, each run judged by that, and the live "microvms" and "images" that no ledger names."""
+class RunVerdict:
+    """One run as its platform sees it. A state is None for what the platform does not list.
+
+    `status` is "live" if anything that the run names is there, "gone" if the listings show that nothing is, and
+    "unjudged" where they cannot tell: for another region or account, or for a zip, a log or an unanswered launch.
+    """
+
+    run_id: str
+    microvm_id: str | None
+    image_identifier: str | None
+    microvm_state: str | None
+    image_state: str | None
+    status: Literal["live", "gone", "unjudged"]
+
+
+@record
+class UnknownToLedger:
+    """The identifiers of live VMs and images that no ledger here names."""
+
+    microvms: list[str]
+    images: list[str]
+
+
+@record
+class LedgerAudit:
+    """What the platform at `region` lists, and in `entries` a verdict on each run."""
 
     region: str
     microvms: list[ListedVm]
-    images: Sequence[ImageSummary]
-    entries: list[RunStanding]
-    unknown_to_ledger: dict[str, list[str]]
+    images: list[ImageSummary]
+    entries: list[RunVerdict]
+    unknown_to_ledger: UnknownToLedger
+
+    def status_of(self, run: Ledger) -> str | None:
+        """The status in a run's verdict, or None if the audit did not cover that run."""
+        for verdict in self.entries:
+            if verdict.run_id == run.run_id:
+                return verdict.status
+        return None
 
 
-def take_inventory(platform: Platform, runs: Sequence[Ledger]) -> Inventory:
-    """List a platform's VMs and images, and judge these runs by them."""
+def _vm_and_image(run: Ledger) -> list[str]:
+    return [item for item in (run.microvm_id, run.image_identifier) if item]
+
+
+def _judge_run(platform: Platform, run: Ledger, alive: set[str]) -> Literal["live", "gone", "unjudged"]:
+    items = run.leaked or _vm_and_image(run)
+    if alive.intersection(items):
+        return "live"
+    would_be_listed = all(resource_kind(item) in _LISTED_KINDS for item in items)
+    if would_be_listed and run.place == platform.place and platform.owns(run.image_identifier):
+        return "gone"
+    return "unjudged"
+
+
+def audit_ledger(platform: Platform, runs: Sequence[Ledger]) -> LedgerAudit:
+    """List a platform's VMs and images, and judge these runs, from `Ledger.read_all`, by that. It changes nothing."""
     vms = platform.list()
     images = platform.list_images()
     states = {vm.id: vm.state for vm in vms} | {image.image_arn: image.state for image in images}
-    alive = {name for name, state in states.items() if state not in ("TERMINATED", "DELETING", "DELETED")}
-    entries = [
-        RunStanding(
-            run.run_id,
-            run.microvm_id,
-            run.image_identifier,
+    alive = {identifier for identifier, state in states.items() if state not in _GONE_STATES}
+
+    verdicts = [
+        RunVerdict(
+            run_id=run.run_id,
+            microvm_id=run.microvm_id,
+            image_identifier=run.image_identifier,
             microvm_state=states.get(run.microvm_id or ""),
             image_state=states.get(run.image_identifier or ""),
             status=_judge_run(platform, run, alive),
         )
         for run in runs
     ]
-    known: set[str | None] = set()
+    unknown = set(alive)
     for run in (*runs, *Ledger.shelved(platform.root)):
-        known.update(run.leaked, (run.microvm_id, run.image_identifier))
-    strangers = alive - known
-    unknown = {
-        "microvms": [vm.id for vm in vms if vm.id in strangers],
-        "images": [image.image_arn for image in images if image.image_arn in strangers],
-    }
-    listed = [ListedVm(vm.id, vm.state, vm.image_arn) for vm in vms]
-    return Inventory(platform.place, listed, images, entries, unknown)
+        unknown.difference_update(run.leaked, _vm_and_image(run))
+    return LedgerAudit(
+        region=platform.place,
+        microvms=[ListedVm(vm.id, vm.state, vm.image_arn) for vm in vms],
+        images=list(images),
+        entries=verdicts,
+        unknown_to_ledger=UnknownToLedger(
+            microvms=[vm.id for vm in vms if vm.id in unknown],
+            images=[image.image_arn for image in images if image.image_arn in unknown],
+        ),
+    )
 
 
-def _judge_run(platform: Platform, run: Ledger, alive: set[str]) -> str:
-    items = run.leaked or [item for item in (run.microvm_id, run.image_identifier) if item]
-    if alive.intersection(items):
-        return "live"
-    would_be_listed = all(resource_kind(item) in ("microvm", "image") for item in items)
-    if would_be_listed and run.place == platform.place and platform.owns(run.image_identifier):
-        return "gone"
-    return "unjudged"
+def prune_ledger(runs: Sequence[Ledger], audit: LedgerAudit) -> list[str]:
+    """Forget the runs that an audit found gone, and their VMs' names, and return their ids.
 
-
-def prune_runs(runs: Sequence[Ledger], inventory: Inventory) -> list[str]:
-    """Forget the runs that are gone, with their VMs' names, and return their ids."""
-    gone = {entry.run_id for entry in inventory.entries if entry.status == "gone"}
+    A run whose process is still at work stays.
+    """
     pruned = []
     for run in runs:
-        if run.run_id in gone and not run.in_use() and remove_file(run.path):
+        if audit.status_of(run) != "gone" or run.in_use():
+            continue
+        if remove_file(run.path):
             pruned.append(run.run_id)
             if run.microvm_id:
                 NameRegistry(run.root).release_by_vm(run.microvm_id)
     return pruned
+
+
+def may_bill(run: Ledger) -> bool:
+    """Whether a run names anything on a platform that charges for it. It makes no call."""
+    if not run.leaked:
+        return False
+    try:
+        return platform_for(run.place, state_dir=run.root).rate_region is not None
+    except InvalidArgError:  # a place that this client does not know may well charge
+        return True
+
+
+# ── Logs ────────────────────────────────────────────────────────────────────────────────────────
+
+_LOG_POLL_SEC = 2
+_LOG_LATENESS_SEC = 60  # a stream can deliver an event this long after later ones from other streams
+
+
+def log_group_of(platform: AwsPlatform, image_or_group: str) -> str:
+    """The CloudWatch group of an image, given by name or ARN. A group's own name is returned as it is."""
+    name = platform.image_name(image_or_group)
+    if "/" in name:
+        check_shape("log group", name)
+        return name
+    check_shape("image name", name)
+    return LOG_GROUP_PREFIX + name
+
+
+def read_log(platform: AwsPlatform, group: str, *, since: float | None = None, follow: bool = False) -> Iterator[str]:
+    """The messages of a log group from a Unix time on, each once, and without its last line break.
+
+    With `follow` it never ends, and waits for a group that is not there yet; otherwise that is a PreconditionError.
+    """
+    seen: dict[object, float] = {}  # each event's time, by its id
+    while True:
+        for event in _log_events(platform, group, since, may_be_absent=follow):
+            event_id = event.get("eventId") or fresh_id()
+            if event_id not in seen:
+                seen[event_id] = event.get("timestamp", 0) / 1000
+                yield str(event.get("message")).rstrip("\r\n")
+        if not follow:
+            return
+        latest = max(seen.values(), default=0)
+        since = max(since or 0, latest - _LOG_LATENESS_SEC)
+        seen = {event_id: at for event_id, at in seen.items() if at >= since - 1}  # the rest cannot come again
+        time.sleep(_LOG_POLL_SEC)
+
+
+def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_absent: bool) -> Iterator[Json]:
+    with unless_absent():
+        yield from platform.log_events(group, since)
+        return
+    if not may_be_absent:
+        hint = "check the image's full name and --region; a build role without log permissions writes none"
+        raise PreconditionError(f"there is no log group {group} in {platform.place}", hint)
 
 
 # ── MCP tools ───────────────────────────────────────────────────────────────────────────────────
@@ -16486,96 +16698,119 @@ MCP_COMMAND = Command(
 
 
 # ── Lifecycle commands ──────────────────────────────────────────────────────────────────────────
-# suspend, resume, wait and terminate.
 
-VM_HELP = "The VM's name or id"
+_VM_HELP = "The VM's name or id"
+_STATE_TIMEOUT_HELP = "How long to wait for the state"
 
 
 @option_record
-class _StateArguments:
-    vm: Option[str] = Positional(VM_HELP, "MICROVM_ID")
-    timeout: Option[float] = Option(300, "How long to wait for the state", check_seconds)
+class TransitionArguments:
+    """What `suspend` and `resume` take."""
+
+    vm: Option[str] = Positional(_VM_HELP, "MICROVM_ID")
+    timeout: Option[float] = Option(300, _STATE_TIMEOUT_HELP, check_seconds)
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
 @record
-class _StateData:
+class StateData:
+    """The state that a VM has reached."""
+
     microvm_id: str
     state: str
     endpoint: str
 
 
-def _state_reply(sandbox: Sandbox) -> Reply[_StateData]:
-    vm = sandbox.description or sandbox.describe()
-    if sandbox.session:
-        sandbox.session.close()
-    return Reply(_StateData(vm.id, vm.state, vm.endpoint), f"{vm.id} is {vm.state}", [[vm.id, vm.state]])
+@contextlib.contextmanager
+def _borrowed(name_or_id: str, place: PlaceFlags, console: Console) -> Iterator[Sandbox]:
+    """The VM that the user named. Leaving the block closes our connections to it, and the VM lives on."""
+    sandbox = found_sandbox(name_or_id, place, console)
+    try:
+        yield sandbox
+    finally:
+        if sandbox.session:
+            sandbox.session.close()
 
 
-def _suspend(arguments: _StateArguments, console: Console) -> Reply[_StateData]:
-    sandbox = found_sandbox(arguments.vm, arguments.place, console)
-    with console.step("suspending"):
-        state = sandbox.suspend(arguments.timeout)
-    if state == "SUSPENDED":
-        history_of(arguments.place, sandbox.require_id()).append("suspended")
-    return _state_reply(sandbox)
+def _last_seen(sandbox: Sandbox) -> Microvm:
+    return sandbox.description or sandbox.describe()
+
+
+def _state_reply(vm: Microvm) -> Reply[StateData]:
+    return Reply(StateData(vm.id, vm.state, vm.endpoint), f"{vm.id} is {vm.state}", rows=[[vm.id, vm.state]])
+
+
+def _suspend(arguments: TransitionArguments, console: Console) -> Reply[StateData]:
+    with _borrowed(arguments.vm, arguments.place, console) as sandbox, console.step("suspending"):
+        sandbox.suspend(arguments.timeout)
+    vm = _last_seen(sandbox)
+    if vm.state == "SUSPENDED":
+        history_of(arguments.place, vm.id).append("suspended")
+    return _state_reply(vm)
 
 
 SUSPEND_COMMAND = Command(
     "suspend",
     _suspend,
-    _StateArguments,
-    _StateData,
+    TransitionArguments,
+    StateData,
     "Freeze a VM, with its memory, processes and files.",
     "microvm.state",
 )
 
 
-def _resume(arguments: _StateArguments, console: Console) -> Reply[_StateData]:
-    sandbox = found_sandbox(arguments.vm, arguments.place, console)
-    with console.step("resuming"):
-        sandbox.wake(arguments.timeout)
-    history = history_of(arguments.place, sandbox.require_id())
-    history.append("resumed")
-    if sandbox.session:
-        with contextlib.suppress(MicrovmError):
-            note_hooks(history, sandbox.session.health())
-    return _state_reply(sandbox)
+def _resume(arguments: TransitionArguments, console: Console) -> Reply[StateData]:
+    with _borrowed(arguments.vm, arguments.place, console) as sandbox:
+        with console.step("resuming"):
+            sandbox.wake(arguments.timeout)
+        vm = _last_seen(sandbox)
+        history = history_of(arguments.place, vm.id)
+        history.append("resumed")
+        if sandbox.session:
+            with contextlib.suppress(MicrovmError):  # the VM has resumed, whether or not its hooks can be read
+                note_hooks(history, sandbox.session.health())
+    return _state_reply(vm)
 
 
-RESUME_COMMAND = Command("resume", _resume, _StateArguments, _StateData, "Wake a suspended VM.", "microvm.state")
+RESUME_COMMAND = Command("resume", _resume, TransitionArguments, StateData, "Wake a suspended VM.", "microvm.state")
 
 
 @option_record
-class _WaitArguments(_StateArguments):
-    vm: Option[str] = Positional(VM_HELP, "MICROVM_ID", optional=True)
+class WaitArguments:
+    """What `wait` takes."""
+
+    vm: Option[str | None] = Positional(_VM_HELP, "MICROVM_ID", optional=True)
     name: Option[str | None] = Option(None, options_of(VmFlags)["name"].help)
     state: Option[str] = Option("RUNNING", "The state", choices=("RUNNING", "SUSPENDED", "TERMINATED"))
+    timeout: Option[float] = Option(300, _STATE_TIMEOUT_HELP, check_seconds)
+    place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
-def _wait(arguments: _WaitArguments, console: Console) -> Reply[_StateData]:
+def _wait(arguments: WaitArguments, console: Console) -> Reply[StateData]:
     name_or_id = arguments.vm or arguments.name
     if not name_or_id:
         raise InvalidArgError("say which VM, by its name or id")
-    sandbox = found_sandbox(name_or_id, arguments.place, console)
-    with console.step(f"waiting for {arguments.state}"):
-        sandbox.wait_for_state(arguments.state, arguments.timeout)
-    return _state_reply(sandbox)
+    with _borrowed(name_or_id, arguments.place, console) as sandbox, console.step(f"waiting for {arguments.state}"):
+        vm = sandbox.wait_for_state(arguments.state, arguments.timeout)
+    return _state_reply(vm)
 
 
 WAIT_COMMAND = Command(
     "wait",
     _wait,
-    _WaitArguments,
-    _StateData,
+    WaitArguments,
+    StateData,
     "Wait until a VM reaches a state; for RUNNING, until a named VM's daemon answers too.",
     "microvm.state",
+    rules=[Excludes(WaitArguments.vm, WaitArguments.name)],
 )
 
 
 @option_record
-class _TerminateArguments:
-    vm: Option[str] = Positional(VM_HELP, "MICROVM_ID")
+class TerminateArguments:
+    """What `terminate` takes."""
+
+    vm: Option[str] = Positional(_VM_HELP, "MICROVM_ID")
     wait: Option[bool] = Option(False, "Return only once it is TERMINATED")
     delete_image: Option[bool] = Option(False, "Delete its image too; `gc` deletes the build log")
     image_identifier: Option[str | None] = Option(None, "The image, if the ledger does not name it", value="ARN")
@@ -16586,55 +16821,116 @@ class _TerminateArguments:
 
 
 @record
-class _TerminateData:
+class TerminateData:
+    """A teardown. `image_identifier` is set if an image was to go too, and `leaked` is what would not go."""
+
     microvm_id: str
     image_identifier: str | None
-    leaked: list[str]
-    undeleted_log_groups: list[str]
+    leaked: Sequence[str]
+    undeleted_log_groups: Sequence[str]
     state: str
 
 
-def _terminate(arguments: _TerminateArguments, console: Console) -> Reply[_TerminateData]:
+def _terminate(arguments: TerminateArguments, console: Console) -> Reply[TerminateData]:
     sandbox = found_sandbox(arguments.vm, arguments.place, console)
-    microvm_id = sandbox.require_id()
+    microvm_id = str(sandbox.microvm_id)
+    knows_image = arguments.image_identifier or sandbox.ledger.image_identifier
+    if arguments.delete_image and not knows_image:  # `claim_image` would say so too, but only after a call
+        raise InvalidArgError("no record names this VM's image", "pass --image-identifier")
     sandbox.confirm_exists()
+
+    console.shielded = True
     image = None
     if arguments.delete_image:
         image = sandbox.claim_image(arguments.image_identifier, arguments.image_name)
     log_groups = sandbox.ledger.of("log-group")
-
-    console.shielded = True
     with console.step("terminating"):
-        report = sandbox.terminate(delete_image=bool(image))
+        report = sandbox.terminate(delete_image=image is not None)
         history = history_of(arguments.place, microvm_id)
         history.append("terminated", terminateAccepted=report.terminate_accepted, undeleted=report.undeleted)
-        if error := sandbox.errors.get(microvm_id):
-            error.data["leaked"] = report.undeleted
-            raise error
-        console.shielded = False
+        if refusal := sandbox.errors.get(microvm_id):
+            refusal.data["leaked"] = report.undeleted
+            raise refusal
+        console.shielded = False  # only a wait is left, which the user may cut short
         if arguments.wait:
-            sandbox.wait_for_state("TERMINATED")
+            with unless_absent():
+                sandbox.wait_for_state("TERMINATED")
 
     for item, error in sandbox.errors.items():
         console.warn(f"could not delete {item}, which may still bill: {error}")
     if sandbox.ledger.of("image") and not image:
         console.say(f"its image {sandbox.ledger.image_name} stays, for --image; `microvm gc --yes` deletes it")
-    state = sandbox.lifecycle
-    data = _TerminateData(microvm_id, image, report.undeleted, log_groups, state)
-    return Reply(data, f"{microvm_id} is {state}", [[microvm_id, state, *report.undeleted]])
+    state = "TERMINATED" if arguments.wait else sandbox.lifecycle
+    data = TerminateData(microvm_id, image, leaked=report.undeleted, undeleted_log_groups=log_groups, state=state)
+    return Reply(data, f"{microvm_id} is {state}", rows=[[microvm_id, state, *report.undeleted]])
 
 
 TERMINATE_COMMAND = Command(
-    "terminate", _terminate, _TerminateArguments, _TerminateData, "End a VM and free its name.", "microvm.teardown"
+    "terminate", _terminate, TerminateArguments, TerminateData, "End a VM and free its name.", "microvm.teardown"
 )
 
 
 # ── Record commands ─────────────────────────────────────────────────────────────────────────────
-# ls, gc, names and history: what the state directory knows.
+# The commands that read the state directory: its names, its ledgers and its histories.
+
+_MIN_WATCH_INTERVAL_SEC = 0.1
 
 
 @option_record
-class _LsArguments:
+class NamesArguments:
+    """What `names` takes."""
+
+    delete: Option[Sequence[str]] = Option((), "Forget a name; its VM runs on", value="NAME")
+    state: Group[StateFlags] = Group(StateFlags)
+
+
+@record
+class ShownName:
+    """A name record without its secrets."""
+
+    name: str
+    microvm_id: str
+    endpoint: str
+    region: str
+    at: int
+    egress_posture: str | None
+
+
+@record
+class NamesData:
+    """The names that there are, and those that were just forgotten."""
+
+    names: Sequence[ShownName]
+    deleted: Sequence[str]
+
+
+def _names(arguments: NamesArguments, console: Console) -> Reply[NamesData]:
+    registry = NameRegistry(arguments.state.state_dir)
+    deleted = []
+    for name in arguments.delete:
+        if registry.delete(name):
+            deleted.append(name)
+    missing = sorted(set(arguments.delete) - set(deleted))
+    if missing:
+        raise PreconditionError(f"no VM is named {some_of(missing)} in {registry.directory}", deleted=deleted)
+
+    names = [
+        ShownName(named.name, named.microvm_id, named.endpoint, named.region, named.at, named.egress_posture)
+        for named in registry.list()
+    ]
+    rows = [[shown.name, shown.microvm_id, shown.region] for shown in names]
+    return Reply(NamesData(names, deleted), format_table(rows, "NAME MICROVM REGION"), rows)
+
+
+NAMES_COMMAND = Command(
+    "names", _names, NamesArguments, NamesData, "List named VMs, without their secrets.", "microvm.names"
+)
+
+
+@option_record
+class LsArguments:
+    """What `ls` takes."""
+
     remote: Option[bool] = Option(False, "Ask the account too, and mark each run live, gone or unjudged")
     prune: Option[bool] = Option(False, "Forget the runs that are gone")
     watch: Option[bool] = Option(False, "Read the ledger again and again; this makes no call")
@@ -16644,7 +16940,9 @@ class _LsArguments:
 
 
 @record
-class _WatchData:
+class WatchSummary:
+    """How `ls --watch` went. It reads only files, so it keeps no VM awake."""
+
     refreshes: int
     interval_seconds: float
     interrupted: bool = False
@@ -16652,100 +16950,110 @@ class _WatchData:
 
 
 @record
-class _LsData:
-    runs: list[Json]
-    watch: _WatchData | None
+class LsData:
+    """Each run's ledger, as its file has it. `watch` and `remote` are None without their flags."""
+
+    runs: Sequence[Json]
+    watch: WatchSummary | None
     source: str
-    remote: Inventory | None
-    pruned: list[str]
+    remote: LedgerAudit | None
+    pruned: Sequence[str]
 
 
-class _LedgerView:
-    """The ledger as people read it."""
-
-    def __init__(self, root: str, runs: Sequence[Ledger], inventory: Inventory | None = None) -> None:
-        self._root = root
-        self._runs = runs
-        self._judged = {entry.run_id: entry.status for entry in inventory.entries} if inventory else {}
-        self.rows: list[Sequence[object]] = []
-        for run in runs:
-            status = self._status(run)
-            self.rows += [(run.run_id, run.place, status, item) for item in run.leaked or ["-"]]
-        for shelf in Ledger.shelved(root):
-            self.rows += [("-", shelf.place, "built", item) for item in shelf.of("image")]
-        if inventory:
-            for items in inventory.unknown_to_ledger.values():
-                self.rows += [("-", inventory.region, "not in ledger", item) for item in items]
-
-    def _status(self, run: Ledger) -> str:
-        if run.run_id in self._judged:
-            return self._judged[run.run_id]
-        if run.is_unreadable:
-            return "unreadable"
-        if run.is_kept:
-            return "kept"
-        return "in use" if run.in_use() else "LEAKED"
-
-    def _may_be_billing(self, run: Ledger) -> bool:
-        if not run.leaked or self._judged.get(run.run_id) == "gone":
-            return False
-        return platform_for(run.place, state_dir=self._root).rate_region is not None
-
-    def text(self) -> str:
-        """The table, between a title and a count."""
-        billing = [run for run in self._runs if self._may_be_billing(run)]
-        lines = [f"local ledger of {self._root}: what was made and not seen deleted"]
-        if self.rows:
-            lines.append(format_table(self.rows, "RUN REGION STATUS WHAT"))
-        lines.append(f"{len(self._runs)} run(s), {len(billing)} with something that may be billing")
-        if self._runs:
-            lines.append("`microvm terminate` ends a VM; `microvm gc` lists what nothing uses")
-        return "\n".join(lines)
+def _run_status(run: Ledger, audit: LedgerAudit | None) -> str:
+    verdict = audit.status_of(run) if audit else None
+    if verdict:
+        return verdict
+    if run.is_unreadable:
+        return "unreadable"
+    if run.is_kept:
+        return "kept"
+    if run.in_use():
+        return "in use"
+    return "LEAKED"
 
 
-def _watch_ledger(arguments: _LsArguments, console: Console, root: str) -> _WatchData:
-    """Reads only files, so it keeps no VM awake."""
-    watch = _WatchData(refreshes=0, interval_seconds=max(arguments.interval_sec, 0.1))
+def _ledger_rows(root: str, runs: Sequence[Ledger], audit: LedgerAudit | None) -> list[list[str]]:
+    """A row for each thing that the runs, the shelf or the audit names."""
+    rows = []
+    for run in runs:
+        status = _run_status(run, audit)
+        for item in run.leaked or ["-"]:
+            rows.append([run.run_id, run.place, status, item])
+    for shelf in Ledger.shelved(root):
+        for image in shelf.of("image"):
+            rows.append(["-", shelf.place, "built", image])
+    if audit:
+        for item in (*audit.unknown_to_ledger.microvms, *audit.unknown_to_ledger.images):
+            rows.append(["-", audit.region, "not in ledger", item])
+    return rows
+
+
+def _ledger_text(root: str, runs: Sequence[Ledger], rows: Sequence[Sequence[str]], audit: LedgerAudit | None) -> str:
+    billing = [run for run in runs if may_bill(run)]
+    if audit:
+        billing = [run for run in billing if audit.status_of(run) != "gone"]
+    lines = [f"local ledger of {root}: what was made and not seen deleted"]
+    if rows:
+        lines.append(format_table(rows, "RUN REGION STATUS WHAT"))
+    lines.append(f"{len(runs)} run(s), {len(billing)} with something that may be billing")
+    if runs:
+        lines.append("`microvm terminate` ends a VM; `microvm gc` lists what nothing uses")
+    return "\n".join(lines)
+
+
+def _watch_ledger(arguments: LsArguments, root: str, console: Console) -> WatchSummary:
+    limit = arguments.max_refreshes or FOREVER
+    summary = WatchSummary(refreshes=0, interval_seconds=max(arguments.interval_sec, _MIN_WATCH_INTERVAL_SEC))
     try:
-        while True:
-            console.print(_LedgerView(root, Ledger.read_all(root)).text(), STDERR)
-            watch.refreshes += 1
-            if watch.refreshes == arguments.max_refreshes:
-                break
-            time.sleep(watch.interval_seconds)
+        while summary.refreshes < limit:
+            if summary.refreshes:
+                time.sleep(summary.interval_seconds)
+            runs = Ledger.read_all(root)
+            rows = _ledger_rows(root, runs, audit=None)
+            console.print(_ledger_text(root, runs, rows, audit=None), STDERR)
+            summary.refreshes += 1
     except KeyboardInterrupt:
-        watch.interrupted = True
-    return watch
+        summary.interrupted = True
+    return summary
 
 
-def _ls(arguments: _LsArguments, console: Console) -> Reply[_LsData]:
+def _ls(arguments: LsArguments, console: Console) -> Reply[LsData]:
     root = state_root(arguments.place.state_dir)
-    watch = _watch_ledger(arguments, console, root) if arguments.watch else None
+    watch = None
+    if arguments.watch:
+        watch = _watch_ledger(arguments, root, console)
+
     runs = Ledger.read_all(root)
-    data = _LsData([run.shown() for run in runs], watch, source="local-ledger", remote=None, pruned=[])
+    audit = None
+    pruned = []
     if arguments.remote:
-        data.remote = take_inventory(chosen_platform(arguments.place, console), runs)
+        audit = audit_ledger(chosen_platform(arguments.place, console), runs)
         if arguments.prune:
-            data.pruned = prune_runs(runs, data.remote)
-    if console.json:
+            pruned = prune_ledger(runs, audit)
+
+    data = LsData(runs=[run.shown() for run in runs], watch=watch, source="local-ledger", remote=audit, pruned=pruned)
+    if console.json:  # the rows would try each run's lock, for nothing
         return Reply(data)
-    view = _LedgerView(root, runs, data.remote)
-    return Reply(data, view.text(), view.rows)
+    rows = _ledger_rows(root, runs, audit)
+    return Reply(data, _ledger_text(root, runs, rows, audit), rows)
 
 
 LS_COMMAND = Command(
     "ls",
     _ls,
-    _LsArguments,
-    _LsData,
+    LsArguments,
+    LsData,
     "List what was made from here and not seen deleted.",
     "microvm.runs",
-    rules=[Needs(_LsArguments.prune, _LsArguments.remote), Excludes(_LsArguments.watch, _LsArguments.remote)],
+    rules=[Needs(LsArguments.prune, LsArguments.remote), Excludes(LsArguments.watch, LsArguments.remote)],
 )
 
 
 @option_record
-class _GcArguments:
+class GcArguments:
+    """What `gc` takes."""
+
     yes: Option[bool] = Option(False, "Delete them")
     everything: Option[bool] = Option(False, "Include named VMs, and images from `build` and `agent-up`", flag="all")
     image: Option[str | None] = Option(None, "Only this image, by name or ARN, even one from `build`")
@@ -16753,139 +17061,113 @@ class _GcArguments:
 
 
 @record
-class _GcData:
-    resources: list[Json]
+class GcData:
+    """The rows of `collect_garbage`, and the identifiers of what was deleted and of what would not go."""
+
+    resources: Sequence[Json]
     dry_run: bool
-    deleted: list[str]
-    leaked: list[str]
+    deleted: Sequence[str]
+    leaked: Sequence[str]
 
 
-def _gc_status(row: Json) -> str:
-    if row["deleted"]:
+def _garbage_status(resource: Json) -> str:
+    if resource["deleted"]:
         return "deleted"
-    if row["error"]:
-        return str(row["error"])
-    return "kept" if row["kept"] else "left behind"
+    if resource["error"]:
+        return str(resource["error"])
+    if resource["kept"]:
+        return "kept"
+    return "left behind"
 
 
-def _gc(arguments: _GcArguments, console: Console) -> Reply[_GcData]:
-    flags = arguments.place
-    place = LocalPlatform.place if flags.local else flags.region
-    with console.step("deleting") if arguments.yes else contextlib.nullcontext():
-        found = collect_garbage(
-            flags.state_dir, delete=arguments.yes, everything=arguments.everything, place=place, image=arguments.image
+def _gc(arguments: GcArguments, console: Console) -> Reply[GcData]:
+    def collect(delete: bool) -> list[Json]:
+        flags = arguments.place
+        place = LocalPlatform.place if flags.local else flags.region
+        return collect_garbage(
+            flags.state_dir, delete=delete, everything=arguments.everything, place=place, image=arguments.image
         )
-    data = _GcData(found, not arguments.yes, deleted=[row["identifier"] for row in found if row["deleted"]], leaked=[])
+
+    leaked = []
     if arguments.yes:
-        data.leaked = [row["identifier"] for row in found if not row["deleted"]]
-    rows = [(row["kind"], row["identifier"], row["region"], _gc_status(row)) for row in found]
-    text = format_table(rows, "KIND WHAT REGION STATUS")
-    if not rows:
-        text = "nothing was left behind"
-    elif data.dry_run:
-        text += "\n`microvm gc --yes` deletes these"
-    return Reply(data, text, rows, exit_code=PlatformError.exit_code if data.leaked else 0)
+        with console.step("deleting"):
+            resources = collect(delete=True)
+        leaked = [resource["identifier"] for resource in resources if not resource["deleted"]]
+    else:
+        resources = collect(delete=False)
+    deleted = [resource["identifier"] for resource in resources if resource["deleted"]]
+
+    rows = [[each["kind"], each["identifier"], each["region"], _garbage_status(each)] for each in resources]
+    text = "nothing was left behind"
+    if rows:
+        text = format_table(rows, "KIND WHAT REGION STATUS")
+        if not arguments.yes:
+            text += "\n`microvm gc --yes` deletes these"
+    data = GcData(resources, dry_run=not arguments.yes, deleted=deleted, leaked=leaked)
+    return Reply(data, text, rows, exit_code=PlatformError.exit_code if leaked else 0)
 
 
 GC_COMMAND = Command(
     "gc",
     _gc,
-    _GcArguments,
-    _GcData,
+    GcArguments,
+    GcData,
     "List the VMs, images and logs that this tool left behind; with --yes, delete them.",
     "microvm.gc",
 )
 
 
 @option_record
-class _NamesArguments(StateFlags):
-    delete: Option[Sequence[str]] = Option((), "Forget a name; its VM runs on", value="NAME")
+class HistoryArguments:
+    """What `history` takes."""
+
+    vm: Option[str] = Positional("The VM's name or id", "MICROVM_ID")
+    state: Group[StateFlags] = Group(StateFlags)
 
 
 @record
-class _NameData:
-    name: str
+class HistoryData:
+    """A VM's events, oldest first."""
+
     microvm_id: str
-    endpoint: str
-    region: str
-    at: int
-    egress_posture: str | None = None
+    events: Sequence[Json]
 
 
-@record
-class _NamesData:
-    names: list[_NameData]
-    deleted: list[str]
-
-
-def _names(arguments: _NamesArguments, console: Console) -> Reply[_NamesData]:
-    registry = NameRegistry(arguments.state_dir)
-    deleted = [name for name in arguments.delete if registry.delete(name)]
-    if missing := sorted(set(arguments.delete) - set(deleted)):
-        raise PreconditionError(f"no VM is named {some_of(missing)} in {registry.directory}", deleted=deleted)
-    names = [narrowed(named, _NameData) for named in registry.list()]
-    rows = [(named.name, named.microvm_id, named.region) for named in names]
-    return Reply(_NamesData(names, deleted), format_table(rows, "NAME MICROVM REGION"), rows)
-
-
-NAMES_COMMAND = Command(
-    "names", _names, _NamesArguments, _NamesData, "List named VMs, without their secrets.", "microvm.names"
-)
-
-
-@option_record
-class _HistoryArguments(StateFlags):
-    vm: Option[str] = Positional(VM_HELP, "MICROVM_ID")
-
-
-@record
-class _HistoryData:
-    microvm_id: str
-    events: list[Json]
-
-
-def _history_row(event: Json) -> Sequence[object]:
+def _event_row(event: Json) -> list[object]:
     details = [f"{key}={format_cell(value)}" for key, value in event.items() if key not in ("seq", "at", "event")]
     return [event.get("seq"), event.get("at"), event.get("event", "unreadable"), " ".join(details)]
 
 
-def _history(arguments: _HistoryArguments, console: Console) -> Reply[_HistoryData]:
+def _history(arguments: HistoryArguments, console: Console) -> Reply[HistoryData]:
     microvm_id = arguments.vm
     if not is_vm_id(arguments.vm):
-        named = NameRegistry(arguments.state_dir).get(arguments.vm)
+        named = NameRegistry(arguments.state.state_dir).get(arguments.vm)
         if named:
             microvm_id = named.microvm_id
-    events = history_of(arguments, microvm_id).read()
+    events = history_of(arguments.state, microvm_id).read()
     if not events:
         console.warn(f"nothing is recorded for {microvm_id}; a name ends with its VM, so give a past VM's id")
-    rows = [_history_row(event) for event in events]
-    return Reply(_HistoryData(microvm_id, events), format_table(rows, "SEQ AT EVENT DETAILS"), rows)
+    rows = [_event_row(event) for event in events]
+    return Reply(HistoryData(microvm_id, events), format_table(rows, "SEQ AT EVENT DETAILS"), rows)
 
 
 HISTORY_COMMAND = Command(
     "history",
     _history,
-    _HistoryArguments,
-    _HistoryData,
+    HistoryArguments,
+    HistoryData,
     "Show what was asked of a VM and what came back.",
     "microvm.history",
 )
 
 
 # ── Account commands ────────────────────────────────────────────────────────────────────────────
-# logs, setup and doctor.
-
-_LOG_STREAMS = {
-    "docker-build": "the zip's download and the Docker build",
-    "snapshot-graviton3": "the daemon's start on Graviton 3",
-    "snapshot-graviton4": "the daemon's start on Graviton 4",
-}
-_SECONDS_BY_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_LATE_LOG_SEC = 60  # how late a stream may deliver a line
 
 
 @option_record
-class _LogsArguments:
+class LogsArguments:
+    """What `logs` takes."""
+
     image: Option[str] = Positional("An image's name or ARN, or a log group", "IMAGE_NAME")
     since: Option[str | None] = Option(
         None, "Only from this long ago (30m, 2h, 1d) or this ISO 8601 time", value="WHEN"
@@ -16895,74 +17177,69 @@ class _LogsArguments:
 
 
 @record
-class _LogsData:
+class LogStream:
+    """One of the streams that a build writes."""
+
+    role: str
+    description: str
+
+
+@record
+class LogsData:
+    """A log's lines, and the AWS CLI's command for the same log."""
+
     log_group: str
-    lines: list[str]
-    streams: list[Json]
+    lines: Sequence[str]
+    streams: Sequence[LogStream]
     tail_command: str
-    tail_requires: str = "AWS CLI v2"
+    tail_requires: str
+
+
+_BUILD_STREAMS = (
+    LogStream("docker-build", "the zip's download and the Docker build"),
+    LogStream("snapshot-graviton3", "the daemon's start on Graviton 3"),
+    LogStream("snapshot-graviton4", "the daemon's start on Graviton 4"),
+)
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
 
 def _parse_since(text: str) -> float:
-    if found := re.fullmatch(r"(\d{1,9})([smhdw]?)", text):
-        return time.time() - int(found[1]) * _SECONDS_BY_UNIT[found[2]]
-    try:
-        return parse_expiry(text or "-")
-    except CredentialsError:
-        raise InvalidArgError(f"--since must be like 30m, 2h, 1d or 2027-01-02T09:00Z, not {text!r}") from None
+    """An age such as 30m, or an ISO 8601 time, as a Unix time."""
+    if age := re.fullmatch(r"(\d{1,9})([smhdw]?)", text):
+        return time.time() - int(age[1]) * _SECONDS_PER_UNIT[age[2]]
+    if text:
+        with contextlib.suppress(CredentialsError):  # how `parse_expiry` refuses a time
+            return parse_expiry(text)
+    raise InvalidArgError(f"--since must be like 30m, 2h, 1d or 2027-01-02T09:00Z, not {text!r}")
 
 
-def _log_so_far(platform: AwsPlatform, group: str, since: float | None) -> Iterator[Json]:
-    with unless_absent():
-        yield from platform.log_events(group, since)
-        return
-    hint = "check the image's full name and --region; a build role without log permissions writes none"
-    raise PreconditionError(f"there is no log group {group} in {platform.place}", hint)
-
-
-def _log_for_ever(platform: AwsPlatform, group: str, since: float | None) -> Iterator[Json]:
-    """Each event once, as it comes. The group need not exist yet."""
-    seen: dict[object, float] = {}  # the time of each recent event, by id
-    while True:
-        with unless_absent():
-            for event in platform.log_events(group, since):
-                if event.get("eventId") not in seen:
-                    seen[event.get("eventId") or fresh_id()] = event.get("timestamp", 0) / 1000
-                    yield event
-        since = max([since or 0, *(at - _LATE_LOG_SEC for at in seen.values())])
-        seen = {event_id: at for event_id, at in seen.items() if at >= since - 1}
-        time.sleep(2)
-
-
-def _logs(arguments: _LogsArguments, console: Console) -> Reply[_LogsData]:
+def _logs(arguments: LogsArguments, console: Console) -> Reply[LogsData]:
     platform = aws_platform(arguments.place, console)
-    name = platform.image_name(arguments.image)
-    group = check_shape("log group", name) if "/" in name else LOG_GROUP_PREFIX + check_shape("image name", name)
+    group = log_group_of(platform, arguments.image)
     since = None if arguments.since is None else _parse_since(arguments.since)
-    read_log = _log_for_ever if arguments.follow else _log_so_far
     lines = []
     try:
-        for event in read_log(platform, group, since):
-            line = str(event.get("message")).rstrip("\r\n")
+        for line in read_log(platform, group, since=since, follow=arguments.follow):
             if console.json:
                 lines.append(line)
             else:
                 console.print(printable(line) + "\n")
     except KeyboardInterrupt:
-        if not arguments.follow:
+        if not arguments.follow:  # otherwise it is the one way to finish
             raise
-    streams: list[Json] = [{"role": role, "description": text} for role, text in _LOG_STREAMS.items()]
     tail = f"aws logs tail {shlex.quote(group)} --since 1h --format short --region {platform.place}"
-    return Reply(_LogsData(group, lines, streams, tail), "")
+    return Reply(LogsData(group, lines, _BUILD_STREAMS, tail_command=tail, tail_requires="AWS CLI v2"), text="")
 
 
 LOGS_COMMAND = Command(
-    "logs", _logs, _LogsArguments, _LogsData, "Print an image's build and VM logs from CloudWatch.", "microvm.logs"
+    "logs", _logs, LogsArguments, LogsData, "Print an image's build and VM logs from CloudWatch.", "microvm.logs"
 )
 
 
 @option_record
-class _SetupArguments:
+class SetupArguments:
+    """What `setup` takes."""
+
     dry_run: Option[bool] = Option(False, "Print what it would do, and the policy that you need")
     destroy: Option[bool] = Option(False, "Remove what it made")
     allow_ecr: Option[bool] = Option(False, "Let builds pull from this account's private ECR")
@@ -16971,71 +17248,102 @@ class _SetupArguments:
 
 
 @record
-class _SetupData(SetupPlan):
+class SetupData:
+    """The names of the bucket and roles, what was done to them, and the fields of their `SetupPlan`."""
+
     region: str
     account: str
     bucket: str
     build_role_arn: str
     execution_role_arn: str
     dry_run: bool
-    created: Sequence[str] = ()
-    removed: Sequence[str] = ()
-    left: Sequence[str] = ()
+    created: Sequence[str]
+    removed: Sequence[str]
+    left: Sequence[str]
+    roles: Json
+    caller_policy: Json
+    setup_policy: Json
+    agent_policy: Json
 
 
-def _setup(arguments: _SetupArguments, console: Console) -> Reply[_SetupData]:
+def _removal_text(removal: SetupRemoval, dry_run: bool) -> str:
+    verb = "would remove" if dry_run else "removed"
+    lines = [f"{verb} {name}" for name in removal.removed]
+    lines += [f"left {reason}" for reason in removal.left]
+    return "\n".join(lines) or "there was nothing to remove"
+
+
+def _plan_text(bucket: str, plan: SetupPlan) -> str:
+    lines = [f"would create the private bucket {bucket}"]
+    for name, role in plan.roles.items():
+        lines.append(f"would create the role {name}: {json.dumps(role, indent=2)}")
+    policies = {
+        "for setup itself": plan.setup_policy,
+        "for daily use": plan.caller_policy,
+        "for agent-up too": plan.agent_policy,
+    }
+    for use, policy in policies.items():
+        lines.append(f"{use}, the caller needs this policy: {json.dumps(policy, indent=2)}")
+    return "\n".join(lines)
+
+
+def _creation_text(setup: AccountSetup, created: Sequence[str]) -> str:
+    lines = []
+    for name in (setup.bucket, setup.build_role, setup.execution_role):
+        verb = "created" if name in created else "already had"
+        lines.append(f"{verb} {name}")
+    lines.append("next: microvm quickstart")
+    return "\n".join(lines)
+
+
+def _setup(arguments: SetupArguments, console: Console) -> Reply[SetupData]:
     platform = aws_platform(arguments.place, console)
     setup = AccountSetup(platform, allow_ecr=arguments.allow_ecr, allow_bedrock=arguments.allow_bedrock)
-    data = _SetupData(
-        **given(setup.plan()),
+    plan = setup.plan()
+    created: list[str] = []
+    removal = SetupRemoval(removed=[], left=[])
+    if arguments.destroy:
+        removal = setup.destroy(arguments.dry_run)
+        text = _removal_text(removal, arguments.dry_run)
+    elif arguments.dry_run:
+        text = _plan_text(setup.bucket, plan)
+    else:
+        with console.step(f"setting up account {setup.account} in {platform.place}"):
+            created = setup.create()
+        text = _creation_text(setup, created)
+    data = SetupData(
         region=platform.place,
         account=setup.account,
         bucket=setup.bucket,
         build_role_arn=setup.build_role_arn,
         execution_role_arn=setup.execution_role_arn,
         dry_run=arguments.dry_run,
+        created=created,
+        removed=removal.removed,
+        left=removal.left,
+        roles=plan.roles,
+        caller_policy=plan.caller_policy,
+        setup_policy=plan.setup_policy,
+        agent_policy=plan.agent_policy,
     )
-    if arguments.destroy:
-        data.removed, data.left = setup.destroy(arguments.dry_run)
-        verb = "would remove" if arguments.dry_run else "removed"
-        lines = [f"{verb} {name}" for name in data.removed]
-        lines += [f"left {reason}" for reason in data.left]
-        return Reply(data, "\n".join(lines) or "there was nothing to remove")
-    if arguments.dry_run:
-        return Reply(data, _setup_plan_text(data))
-    with console.step(f"setting up account {setup.account} in {platform.place}"):
-        data.created = setup.create()
-    lines = [f"{'created' if name in data.created else 'already had'} {name}" for name in (setup.bucket, *setup.roles)]
-    return Reply(data, "\n".join([*lines, "next: microvm quickstart"]))
-
-
-def _setup_plan_text(data: _SetupData) -> str:
-    policies = {
-        "for setup itself": data.setup_policy,
-        "for daily use": data.caller_policy,
-        "for agent-up too": data.agent_policy,
-    }
-    lines = [f"would create the private bucket {data.bucket}"]
-    for name, role in data.roles.items():
-        lines.append(f"would create the role {name}: {json.dumps(role, indent=2)}")
-    for use, policy in policies.items():
-        lines.append(f"{use}, the caller needs this policy: {json.dumps(policy, indent=2)}")
-    return "\n".join(lines)
+    return Reply(data, text)
 
 
 SETUP_COMMAND = Command(
     "setup",
     _setup,
-    _SetupArguments,
-    _SetupData,
+    SetupArguments,
+    SetupData,
     "Create the private bucket and two roles that AWS needs, and remember them. Safe to repeat.",
     "microvm.setup",
 )
 
 
 @option_record
-class _DoctorArguments:
-    daemon: Option[str | None] = Option(None, "Check this daemon instead of agentd.py", flag="binary", value="FILE")
+class DoctorArguments:
+    """What `doctor` takes."""
+
+    binary: Option[str | None] = Option(None, "Check this daemon instead of agentd.py", value="FILE")
     infra_dir: Option[str | None] = Option(None, "Ignored: there is no Terraform stack", value="DIR")
     config: Group[ConfigFlags] = Group(ConfigFlags)
     account: Group[AccountFlags] = Group(AccountFlags)
@@ -17043,136 +17351,153 @@ class _DoctorArguments:
 
 
 @record
-class _DoctorData:
-    checks: list[PreflightCheck]
+class DoctorData:
+    """Every check, and whether no fatal one failed."""
+
+    checks: Sequence[PreflightCheck]
     ok: bool
 
 
-def _doctor_row(check: PreflightCheck) -> Sequence[object]:
-    result = "ok"
-    if not check.ok:
-        result = "FAIL" if check.fatal else "note"
-    detail = f"{check.detail}; {check.remedy}" if check.remedy else check.detail
+def _check_row(check: PreflightCheck) -> list[str]:
+    if check.ok:
+        result = "ok"
+    elif check.fatal:
+        result = "FAIL"
+    else:
+        result = "note"
+    detail = check.detail
+    if check.remedy:
+        detail += f"; {check.remedy}"
     return [result, check.name, detail]
 
 
-def _doctor(arguments: _DoctorArguments, console: Console) -> Reply[_DoctorData]:
-    place = arguments.place
+def _doctor(arguments: DoctorArguments, console: Console) -> Reply[DoctorData]:
     settings: Json = {}
 
-    def read_config() -> str:
+    def read_settings() -> str:
         path = config_path(arguments.config)
         if not path:
             return "no microvm.toml; flags and defaults apply"
         settings.update(load_config(path))
         return f"{path} sets {', '.join(settings) or 'nothing'}"
 
-    is_local = place.local or wants_local()
-    checks = [run_check("config", read_config)]
-    checks.append(check_daemon_file(arguments.daemon or settings.get("binary")))
-    if not is_local:
-        region = place.region or settings.get("region") or Region.default()
-        checks += check_account(
-            AwsPlatform(region, state_dir=place.state_dir),
-            bucket=arguments.account.bucket,
-            build_role_arn=arguments.account.build_role_arn,
-            execution_role_arn=arguments.account.execution_role_arn,
-        )
-    checks.append(check_local_backend(place.state_dir, fatal=is_local))
+    config_check = run_check("config", read_settings)
+    report = diagnose(
+        arguments.place.region or settings.get("region"),
+        local=arguments.place.local,
+        state_dir=arguments.place.state_dir,
+        binary=arguments.binary or settings.get("binary"),
+        bucket=arguments.account.bucket,
+        build_role_arn=arguments.account.build_role_arn,
+        execution_role_arn=arguments.account.execution_role_arn,
+    )
+    report.checks.insert(0, config_check)
     if arguments.infra_dir:
         console.warn("--infra-dir is ignored: `microvm setup` replaces Terraform")
-    is_ok = PreflightReport(None, checks).ok
-    rows = [_doctor_row(check) for check in checks]
-    text = format_table(rows, "RESULT CHECK DETAIL")
-    return Reply(_DoctorData(checks, is_ok), text, rows, exit_code=0 if is_ok else PreconditionError.exit_code)
+    rows = [_check_row(check) for check in report.checks]
+    exit_code = 0 if report.ok else PreconditionError.exit_code
+    return Reply(DoctorData(report.checks, report.ok), format_table(rows, "RESULT CHECK DETAIL"), rows, exit_code)
 
 
 DOCTOR_COMMAND = Command(
     "doctor",
     _doctor,
-    _DoctorArguments,
-    _DoctorData,
+    DoctorArguments,
+    DoctorData,
     "Check what the other commands need, and say what is wrong.",
     "microvm.doctor",
 )
 
 
 # ── Reference commands ──────────────────────────────────────────────────────────────────────────
-# cost, dockerfile and constants, which call nothing.
+# The commands that need no VM, no account and no state.
 
 
 @option_record
-class _CostArguments(SizeFlags):
+class CostArguments:
+    """What `cost` takes."""
+
     estimate: Option[bool] = Option(False, "The durations are a plan, not measurements")
+    size: Group[SizeFlags] = Group(SizeFlags)
     running_sec: Option[float] = Option(0, "Seconds running", check_number, value="NUMBER")
     suspended_sec: Option[float] = Option(0, "Seconds suspended", check_number, value="NUMBER")
     build_sec: Option[float] = Option(0, "Seconds building, which is unpriced", check_number, value="NUMBER")
     image_gb: Option[float | None] = Option(
         None, "The image's size, whose storage bills for at least a week", check_number, value="NUMBER"
     )
-    cycles: Option[int | None] = Option(None, "Suspensions; one if there is any suspended time", whole(0))
+    cycles: Option[int | None] = Option(None, "Suspensions; one if there is any suspended time", whole(0, 10**9))
     compare: Option[bool] = Option(False, "Also compare running with suspended")
     hold_sec: Option[float] = Option(3600, "The time to compare over", check_number, value="NUMBER")
     max_cost: Option[str | None] = Option(None, "A budget for the total", value="USD")
     on_breach: Option[str | None] = Option(
-        None, "abort exits 12 when over budget", value="ACTION", choices=("warn", "abort")
+        None, "abort exits 12 when over budget", value="ACTION", choices=BREACH_ACTIONS
     )
     region: Option[str | None] = Option(None, "Whose rates to use, if not us-east-1's")
 
 
 @record
-class _CostData:
+class CostData:
+    """The `to_dict` of a `CostReport`, and on request those of a `ResidencyComparison` and a `BudgetVerdict`."""
+
     report: Json
     comparison: Json | None = None
     budget: Json | None = None
 
 
-def _cost_report(arguments: _CostArguments) -> CostReport:
-    def duration(seconds: float) -> Duration | None:
+def _cost_report(arguments: CostArguments) -> CostReport:
+    def phase(seconds: float) -> Duration | None:
         if not seconds:
             return None
-        return Duration.projected(seconds) if arguments.estimate else Duration.measured(seconds)
+        if arguments.estimate:
+            return Duration.projected(seconds)
+        return Duration.measured(seconds)
 
     cycles = arguments.cycles
     if cycles is None:
         cycles = 1 if arguments.suspended_sec else 0
+    rates = RateTable()
+    if arguments.region:
+        rates = RateTable(Region(arguments.region).name)
     return run_report(
-        SizeClass(arguments.memory),
-        running=duration(arguments.running_sec),
-        suspended=duration(arguments.suspended_sec),
-        image_build=duration(arguments.build_sec),
+        SizeClass(arguments.size.memory),
+        running=phase(arguments.running_sec),
+        suspended=phase(arguments.suspended_sec),
+        image_build=phase(arguments.build_sec),
         image_gb=arguments.image_gb,
         suspend_resume_cycles=cycles,
         label="estimate" if arguments.estimate else "run",
-        rates=RateTable(Region(arguments.region or "us-east-1").name),
+        rates=rates,
     )
 
 
-def _cost_rows(report: CostReport) -> list[Sequence[object]]:
-    rows: list[Sequence[object]] = []
+def _cost_rows(report: CostReport) -> list[list[str]]:
+    rows = []
     for item in report.items:
-        amount = item.amount.usd.amount if item.amount.usd else "unpriced"
-        rows.append((item.phase, item.display_quantity, item.unit, amount))
+        usd = item.amount.usd.amount if item.amount.usd else "unpriced"
+        rows.append([item.phase, item.display_quantity, item.unit, usd])
     basis = "at-least" if report.total.is_lower_bound else "estimate"
-    return [*rows, ("total", "", basis, report.total.floor.amount)]
+    rows.append(["total", "", basis, report.total.floor.amount])
+    return rows
 
 
-def _cost(arguments: _CostArguments, console: Console) -> Reply[_CostData]:
+def _cost(arguments: CostArguments, console: Console) -> Reply[CostData]:
     report = _cost_report(arguments)
-    data = _CostData(report.to_dict())
+    data = CostData(report.to_dict())
     texts = [report.render()]
     rows = _cost_rows(report)
     exit_code = 0
+
     if arguments.compare:
         cycles = 1 if arguments.cycles is None else arguments.cycles
         comparison = compare_residency(report.size, arguments.hold_sec, cycles, rates=report.rates)
         data.comparison = comparison.to_dict()
         texts.append(comparison.render())
-    if arguments.max_cost is not None:
-        budget = check_budget(report, arguments.max_cost, str(arguments.on_breach))
+
+    if arguments.max_cost is not None and arguments.on_breach:
+        budget = check_budget(report, arguments.max_cost, arguments.on_breach)
         data.budget = budget.to_dict()
         texts.append(budget.render())
-        rows.append(("budget", budget.basis, "breached" if budget.breached else "within", budget.max_usd.amount))
+        rows.append(["budget", budget.basis, "breached" if budget.breached else "within", budget.max_usd.amount])
         if budget.breached:
             console.warn(budget.render())
         if budget.aborts:
@@ -17183,19 +17508,21 @@ def _cost(arguments: _CostArguments, console: Console) -> Reply[_CostData]:
 COST_COMMAND = Command(
     "cost",
     _cost,
-    _CostArguments,
-    _CostData,
+    CostArguments,
+    CostData,
     "Estimate what a run cost, or what a plan will.",
     "microvm.cost",
     rules=[
-        Needs(_CostArguments.max_cost, _CostArguments.on_breach),
-        Needs(_CostArguments.on_breach, _CostArguments.max_cost),
+        Needs(CostArguments.max_cost, CostArguments.on_breach),
+        Needs(CostArguments.on_breach, CostArguments.max_cost),
     ],
 )
 
 
 @option_record
-class _DockerfileArguments:
+class DockerfileArguments:
+    """What `dockerfile` takes."""
+
     wrap: Option[str | None] = Option(None, "Add the daemon to this Dockerfile", value="FILE")
     base: Option[str | None] = Option(
         None,
@@ -17210,7 +17537,9 @@ class _DockerfileArguments:
 
 
 @record
-class _DockerfileData:
+class DockerfileData:
+    """A Dockerfile's text, as `stanza`, and what it was made from."""
+
     stanza: str
     base_image_name: str
     base_image_docker_ref: str
@@ -17218,42 +17547,46 @@ class _DockerfileData:
     workdir: str | None
 
 
-def _dockerfile(arguments: _DockerfileArguments, console: Console) -> Reply[_DockerfileData]:
+def _dockerfile(arguments: DockerfileArguments, console: Console) -> Reply[DockerfileData]:
     if arguments.wrap:
         task = read_text(arguments.wrap)
         workdir = arguments.workdir or None
-        stanza = wrap_dockerfile(task, port=arguments.port, workdir=workdir)
+        text = wrap_dockerfile(task, port=arguments.port, workdir=workdir)
         base = BaseImage.from_dockerfile(task).docker_ref
     else:
         workdir = arguments.workdir or WORKSPACE
         base = arguments.base or BASE_REF
-        stanza = "# Add your layers before the ENV lines. The daemon must stay the CMD, with no ENTRYPOINT.\n"
-        stanza += default_dockerfile(base=base, port=arguments.port, workdir=workdir)
-    return Reply(_DockerfileData(stanza, BASE_IMAGE, base, arguments.port, workdir), stanza)
+        text = "# Add your layers before the ENV lines. The daemon must stay the CMD, with no ENTRYPOINT.\n"
+        text += default_dockerfile(base=base, port=arguments.port, workdir=workdir)
+    return Reply(DockerfileData(text, BASE_IMAGE, base, arguments.port, workdir), text)
 
 
 DOCKERFILE_COMMAND = Command(
     "dockerfile",
     _dockerfile,
-    _DockerfileArguments,
-    _DockerfileData,
+    DockerfileArguments,
+    DockerfileData,
     "Print a Dockerfile that runs the daemon.",
     "microvm.dockerfile",
-    rules=[Excludes(_DockerfileArguments.wrap, _DockerfileArguments.base)],
+    rules=[Excludes(DockerfileArguments.wrap, DockerfileArguments.base)],
 )
 
 
 @option_record
-class _ConstantsArguments:
+class ConstantsArguments:
+    """What `constants` takes."""
+
     emit_json: Option[bool] = Option(False, "Print them without an envelope, even under --json")
 
 
 @record
-class _ConstantsData:
+class ConstantsData:
+    """AWS's limits and this client's defaults, by name."""
+
     constants: Json
 
 
-def _constants(arguments: _ConstantsArguments, console: Console) -> Reply[_ConstantsData]:
+def _constants(arguments: ConstantsArguments, console: Console) -> Reply[ConstantsData]:
     constants = {
         "apiVersion": API.removeprefix("/"),
         "regions": KNOWN_REGIONS,
@@ -17271,14 +17604,14 @@ def _constants(arguments: _ConstantsArguments, console: Console) -> Reply[_Const
     }
     if arguments.emit_json:
         console.json = False
-    return Reply(_ConstantsData(constants), json.dumps(constants, indent=2))
+    return Reply(ConstantsData(constants), json.dumps(constants, indent=2))
 
 
 CONSTANTS_COMMAND = Command(
     "constants",
     _constants,
-    _ConstantsArguments,
-    _ConstantsData,
+    ConstantsArguments,
+    ConstantsData,
     "Print the limits of AWS that this client checks.",
     "microvm.constants",
 )
