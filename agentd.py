@@ -24,7 +24,10 @@ The daemon
     Lifecycle       bootstrap, the hook log, hook handlers, identity repair
     Files           reading, describing and atomically writing single files
     Trees           walking and packing; extraction confined by a dir_fd walk
-    Sync            the workspace manifest, its conflicts and its changes
+    Entries         what is at a path of a workspace, and which of its folders have changed
+    Plans           writing a workspace, each path only if it is as the client expects
+    Manifests       the same against a record in the workspace, for clients without `expect`
+    Sync            a sync's body, and one sync at a time for each sender
     Uploads         bodies that arrive in retryable pieces
     Terminal        a shell on a PTY
     Routes          handlers, and the one table behind dispatch, auth and the schema
@@ -85,7 +88,7 @@ from urllib.parse import parse_qsl, quote, unquote
 
 VERSION = "0.1.0"
 PROTOCOL_VERSION = "2"
-FEATURES = "run,gzip,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,pty,half-close,bedrock"
+FEATURES = "run,gzip,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -2431,8 +2434,61 @@ class RoomWatch:
             self.credit = 4 * MIB
 
 
+class Draft:
+    """A file that is being written in a folder. It has no name there, or where that cannot be, a scratch name."""
+
+    def __init__(self, folder: int) -> None:
+        self._scratch = ""
+        self._folder = os.dup(folder)
+        try:
+            self.fd = self._open()
+        except OSError:
+            os.close(self._folder)
+            raise
+
+    def _open(self) -> int:
+        if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):  # the only way to give it a name later
+            with contextlib.suppress(OSError):
+                return os.open(".", os.O_RDWR | os.O_TMPFILE, 0o600, dir_fd=self._folder)
+        self._scratch = scratch_name()
+        return os.open(self._scratch, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self._folder)
+
+    def put(self, folder: int, name: str) -> None:
+        """Give it this name, in one step, in place of any file or link that has it."""
+        if not self._scratch:
+            source = f"/proc/self/fd/{self.fd}"
+            with contextlib.suppress(FileExistsError):
+                os.link(source, name, dst_dir_fd=folder)
+                return
+            self._scratch = scratch_name()  # a link cannot replace, and a rename needs a name to start from
+            os.link(source, self._scratch, dst_dir_fd=self._folder)
+        os.rename(self._scratch, name, src_dir_fd=self._folder, dst_dir_fd=folder)
+        self._scratch = ""
+
+    def close(self) -> None:
+        """Free its descriptors. Unless it was put in place, nothing of it is left. A repeat does nothing."""
+        if self.fd < 0:
+            return
+        if self._scratch:
+            with contextlib.suppress(OSError):
+                os.unlink(self._scratch, dir_fd=self._folder)
+        os.close(self._folder)
+        os.close(self.fd)
+        self.fd = -1
+
+
+@contextlib.contextmanager
+def opened(path: str, flags: int, folder: int | None = None) -> Iterator[int]:
+    """A descriptor that is closed when the block ends. A relative path starts from `folder`."""
+    fd = os.open(path, flags, dir_fd=folder)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
 class FileSink:
-    """Writes beside the target and renames at the end, so a failed upload leaves the old file."""
+    """Writes a draft and puts it in place at the end, so a failed upload leaves the old file."""
 
     def __init__(self, path: str, mode: int | None, owner_text: str | None, size: int) -> None:
         self.path = os.path.realpath(path)
@@ -2445,37 +2501,48 @@ class FileSink:
         if old:
             self.mode = stat.S_IMODE(old.st_mode) if mode is None else mode
             self.owner = self.owner or (None if os.geteuid() or owner_text else (old.st_uid, old.st_gid))
-        make_folders(folder := os.path.dirname(self.path), self.owner)
-        require_room(folder, size)
-        self.scratch = os.path.join(folder, scratch_name())
+        self.folder, self.name = os.path.split(self.path)
+        make_folders(self.folder, self.owner)
+        require_room(self.folder, size)
+        with self._in_folder() as folder:
+            self.draft = Draft(folder)
+
+    @contextlib.contextmanager
+    def _in_folder(self) -> Iterator[int]:
+        """The target's folder. An error within the block names the target."""
         try:
-            self.file = open(self.scratch, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+            with opened(self.folder, os.O_PATH | os.O_DIRECTORY) as folder:
+                yield folder
         except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from error
+            raise OSError(error.errno, error.strerror, self.path) from error
 
     def feed(self, data: bytes) -> None:
-        """Append to the scratch file."""
-        self.room.spend(self.file.fileno(), len(data))
-        write_all(self.file.fileno(), data)
+        """Append to the draft."""
+        self.room.spend(self.draft.fd, len(data))
+        write_all(self.draft.fd, data)
 
     def finish(self) -> None:
         """Set the owner and mode, and put the file in the target's place."""
-        give(self.file.fileno(), self.owner)
-        os.fchmod(self.file.fileno(), self.mode)
-        self.file.close()
+        give(self.draft.fd, self.owner)
+        os.fchmod(self.draft.fd, self.mode)
         try:
-            os.rename(self.scratch, self.path)
+            with self._in_folder() as folder:
+                self.draft.put(folder, self.name)
         except OSError as error:
             if error.errno != errno.EBUSY:
                 raise
-            shutil.copyfile(self.scratch, self.path)  # a mount point, as /etc/hosts is in a container
-            os.unlink(self.scratch)
+            self._overwrite()  # a mount point, as /etc/hosts is in a container
+        self.draft.close()
+
+    def _overwrite(self) -> None:
+        os.lseek(self.draft.fd, 0, os.SEEK_SET)
+        with opened(self.path, os.O_WRONLY | os.O_TRUNC) as target:
+            for chunk in read_chunks(self.draft.fd):
+                write_all(target, chunk)
 
     def abort(self) -> None:
-        """Remove the scratch file."""
-        self.file.close()
-        with contextlib.suppress(OSError):
-            os.unlink(self.scratch)
+        """Drop the draft."""
+        self.draft.close()
 
 
 def remove_path(path: str, recursive: bool) -> None:
@@ -2579,10 +2646,10 @@ def member_path(name: str) -> str:
 class Tree:
     """A folder reached only through descriptors, one component at a time, so no link is ever followed."""
 
-    def __init__(self, root: str, owner: Owner = None, displace: bool = False) -> None:
+    def __init__(self, root: str, owner: Owner = None) -> None:
         self.root = root
         self.owner = owner
-        self.displace = displace
+        self.displace = False  # whether a file or link is removed to make a folder
         self.flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         self.top = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
         self.current = ""
@@ -2636,151 +2703,543 @@ class Tree:
         self.top = self.fd = -1
 
 
-def open_tree(path: str, owner_text: str | None, displace: bool = False) -> Tree:
-    """The Tree at an absolute path, made if it is missing. With `displace`, a file in a folder's way is removed."""
+def open_tree(path: str, owner_text: str | None) -> Tree:
+    """The Tree at an absolute path, made if it is missing."""
     if not os.path.isabs(path):
         raise malformed("path must be absolute")
     owner = parse_owner(owner_text, path := os.path.realpath(path))
     make_folders(path, owner)
-    return Tree(path, owner, displace)
+    return Tree(path, owner)
 
 
 class TarSink:
     """Extracts into a Tree. Each file appears whole, as a new inode; folder modes are applied last.
 
     A `project` upload keeps any link, since none is ever written through, and all nine mode bits.
+    The public methods that are not a Sink's are steps that a subclass may change. They act on `path`.
     """
 
     def __init__(self, tree: Tree, project: bool) -> None:
         self.tree = tree
-        self.project = project
-        self.mask = 0o777 if project else 0o755
+        self.path = ""  # of the member that is being extracted
+        self._project = project
+        self._mask = 0o777 if project else 0o755
         self.parser = TarParser()
-        self.room = RoomWatch()
-        self.folders = dict[str, int]()
-        self.count = 0
-        self.fd = -1  # of the file being written
-        self.path = ""
-        self.written_as = ""  # its name until it is whole
+        self._room = RoomWatch()
+        self._folder_modes = dict[str, int]()
+        self._count = 0
+        self._draft: Draft | None = None
 
     def feed(self, data: bytes) -> None:
         """Extract what these bytes complete. Refuses a member that would reach outside the tree."""
+        self.tree.rewind()  # a folder may have been moved since the last bytes came
         for member, content, last in self.parser.feed(data):
             try:
-                if self.fd < 0:
-                    self.begin(member, whole=last)
-                if self.fd >= 0:
-                    self.write(content)
-                    if last:
-                        self.commit(member)
-                if last and self.path:
-                    self.done(member)
+                self.take(member, content, last)
             except OSError as error:
                 refusal = refusal_for(OSError(error.errno, error.strerror, member.name))
                 refusal.status = 400 if refusal.status in (404, 409) else refusal.status
                 raise refusal from error
 
-    def begin(self, member: Member, whole: bool) -> None:
+    def take(self, member: Member, content: bytes, last: bool) -> None:
+        """Take some of a member's content. With the last of it, the member is in place."""
+        if self._draft is None:
+            self._begin(member)
+            if member.kind == DIRECTORY:
+                self.make_folder(member.mode & self._mask)
+                return
+            if member.kind != FILE:
+                self._link(member)
+                return
+            if last and self.may_be_new() and self._write_new(member, content):
+                return
+            folder, _ = self.parent()
+            self._draft = Draft(folder)
+        self._write(self._draft.fd, content)
+        if last:
+            self._set_attributes(self._draft.fd, member, self.keeps_mtime())
+            self._draft.put(*self.make_way())
+            self._draft.close()
+            self._draft = None
+
+    def admit(self, member: Member) -> None:
+        """Refuse a member that is not wanted, before anything is done for it."""
+
+    def parent(self) -> tuple[int, str]:
+        """The member's folder, made if it is missing, and its name there."""
+        return self.tree.parent(self.path, create=True)
+
+    def may_be_new(self) -> bool:
+        """Whether the member may be written without `make_way`, provided that nothing has its name."""
+        return True
+
+    def make_way(self) -> tuple[int, str]:
+        """As `parent`, at the last moment before a file or link is put in place."""
+        return self.parent()
+
+    def keeps_mtime(self, is_new: bool = False) -> bool:
+        """Whether a file gets the archive's date rather than the present. `is_new` says that nothing had its name."""
+        return True
+
+    def make_folder(self, mode: int) -> None:
+        """Extract a member that is a folder."""
+        self.tree.folder(self.path, create=True)
+        if self.path:
+            self._folder_modes[self.path] = mode
+
+    def _begin(self, member: Member) -> None:
         self.path = member_path(member.name)
         if self.path:
-            self.count += 1
-        if self.count > SETTINGS.max_tar_members:
+            self._count += 1
+        if self._count > SETTINGS.max_tar_members:
             raise too_many_members()
-        self.room.spend(self.tree.top, 4 * KIB)
-        if member.kind == DIRECTORY:
-            self.tree.folder(self.path, create=True)
-            if self.path:
-                self.folders[self.path] = member.mode & self.mask
-        elif not self.path or member.kind not in (FILE, SYMLINK, HARD_LINK):
+        self.admit(member)
+        if member.kind != DIRECTORY and (not self.path or member.kind not in (FILE, SYMLINK, HARD_LINK)):
             raise Refusal(400, "unsafe_member", f"{member.name!r:.200} is not a file, folder or link")
-        elif member.kind == FILE:
-            self.create(whole)
-        else:
-            self._link(member)
+        self._room.spend(self.tree.top, 4 * KIB)
 
-    def create(self, whole: bool) -> None:
-        folder, name = self.tree.parent(self.path, create=True)
-        self.written_as = name if whole else scratch_name()  # a new file that is all here needs no rename
+    def _write_new(self, member: Member, content: bytes) -> bool:
+        """A new file that is all here needs no draft, which halves its cost. False if its name is taken."""
+        folder, name = self.parent()
         try:
-            self.fd = os.open(self.written_as, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+            fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
         except FileExistsError:
-            self.create(whole=False)
+            return False
+        try:
+            self._write(fd, content)
+            self._set_attributes(fd, member, self.keeps_mtime(is_new=True))
+        except BaseException:
+            os.unlink(name, dir_fd=folder)
+            raise
+        finally:
+            os.close(fd)
+        return True
 
-    def write(self, content: bytes) -> None:
-        self.room.spend(self.fd, len(content))
-        write_all(self.fd, content)
+    def _write(self, fd: int, content: bytes) -> None:
+        self._room.spend(fd, len(content))
+        write_all(fd, content)
 
-    def commit(self, member: Member) -> None:
-        folder, name = self.tree.parent(self.path)
-        give(self.fd, self.tree.owner)
-        os.fchmod(self.fd, member.mode & self.mask)
-        if self.keeps_mtime() and 0 < member.mtime < 2**33:
-            os.utime(self.fd, (member.mtime, member.mtime))
-        if self.written_as != name:
-            os.rename(self.written_as, name, src_dir_fd=folder, dst_dir_fd=folder)
-        os.close(self.fd)
-        self.fd = -1
+    def _set_attributes(self, fd: int, member: Member, keep_mtime: bool) -> None:
+        give(fd, self.tree.owner)
+        os.fchmod(fd, member.mode & self._mask)
+        if keep_mtime and 0 < member.mtime < 2**33:
+            os.utime(fd, (member.mtime, member.mtime))
 
     def _link(self, member: Member) -> None:
-        target, scratch = member.target, scratch_name()
+        target = member.target
         reach = os.path.normpath(os.path.join(os.path.dirname(self.path), target))
-        escapes = reach.split("/")[0] in ("", "..") and member.kind == SYMLINK and not self.project
+        escapes = reach.split("/")[0] in ("", "..") and member.kind == SYMLINK and not self._project
         if escapes or not target or "\0" in target:
             raise Refusal(400, "unsafe_member", f"{member.name!r:.200} links outside the target")
+        scratch = scratch_name()
+        folder, name = self.make_way()  # before a hard link's source is found, because this may displace it
         if member.kind == SYMLINK:
-            folder, name = self.tree.parent(self.path, create=True)
             os.symlink(target, scratch, dir_fd=folder)
-            give(scratch, self.tree.owner, folder)
         else:
-            folder, name = self._hard_link(member_path(os.path.normpath(target)), scratch)
+            folder = self._hard_link(member_path(os.path.normpath(target)), scratch)
         try:
+            if member.kind == SYMLINK:
+                give(scratch, self.tree.owner, folder)
             os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
         finally:
             with contextlib.suppress(FileNotFoundError):  # a rename onto the same inode leaves both names
                 os.unlink(scratch, dir_fd=folder)
 
-    def _hard_link(self, source: str, scratch: str) -> tuple[int, str]:
-        self.tree.parent(self.path, create=True)  # first, because making it may displace the source
+    def _hard_link(self, source: str, scratch: str) -> int:
         origin, source_name = self.tree.parent(source)
         if not stat.S_ISREG(os.lstat(source_name, dir_fd=origin).st_mode):
             raise Refusal(400, "unsafe_member", f"{self.path!r:.200} is a hard link to what is not a regular file")
         origin = os.dup(origin)
         try:
-            folder, name = self.tree.parent(self.path)
+            folder, _ = self.tree.parent(self.path)
             os.link(source_name, scratch, src_dir_fd=origin, dst_dir_fd=folder, follow_symlinks=False)
         finally:
             os.close(origin)
-        return folder, name
-
-    def keeps_mtime(self) -> bool:
-        return True
-
-    def done(self, member: Member) -> None:
-        """Called once the member at `self.path` is in place."""
+        return folder
 
     def finish(self) -> Json | None:
         """Check that the archive ended, and give the folders their modes."""
         self.parser.finish()
-        for path in sorted(self.folders, reverse=True):
-            os.fchmod(self.tree.folder(path), self.folders[path] | (0o700 if self.project else 0))
+        for path in sorted(self._folder_modes, reverse=True):
+            os.fchmod(self.tree.folder(path), self._folder_modes[path] | (0o700 if self._project else 0))
         self.tree.close()
         return None
 
-    def discard_file(self) -> None:
-        if self.fd >= 0:
-            os.close(self.fd)
-            self.fd = -1
-            with contextlib.suppress(OSError):
-                os.unlink(self.written_as, dir_fd=self.tree.fd)
+    def drop_draft(self) -> None:
+        """Drop the file that was being written, if there is one."""
+        if self._draft:
+            self._draft.close()
 
     def abort(self) -> None:
-        """Remove the file that was being written. Members that are in place stay."""
-        self.discard_file()
+        """Stop. Members that are in place stay."""
+        self.drop_draft()
         self.tree.close()
 
 
-# ── Sync ────────────────────────────────────────────────────────────────────────────────────────
-# An entry says what is at a path: "d", "l:<target>", or "<octal mode>:<sha256>".
+# ── Entries ──────────────────────────────────────────────────────────────────────────────────────
+# An entry says what is at a path: "<octal mode>:<sha256>", "d:<octal mode>", "l:<target>", or "?" for what cannot be
+# synced. None stands for nothing.
+
+Entries = dict[str, Optional[str]]  # by path
+UNSYNCABLE = "?"
+
+
+def is_folder(entry: str | None) -> bool:
+    """Whether an entry is a folder's, with or without its mode."""
+    return entry is not None and entry.startswith("d")
+
+
+def folder_entry(mode: int) -> str:
+    """The entry of a folder. Its owner's rights do not count, because a sync always grants them."""
+    return f"d:{mode & 0o777 | 0o700:o}"
+
+
+def file_stamp(found: os.stat_result) -> bytes:
+    """What differs once a file has been written to or replaced."""
+    facts = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+    return b"%x %x %x %x %x " % facts
+
+
+class DigestCache:
+    """The SHA-256 of files that were read before. An inode has one slot, which bounds this at about 10 MiB."""
+
+    SLOTS = 49_999
+    SETTLING_NS = 2_000_000_000  # file times are coarse, so a second edit this soon may leave the same stamp
+
+    def __init__(self) -> None:
+        self._slots = dict[int, bytes]()  # each is a stamp and then a digest
+
+    def get(self, found: os.stat_result) -> bytes:
+        """The digest of this very version of a file, or nothing."""
+        stamp = file_stamp(found)
+        slot = self._slots.get(found.st_ino % self.SLOTS, b"")
+        return slot[len(stamp) :] if slot.startswith(stamp) else b""
+
+    def put(self, found: os.stat_result, digest: bytes, read_at_ns: int) -> None:
+        """Keep a digest, unless the file had changed just before its reading began."""
+        if found.st_ctime_ns < read_at_ns - self.SETTLING_NS:
+            self._slots[found.st_ino % self.SLOTS] = file_stamp(found) + digest
+
+
+DIGESTS = DigestCache()
+
+
+def hash_file(folder: int, name: str, found: os.stat_result) -> bytes:
+    """Read the SHA-256 of the file that `found` describes, up to the size that it had then."""
+    started = time.time_ns()
+    digest = hashlib.sha256()
+    left = found.st_size
+    fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        while left:
+            chunk = os.read(fd, min(left, CHUNK))
+            if not chunk:
+                break
+            digest.update(chunk)
+            left -= len(chunk)
+        if file_stamp(os.fstat(fd)) == file_stamp(found):
+            DIGESTS.put(found, digest.digest(), started)
+    finally:
+        os.close(fd)
+    return digest.digest()
+
+
+def entry_at(folder: int, name: str, strict: bool = False) -> str | None:
+    """What has this name in a folder. With `strict` a file is always read, and is "?" if it changes meanwhile."""
+    try:
+        found = os.lstat(name, dir_fd=folder)
+        if stat.S_ISDIR(found.st_mode):
+            return folder_entry(found.st_mode)
+        if stat.S_ISLNK(found.st_mode):
+            return "l:" + os.readlink(name, dir_fd=folder)
+        if not stat.S_ISREG(found.st_mode):
+            return UNSYNCABLE
+        if strict:
+            digest = hash_file(folder, name, found)
+            if file_stamp(os.lstat(name, dir_fd=folder)) != file_stamp(found):
+                return UNSYNCABLE
+        else:
+            digest = DIGESTS.get(found) or hash_file(folder, name, found)
+        return f"{found.st_mode & 0o777:o}:{digest.hex()}"
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # which say nothing about the file
+            raise
+        return UNSYNCABLE
+
+
+def entry_in(tree: Tree, path: str, strict: bool = False) -> str | None:
+    """As `entry_at`, for a path of a tree. Nothing is at a path whose parent is not a real folder."""
+    try:
+        folder, name = tree.parent(path)
+    except (FileNotFoundError, Refusal):
+        return None
+    except PermissionError:
+        return UNSYNCABLE
+    return entry_at(folder, name, strict)
+
+
+def obstacle_above(tree: Tree, path: str) -> str | None:
+    """The file or link that stands where one of a path's parents should be, if there is one."""
+    try:
+        tree.parent(path)
+    except FileNotFoundError:
+        return None
+    except Refusal:
+        depth = len(tree.current.split("/")) if tree.current else 0  # the walk stopped just above it
+        return "/".join(path.split("/")[: depth + 1])
+    return None
+
+
+def check_paths(paths: Iterable[object]) -> None:
+    """Refuse all but relative paths in their shortest spelling."""
+    for path in paths:
+        if not (isinstance(path, str) and is_text(path) and path and member_path(path) == path):
+            raise malformed(f"{path!r:.200} is not a clean relative path")
+
+
+def check_entries(value: object, field: str) -> Entries:
+    """The value of a request's field, if it is an object of paths, each with a string or null."""
+    if not isinstance(value, dict) or not all(entry is None or is_text(entry) for entry in value.values()):
+        raise malformed(f"{field} must be an object of paths, each with an entry or null")
+    check_paths(value)
+    return value
+
+
+def list_entries(tree: Tree, path: str, skip: re.Pattern[str] | None) -> dict[str, str]:
+    """The entry of each thing in one folder, by name. `skip` is tried on paths, a folder's with a final slash."""
+    folder = tree.folder(path)
+    prefix = f"{path}/" if path else ""
+    entries = {}
+    with os.scandir(folder) as listing:
+        for item in listing:
+            slash = "/" if item.is_dir(follow_symlinks=False) else ""
+            if SCRATCH_NAME.fullmatch(item.name) or (skip and skip.fullmatch(prefix + item.name + slash)):
+                continue
+            entry = entry_at(folder, item.name)
+            if entry is not None:
+                entries[item.name] = entry
+            if len(entries) > SETTINGS.max_tar_members:
+                raise too_many_members()
+    return entries
+
+
+def listing_digest(entries: Mapping[str, str]) -> str:
+    """A short digest of one folder's entries, which a client can work out from what it believes is there."""
+    text = "".join(f"{name}\0{entries[name]}\0" for name in sorted(entries))
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def changed_folders(
+    tree: Tree, known: Mapping[str, object], skip: re.Pattern[str] | None
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """The path and entries of each folder whose digest is not the `known` one. The top is the empty path."""
+    count = 0
+    pending = [""]
+    while pending:
+        path = pending.pop()
+        try:
+            entries = list_entries(tree, path, skip)
+        except (FileNotFoundError, PermissionError):  # left out, so that nothing in it is taken for deleted
+            continue
+        except Refusal as refusal:
+            if refusal.slug != "unsafe_member":  # which means that it is no longer a folder
+                raise
+            continue
+        count += len(entries)
+        if count > SETTINGS.max_tar_members:
+            raise too_many_members()
+        if listing_digest(entries) != known.get(path):
+            yield path, entries
+        pending += [os.path.join(path, name) for name, entry in entries.items() if is_folder(entry)]
+
+
+# ── Plans ────────────────────────────────────────────────────────────────────────────────────────
+
+PLANNED_ENTRY = re.compile(r"[0-7]{1,3}:.*|d:[0-7]{1,3}|l:.+", re.DOTALL)
+
+
+def sync_conflict(paths: list[str]) -> Refusal:
+    """The 409 for paths that a sync would not write."""
+    return Refusal(409, "sync_conflict", "these paths changed here since the last sync", conflicts=paths)
+
+
+def planned_mode(entry: str) -> int:
+    """The mode that a file's or a folder's entry asks for."""
+    kind, _, rest = entry.partition(":")
+    return int(rest, 8) | 0o700 if kind == "d" else int(kind, 8)
+
+
+def differs_only_in_mode(old: str | None, new: str | None) -> bool:
+    """Whether two entries are both folders, or are files with the same content."""
+    if not old or not new:
+        return False
+    if is_folder(old) or is_folder(new):
+        return is_folder(old) and is_folder(new)
+    return old[0].isdigit() and new[0].isdigit() and old.partition(":")[2] == new.partition(":")[2]
+
+
+class PlanSink(TarSink):
+    """Makes the paths of a tree what is `wanted`, from a tar of their content.
+
+    A path in `expected` is changed only while it has that entry. Any other is forced.
+    """
+
+    def __init__(self, tree: Tree, wanted: Entries, expected: Entries) -> None:
+        super().__init__(tree, project=True)
+        self.wanted = wanted
+        self._expected = expected  # kept true as this sync changes things
+
+    def start(self) -> None:
+        """Refuse with every conflict there is, or else do all that needs no member: removals, and changes of mode."""
+        conflicts = [path for path in sorted(self._expected) if self._conflicts(path)]
+        if conflicts:
+            raise sync_conflict(conflicts)
+        for path in sorted(self.wanted, reverse=True):  # what is in a folder comes before the folder
+            entry = self.wanted[path]
+            if entry is None:
+                self.delete(path)
+            elif differs_only_in_mode(self._expected.get(path), entry):
+                self._change_mode(path, planned_mode(entry))
+            elif not self._expects_nothing(path):
+                self._clear(path, for_folder=is_folder(entry))
+
+    def _expects_nothing(self, path: str) -> bool:
+        return path in self._expected and self._expected[path] is None
+
+    def _conflicts(self, path: str) -> bool:
+        found = entry_in(self.tree, path)
+        if found != self._expected[path]:
+            return True
+        entry = self.wanted.get(path)
+        if entry is None:
+            return False
+        if is_folder(found) and not is_folder(entry):
+            return not all(self._deletes(f"{path}/{name}") for name, _ in walk(f"{self.tree.root}/{path}"))
+        obstacle = obstacle_above(self.tree, path)
+        return obstacle is not None and not is_folder(self.wanted.get(obstacle))
+
+    def _deletes(self, path: str) -> bool:
+        return path in self.wanted and self.wanted[path] is None
+
+    def _verify(self, path: str) -> None:
+        """Refuse unless the path is as expected right now."""
+        if path in self._expected and entry_in(self.tree, path, strict=True) != self._expected[path]:
+            raise sync_conflict([path])
+
+    def _now_holds(self, path: str, entry: str | None) -> None:
+        if path in self._expected:
+            self._expected[path] = entry
+
+    def _holds_folder(self, path: str) -> bool | None:
+        """Whether a folder is at the path, or None if nothing is."""
+        try:
+            folder, name = self.tree.parent(path)
+            return stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode)
+        except (FileNotFoundError, Refusal):
+            return None
+
+    def _remove(self, path: str) -> bool:
+        """Remove whatever is expected at the path. False if that is a folder which still holds something."""
+        self._verify(path)
+        holds_folder = self._holds_folder(path)
+        if holds_folder is None:
+            return True
+        folder, name = self.tree.parent(path)
+        try:
+            if holds_folder:
+                os.rmdir(name, dir_fd=folder)
+            else:
+                os.unlink(name, dir_fd=folder)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            if holds_folder and error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+                return False
+            raise
+        self._now_holds(path, None)
+        return True
+
+    def delete(self, path: str) -> None:
+        """Delete a path. A folder that still holds something stays."""
+        self._remove(path)
+
+    def _clear(self, path: str, for_folder: bool) -> None:
+        """Remove a folder where a file or link is to come, or the reverse. A rename can do neither."""
+        if self._holds_folder(path) in (None, for_folder) or self._remove(path):
+            return
+        if path in self._expected:
+            raise sync_conflict([path])
+        shutil.rmtree(f"{self.tree.root}/{path}")
+
+    def _change_mode(self, path: str, mode: int) -> None:
+        self._verify(path)
+        folder, name = self.tree.parent(path)
+        with opened(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, folder) as fd:
+            os.fchmod(fd, mode)
+        self._now_holds(path, self.wanted[path])
+
+    def admit(self, member: Member) -> None:
+        """Refuse a member that the plan does not ask for. The top folder's is passed over."""
+        if self.path and self.wanted.get(self.path) is None:
+            raise malformed(f"{member.name!r:.200} is not in the plan, so it was not checked for a conflict")
+        self.tree.displace = self.path not in self._expected
+
+    def parent(self) -> tuple[int, str]:
+        """As for any tar, but a file or link above a path that is not forced is a conflict."""
+        with contextlib.suppress(FileNotFoundError, Refusal):
+            return self.tree.parent(self.path)
+        try:
+            self._make_planned_parents()
+            return super().parent()
+        except Refusal:
+            if self.path in self._expected:
+                raise sync_conflict([self.path]) from None
+            raise
+
+    def _make_planned_parents(self) -> None:
+        """A folder's own member may come after what is in it, and must not then find the folder unexpected."""
+        names = self.path.split("/")
+        for depth in range(1, len(names)):
+            path = "/".join(names[:depth])
+            entry = self.wanted.get(path)
+            if entry and is_folder(entry) and self._expects_nothing(path) and self._holds_folder(path) is None:
+                self._give_folder(path, planned_mode(entry))
+
+    def may_be_new(self) -> bool:
+        """Not if something is expected there, since its absence is then a conflict."""
+        return self._expected.get(self.path) is None
+
+    def prepare(self, for_folder: bool) -> None:
+        """Refuse unless the member's path is still as expected. Clear it, if the member is not of the planned kind."""
+        self._clear(self.path, for_folder)
+        self._verify(self.path)
+
+    def make_way(self) -> tuple[int, str]:
+        """As for any tar, after the last check."""
+        self.prepare(for_folder=False)
+        return self.parent()
+
+    def keeps_mtime(self, is_new: bool = False) -> bool:
+        """An edit is dated on arrival, so that it is newer than anything built from the old content."""
+        return is_new or self._holds_folder(self.path) is None
+
+    def make_folder(self, mode: int) -> None:
+        """Make the folder with its mode at once, so that a private one is never open and a cut leaves it right."""
+        if not self.path:
+            return
+        self.prepare(for_folder=True)
+        self.parent()
+        self._give_folder(self.path, mode)
+
+    def _give_folder(self, path: str, mode: int) -> None:
+        os.fchmod(self.tree.folder(path, create=True), mode | 0o700)
+        self._now_holds(path, folder_entry(mode))
+
+
+# ── Manifests ────────────────────────────────────────────────────────────────────────────────────
+# A plan without `expect` is judged against a file in the workspace. Its entries give a folder as "d", with no mode.
 
 MANIFEST = ".microvm-sync-manifest.json"
 
@@ -2788,17 +3247,15 @@ MANIFEST = ".microvm-sync-manifest.json"
 def read_manifest(root: str) -> tuple[bytes, str]:
     """The manifest's bytes and their digest, both empty if there is none."""
     try:
-        fd = os.open(f"{root}/{MANIFEST}", os.O_RDONLY | os.O_NONBLOCK)
+        with opened(f"{root}/{MANIFEST}", os.O_RDONLY | os.O_NONBLOCK) as fd:
+            data = os.read(fd, min(os.fstat(fd).st_size, SETTINGS.max_manifest_bytes))
     except (FileNotFoundError, NotADirectoryError):
         return b"", ""
-    try:
-        data = os.read(fd, min(os.fstat(fd).st_size, SETTINGS.max_manifest_bytes))
-    finally:
-        os.close(fd)
     return data, hashlib.sha256(data).hexdigest() if data else ""
 
 
 def manifest_entries(data: bytes) -> dict[str, str]:
+    """What a manifest records. A damaged one records nothing."""
     try:
         manifest = parse_json(data)
         modes = manifest.get("modes", {})
@@ -2816,169 +3273,281 @@ def manifest_bytes(entries: Mapping[str, str]) -> bytes:
         kind, _, rest = entries[path].partition(":")
         if kind == "d":
             manifest["dirs"].append(path)
+        elif kind == "l":
+            manifest["symlinks"][path] = rest
         else:
-            manifest["symlinks" if kind == "l" else "files"][path] = rest
-            if kind not in ("l", "644"):
+            manifest["files"][path] = rest
+            if kind != "644":
                 manifest["modes"][path] = kind
     return compact(manifest)
 
 
-def entry_at(name: str, folder: int | None = None) -> str | None:
-    """What is there now: an entry, "?" for anything that cannot be synced, or None for nothing."""
-    try:
-        mode = os.lstat(name, dir_fd=folder).st_mode
-        if stat.S_ISLNK(mode):
-            return "l:" + os.readlink(name, dir_fd=folder)
-        if not stat.S_ISREG(mode):
-            return "d" if stat.S_ISDIR(mode) else "?"
-        fd, digest = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), hashlib.sha256()
-    except FileNotFoundError:
-        return None
-    try:
-        for chunk in read_chunks(fd):
-            digest.update(chunk)
-    finally:
-        os.close(fd)
-    return f"{mode & 0o777:o}:{digest.hexdigest()}"
+def manifest_entry_in(tree: Tree, path: str) -> str | None:
+    """What is at a path, as a manifest would record it."""
+    entry = entry_in(tree, path)
+    return "d" if is_folder(entry) else entry
 
 
-def changes_since_manifest(root: str, skip: re.Pattern[str] | None) -> Json:
+def changes_since_manifest(tree: Tree, skip: re.Pattern[str] | None) -> Json:
     """How the tree differs from its manifest; None marks a deletion. `skip` hides only unrecorded paths."""
-    require_directory(root)
-    data, digest = read_manifest(root)
-    recorded, changed = manifest_entries(data), dict[str, Optional[str]]()
-    for name, item in walk(
-        root, lambda name: name == MANIFEST or (name not in recorded and skip and skip.fullmatch(name))
-    ):
-        if (entry := entry_at(item.path)) != recorded.pop(name, None):
-            changed[name] = entry
+    data, digest = read_manifest(tree.root)
+    unseen = manifest_entries(data)
+
+    def is_hidden(path: str) -> bool:
+        if path == MANIFEST:
+            return True
+        return skip is not None and path not in unseen and skip.fullmatch(path) is not None
+
+    changed: Entries = {}
+    for path, _ in walk(tree.root, is_hidden):
+        entry = manifest_entry_in(tree, path)
+        if entry != unseen.pop(path, None):
+            changed[path] = entry
         if len(changed) > SETTINGS.max_tar_members:
             raise too_many_members()
-    return {"manifest": digest, "changed": changed | dict.fromkeys(recorded)}
+    return {"manifest": digest, "changed": changed | dict.fromkeys(unseen)}
 
 
-class SyncSink(TarSink):
-    """One line of JSON, the plan, and then a tar of what it names. The manifest records what really landed.
+class ManifestSink(PlanSink):
+    """A plan that is checked once, against the manifest, and then forced. The manifest records what really landed.
 
-    The plan has `base`, the digest of the manifest that it was made against; `set`, path to entry, or
-    to null for a deletion; and `mode`: "safe" refuses to lose a change made here, "force" overwrites,
-    and "record" only updates the manifest.
+    `base` is the digest of the manifest that the plan was made against. The mode "safe" refuses to lose a change
+    made here, "force" overwrites, and "record" only updates the manifest.
     """
 
-    def __init__(self, tree: Tree, instance: str) -> None:
-        super().__init__(tree, project=True)
-        self.instance, self.line, self.digest = instance, bytearray(), hashlib.sha256()
-        self.plan: dict[str, str | None] | None = None
-        self.base, self.recorded, self.landed = "", dict[str, str](), dict[str, Optional[str]]()
+    def __init__(self, tree: Tree, wanted: Entries, base: object, mode: str) -> None:
+        super().__init__(tree, wanted, expected={})
+        self._base = base
+        self._mode = mode
+        self._recorded = dict[str, str]()
+        self._landed: Entries = {}
+        self._content = hashlib.sha256()  # of the file that is arriving
 
-    def feed(self, data: bytes) -> None:
-        if self.plan is None:
-            line, newline, data = data.partition(b"\n")
-            self.line += line
-            if len(self.line) > SETTINGS.max_manifest_bytes:
-                raise Refusal(413, "too_large", f"the plan is over {SETTINGS.max_manifest_bytes} bytes")
-            if not newline:
-                return
-            plan, self.line = parse_json(self.line), bytearray()
-            self._start(plan.get("base"), plan.get("set"), plan.get("mode", "safe"))
-        super().feed(data)
-
-    def _start(self, base: object, plan: Any, mode: object) -> None:
-        if not isinstance(plan, dict) or mode not in ("safe", "force", "record"):
-            raise malformed('a plan needs "set", an object, and a mode of safe, force or record')
-        for path, entry in plan.items():
-            if not (is_text(path) and path and member_path(path) == path and (entry is None or is_text(entry))):
-                raise malformed(f"{path!r:.200} is not a clean relative path with an entry")
-        data, self.base = read_manifest(self.tree.root)
-        if base != self.base:
+    def start(self) -> None:
+        """Refuse a stale or unsafe plan, or else do its removals."""
+        data, digest = read_manifest(self.tree.root)
+        if digest != self._base:
             raise Refusal(409, "stale_manifest", "the manifest is not the one that the plan was made against")
-        self.recorded, self.tree.displace = manifest_entries(data) if plan else {}, mode == "force"
-        if mode == "safe" and (conflicts := [path for path in sorted(plan) if self._would_lose(path, plan[path])]):
-            raise Refusal(409, "sync_conflict", "these paths changed here since the last sync", conflicts=conflicts)
-        self.plan = plan
-        if mode == "record":
-            self.landed = plan
+        if self.wanted:
+            self._recorded = manifest_entries(data)
+        if self._mode == "record":
+            self._landed = dict(self.wanted)
             return
-        for path in sorted(plan, reverse=True):
-            self._clear(path, plan[path])
+        if self._mode == "safe":
+            conflicts = [path for path in sorted(self.wanted) if self._would_lose(path)]
+            if conflicts:
+                raise sync_conflict(conflicts)
+        self.tree.displace = self._mode == "force"
+        super().start()
 
-    def _would_lose(self, path: str, wanted: str | None) -> bool:
-        try:
-            folder, name = self.tree.parent(path)
-        except FileNotFoundError:
+    def _would_lose(self, path: str) -> bool:
+        wanted = self.wanted[path]
+        recorded = self._recorded.get(path)
+        obstacle = obstacle_above(self.tree, path) if self._recorded else None
+        if obstacle:
+            return wanted is not None and self._recorded.get(obstacle) == "d"
+        found = manifest_entry_in(self.tree, path)
+        if found == "d" and wanted not in ("d", None):
+            return any(f"{path}/{name}" not in self._recorded for name, _ in walk(f"{self.tree.root}/{path}"))
+        if recorded is None and differs_only_in_mode(found, wanted):
             return False
-        except Refusal:  # a parent is not a folder: fine only if the plan is about to make it one
-            blocker = f"{self.tree.current}/{path[len(self.tree.current) :].lstrip('/').partition('/')[0]}".lstrip("/")
-            return wanted is not None and self.recorded.get(blocker) == "d"
-        current, recorded = entry_at(name, folder), self.recorded.get(path)
-        if current == "d" and wanted not in ("d", None):
-            return any(f"{path}/{inner}" not in self.recorded for inner, _ in walk(f"{self.tree.root}/{path}"))
-        same_content = bool(current and wanted and not recorded and current[-64:] == wanted[-64:])
-        return current not in (None, recorded, wanted) and not same_content
+        return found not in (None, recorded, wanted)
 
-    def _clear(self, path: str, wanted: str | None) -> None:
-        """Remove what is deleted, or is of another kind than what comes. A folder with new files stays."""
-        with contextlib.suppress(FileNotFoundError, Refusal):
-            folder, name = self.tree.parent(path)
-            if not stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
-                if wanted in (None, "d"):
-                    os.unlink(name, dir_fd=folder)
-            elif wanted is None:
-                with contextlib.suppress(OSError):
-                    os.rmdir(name, dir_fd=folder)
-            elif wanted != "d":
-                shutil.rmtree(f"{self.tree.root}/{path}")
-        if wanted is None:
-            self.landed[path] = None
+    def delete(self, path: str) -> None:
+        """Delete the path, and note that."""
+        super().delete(path)
+        self._landed[path] = None
 
-    def begin(self, member: Member, whole: bool) -> None:
-        if member.kind != DIRECTORY and member_path(member.name) not in (self.plan or ()):
-            raise malformed(f"{member.name!r:.200} is not in the plan, so it was not checked for a conflict")
-        super().begin(member, whole)
+    def admit(self, member: Member) -> None:
+        """Refuse a file or link that the plan does not name."""
+        if member.kind != DIRECTORY and self.path not in self.wanted:
+            super().admit(member)
 
-    def write(self, content: bytes) -> None:
-        super().write(content)
-        self.digest.update(content)
+    def prepare(self, for_folder: bool) -> None:
+        """Do nothing. Only what the plan named was checked, so a member of another kind must clear nothing."""
 
-    def keeps_mtime(self) -> bool:
-        """An edit is dated on arrival, so that it is newer than anything built from the old content."""
-        return self.path not in self.recorded
+    def keeps_mtime(self, is_new: bool = False) -> bool:
+        """Only a file that the manifest does not list keeps its date."""
+        return self.path not in self._recorded
 
-    def done(self, member: Member) -> None:
+    def take(self, member: Member, content: bytes, last: bool) -> None:
+        """Extract, and note the entry of each member that lands."""
+        super().take(member, content, last)
+        self._content.update(content)
+        if not last or not self.path:
+            return
         if member.kind == FILE:
-            self.landed[self.path] = f"{member.mode & 0o777:o}:{self.digest.hexdigest()}"
-            self.digest = hashlib.sha256()
-        elif member.kind != HARD_LINK:
-            self.landed[self.path] = "d" if member.kind == DIRECTORY else f"l:{member.target}"
+            self._landed[self.path] = f"{member.mode & 0o777:o}:{self._content.hexdigest()}"
+            self._content = hashlib.sha256()
+        elif member.kind == DIRECTORY:
+            self._landed[self.path] = "d"
+        elif member.kind == SYMLINK:
+            self._landed[self.path] = f"l:{member.target}"
 
-    def _record(self) -> str:
-        if not (self.plan and self.landed):
-            return self.base
-        if read_manifest(self.tree.root)[1] != self.base:
+    def _record(self) -> object:
+        """Write what has landed into the manifest, and return its digest."""
+        if not (self.wanted and self._landed):
+            return self._base
+        if read_manifest(self.tree.root)[1] != self._base:
             raise Refusal(409, "stale_manifest", "another sync ran at the same time")
-        data = manifest_bytes({path: entry for path, entry in {**self.recorded, **self.landed}.items() if entry})
-        self.path = MANIFEST
-        self.create(whole=False)
-        write_all(self.fd, data)
-        self.commit(Member(MANIFEST, FILE, 0o644, len(data), 0))
+        entries = {**self._recorded, **self._landed}
+        data = manifest_bytes({path: entry for path, entry in entries.items() if entry})
+        with contextlib.closing(Draft(self.tree.top)) as draft:
+            write_all(draft.fd, data)
+            give(draft.fd, self.tree.owner)
+            os.fchmod(draft.fd, 0o644)
+            draft.put(self.tree.top, MANIFEST)
         return hashlib.sha256(data).hexdigest()
 
     def finish(self) -> Json:
-        if self.plan is None:
-            raise malformed("the body must start with one line of JSON")
+        """Record the sync. The answer has the next `base`, and the paths that landed otherwise than planned."""
         self.parser.finish()
         digest = self._record()
-        actual = {path: self.landed.get(path, self.recorded.get(path)) for path in self.plan}
-        differs = {path: entry for path, entry in actual.items() if entry != self.plan[path]}
         super().finish()
-        return {"instance": self.instance, "manifest": digest, "differs": differs}
+        differs = {}
+        for path, wanted in self.wanted.items():
+            actual = self._landed.get(path, self._recorded.get(path))
+            if actual != wanted:
+                differs[path] = actual
+        return {"manifest": digest, "differs": differs}
 
     def abort(self) -> None:
         """What did land is recorded, or the next sync would take it for a change made here."""
-        self.discard_file()
+        self.drop_draft()  # first, since it may be what filled the disk
         with contextlib.suppress(OSError, Refusal):
             self._record()
         super().abort()
+
+
+# ── Sync ─────────────────────────────────────────────────────────────────────────────────────────
+
+
+def superseded() -> Refusal:
+    """The 409 for a sync whose sender has made another request since."""
+    return Refusal(409, "superseded", "a later request from the same sender ended this sync")
+
+
+class SyncSink:
+    """One line of JSON, the plan, and then a tar of what it names. A later request may `abort` it."""
+
+    def __init__(self, root: str, owner_text: str | None, instance: str, senders: Senders) -> None:
+        if not os.path.isabs(root):
+            raise malformed("path must be absolute")
+        self._ticket = senders.next_ticket()
+        self._root = root
+        self._owner_text = owner_text
+        self._instance = instance
+        self._senders = senders
+        self._line = bytearray()
+        self._lock = threading.Lock()  # held while the tree is written, and never while waiting for bytes
+        self._sink: PlanSink | None = None
+        self._ended = False
+
+    def feed(self, data: bytes) -> None:
+        """Take more of the plan, which starts once its line is whole, or of the tar."""
+        if self._sink is None and not self._ended:
+            line, newline, data = data.partition(b"\n")
+            self._line += line
+            if len(self._line) > SETTINGS.max_manifest_bytes:
+                raise Refusal(413, "too_large", f"the plan is over {SETTINGS.max_manifest_bytes} bytes")
+            if not newline:
+                return
+            self._start()
+        with self._lock:
+            self._open_sink().feed(data)
+
+    def _start(self) -> None:
+        plan = parse_json(self._line)
+        self._line.clear()
+        self._senders.take_turn(plan.get("sender"), self._ticket, self)
+        with self._lock:
+            if self._ended:
+                raise superseded()
+            self._sink = self._sink_for_expect(plan) if "expect" in plan else self._sink_for_manifest(plan)
+            self._sink.start()
+
+    def _sink_for_expect(self, plan: Json) -> PlanSink:
+        wanted = check_entries(plan.get("set"), "set")
+        expected = check_entries(plan["expect"], "expect")
+        for path, entry in wanted.items():
+            if entry is not None and not PLANNED_ENTRY.fullmatch(entry):
+                raise malformed(f"{path!r:.200} is set to what is not a file, folder or link")
+        instance = plan.get("instance")
+        if instance is not None and (instance != self._instance or not os.path.isdir(self._root)):
+            raise Refusal(409, "other_instance", "this is not the workspace that the plan was made against")
+        return PlanSink(open_tree(self._root, self._owner_text), wanted, expected)
+
+    def _sink_for_manifest(self, plan: Json) -> PlanSink:
+        wanted = check_entries(plan.get("set"), "set")
+        mode = plan.get("mode", "safe")
+        if mode not in ("safe", "force", "record"):
+            raise malformed("mode must be safe, force or record")
+        return ManifestSink(open_tree(self._root, self._owner_text), wanted, plan.get("base"), mode)
+
+    def _open_sink(self) -> PlanSink:
+        if self._ended:
+            raise superseded()
+        if self._sink is None:
+            raise malformed("the body must start with one line of JSON")
+        return self._sink
+
+    def finish(self) -> Json:
+        """Check that the tar ended, and answer."""
+        with self._lock:
+            answer = self._open_sink().finish() or {}
+            self._sink = None
+            self._ended = True
+        return {"instance": self._instance, **answer}
+
+    def abort(self) -> None:
+        """Stop for good, once the bytes in hand are written. Any thread may call this, at any time."""
+        with self._lock:
+            if self._sink:
+                self._sink.abort()
+            self._sink = None
+            self._ended = True
+
+
+class Senders:
+    """Each sender's latest request. A client that gave up on a sync must know that no more of it will land."""
+
+    KEPT = 1024
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tickets = itertools.count()
+        self._latest = dict[str, int]()  # tickets, with the sender that was heard from last at the end
+        self._syncs = dict[str, SyncSink]()
+
+    def next_ticket(self) -> int:
+        """A request's place in the order of arrival. Its sender is known only later, from its body."""
+        return next(self._tickets)
+
+    def take_turn(self, sender: object, ticket: int, sync: SyncSink | None = None) -> None:
+        """End the sender's earlier sync, if there is one. A `sync` that a later request has overtaken is refused."""
+        if sender is None:
+            return
+        if not isinstance(sender, str) or len(sender) > 256:
+            raise malformed("sender must be a string of at most 256 characters")
+        with self._lock:
+            if self._latest.get(sender, ticket) > ticket:
+                if sync:
+                    raise superseded()
+                return
+            self._latest.pop(sender, None)
+            self._latest[sender] = ticket
+            if len(self._latest) > self.KEPT:
+                oldest = next(iter(self._latest))
+                del self._latest[oldest]
+                self._syncs.pop(oldest, None)
+            earlier = self._syncs.get(sender)
+        if earlier:
+            earlier.abort()  # this may wait, and stays listed meanwhile so that a third request waits too
+        if sync:
+            with self._lock:
+                if self._latest.get(sender) != ticket:
+                    raise superseded()
+                self._syncs[sender] = sync
 
 
 # ── Uploads ─────────────────────────────────────────────────────────────────────────────────────
@@ -3185,6 +3754,7 @@ class Daemon:
         self.reactor = Reactor()
         self.environment = Environment()
         self.uploads = Uploads()
+        self.senders = Senders()
         self.execs = Execs(self.reactor, self.environment)
         self.lifecycle = Lifecycle(self.reactor, self.environment)
 
@@ -3448,15 +4018,40 @@ def remove(daemon: Daemon, request: Request) -> None:
 
 
 def sync(daemon: Daemon, request: Request) -> None:
-    """Apply a plan and its tar to a workspace and update the manifest, refusing to lose changes made here."""
-    path, owner = request.text("path"), request.query.get("owner")
-    daemon.uploads.receive(request, lambda: SyncSink(open_tree(path, owner), daemon.lifecycle.instance))
+    """Apply a plan and its tar to a workspace, refusing to lose changes made here."""
+    path = request.text("path")
+    owner = request.query.get("owner")
+    daemon.uploads.receive(request, lambda: SyncSink(path, owner, daemon.lifecycle.instance, daemon.senders))
 
 
-def changes(daemon: Daemon, request: Request) -> Json:
-    """How a workspace differs from its manifest."""
-    found = changes_since_manifest(request.text("path"), pattern(request.json(), "skip"))
-    return {"instance": daemon.lifecycle.instance, **found}
+def json_object(fields: Iterable[tuple[str, bytes]]) -> bytes:
+    """A JSON object from values that are encoded already. A large answer takes far less memory this way."""
+    return b"{%b}" % b",".join(b"%b:%b" % (compact(name), value) for name, value in fields)
+
+
+def changes(daemon: Daemon, request: Request) -> None:
+    """What is at some paths of a workspace, which of its folders differ, or how it differs from its manifest."""
+    ticket = daemon.senders.next_ticket()
+    root = request.text("path")
+    body = request.json(SETTINGS.max_manifest_bytes)
+    skip = pattern(body, "skip")
+    daemon.senders.take_turn(body.get("sender"), ticket)
+    require_directory(root)
+    answer = {"instance": compact(daemon.lifecycle.instance)}
+    with contextlib.closing(Tree(root)) as tree:
+        if "paths" in body:
+            if not isinstance(body["paths"], list):
+                raise malformed("paths must be a list of relative paths")
+            check_paths(body["paths"])
+            answer["found"] = compact({path: entry_in(tree, path) for path in body["paths"]})
+        if "folders" in body:
+            if not isinstance(body["folders"], dict):
+                raise malformed("folders must be an object of paths, each with a digest")
+            folders = changed_folders(tree, body["folders"], skip)
+            answer["folders"] = json_object((path, compact(entries)) for path, entries in folders)
+        if "paths" not in body and "folders" not in body:
+            answer |= {name: compact(value) for name, value in changes_since_manifest(tree, skip).items()}
+    request.reply(200, json_object(answer.items()), JSON_TYPE)
 
 
 def relay_tcp(daemon: Daemon, request: Request) -> None:
@@ -3893,7 +4488,7 @@ def serve() -> None:
 # launch. So these lines import what they need, and use no name from above.
 
 # BEGIN SUPERVISOR
-import contextlib  # noqa: E402, F811
+import contextlib  # noqa: E402
 import functools  # noqa: E402
 import marshal  # noqa: E402
 import os  # noqa: E402, F811
@@ -4042,7 +4637,13 @@ _DEVICE_LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/ptmx": "pts/ptmx",
 }
-_GUEST_USERS = b"root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/workspace:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
+_AGENT_ID = 1000
+_AGENT_HOME = "/home/agent"
+_GUEST_USERS = b"""\
+root:x:0:0::/root:/bin/sh
+agent:x:1000:1000::/home/agent:/bin/sh
+nobody:x:65534:65534::/:/bin/false
+"""
 _GUEST_GROUPS = b"root:x:0:\nagent:x:1000:\nnogroup:x:65534:\n"
 _FIRST_PERSONAL_ID = 1000
 
@@ -4172,8 +4773,10 @@ class SandboxRoot:
         mount(f"{_NEW_ROOT}/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "proc")
 
     def _make_folders(self) -> None:
-        for folder in (self._plan["workspace"], *_PLAIN_FOLDERS):
+        for folder in (self._plan["workspace"], *_PLAIN_FOLDERS, _AGENT_HOME):
             os.makedirs(_NEW_ROOT + folder, 0o755)
+        with contextlib.suppress(OSError):  # a namespace with one id, where every user owns everything
+            os.chown(_NEW_ROOT + _AGENT_HOME, _AGENT_ID, _AGENT_ID)
         for folder in _STICKY_FOLDERS:
             os.makedirs(_NEW_ROOT + folder)
             os.chmod(_NEW_ROOT + folder, 0o1777)

@@ -879,6 +879,25 @@ def sync(vm: Guest, folder: str, base: str, files: Mapping[str, bytes | None], m
     return vm.call("POST /v1/sync", json.dumps(plan).encode() + b"\n" + archive, path=folder)
 
 
+def swap(
+    vm: Guest, folder: str, files: Mapping[str, bytes | None], expect: Mapping[str, object], **plan: object
+) -> Reply:
+    """As `sync`, with a plan that has `expect`."""
+    plan |= {"expect": expect, "set": {name: data and entry_for(data) for name, data in files.items()}}
+    archive = tar_of(*(member(name, data) for name, data in files.items() if data))
+    return vm.call("POST /v1/sync", json.dumps(plan).encode() + b"\n" + archive, path=folder)
+
+
+def conflicts_in(reply: Reply) -> object:
+    reply.refused(409, "sync_conflict")
+    return json.loads(reply.body)["conflicts"]
+
+
+def folder_digest(entries: Mapping[str, str]) -> str:
+    text = "".join(f"{name}\0{entries[name]}\0" for name in sorted(entries))
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:16]
+
+
 @check()
 def a_tree_round_trips_with_its_links_and_odd_names_but_no_fifo(vm: Guest) -> None:
     files = {"d/" + "n" * 200: b"long", "d/caf\udce9\n": b"odd", "d/empty": b""}
@@ -960,6 +979,95 @@ def sync_reports_changes_made_in_the_guest_and_loses_one_only_by_force(vm: Guest
     same(vm.sh("cat a c", cwd=folder), "mine3")
     sync(vm, folder, base, {"a": b"yours", "c": b"4"}, "force").ok()
     same(vm.sh("cat a c", cwd=folder), "yours4")
+
+
+@check("expect")
+def a_plan_writes_only_over_what_it_expects_and_leaves_no_manifest(vm: Guest) -> None:
+    folder = vm.scratch()
+    swap(vm, folder, {"a": b"1", "b": b"2", "c": b"3"}, dict.fromkeys("abc")).ok()
+    vm.sh("printf mine >a; chmod 600 b; printf mine >new", cwd=folder)
+    files = {"a": b"4", "b": None, "c": b"5", "new": b"6"}
+    expect = {"a": entry_for(b"1"), "b": entry_for(b"2"), "c": entry_for(b"3"), "new": None}
+    same(conflicts_in(swap(vm, folder, files, expect)), ["a", "b", "new"])
+    same(vm.sh("cat *", cwd=folder), "mine23mine")
+    swap(vm, folder, files, {"c": entry_for(b"3")}).ok()
+    same(vm.sh("cat *; ls -A", cwd=folder), "456a\nc\nnew\n")
+
+
+@check("expect")
+def a_plan_for_another_instance_or_a_lost_folder_writes_nothing(vm: Guest) -> None:
+    folder = vm.scratch()
+    instance = swap(vm, folder, {}, {}).json()["instance"]
+    swap(vm, folder, {"a": b"1"}, {}, instance="another").refused(409, "other_instance")
+    swap(vm, f"{folder}/lost", {"a": b"1"}, {}, instance=instance).refused(409, "other_instance")
+    vm.call("POST /v1/sync/changes", {"paths": []}, path=f"{folder}/lost").refused(404, "not_found")
+    swap(vm, folder, {"b": b"1"}, {}, instance=instance).ok()
+    same(vm.sh("ls -A", cwd=folder), "b\n")
+
+
+@check("expect")
+def a_plan_changes_modes_without_members_and_dates_only_edits_on_arrival(vm: Guest) -> None:
+    folder = vm.scratch()
+    vm.sh("mkdir -m 755 d; printf 1 >a; printf 2 >b; chmod 644 a b", cwd=folder)
+    wanted = {"a": "600" + entry_for(b"1")[3:], "b": entry_for(b"3"), "c": entry_for(b"4"), "d": "d:700", "e": "d:750"}
+    expect = {"a": entry_for(b"1"), "b": entry_for(b"2"), "c": None, "d": "d:755", "e": None}
+    members = [member("b", b"3", mtime=9), member("c", b"4", mtime=9), member("e", type=tarfile.DIRTYPE, mode=0o750)]
+    line = json.dumps({"set": wanted, "expect": expect}).encode() + b"\n"
+    vm.call("POST /v1/sync", line + tar_of(*members), path=folder).ok()
+    has(vm.call("POST /v1/sync/changes", {"paths": list(wanted)}, path=folder).json(), found=wanted)
+    same([seconds == "9" for seconds in vm.sh("stat -c %Y b c", cwd=folder).split()], [False, True])
+
+
+@check("expect")
+def a_plan_goes_through_no_link_and_takes_no_folder_that_holds_other_work(vm: Guest) -> None:
+    folder = vm.scratch()
+    vm.sh("mkdir -m 755 d; printf mine >d/work; ln -s d l", cwd=folder)
+    same(conflicts_in(swap(vm, folder, {"d": b"1", "l/f": b"2"}, {"d": "d:755", "l/f": None})), ["d", "l/f"])
+    swap(vm, folder, {"d": None, "l/work": None}, {"d": "d:755", "l/work": None}).ok()
+    same(vm.sh("cat d/*", cwd=folder), "mine")
+    swap(vm, folder, {"d": b"1", "l/f": b"2"}, {}).ok()
+    same(vm.sh("cat d l/f", cwd=folder), "12")
+
+
+@check("expect", "pieces")
+def an_edit_during_a_sync_is_kept_and_an_unfinished_file_has_no_name(vm: Guest) -> None:
+    folder = vm.scratch()
+    upload = os.urandom(8).hex()
+    swap(vm, folder, {"b": b"old"}, {}).ok()
+    plan = {"set": {"a": entry_for(b"1"), "b": entry_for(bytes(5000))}, "expect": {"a": None, "b": entry_for(b"old")}}
+    body = json.dumps(plan).encode() + b"\n" + tar_of(member("a", b"1"), member("b", bytes(5000)))
+    vm.call("POST /v1/sync", body[:4000], path=folder, upload=upload, more="true").ok(204)
+    same(vm.sh("ls -A; printf own >b", cwd=folder), "a\nb\n")
+    same(conflicts_in(vm.call("POST /v1/sync", body[4000:], path=folder, upload=upload, offset=4000)), ["b"])
+    same(vm.sh("cat a b; ls -A", cwd=folder), "1owna\nb\n")
+
+
+@check("expect", "pieces")
+def a_senders_next_request_ends_its_unfinished_sync(vm: Guest) -> None:
+    folder = vm.scratch()
+    plan = {"set": {"a": entry_for(bytes(5000))}, "expect": {}, "sender": folder[-200:]}
+    body = json.dumps(plan).encode() + b"\n" + tar_of(member("a", bytes(5000)))
+    for sent in (10, 4000):  # within the plan, before its sender is known, and within the file
+        upload = os.urandom(8).hex()
+        vm.call("POST /v1/sync", body[:sent], path=folder, upload=upload, more="true").ok(204)
+        vm.call("POST /v1/sync/changes", {"paths": ["a"], "sender": plan["sender"]}, path=folder).ok()
+        vm.call("POST /v1/sync", body[sent:], path=folder, upload=upload, offset=sent).refused(409, "superseded")
+    same(vm.sh("ls -A", cwd=folder), "")
+
+
+@check("expect")
+def changes_gives_entries_by_path_and_the_folders_whose_digest_differs(vm: Guest) -> None:
+    folder = vm.scratch()
+    vm.sh("umask 022; mkdir d d/out; mkdir -m 500 e; printf 1 >d/f; : >d/out/o; printf 2 >out", cwd=folder)
+    vm.sh("ln -s d l; mkfifo pipe", cwd=folder)
+    found = {"d/f": entry_for(b"1"), "l/f": None, "out/f": None, "gone/f": None, "pipe": "?"}
+    has(vm.call("POST /v1/sync/changes", {"paths": list(found)}, path=folder).json(), found=found)
+    top = {"d": "d:755", "e": "d:700", "l": "l:d", "out": entry_for(b"2"), "pipe": "?"}
+    listing = {"": top, "d": {"f": entry_for(b"1")}, "e": {}}
+    has(vm.call("POST /v1/sync/changes", {"folders": {}, "skip": "(.*/)?out/"}, path=folder).json(), folders=listing)
+    vm.sh("printf 3 >d/f", cwd=folder)
+    body = {"folders": {path: folder_digest(entries) for path, entries in listing.items()}, "skip": "(.*/)?out/"}
+    has(vm.call("POST /v1/sync/changes", body, path=folder).json(), folders={"d": {"f": entry_for(b"3")}})
 
 
 # ── Relay checks ────────────────────────────────────────────────────────────────────────────────

@@ -51,6 +51,16 @@ def descriptors(daemon):
     return len(os.listdir(f"/proc/{daemon.pid}/fd"))
 
 
+def drafts(daemon):
+    """The size of each file that the daemon has open in its folder. An unfinished upload has no name there."""
+    sizes = []
+    for fd in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if fd.readlink().parent == daemon.folder.resolve() and fd.is_file():
+                sizes.append(fd.stat().st_size)
+    return sizes
+
+
 def run_quickly(daemon, script, **fields):
     return daemon.call("POST /v1/run", {"command": script, **fields}).json()
 
@@ -360,7 +370,7 @@ def test_past_the_connection_limit_hooks_answer_and_only_an_idle_one_makes_room(
     daemon = start_daemon(bootstrap=False, token_file=tmp_path / "token", max_connections=2)
     daemon.token = "t"
     busy = [begin(daemon, "PUT", f"/v1/fs/file?path={name}", 2, b"x") for name in "ab"]
-    eventually(lambda: len(os.listdir(daemon.folder)) == 2, "both uploads begin")
+    eventually(lambda: len(drafts(daemon)) == 2, "both uploads begin")
     daemon.call("GET /v1/procs").refused(429, "busy")
     daemon.hook("suspend").ok()
     has(daemon.health(), bootstrapped=True)
@@ -401,10 +411,10 @@ def test_an_acked_command_is_forgotten_with_its_spool_unless_its_group_lives(sta
 def test_an_idle_upload_is_discarded_and_frees_its_place(start_daemon):
     daemon = start_daemon(max_open_uploads=1, upload_ttl_secs=0.1)
     held = begin(daemon, "PUT", "/v1/fs/file?path=f&upload=u&more=true", 9, b"x")
-    eventually(lambda: any(path.stat().st_size for path in daemon.folder.iterdir()), "the upload begins")
+    eventually(lambda: any(drafts(daemon)), "the upload begins")
     daemon.call("PUT /v1/fs/file", b"x", path="g", upload="v").ok(429)
     cut(held).ok(400)
-    eventually(lambda: not os.listdir(daemon.folder), "it is discarded")
+    eventually(lambda: not drafts(daemon), "it is discarded")
     daemon.call("PUT /v1/fs/file", b"x", path="f", upload="u", offset=1).ok(410)
     daemon.write("g", b"x", upload="v")
 
@@ -413,7 +423,7 @@ def test_pipes_held_by_background_children_leave_descriptors_for_everything_else
     daemon = start_daemon(prepare="ulimit -n 128")
     assert {daemon.try_start("sleep 600 &").status for _ in range(70)} == {200, 429}
     uploads = [begin(daemon, "PUT", f"/v1/fs/file?path={name}", 2, b"x") for name in "abcde"]
-    eventually(lambda: len(os.listdir(daemon.folder)) == 5, "five uploads begin")
+    eventually(lambda: len(drafts(daemon)) == 5, "five uploads begin")
     has(daemon.health(), bootstrapped=True)
     assert [cut(connection).status for connection in uploads] == [400] * 5
 
@@ -643,7 +653,7 @@ def test_a_cut_upload_leaves_the_old_file_and_nothing_else(start_daemon):
 def test_a_retried_piece_takes_over_from_a_connection_that_went_silent(start_daemon):
     daemon = start_daemon()
     begin(daemon, "PUT", "/v1/fs/file?path=f&upload=u", 6, b"abc")
-    eventually(lambda: any(path.stat().st_size for path in daemon.folder.iterdir()), "the upload begins")
+    eventually(lambda: any(drafts(daemon)), "the upload begins")
     daemon.write("f", b"abcdef", upload="u")
     assert daemon.read("f") == b"abcdef"
 
@@ -676,6 +686,7 @@ def test_a_member_outside_the_plan_cannot_overwrite_work_or_the_manifest(shared,
     plan = json.dumps({"base": base, "set": {}}).encode() + b"\n"
     shared.call("POST /v1/sync", plan + tar_of(member("a", b"2")), path=tmp_path).refused(400, "malformed_request")
     reply = shared.call("POST /v1/sync", plan + tar_of(member("d", type=tarfile.DIRTYPE, mode=0o755)), path=tmp_path)
+    shared.call("POST /v1/sync", plan + tar_of(member("a", type=tarfile.DIRTYPE)), path=tmp_path).ok(400)
     assert reply.json()["manifest"] == base and (tmp_path / "a").read_bytes() == b"1"
 
 
@@ -692,6 +703,135 @@ def test_a_sync_can_delete_20000_paths(shared, tmp_path):
     assert os.listdir(tmp_path) == [agentd.MANIFEST]
 
 
+def plan_line(plan):
+    return json.dumps(plan).encode() + b"\n"
+
+
+def entries_under(root):
+    """What the protocol says of each path, worked out without the daemon's code."""
+    entries = {}
+    for folder, folders, files in os.walk(root):
+        for path in (Path(folder, name) for name in folders + files):
+            mode = f"{path.lstat().st_mode & 0o777:o}"
+            if path.is_symlink():
+                entry = f"l:{os.readlink(path)}"
+            else:
+                entry = f"d:{mode}" if path.is_dir() else mode + conformance.entry_for(path.read_bytes())[3:]
+            entries[str(path.relative_to(root))] = entry
+    return entries
+
+
+def grow(folder, rng, depth=3):
+    folder.mkdir(mode=rng.choice([0o700, 0o755]))
+    for name in rng.sample(["a", "a.b", "b\n", "caf\udce9"], rng.randint(0, 4)):
+        kind = rng.randrange(4 if depth else 2)
+        if kind == 0:
+            (folder / name).symlink_to(rng.choice(["a", "..", "gone"]))
+        elif kind == 1:
+            (folder / name).write_bytes(rng.choice([b"", b"1", bytes(3000)]))
+            (folder / name).chmod(rng.choice([0o600, 0o644, 0o755]))
+        else:
+            grow(folder / name, rng, depth - 1)
+
+
+def test_a_plan_turns_any_tree_into_any_other_with_its_members_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(agentd.SETTINGS, "disk_reserve_bytes", 0)
+    for seed in SEEDS:
+        rng, source, root = random.Random(seed), tmp_path / f"source{seed}", tmp_path / f"root{seed}"
+        grow(source, rng)
+        grow(root, rng)
+        old, new = entries_under(root), entries_under(source)
+        wanted = {path: new.get(path) for path in sorted({*old, *new}) if old.get(path) != new.get(path)}
+        expect = {path: old.get(path) for path in wanted} if seed % 4 else {}
+        names = [
+            path for path in wanted if path in new and not agentd.differs_only_in_mode(expect.get(path), new[path])
+        ]
+        rng.shuffle(names)
+        body = plan_line({"set": wanted, "expect": expect}) + b"".join(agentd.pack(str(source), names))
+        step = rng.choice([700, len(body)])
+        sink = agentd.SyncSink(str(root), None, "", agentd.Senders())
+        agentd.Upload(sink).take([body[at : at + step] for at in range(0, len(body), step)], 0, False, False)
+        assert entries_under(root) == new, seed
+
+
+@pytest.mark.parametrize("path", ["d/old", "d/new", "d/link"])
+@pytest.mark.parametrize("change", ["rm -f {0}; echo mine >{0}", "rm -f {0}; mkdir {0}", "mv d e; ln -s e d"])
+def test_any_change_between_a_plan_and_its_member_is_a_conflict(shared, tmp_path, change, path):
+    shared.sh("mkdir d; echo 1 >d/old; ln -s old d/link", cwd=str(tmp_path))
+    line = plan_line({"set": {path: "644:0"}, "expect": {path: entries_under(tmp_path).get(path)}})
+    query = {"path": tmp_path, "upload": os.urandom(8).hex()}
+    shared.call("POST /v1/sync", line, more="true", **query).ok(204)
+    shared.sh(change.format(path), cwd=str(tmp_path))
+    before = entries_under(tmp_path)
+    reply = shared.call("POST /v1/sync", tar_of(member(path, b"2")), offset=len(line), **query)
+    assert (conformance.conflicts_in(reply), entries_under(tmp_path)) == ([path], before)
+
+
+@pytest.mark.parametrize("wanted", [None, "644:0", "600" + conformance.entry_for(b"old")[3:]])
+def test_an_edit_while_the_old_file_is_hashed_is_a_conflict(tmp_path, monkeypatch, wanted):
+    (tmp_path / "f").write_bytes(b"old")
+    (tmp_path / "f").chmod(0o644)
+    hash_file, readings = agentd.hash_file, itertools.count(1)
+
+    def hash_and_then_edit(*arguments):
+        digest = hash_file(*arguments)
+        if next(readings) == 2:  # the last check
+            (tmp_path / "f").write_bytes(b"mine")
+        return digest
+
+    monkeypatch.setattr(agentd, "hash_file", hash_and_then_edit)
+    body = plan_line({"set": {"f": wanted}, "expect": entries_under(tmp_path)}) + tar_of(member("f", b"new"))
+    with pytest.raises(agentd.Refusal, match="changed here"):
+        agentd.Upload(agentd.SyncSink(str(tmp_path), None, "", agentd.Senders())).take([body], 0, False, False)
+    assert entries_under(tmp_path) == {"f": conformance.entry_for(b"mine")}
+
+
+def test_a_listing_reads_only_files_that_changed_or_had_not_settled(tmp_path, monkeypatch):
+    hash_file, read = agentd.hash_file, []
+    monkeypatch.setattr(agentd, "hash_file", lambda *arguments: read.append(arguments[1]) or hash_file(*arguments))
+
+    def reads(settling_ns):
+        monkeypatch.setattr(agentd.DigestCache, "SETTLING_NS", settling_ns)
+        read.clear()
+        with contextlib.closing(agentd.Tree(str(tmp_path))) as tree:
+            assert dict(agentd.changed_folders(tree, {}, None)) == {"": entries_under(tmp_path)}
+        return sorted(read)
+
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    time.sleep(0.05)
+    assert [reads(10**12), reads(0), reads(0)] == [["a", "b"], ["a", "b"], []]
+    before = (tmp_path / "a").stat()
+    (tmp_path / "a").write_text("c")
+    os.utime(tmp_path / "a", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert reads(0) == ["a"]
+
+
+def test_without_unnamed_files_a_draft_has_a_scratch_name_and_leaves_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # what a kernel without it sees
+    kept, dropped = (agentd.FileSink(str(tmp_path / name), None, None, 0) for name in "ab")
+    kept.feed(b"1")
+    assert [bool(agentd.SCRATCH_NAME.fullmatch(name)) for name in os.listdir(tmp_path)] == [True, True]
+    kept.finish()
+    dropped.abort()
+    assert entries_under(tmp_path) == {"a": conformance.entry_for(b"1")}
+
+
+def test_malformed_plans_and_questions_are_400(shared, tmp_path):
+    plans = [{"expect": None}, {"expect": {"../a": None}}, {"expect": {"a": 1}}, {"set": []}, {"sender": 1}]
+    for wrong in plans + [{"set": {"a": entry}} for entry in ("", "?", "d", "9:0", "l:")]:
+        shared.call("POST /v1/sync", plan_line({"set": {}, "expect": {}, **wrong}), path=tmp_path).ok(400)
+    for wrong in ({"paths": "a"}, {"paths": ["/a"]}, {"paths": [1]}, {"folders": []}, {"folders": {}, "skip": "("}):
+        shared.call("POST /v1/sync/changes", wrong, path=tmp_path).ok(400)
+
+
+def test_a_listing_counts_only_what_it_does_not_skip(start_daemon):
+    daemon = start_daemon(max_tar_members=3)
+    daemon.sh("mkdir d; touch a d/b d/c")
+    daemon.call("POST /v1/sync/changes", {"folders": {}}, path=daemon.folder).refused(413, "too_large")
+    daemon.call("POST /v1/sync/changes", {"folders": {}, "skip": "d/c"}, path=daemon.folder).ok()
+
+
 def test_refused_requests_leak_no_descriptor(start_daemon):
     daemon = start_daemon()
     before, root = descriptors(daemon), daemon.folder
@@ -699,6 +839,7 @@ def test_refused_requests_leak_no_descriptor(start_daemon):
     for _ in range(3):
         daemon.call("POST /v1/sync/changes", {}, path=root).ok(400)
         sync(daemon, root, "", {"a": b"1"}).ok(400)
+        conformance.swap(daemon, root, {"a": b"1"}, {"a": "l:b"}).ok(409)
         daemon.call("PUT /v1/fs/tar", tar_of(member("d/f"), member("d")), path=root).ok(400)
         daemon.try_start(["no-such-program"], stdin=True).ok(500)
         daemon.call("GET /v1/pty", shell="sh").ok(400)
@@ -728,14 +869,20 @@ def test_no_archive_or_plan_changes_anything_outside_its_target(tmp_path, monkey
     root, outside, landed = tmp_path / "1/2/3/root", tmp_path / "1/2/3/outside", 0
     (outside / "b").mkdir(parents=True)
     (outside / "a").write_text("untouched")
-    for seed, style in itertools.product(SEEDS, ("plain", "project", "safe", "force")):
+    for seed, style in itertools.product(SEEDS, ("plain", "project", "safe", "force", "expect")):
         members = hostile_archive(rng := random.Random(seed), root, outside)
-        before, tree, body = snapshot(tmp_path, root), agentd.open_tree(str(root), None), tar_of(*members)
-        sink = agentd.TarSink(tree, style == "project")
-        if style in ("safe", "force"):
-            wanted = {os.path.normpath(info.name): rng.choice([None, "d", "644:0"]) for info, _ in members}
-            plan = {"base": "", "mode": style, "set": {name: wanted[name] for name in wanted if name != "."}}
-            sink, body = agentd.SyncSink(tree, ""), json.dumps(plan).encode() + b"\n" + body
+        before, body = snapshot(tmp_path, root), tar_of(*members)
+        if style in ("plain", "project"):
+            sink = agentd.TarSink(agentd.open_tree(str(root), None), style == "project")
+        else:
+            names = sorted({os.path.normpath(info.name) for info, _ in members} - {"."})
+            plan = {"set": {name: rng.choice([None, "d:700", "644:0", "644:0"]) for name in names}}
+            if style == "expect":
+                plan["expect"] = dict.fromkeys(rng.sample(names, len(names) // 2))
+            else:
+                plan |= {"base": "", "mode": style}
+                plan["set"] = {name: "d" if entry == "d:700" else entry for name, entry in plan["set"].items()}
+            sink, body = agentd.SyncSink(str(root), None, "", agentd.Senders()), plan_line(plan) + body
         try:
             agentd.Upload(sink).take([body], 0, more=False, resumable=False)
             landed += 1
