@@ -73,7 +73,27 @@ Daemon client
     Trees                    whole folders, up and down
 
 Workspace
-    Workspace                sync, diff, pull and artifacts
+    Line matching            which lines of a file changed, in linear time
+    Patches                  one file's change in git's format
+    Entries                  what is at a path; `reconcile`, the one conflict rule
+    Ignore rules             .gitignore, as git reads it
+    Repositories             a repository's tracked files and settings
+    Project options          include, exclude and git, as flags and in microvm.toml
+    Selection                the table of which paths travel and which stay home
+    Host git                 running it, and what a history must not hold
+    Sending history          one branch as a repository of its own
+    Guest git                that repository in the VM, and fetching its commits
+    Taking commits           the command that a pull prints
+    Project                  a folder, scanned through a stat cache
+    Baselines                what a folder and a VM last agreed on, and what is held home
+    Writing files            changing a local folder, all or nothing
+    Undo                     what each pull displaced, and putting it back
+    Guest workspace          the VM's side: look, list, and write where nothing has changed
+    Pairing                  one folder and one VM, for one transfer
+    Sync                     a folder's changes, to the VM
+    Incoming changes         the VM's changes, judged against the folder
+    Artifacts                files that globs bring home
+    Workspace                sync, diff, pull and artifacts, for any number of folders
 
 Session
     WebSockets               the upgrade, and a stream to a guest's port
@@ -111,9 +131,11 @@ CLI
     Copy command             cp
     Connection commands      health, keepalive, attach, tunnel, port-forward, shell
     Project commands         sync, diff, pull
-    Launching from the CLI   what the next five share
+    Launching from the CLI   what build, run, agent-up and mcp share
     Build command            build
     Run arguments            from flags and file to a checked plan
+    Run jobs                 the upload, the command and the artifacts, in one VM
+    Keeping the work         what `run --pull` does on every way out
     Run command              run, quickstart
     Agent-up command         agent-up
     MCP command              mcp
@@ -204,7 +226,8 @@ __all__ = [  # noqa: RUF022
     "ExecOptions", "ExecHandle", "ExecProcess", "ExecResult", "OutputChunk", "Gap", "OutputGap", "Exit", "StdinAck",
     "ProcGroup",
     # Files and projects
-    "FileInfo", "DownloadedFile", "Project", "SyncReport", "PullReport", "Change", "load_config",
+    "FileInfo", "DownloadedFile", "Project", "ProjectOptions", "SyncReport", "PullReport", "Change", "Commits",
+    "undo_pull", "UndoReport", "load_config",
     # Connections
     "Tunnel", "PortForward", "Terminal", "RelayReport", "TunnelReport", "PortForwardReport", "ConnectionEnd",
     # Agents
@@ -661,6 +684,13 @@ def check_env(name: str, env: Mapping[str, str]) -> dict[str, str]:
 # (through `@takes`), the flag, and the key in microvm.toml (both in "Flags").
 
 _OPTION_KINDS = {"bool": bool, "int": int, "float": float, "Sequence[str]": list, "Mapping[str, str]": dict}
+_OPTION_TYPES: dict[str, tuple[type, ...]] = {
+    "bool": (bool,),
+    "str": (str,),
+    "PathLike": (str, os.PathLike),
+    "bool | str": (bool, str),
+    "int | str": (int, str),
+}
 
 
 class Option(Generic[T]):
@@ -698,6 +728,7 @@ class Option(Generic[T]):
             self.key = self.flag or name.replace("_", "-")
         shape = owner.__annotations__[name].removeprefix("Option[")[:-1].removesuffix(" | None")
         self.kind: type = _OPTION_KINDS.get(shape, str)  # how a flag's text or a key's value is read
+        self._types = _OPTION_TYPES.get(shape, (object,))
 
     def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:
@@ -720,8 +751,9 @@ class Option(Generic[T]):
             raise InvalidArgError(f"{name} must map names to strings, and is {type(value).__name__}")
         if self.check:
             self.check(name, value)
-        if self.kind is bool and not isinstance(value, bool):
-            raise InvalidArgError(f"{name} must be True or False, not {type(value).__name__}")
+        if not isinstance(value, self._types):
+            allowed = " or ".join("True or False" if kind is bool else kind.__name__ for kind in self._types)
+            raise InvalidArgError(f"{name} must be {allowed}, not {type(value).__name__}")
         if self.choices:
             for item in value if isinstance(value, (list, tuple)) else [value]:
                 if item not in self.choices:
@@ -1882,7 +1914,7 @@ class Pool:
 # ── Retries ─────────────────────────────────────────────────────────────────────────────────────
 # A retry is decided in two steps.
 #   1. Is this failure worth another attempt? The loop that made the attempt decides: `AwsClient.call` for
-#      AWS, and `Transport` for a daemon. Nothing above this section retries.
+#      AWS, and `Transport` for a daemon. Nothing earlier in this file retries.
 #   2. Is there any patience left? `Backoff.pause` decides, and either waits or raises the failure.
 
 _PAUSE_UNIT_SEC = 0.025  # doubled for each failed attempt
@@ -3257,6 +3289,7 @@ class ImageOptions:
     inherit_workdir: Option[bool] = Option(
         False, "Refuse an image that has no WORKDIR for commands to start in", flag=None
     )
+    install_git: Option[bool] = Option(False, "Install git too, in a generated Dockerfile", flag=None)
     run_hook_timeout: Option[RunHookTimeout | None] = Option(
         None,
         "How long a VM's hooks may take; by default 30 s",
@@ -3361,6 +3394,8 @@ class Recipe:
     def _choose_dockerfile(self, project: ProjectKind | None) -> str:
         """A context's Dockerfile with the daemon added, or the caller's as it is, or a generated one."""
         options = self.options
+        if options.install_git and (options.context_dir or options.dockerfile is not None):
+            raise InvalidArgError("install_git is for a generated Dockerfile", "install git in your own")
         if options.context_dir:
             task = options.dockerfile
             if task is None:
@@ -3369,9 +3404,11 @@ class Recipe:
         if options.dockerfile is not None:
             return options.dockerfile
         base = self.base.docker_ref
+        layers = [DNF.format("git")] if options.install_git else []
         if project:
-            return default_dockerfile(base=base, port=options.port, workdir="/project", layers=project.layers)
-        return default_dockerfile(base=base, port=options.port)
+            layers += project.layers
+            return default_dockerfile(base=base, port=options.port, workdir="/project", layers=layers)
+        return default_dockerfile(base=base, port=options.port, layers=layers)
 
     def _members(self) -> Iterator[_ZipMember]:
         """What the zip holds, in order. Each one's content is open only until the next is asked for."""
@@ -3544,6 +3581,7 @@ class FileLock:
 PENDING_LAUNCH = "launch:"
 RESOURCE_KINDS = ("launch", "microvm", "image", "artifact", "log-group")  # in the order of deletion
 VM_KINDS = ("launch", "microvm")
+_END_OF_TIME = 2**34  # later than any real time, and early enough for `time.gmtime`
 _KIND_BY_PREFIX = {PENDING_LAUNCH: "launch", "arn:": "image", "s3://": "artifact", "/": "log-group"}
 
 
@@ -3652,6 +3690,33 @@ class Ledger:
         now = time.time()
         return now - float(self._fields.get("launchedAt", now))
 
+    @property
+    def knows_deadline(self) -> bool:
+        """Whether `ends_at` can be believed. A ledger from an earlier release does not say when its VM ends."""
+        return "endsAt" in self._fields
+
+    @property
+    def ends_at(self) -> float | None:
+        """The Unix time at which its VM reaches its maximum age, or None if it has none."""
+        return self._seconds("endsAt")
+
+    @property
+    def idle_limit_sec(self) -> float | None:
+        """How long its VM outlives its last request, where that can end it before its maximum age does."""
+        return self._seconds("idleLimitSec")
+
+    def _seconds(self, key: str) -> float | None:
+        value = self._fields.get(key)
+        if isinstance(value, (int, float)) and 0 <= value < _END_OF_TIME:
+            return value
+        return None
+
+    @property
+    def unpulled_folder(self) -> str | None:
+        """The folder whose work had not come home from its VM, if that is why the VM is kept."""
+        folder = self._fields.get("unpulledFolder")
+        return folder if isinstance(folder, str) else None
+
     def of(self, *kinds: str) -> list[str]:
         """What it names of these kinds, in the order of deletion."""
         items = [item for item in self.leaked if resource_kind(item) in kinds]
@@ -3718,6 +3783,7 @@ class Ledger:
 # ── Names ───────────────────────────────────────────────────────────────────────────────────────
 
 _ID_PREFIXES = ("microvm-", "mvm-")
+UNPULLED_PREFIX = "unpulled-"  # of a name that nobody chose: see `Sandbox.hold_work`
 
 if TYPE_CHECKING:
 
@@ -3855,6 +3921,13 @@ class NameRegistry:
         for found in self.list():
             if found.microvm_id == microvm_id:
                 return found
+        return None
+
+    def chosen_name(self, microvm_id: str) -> str | None:
+        """The name that someone gave this VM, if anyone did."""
+        for found in self.list():
+            if found.microvm_id == microvm_id and not found.name.startswith(UNPULLED_PREFIX):
+                return found.name
         return None
 
     def put(self, record: NameRecord) -> None:
@@ -4045,11 +4118,21 @@ class LaunchOptions:
     max_idle_sec: Option[int] = Option(
         600, "Suspend the VM after this long without a request; at least 60", whole(MIN_IDLE_SEC), key=True
     )
-    suspended_sec: Option[int] = Option(600, "Terminate it after this long suspended", whole(0), key=True)
+    suspended_sec: Option[int] = Option(
+        600, "Terminate it after this long suspended; a VM that holds a project's work has 28800", whole(0), key=True
+    )
     max_duration_sec: Option[int] = Option(
-        3600, "Terminate it at this age; at most 28800", whole(1, MAX_DURATION_SEC), key=True
+        3600,
+        "Terminate it at this age, at most 28800; one kept with a project lives as long as it can",
+        whole(1, MAX_DURATION_SEC),
+        key=True,
     )
     auto_resume: Option[bool] = Option(False, "Wake a suspended VM when a request comes", key=True)
+    long_lived: Option[bool] = Option(
+        False,
+        "Where the options above are not given: live as long as the backend allows, and wake when a request comes",
+        flag=None,
+    )
     port: Option[int] = Option(DEFAULT_PORT, "The daemon's port in the guest", check_port, value="PORT")
     execution_role_arn: Option[str | None] = Option(
         None,
@@ -4155,6 +4238,14 @@ class IdlePolicy:
     def auto_resume(self) -> bool:
         """Whether a request wakes it."""
         return self.auto_resume_enabled
+
+
+def idle_policy_for(options: LaunchOptions) -> IdlePolicy:
+    """The policy of a VM launched with these options."""
+    if options.long_lived:
+        lasting: Json = {"suspended_sec": MAX_DURATION_SEC, "auto_resume": True}
+        options = LaunchOptions(**lasting | given(options))
+    return IdlePolicy(options.max_idle_sec, options.suspended_sec, options.auto_resume)
 
 
 @record
@@ -4330,6 +4421,7 @@ class Platform:
     builds_images = False
     default_image: str | None = None  # what is launched when no image is named, if that needs no build
     state_after_terminate = "TERMINATED"  # of a VM for which `terminate` has just returned
+    longest_life_sec: int | None = None  # the age at which it ends any VM, if it has one
     unsupported_hint = "stop or start it where it runs"
 
     def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
@@ -4359,6 +4451,12 @@ class Platform:
     def egress_posture(self, options: LaunchOptions) -> str:
         """How closed the network of a VM launched with these options is."""
         return egress_posture_for(options.egress, options.egress_network_connectors, options.deny_egress)
+
+    def max_age(self, options: LaunchOptions) -> int | None:
+        """The seconds after which a VM launched with these options ends, or None if it has no deadline."""
+        if options.long_lived and "max_duration_sec" not in given(options):
+            return self.longest_life_sec
+        return options.max_duration_sec
 
     def resolve_image(self, identifier: str) -> str:
         """The full identifier of the image that a user's word names."""
@@ -4471,7 +4569,7 @@ def _logging(group: str, stream: str | None) -> Json:
     return {"cloudWatch": without_none(logGroup=group, logStream=stream)}
 
 
-def run_microvm_request(launch: Launch, region: Region, execution_role_arn: str | None) -> Json:
+def run_microvm_request(launch: Launch, region: Region, execution_role_arn: str | None, max_age: int | None) -> Json:
     """RunMicrovm's body."""
     options = launch.options
     managed = region.arn("aws", "network-connector:aws-network-connector:")
@@ -4492,8 +4590,8 @@ def run_microvm_request(launch: Launch, region: Region, execution_role_arn: str 
         executionRoleArn=execution_role_arn,
         ingressNetworkConnectors=ingress,
         egressNetworkConnectors=egress or None,
-        idlePolicy=to_json(IdlePolicy(options.max_idle_sec, options.suspended_sec, options.auto_resume)),
-        maximumDurationInSeconds=options.max_duration_sec,
+        idlePolicy=to_json(idle_policy_for(options)),
+        maximumDurationInSeconds=max_age,
         logging=logging,
         clientToken=launch.client_token,
         runHookPayload=launch.payload,
@@ -4866,6 +4964,7 @@ class AwsPlatform(Platform):
     """The Lambda MicroVMs control plane of one region. `retry` is each call's attempts and seconds."""
 
     builds_images = True
+    longest_life_sec = MAX_DURATION_SEC
     state_after_terminate = "TERMINATING"
     wedge_after_sec = 240.0  # a build that AWS has not started by then never will be
 
@@ -4918,7 +5017,7 @@ class AwsPlatform(Platform):
     def receipt(self, launch: Launch) -> Json:
         """The request itself: AWS has no way to find a VM by its client token, but to send it again."""
         role = self.setting("execution_role_arn", launch.options.execution_role_arn)
-        return run_microvm_request(launch, self.region, role)
+        return run_microvm_request(launch, self.region, role, self.max_age(launch.options))
 
     def launch(self, launch: Launch) -> Microvm:
         """Start a VM, which is PENDING at first. Repeating the client token returns the same VM."""
@@ -5364,12 +5463,16 @@ class LocalPlatform(Platform):
         folder = self._folder(microvm_id)
         remove_flat_folder(folder)
         os.makedirs(folder, 0o700)
-        idle_policy = IdlePolicy(options.max_idle_sec, options.suspended_sec, options.auto_resume)
-        save_json(f"{folder}/vm.json", {"startedAt": time.time(), "idlePolicy": to_json(idle_policy)})
+        facts = {
+            "startedAt": time.time(),
+            "idlePolicy": to_json(idle_policy_for(options)),
+            "maximumDurationInSeconds": self.max_age(options),
+        }
+        save_json(f"{folder}/vm.json", facts)
         start_local_sandbox(
             folder,
             egress=options.egress,
-            lifetime_sec=options.max_duration_sec,
+            lifetime_sec=self.max_age(options),
             private_folders=[self.root, *self.private],
         )
 
@@ -6356,7 +6459,7 @@ def parser_for(response: Response, offset: int) -> FrameParser | SseParser:
 #
 # How an option reaches the child, taking `user`: the flag `--user` and the keyword `user=` both set that row.
 # `start_request` copies it, under the same name, into the JSON that `Commands` posts. In agentd.py, the Execs section
-# checks that against START_FIELDS, and the Accounts section turns it into the uid, gid and groups that the child gets.
+# checks that against START_FIELDS, and in Accounts `find_account` and `demotion` make it the child's uid and groups.
 
 
 def check_exec_id(name: str, exec_id: object) -> None:
@@ -6600,7 +6703,9 @@ def upload_pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[UploadPie
 #   offset        a download that was cut is continued       it starts again
 #   pack          the daemon picks a folder's files          it sends them all
 #   fs            stat, list, mkdir, move and remove         refused; `Files` tests a path by reading it, or with `test`
-#   sync          a sync is one request; diff and pull       `Workspaces` uses commands and uploads; both are refused
+#   expect        a sync is one request, whose every write   `guest_workspace` gives one that checks beforehand, with
+#                 is checked at its moment                   commands, and then uploads
+#   sync          it lists a workspace, for diff and pull    both are refused
 #   half-close    a tunnel passes on the end of one side     the first end closes both
 #   pty           the daemon serves a terminal               the platform's own shell stands in
 
@@ -6858,8 +6963,13 @@ class Dialect:
 
     @property
     def has_sync_routes(self) -> bool:
-        """Whether it takes a sync as one request, and can list what has changed since."""
+        """Whether it can list what a workspace holds."""
         return self._has("sync")
+
+    @property
+    def checks_each_write(self) -> bool:
+        """Whether a sync can say what it expects at each path, so that the daemon keeps no manifest."""
+        return self._has("expect")
 
     def require_sync_routes(self, action: str) -> None:
         """Raise a PreconditionError that reads "cannot ACTION", unless `has_sync_routes`."""
@@ -7795,12 +7905,26 @@ if TYPE_CHECKING:
     Members = Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]
 
 
-def pack_tar(root: str, names: Iterable[str]) -> Iterator[bytes]:
+class PackWatcher:
+    """Has a say in each member that `pack_tar` makes, and hears what went into it. This base changes nothing."""
+
+    def adjust(self, member: tarfile.TarInfo) -> None:
+        """Change a member's mode or time, before its header is made."""
+
+    def note_content(self, data: bytes) -> None:
+        """Hear the next bytes of the current file."""
+
+    def note_end(self, member: tarfile.TarInfo) -> None:
+        """Hear that a member is complete, before its last bytes are handed on."""
+
+
+def pack_tar(root: str, names: Iterable[str], watcher: PackWatcher | None = None) -> Iterator[bytes]:
     """A tar of these names as they are now. Links stay links; what has vanished or is special is passed over."""
+    watcher = watcher or PackWatcher()
     with local_files("pack the upload"):
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                yield from _pack_member(f"{root}/{name}", name)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                yield from _pack_member(f"{root}/{name}", name, watcher)
     yield bytes(2 * _TAR_BLOCK_BYTES)  # the end marker
 
 
@@ -7808,38 +7932,46 @@ def _tar_header(info: tarfile.TarInfo) -> bytes:
     return info.tobuf(tarfile.GNU_FORMAT, "utf-8")
 
 
-def _pack_member(path: str, name: str) -> Iterator[bytes]:
+def _pack_member(path: str, name: str, watcher: PackWatcher) -> Iterator[bytes]:
     found = os.lstat(path)
     info = tarfile.TarInfo(name)
     info.mode = upload_mode(found.st_mode)
     info.mtime = max(int(found.st_mtime), 0)
+    watcher.adjust(info)
     if stat.S_ISREG(found.st_mode):
-        yield from _pack_file(path, info)
-    elif stat.S_ISDIR(found.st_mode):
+        yield from _pack_file(path, info, watcher)
+        return
+    if stat.S_ISDIR(found.st_mode):
         info.type = tarfile.DIRTYPE
-        yield _tar_header(info)
     elif stat.S_ISLNK(found.st_mode):
         info.type = tarfile.SYMTYPE
         info.linkname = link_text(path)
-        yield _tar_header(info)
+    else:
+        return
+    watcher.note_end(info)
+    yield _tar_header(info)
 
 
-def _pack_file(path: str, info: tarfile.TarInfo) -> Iterator[bytes]:
+def _pack_file(path: str, info: tarfile.TarInfo, watcher: PackWatcher) -> Iterator[bytes]:
     with open(path, "rb", buffering=0) as file:
         data = file.read(CHUNK)
         if len(data) < CHUNK:  # a small file is sent as it was read, whatever happens to it meanwhile
             info.size = len(data)
         else:
             info.size = max(os.fstat(file.fileno()).st_size, CHUNK)
-        yield _tar_header(info) + data
+        watcher.note_content(data)
         left = info.size - len(data)
+        data = _tar_header(info) + data
         while left:
+            yield data
             data = file.read(min(left, MIB))
             if not data:
                 raise SyncError(f"{path} shrank while it was being uploaded", "run the command again")
+            watcher.note_content(data)
             left -= len(data)
-            yield data
-        yield bytes(-info.size % _TAR_BLOCK_BYTES)
+    watcher.note_end(info)
+    yield data
+    yield bytes(-info.size % _TAR_BLOCK_BYTES)
 
 
 class _ForwardReader:
@@ -8033,8 +8165,11 @@ class Destination:
         for info, content in members:
             name = info.name
             deepest = f"{name}/" if info.isdir() else name  # with the slash, a folder is made among its own parents
+            is_new_folder = info.isdir() and is_safe_name(name) and not os.path.lexists(self.path(name))
             if not is_safe_name(name) or self.blocker(deepest, create=True):
                 skipped.append(name)
+            elif is_new_folder:  # as for a file, the umask may narrow its mode, and nothing widens it
+                os.chmod(self.path(name), os.lstat(self.path(name)).st_mode & (info.mode | 0o700) & 0o777)
             elif info.isreg():
                 self.write(name, content, info.mode)
                 files.append(DownloadedFile(name, info.size))
@@ -8074,16 +8209,18 @@ class Destination:
 # ── Trees ───────────────────────────────────────────────────────────────────────────────────────
 
 
-def _wanted_members(members: Members, match: re.Pattern[str] | None, accepts: Callable[[str], bool]) -> Members:
-    """The daemon was asked for a selection, but upstream's sends everything, and none is trusted to have chosen."""
+def wanted_members(members: Members, match: re.Pattern[str] | None) -> Members:
+    """The regular files that `match` takes, or with None every member, but for an agent's credentials.
+
+    The daemon was asked for a selection, but upstream's sends everything, and none is trusted to have chosen.
+    """
     for info, content in members:
         info.name = info.name.removeprefix("./")
         if info.name in ("", ".") or is_agent_file(info.name):
             continue
         if match and not (info.isreg() and match.fullmatch(info.name)):
             continue
-        if accepts(info.name):
-            yield info, content
+        yield info, content
 
 
 class Trees:
@@ -8126,16 +8263,10 @@ class Trees:
         and an agent's credentials stay in the VM.
         """
         match = None if globs is None else any_glob(globs)
-        return self.download_matching(remote, local_dir, match, accepts=lambda name: True)
-
-    def download_matching(
-        self, remote: str, local_dir: PathLike, match: re.Pattern[str] | None, accepts: Callable[[str], bool]
-    ) -> list[DownloadedFile]:
-        """`download_dir` by a compiled pattern, taking only the names that `accepts` also does."""
 
         def unpack(members: Members) -> Unpacked:
             os.makedirs(local_dir, exist_ok=True)
-            return Destination(local_dir).unpack(_wanted_members(members, match, accepts))
+            return Destination(local_dir).unpack(wanted_members(members, match))
 
         selection = {"skip": ANY_GIT + "/.*"}  # .git itself still comes, so that the warning can name it
         if match:
@@ -8148,17 +8279,3780 @@ class Trees:
         return unpacked.files
 
 
-# ── Workspace ───────────────────────────────────────────────────────────────────────────────────
-# An entry says what is at a path: "d", "l:<target>", or "<octal mode>:<sha256>".
+# ── Line matching ───────────────────────────────────────────────────────────────────────────────
+# Which lines of a file changed. The answer is always right, and is the shortest one for ordinary edits.
+# Where finding the shortest would take more than linear time, a longer one is given.
 
-STAYS_HOME = {".git", "node_modules", ".venv", MANIFEST}
+_SEARCH_STEPS = 2_000_000  # what any file may spend, a step being about one comparison of two lines
+_SEARCH_STEPS_PER_LINE = 24
+_MIN_REACH = 16  # how many lines one search may add or remove: the longer the file, the fewer
+_MAX_REACH = 512
+_FEW_ANCHORS = 1 / 16  # of a block's lines
+_ANCHOR_RUN_LINES = 24  # enough to tell places apart in a file of only two distinct lines
+_MAX_SLIDE_LINES = 100
+_LINE_START_BYTES = 200  # as much of a line as is read to judge its indentation
+_CUT_INSIDE_PARAGRAPH = 6  # these two are weighed against columns of indentation
+_CUT_ABOVE_BLANK = 10
+
+
+@record
+class LineBlock:
+    """Lines `old_start:old_end` of the old file, and the lines of the new one that stand in their place."""
+
+    old_start: int
+    old_end: int
+    new_start: int
+    new_end: int
+
+    @property
+    def old_count(self) -> int:
+        """How many lines the old file has here."""
+        return self.old_end - self.old_start
+
+    @property
+    def new_count(self) -> int:
+        """How many lines the new file has here."""
+        return self.new_end - self.new_start
+
+    def through(self, last: LineBlock) -> LineBlock:
+        """The block from the start of this one to the end of `last`."""
+        return LineBlock(self.old_start, last.old_end, self.new_start, last.new_end)
+
+    def moved(self, lines: int) -> LineBlock:
+        """The block of the same size that is `lines` further down in both files."""
+        return LineBlock(self.old_start + lines, self.old_end + lines, self.new_start + lines, self.new_end + lines)
+
+
+def _trimmed(old: Sequence[object], new: Sequence[object], block: LineBlock) -> LineBlock:
+    """The block without the lines that both sides start with, or end with."""
+    shorter = min(block.old_count, block.new_count)
+    head = 0
+    while head < shorter and old[block.old_start + head] == new[block.new_start + head]:
+        head += 1
+    tail = 0
+    while head + tail < shorter and old[block.old_end - tail - 1] == new[block.new_end - tail - 1]:
+        tail += 1
+    return LineBlock(block.old_start + head, block.old_end - tail, block.new_start + head, block.new_end - tail)
+
+
+def _gaps(block: LineBlock, pairs: Iterable[tuple[int, int]]) -> Iterator[LineBlock]:
+    """What is left of a block around some of its lines, given in order as (old position, new position)."""
+    old_start = block.old_start
+    new_start = block.new_start
+    for old_at, new_at in itertools.chain(pairs, [(block.old_end, block.new_end)]):
+        if old_at > old_start or new_at > new_start:
+            yield LineBlock(old_start, old_at, new_start, new_at)
+        old_start = old_at + 1
+        new_start = new_at + 1
+
+
+def _unique_runs(lines: list[int], start: int, end: int, length: int) -> dict[int, int]:
+    """Where each run of `length` lines that occurs only once begins, by its hash, in the file's order."""
+    columns = [lines[start + offset : end] for offset in range(length)]
+    places: dict[int, int] = {}
+    repeated = set()
+    for at, run in enumerate(map(hash, zip(*columns)), start):
+        if places.setdefault(run, at) != at:
+            repeated.add(run)
+    for run in repeated:
+        del places[run]
+    return places
+
+
+def _longest_rising_chain(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The most pairs that can be picked, in order, so that their second numbers rise: patience sorting."""
+    import bisect
+
+    lowest_ends: list[int] = []  # the lowest number that ends a chain of each length
+    places = []
+    for _, number in pairs:
+        place = bisect.bisect_left(lowest_ends, number)
+        if place == len(lowest_ends):
+            lowest_ends.append(number)
+        else:
+            lowest_ends[place] = number
+        places.append(place)
+    chain = []
+    wanted = len(lowest_ends) - 1
+    for pair, place in zip(reversed(pairs), reversed(places)):
+        if place == wanted:
+            chain.append(pair)
+            wanted -= 1
+    return chain[::-1]
+
+
+def _best_path(block: LineBlock, rows: list[list[int]]) -> tuple[int, LineBlock]:
+    """Which path in a search's last row leaves the least to do, and the block that it leaves."""
+    shift = block.new_start - block.old_start + len(rows) - 1
+    scores = []
+    for removed, old_at in enumerate(rows[-1]):
+        old_left = max(block.old_end - old_at, 0)
+        new_left = max(block.new_end - (old_at + shift - 2 * removed), 0)
+        scores.append((old_left + new_left, abs(old_left - new_left)))
+    removed = scores.index(min(scores))
+    old_at = rows[-1][removed]
+    return removed, LineBlock(old_at, block.old_end, old_at + shift - 2 * removed, block.new_end)
+
+
+class _Matcher:
+    """Flags the lines that two files keep in common, within a budget of steps. Equal lines are equal numbers."""
+
+    def __init__(self, old: list[int], new: list[int]) -> None:
+        self.old_kept = bytearray(len(old))
+        self.new_kept = bytearray(len(new))
+        self._old = old
+        self._new = new
+        line_count = len(old) + len(new)
+        self._steps_left = _SEARCH_STEPS + _SEARCH_STEPS_PER_LINE * line_count
+        self._reach = min(max(_SEARCH_STEPS // (line_count + 1), _MIN_REACH), _MAX_REACH)
+
+    def match(self) -> None:
+        """Fill in `old_kept` and `new_kept`. Blocks that the budget does not cover are left as replaced."""
+        blocks = [LineBlock(0, len(self._old), 0, len(self._new))]
+        while blocks:
+            block = self._keep_ends(blocks.pop())
+            if self._is_worth_searching(block):
+                blocks += self._match_or_split(block)
+
+    def _keep(self, old_start: int, new_start: int, count: int) -> None:
+        flags = b"\1" * count
+        self.old_kept[old_start : old_start + count] = flags
+        self.new_kept[new_start : new_start + count] = flags
+
+    def _keep_ends(self, block: LineBlock) -> LineBlock:
+        """Keep the lines that both sides start or end with, and return the middle."""
+        middle = _trimmed(self._old, self._new, block)
+        self._keep(block.old_start, block.new_start, middle.old_start - block.old_start)
+        self._keep(middle.old_end, middle.new_end, block.old_end - middle.old_end)
+        return middle
+
+    def _is_worth_searching(self, block: LineBlock) -> bool:
+        if self._steps_left <= 0:
+            return False
+        old_lines = set(self._old[block.old_start : block.old_end])
+        return not old_lines.isdisjoint(self._new[block.new_start : block.new_end])
+
+    def _match_or_split(self, block: LineBlock) -> Iterable[LineBlock]:
+        """Match a block, or else only its anchors. Returns the smaller blocks that are still to be matched."""
+        # Anchors come second since they can mislead: one moved line would outweigh any number of repeated ones.
+        rows = self._search(block)
+        if len(rows) > self._reach:
+            anchors = self._anchors(block)
+            if anchors:
+                for old_at, new_at in anchors:
+                    self.old_kept[old_at] = 1
+                    self.new_kept[new_at] = 1
+                return _gaps(block, anchors)
+        rest = self._keep_best_path(block, rows)
+        while rest.old_count > 0 and rest.new_count > 0 and self._steps_left > 0:
+            rest = self._keep_best_path(rest, self._search(rest))
+        return []
+
+    def _anchors(self, block: LineBlock) -> list[tuple[int, int]]:
+        """Lines that each side has once, in an order that both agree on. Where those are few, runs of lines."""
+        few = _FEW_ANCHORS * min(block.old_count, block.new_count)
+        lines = self._anchors_of_length(block, 1)
+        if len(lines) > few:
+            return lines
+        runs = self._anchors_of_length(block, _ANCHOR_RUN_LINES)
+        return runs if len(runs) > few else lines  # a few runs agree by chance
+
+    def _anchors_of_length(self, block: LineBlock, length: int) -> list[tuple[int, int]]:
+        self._steps_left -= 2 * (block.old_count + block.new_count)
+        in_old = _unique_runs(self._old, block.old_start, block.old_end, length)
+        in_new = _unique_runs(self._new, block.new_start, block.new_end, length)
+        pairs = [(old_at, in_new[run]) for run, old_at in in_old.items() if run in in_new]
+        chain = _longest_rising_chain(pairs)
+        return [pair for pair in chain if self._old[pair[0]] == self._new[pair[1]]]  # hashes can collide
+
+    def _search(self, block: LineBlock) -> list[list[int]]:
+        """Myers's search from the block's start, until its end, the reach or the budget.
+
+        `rows[edits][removed]` is the furthest old position that can be reached with that many edits,
+        of which `removed` remove a line and the others add one. A path may run past the end of one side.
+        """
+        old = self._old
+        new = self._new
+        old_end = block.old_end
+        new_end = block.new_end
+        rows: list[list[int]] = []
+        starts = [block.old_start]
+        for edits in range(self._reach + 1):
+            row: list[int] = []
+            rows.append(row)
+            shift = block.new_start - block.old_start + edits
+            for start in starts:
+                old_at = start
+                while old_at < old_end and old_at + shift < new_end and old[old_at] == new[old_at + shift]:
+                    old_at += 1
+                row.append(old_at)
+                self._steps_left -= 1 + old_at - start
+                if (old_at >= old_end and old_at + shift >= new_end) or self._steps_left <= 0:
+                    return rows
+                shift -= 2
+            between = [left + 1 if left >= right else right for left, right in zip(row, row[1:])]
+            starts = [row[0], *between, row[-1] + 1]
+        return rows
+
+    def _keep_best_path(self, block: LineBlock, rows: list[list[int]]) -> LineBlock:
+        """Keep the lines on the path of a search that got furthest, and return the block that is left after it."""
+        removed, rest = _best_path(block, rows)
+        for edits in reversed(range(len(rows))):
+            end = rows[edits][removed]
+            shift = block.new_start - block.old_start + edits - 2 * removed
+            if edits == 0:
+                start = block.old_start
+            elif removed == edits or (removed > 0 and rows[edits - 1][removed - 1] >= rows[edits - 1][removed]):
+                removed -= 1
+                start = rows[edits - 1][removed] + 1
+            else:
+                start = rows[edits - 1][removed]
+            self._keep(start, start + shift, end - start)
+        return rest
+
+
+def _kept_pairs(old: list[bytes], new: list[bytes], block: LineBlock) -> Iterator[tuple[int, int]]:
+    """The old and new position of each line of a block that did not change."""
+    old_lines = old[block.old_start : block.old_end]
+    new_lines = new[block.new_start : block.new_end]
+    # A line that only one side has cannot be kept. Most edited lines are such, and the search never sees them.
+    in_new = set(new_lines)
+    numbers = {line: at for at, line in enumerate(old_lines) if line in in_new}
+    old_places = [at for at, line in enumerate(old_lines, block.old_start) if line in numbers]
+    new_places = [at for at, line in enumerate(new_lines, block.new_start) if line in numbers]
+    matcher = _Matcher([numbers[old[at]] for at in old_places], [numbers[new[at]] for at in new_places])
+    matcher.match()
+    return zip(itertools.compress(old_places, matcher.old_kept), itertools.compress(new_places, matcher.new_kept))
+
+
+def _awkwardness(lines: list[bytes], cut: int) -> int:
+    """How badly a change reads that starts or ends just above line `cut`. Best is after a gap, and unindented."""
+    if cut in (0, len(lines)):
+        return 0
+    line = lines[cut][:_LINE_START_BYTES]
+    if line.isspace():
+        return _CUT_ABOVE_BLANK
+    indentation = len(line) - len(line.lstrip())
+    if lines[cut - 1][:_LINE_START_BYTES].isspace():
+        return indentation
+    return indentation + _CUT_INSIDE_PARAGRAPH
+
+
+def _slid(old: list[bytes], new: list[bytes], change: LineBlock, floor: int, ceiling: int) -> LineBlock:
+    """Of the places between two old positions where a change means the same, the one where it reads best."""
+    if change.old_count and change.new_count:
+        return change
+    if change.old_count:
+        lines = old
+        start = change.old_start
+    else:
+        lines = new
+        start = change.new_start
+    end = start + change.old_count + change.new_count
+    room_above = change.old_start - floor
+    room_below = ceiling - change.old_end
+    up = 0
+    while up < min(room_above, _MAX_SLIDE_LINES) and lines[start - up - 1] == lines[end - up - 1]:
+        up += 1
+    down = 0
+    while down < min(room_below, _MAX_SLIDE_LINES) and lines[start + down] == lines[end + down]:
+        down += 1
+    if up == down == 0:
+        return change
+    if up == room_above and floor > 0:
+        return change.moved(-up)  # it joins the change above
+    if down == room_below and ceiling < len(old):
+        return change.moved(down)
+    lowest_first = range(down, -up - 1, -1)
+    return change.moved(
+        min(lowest_first, key=lambda by: _awkwardness(lines, start + by) + _awkwardness(lines, end + by))
+    )
+
+
+def changed_blocks(old: list[bytes], new: list[bytes]) -> list[LineBlock]:
+    """The replacements that turn the old lines into the new ones, in order, with unchanged lines between them."""
+    middle = _trimmed(old, new, LineBlock(0, len(old), 0, len(new)))
+    found = list(_gaps(middle, _kept_pairs(old, new, middle)))
+    ceilings = [change.old_start for change in found[1:]] + [len(old)]
+    changes: list[LineBlock] = []
+    for change, ceiling in zip(found, ceilings):
+        if changes and changes[-1].old_end == change.old_start:
+            change = changes.pop().through(change)
+        floor = changes[-1].old_end if changes else 0
+        change = _slid(old, new, change, floor, ceiling)
+        if changes and floor == change.old_start:
+            change = changes.pop().through(change)
+        changes.append(change)
+    return changes
+
+
+# ── Patches ─────────────────────────────────────────────────────────────────────────────────────
+# One file's change in git's format, with no I/O. A patch is safe to print, whatever the file holds or is called.
+
+MAX_DIFF_BYTES = 64 * MIB
+
+_MAX_TEXT_LINES = 1_000_000  # time and memory go by lines, not bytes
+_CONTEXT_LINES = 3
+_LINK_MODE = "120000"
+# What could steer a terminal or reorder what it shows, and bytes that are not UTF-8.
+_NOT_PLAIN_TEXT = r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]|\r(?!\n)"
+_ROW_LENGTH_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"  # a binary row of 1 to 52 bytes
+
+
+@record
+class PatchSide:
+    """A file before or after a change. `mode` is git's: "100644", "100755", or "120000" with a link's target.
+
+    Of a file larger than MAX_DIFF_BYTES, the first MAX_DIFF_BYTES + 1 bytes are enough.
+    """
+
+    mode: str
+    content: bytes
+
+
+def _quoted_path(path: str) -> str:
+    """A path as git reads it, in printable ASCII."""
+    if re.fullmatch(r"[ !#-\[\]-~]+", path):
+        return path
+    escaped = re.sub(rb"[^ !#-\[\]-~]", lambda found: b"\\%03o" % ord(found[0]), os.fsencode(path))
+    return f'"{escaped.decode()}"'
+
+
+def _blob_id(side: PatchSide | None, hash_name: str) -> str:
+    digest = hashlib.new(hash_name, usedforsecurity=False)
+    if side is None:
+        return "00" * digest.digest_size
+    digest.update(b"blob %d\0" % len(side.content))
+    digest.update(side.content)
+    return digest.hexdigest()
+
+
+def _mode_lines(old: PatchSide | None, new: PatchSide | None) -> str:
+    if new and not old:
+        return f"new file mode {new.mode}\n"
+    if old and not new:
+        return f"deleted file mode {old.mode}\n"
+    if old and new and old.mode != new.mode:
+        return f"old mode {old.mode}\nnew mode {new.mode}\n"
+    return ""
+
+
+def _index_line(old: PatchSide | None, new: PatchSide | None, hash_name: str) -> str:
+    line = f"index {_blob_id(old, hash_name)}..{_blob_id(new, hash_name)}"
+    if old and new and old.mode == new.mode:
+        return f"{line} {old.mode}\n"
+    return f"{line}\n"
+
+
+def _name_line(marker: str, name: str) -> str:
+    """A `---` or `+++` line. A tab shows where a name with spaces ends."""
+    if " " in name:
+        return f"{marker} {name}\t\n"
+    return f"{marker} {name}\n"
+
+
+def _hunk_range(start: int, count: int) -> bytes:
+    """Lines as a hunk's heading names them: counted from 1, and an empty range by the line above it."""
+    if count == 0:
+        return b"%d,0" % start
+    if count == 1:
+        return b"%d" % (start + 1)
+    return b"%d,%d" % (start + 1, count)
+
+
+def _grouped_into_hunks(changes: list[LineBlock]) -> list[list[LineBlock]]:
+    """Changes whose context would touch share a hunk."""
+    hunks: list[list[LineBlock]] = []
+    for change in changes:
+        if hunks and change.old_start - hunks[-1][-1].old_end <= 2 * _CONTEXT_LINES:
+            hunks[-1].append(change)
+        else:
+            hunks.append([change])
+    return hunks
+
+
+def _hunk_lines(old: list[bytes], new: list[bytes], changes: list[LineBlock]) -> list[bytes]:
+    """One hunk. A file's last line is left without a newline if it has none."""
+    span = changes[0].through(changes[-1])
+    above = min(_CONTEXT_LINES, span.old_start)
+    below = min(_CONTEXT_LINES, len(old) - span.old_end)
+    old_range = _hunk_range(span.old_start - above, above + span.old_count + below)
+    new_range = _hunk_range(span.new_start - above, above + span.new_count + below)
+    lines = [b"@@ -%b +%b @@\n" % (old_range, new_range)]
+    shown = span.old_start - above
+    for change in changes:
+        lines += [b" " + line for line in old[shown : change.old_start]]
+        lines += [b"-" + line for line in old[change.old_start : change.old_end]]
+        lines += [b"+" + line for line in new[change.new_start : change.new_end]]
+        shown = change.old_end
+    lines += [b" " + line for line in old[shown : shown + below]]
+    return lines
+
+
+def _text_hunks(before: bytes, after: bytes) -> str | None:
+    """Unified hunks, or None if they would hold anything but plain text, or a side has too many lines."""
+    for content in (before, after):
+        if b"\0" in content or content.count(b"\n") > _MAX_TEXT_LINES:
+            return None
+    old = io.BytesIO(before).readlines()  # unlike `splitlines`, this does not end a line at a lone \r
+    new = io.BytesIO(after).readlines()
+    lines = []
+    for changes in _grouped_into_hunks(changed_blocks(old, new)):
+        lines += _hunk_lines(old, new, changes)
+    # Checked before the markers go in, whose newline would make a final \r look like half of a line ending.
+    if re.search(_NOT_PLAIN_TEXT, b"".join(lines).decode(errors="surrogateescape")):
+        return None
+    marker = b"\n\\ No newline at end of file\n"
+    return b"".join(line if line.endswith(b"\n") else line + marker for line in lines).decode()
+
+
+def _binary_hunk(content: bytes) -> str:
+    """The whole of the new content, deflated, as rows of base 85."""
+    packed = zlib.compress(content)
+    row_bytes = len(_ROW_LENGTH_LETTERS)
+    lines = [f"GIT binary patch\nliteral {len(content)}\n"]
+    for start in range(0, len(packed), row_bytes):
+        row = packed[start : start + row_bytes]
+        lines.append(f"{_ROW_LENGTH_LETTERS[len(row) - 1]}{base64.b85encode(row, pad=True).decode()}\n")
+    lines.append("\n")
+    return "".join(lines)
+
+
+def file_patch(path: str, old: PatchSide | None, new: PatchSide | None, hash_name: str = "sha1") -> str:
+    """One file's change as `git apply` takes it, or "" if there is none. None is a side where the file is absent.
+
+    Content that is not plain text goes as a binary patch, which no terminal obeys. A side past MAX_DIFF_BYTES
+    gives only "Binary files ... differ", even if the sides look equal, since either may have been cut short.
+    Git takes a binary patch only if `hash_name` is the one by which its repository names objects.
+    """
+    if old and new and (old.mode == _LINK_MODE) != (new.mode == _LINK_MODE):
+        return file_patch(path, old, None, hash_name) + file_patch(path, None, new, hash_name)
+    before = old.content if old else b""
+    after = new.content if new else b""
+    is_too_large = max(len(before), len(after)) > MAX_DIFF_BYTES
+    if old == new and not is_too_large:
+        return ""
+    old_name = _quoted_path(f"a/{path}")
+    new_name = _quoted_path(f"b/{path}")
+    header = f"diff --git {old_name} {new_name}\n" + _mode_lines(old, new)
+    if old and new and before == after and not is_too_large:
+        return header
+    header += _index_line(old, new, hash_name)
+    if not old:
+        old_name = "/dev/null"
+    if not new:
+        new_name = "/dev/null"
+    if is_too_large:
+        return header + f"Binary files {old_name} and {new_name} differ\n"
+    hunks = _text_hunks(before, after)
+    if hunks is None:
+        return header + _binary_hunk(after)
+    if not hunks:  # an empty file that is made or deleted
+        return header
+    return header + _name_line("---", old_name) + _name_line("+++", new_name) + hunks
+
+
+# ── Entries ─────────────────────────────────────────────────────────────────────────────────────
+# What is at a path, and the one rule by which sync, pull, artifacts and undo write a file.
+
+FILE = "file"
+FOLDER = "folder"
+LINK = "link"
+OTHER = "other"  # a socket, a pipe or a device, or something that stands in the way: never written, never replaced
+
+
+@record
+class Entry:
+    """What is at a path. `content` is a file's SHA-256 or a link's target. A mode that is not known is None."""
+
+    kind: str
+    content: str = ""
+    mode: int | None = None
+
+    @property
+    def code(self) -> str:
+        """Its form on the wire and on disk: "644:SHA256", "d:755", "l:TARGET" or "?"."""
+        if self.kind == FILE:
+            return f"{self.mode or 0:o}:{self.content}"
+        if self.kind == FOLDER:
+            return "d" if self.mode is None else f"d:{self.mode:o}"
+        if self.kind == LINK:
+            return f"l:{self.content}"
+        return "?"
+
+    @staticmethod
+    def parse(code: str) -> Entry:
+        """The reverse of `code`."""
+        head, _, rest = code.partition(":")
+        if head == "d":
+            return Entry(FOLDER, "", int(rest, 8) if rest else None)
+        if head == "l":
+            return Entry(LINK, rest)
+        if head == "?":
+            return Entry(OTHER)
+        return Entry(FILE, rest, int(head, 8))
+
+
+ENTRY_CODE = r"[0-7]{1,3}:[0-9a-f]{64}|d(:7[0-7]{2})?|l:[^\0]{1,4095}|\?"
+
+
+class Listing(dict[str, str]):
+    """The entries of a tree, by path. They are held as codes, so that two large trees compare and load quickly."""
+
+    def entry(self, path: str) -> Entry | None:
+        """What is at a path, if anything is."""
+        code = self.get(path)
+        return Entry.parse(code) if code else None
+
+    def put(self, path: str, entry: Entry | None) -> None:
+        """Set what is at a path. None removes it."""
+        if entry:
+            self[path] = entry.code
+        else:
+            self.pop(path, None)
+
+    def differing(self, other: Listing) -> list[str]:
+        """The paths at which the two differ, sorted, so that a folder comes before what is in it."""
+        if self == other:
+            return []
+        changed = [path for path, code in other.items() if self.get(path) != code]
+        return sorted([*changed, *(self.keys() - other.keys())])
+
+
+def folder_entry(mode: int) -> Entry:
+    """The entry of a folder with this `st_mode`. Wherever it goes, its owner can still use it."""
+    return Entry(FOLDER, "", upload_mode(mode) | 0o700)
+
+
+def local_entry(path: str, inspect_start: Callable[[bytes], object] = do_nothing) -> Entry | None:
+    """What is at a path on this machine now. A link is not followed. `inspect_start` is shown a file's first bytes."""
+    try:
+        found = os.lstat(path)
+        if stat.S_ISREG(found.st_mode):
+            with open(path, "rb", buffering=0) as file:
+                start = file.read(CHUNK)
+                inspect_start(start)
+                digest = hashlib.sha256(start)
+                for chunk in read_chunks(file):
+                    digest.update(chunk)
+            return Entry(FILE, digest.hexdigest(), upload_mode(found.st_mode))
+        if stat.S_ISLNK(found.st_mode):
+            return Entry(LINK, link_text(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return folder_entry(found.st_mode) if is_real_folder(found) else Entry(OTHER)
+
+
+def is_a(entry: Entry | None, kind: str) -> bool:
+    """Whether there is an entry, and it is of this kind."""
+    return entry is not None and entry.kind == kind
+
+
+def same_content(one: Entry | None, other: Entry | None) -> bool:
+    """Whether two entries are alike but for their modes. Nothing is like nothing."""
+    if one is None or other is None:
+        return one is other
+    return one.kind == other.kind and one.content == other.content
+
+
+@record
+class Step:
+    """What one transfer does at one path: it is to turn what it `found` on the receiving side into what is `wanted`.
+
+    In a conflict, `wanted` is what forcing it would write. Once the step is done, `source` is the path's baseline.
+    """
+
+    path: str
+    source: Entry | None
+    found: Entry | None
+    wanted: Entry | None
+    is_conflict: bool = False
+
+    @property
+    def writes(self) -> bool:
+        """Whether it changes anything, if only a mode."""
+        return self.wanted != self.found
+
+    @property
+    def needs_content(self) -> bool:
+        """Whether something new must be put at the path."""
+        return self.wanted is not None and not same_content(self.wanted, self.found)
+
+
+def reconcile(path: str, base: Entry | None, source: Entry | None, target: Entry | None) -> Step:
+    """The conflict rule. `source` is the sending side, `target` the receiving one, and `base` what they last agreed on.
+
+    The source, against the base  The target         What the target gets
+    ----------------------------  -----------------  -------------------------------------
+    same                          anything           nothing: its own change is left
+    changed                       same as the base   the source's
+    changed                       changed alike      nothing: they agree
+    changed                       changed otherwise  a conflict
+
+    That is for content, of which being absent is one kind. A mode is merged apart from it and never conflicts: the
+    source's is taken if the source changed it.
+    """
+    wanted = source
+    is_conflict = False
+    if same_content(source, base):
+        wanted = target
+    elif not same_content(target, base):
+        is_conflict = not same_content(target, source)
+
+    if wanted and source and target and source.kind == target.kind:
+        source_changed_mode = base is None or base.mode != source.mode
+        mode = source.mode if source_changed_mode or target.mode is None else target.mode
+        wanted = Entry(wanted.kind, wanted.content, mode)
+    return Step(path, source, target, wanted, is_conflict)
+
+
+@record
+class Change:
+    """A file or link that a transfer changes. `change` is "added", "modified" or "deleted"."""
+
+    path: str
+    change: str
+
+
+def changes_in(steps: Iterable[Step]) -> list[Change]:
+    """What these steps do, as people are told it: without the folders, and without what changes nothing."""
+    changes = []
+    for step in steps:
+        was_there = step.found is not None and step.found.kind != FOLDER
+        will_be_there = step.wanted is not None and step.wanted.kind != FOLDER
+        if was_there and will_be_there:
+            if step.writes:
+                changes.append(Change(step.path, "modified"))
+        elif will_be_there:
+            changes.append(Change(step.path, "added"))
+        elif was_there:
+            changes.append(Change(step.path, "deleted"))
+    return changes
+
+
+# ── Ignore rules ────────────────────────────────────────────────────────────────────────────────
+# .gitignore files, read as gitignore(5) and git's wildmatch.c read them.
+
+IGNORE_FILE = ".gitignore"
+_IGNORE_TOKEN = r"\*+|\[[!^]?\]?(?:\[:[a-z]+:\]|\\.|[^\]\\])*\]|\\.|."
+_BRACKET_ITEM = r"\[:([a-z]+):\]|\\?(.)(?:-\\?(.))?"
+_CHARACTER_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": r" \t",
+    "cntrl": r"\0-\x1f\x7f",
+    "digit": "0-9",
+    "graph": "!-~",
+    "lower": "a-z",
+    "print": " -~",
+    "punct": r"!-/:-@\[-`{-~",
+    "space": r" \t\n\r",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
+_NEVER = "(?!)"
+_ANY_IN_NAME = "[^/]*"
+_GROUP_NUMBERS = itertools.count()
+
+
+def _bracket_expression(token: str) -> str:
+    members = token[1:-1]
+    is_negated = members.startswith(("!", "^"))
+    if is_negated:
+        members = members[1:]
+    parts = []
+    for name, first, last in re.findall(_BRACKET_ITEM, members, re.DOTALL):
+        if name and name not in _CHARACTER_CLASSES:
+            return _NEVER
+        if name:
+            parts.append(_CHARACTER_CLASSES[name])
+        elif last > first:
+            parts.append(f"{re.escape(first)}-{re.escape(last)}")
+        else:  # of a reversed range, git takes the first character alone
+            parts.append(re.escape(first))
+    if not parts:
+        return _NEVER
+    return f"(?!/)[{'^' if is_negated else ''}{''.join(parts)}]"
+
+
+def _name_pattern(tokens: Sequence[str]) -> str:
+    """One component of a rule, between its slashes."""
+    pieces = [""]  # what stands between the stars
+    for token in tokens:
+        if token.startswith("*"):
+            pieces.append("")
+        elif token == "?":
+            pieces[-1] += "[^/]"
+        elif token in ("[", "\\"):  # a bracket that never closes, or an escape of nothing
+            return _NEVER
+        elif token.startswith("["):
+            pieces[-1] += _bracket_expression(token)
+        else:
+            pieces[-1] += re.escape(token[-1])
+    if len(pieces) <= 3:
+        return _ANY_IN_NAME.join(pieces)
+    # With more stars, each inner piece is matched once, where it first fits, or `*a*a*a*a*b` could take for ever.
+    pattern = pieces[0]
+    for piece in pieces[1:-1]:
+        group = f"star{next(_GROUP_NUMBERS)}"
+        pattern += f"(?=(?P<{group}>[^/]*?{piece}))(?P={group})"
+    return pattern + _ANY_IN_NAME + pieces[-1]
+
+
+def _path_pattern(text: str, is_anchored: bool) -> str:
+    components: list[list[str]] = [[]]
+    for token in re.findall(_IGNORE_TOKEN, text, re.DOTALL):
+        if token in ("/", "\\/"):
+            components.append([])
+        else:
+            components[-1].append(token)
+    pattern = ""
+    any_folders = "(?:[^/]+/)*"
+    for number, tokens in enumerate(components, 1):
+        is_last = number == len(components)
+        is_double_star = is_anchored and len(tokens) == 1 and tokens[0].startswith("**")
+        if not is_double_star:
+            pattern += _name_pattern(tokens)
+            if not is_last:
+                pattern += "/"
+            continue
+        if not pattern.endswith(any_folders):
+            pattern += any_folders
+        if is_last:
+            pattern += "[^/]+"
+    return pattern
+
+
+@record
+class _GitRule:
+    pattern: str
+    is_negated: bool
+    is_anchored: bool  # it matches the path below its file's folder, and not a name at any depth
+    is_for_folders: bool
+
+
+def _parse_rule(line: str) -> _GitRule | None:
+    text = line.rstrip(" ")
+    backslashes = len(text) - len(text.rstrip("\\"))
+    if backslashes % 2 and text != line:  # the first of the trailing spaces is escaped
+        text += " "
+    if text.startswith("#"):
+        return None
+    is_negated = text.startswith("!")
+    is_for_folders = text.endswith("/")
+    text = text.removeprefix("!").removesuffix("/")
+    if not text:
+        return None
+    is_anchored = "/" in text
+    return _GitRule(_path_pattern(text.removeprefix("/"), is_anchored), is_negated, is_anchored, is_for_folders)
+
+
+def _any_of(patterns: Sequence[str]) -> str:
+    """Most rules are `*.something`, and with their stars shared a name is scanned once for all of them."""
+    endings = [pattern.removeprefix(_ANY_IN_NAME) for pattern in patterns if pattern.startswith(_ANY_IN_NAME)]
+    choices = [pattern for pattern in patterns if not pattern.startswith(_ANY_IN_NAME)]
+    if endings:
+        choices.append(f"{_ANY_IN_NAME}(?:{'|'.join(endings)})")
+    return f"(?:{'|'.join(choices) or _NEVER})"
+
+
+class _RuleRun:
+    """Consecutive rules that all ignore, or all take back. Among them the order does not matter."""
+
+    def __init__(self, rules: Sequence[_GitRule], flags: int) -> None:
+        self.ignores = not rules[0].is_negated
+        self.names = self._pattern([rule for rule in rules if not rule.is_anchored])
+        self.paths = self._pattern([rule for rule in rules if rule.is_anchored])
+        self.has_paths = any(rule.is_anchored for rule in rules)
+        self.takes_name = re.compile(self.names, flags).fullmatch
+        self.takes_path = re.compile(self.paths, flags).fullmatch
+
+    @staticmethod
+    def _pattern(rules: Sequence[_GitRule]) -> str:
+        for_any = _any_of([rule.pattern for rule in rules if not rule.is_for_folders])
+        for_folders = _any_of([rule.pattern for rule in rules if rule.is_for_folders])
+        return f"(?:{for_any}(?<!/)/?|{for_folders}(?<!/)/)"
+
+
+def _rule_lines(text: str) -> list[str]:
+    """Only a line feed ends a line, as in git."""
+    lines = text.removeprefix("\ufeff").split("\n")
+    return [line.removesuffix("\r") for line in lines if line]
+
+
+class IgnoreFile:
+    """One file of rules. It is asked about paths below its own folder, with a slash after those that are folders."""
+
+    def __init__(self, text: str, ignore_case: bool = False) -> None:
+        rules = filter(None, map(_parse_rule, _rule_lines(text)))
+        flags = re.DOTALL | re.ASCII | (re.IGNORECASE if ignore_case else 0)
+        runs = [_RuleRun(list(run), flags) for _, run in itertools.groupby(rules, lambda rule: rule.is_negated)]
+        self._runs = runs[::-1]  # the last rule that matches decides
+        self.ignores_case = ignore_case
+
+    def verdict(self, path: str, name: str) -> bool | None:
+        """Whether it ignores a path that ends in `name`, or None if no rule speaks of that path."""
+        for run in self._runs:
+            if run.takes_name(name) or run.takes_path(path):
+                return run.ignores
+        return None
+
+    def patterns(self) -> Iterator[tuple[bool, str, str | None]]:
+        """For each group of its rules, whether it ignores, and the names and paths that it matches.
+
+        The first group that matches decides. The patterns can be joined with any others.
+        """
+        for run in self._runs:
+            tag = next(_GROUP_NUMBERS)
+            names, paths = (re.sub(r"\(\?P[<=]star", rf"\g<0>{tag}_", text) for text in (run.names, run.paths))
+            yield run.ignores, names, paths if run.has_paths else None
+
+
+def read_ignore_text(path: str) -> str | None:
+    """An ignore file's text, or None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+def may_unignore(old: str | None, new: str | None) -> bool:
+    """Whether such a change to an ignore file could let through something that it kept out."""
+    old_lines = _rule_lines(old or "")
+    new_lines = _rule_lines(new or "")
+    if new_lines[: len(old_lines)] != old_lines:
+        return True
+    return any(line.startswith("!") for line in new_lines[len(old_lines) :])
+
+
+# ── Repositories ────────────────────────────────────────────────────────────────────────────────
+# What git knows of a folder. The host's `git` is asked only for its settings and its list of tracked files.
+
+# Variables that a hook inherits, and that would point git at another repository than the folder's own.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+
+
+def run_git(folder: str, *words: str, feed: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    """Run the host's git in a folder, starting none of the repository's own programs. OSError if there is no git."""
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    argv = ["git", "-C", folder, "-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}", *words]
+    return subprocess.run(argv, input=feed, capture_output=True, env=env, check=False)
+
+
+def file_stamp(path: str) -> tuple[int, ...] | None:
+    """Something that changes whenever a file does, or None if the file is absent."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _config_home() -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git")
+
+
+@functools.lru_cache(maxsize=32)
+def _ask_settings(folder: str, stamps: object) -> dict[str, str]:
+    """`stamps` are those of the files that the settings come from, so that a change to one asks again."""
+    try:
+        answer = run_git(
+            folder, "config", "-z", "--get-regexp", r"^(core\.(excludesfile|ignorecase)|extensions\.objectformat)$"
+        )
+    except OSError:
+        return {}
+    pairs = (row.partition("\n") for row in os.fsdecode(answer.stdout).split("\0"))
+    return {name: value for name, _, value in pairs}
+
+
+@functools.lru_cache(maxsize=32)
+def _ask_tracked(top: str, index_stamp: object) -> frozenset[str]:
+    try:
+        answer = run_git(top, "ls-files", "-z")
+    except OSError:
+        return frozenset()
+    files = os.fsdecode(answer.stdout).split("\0")[:-1]
+    folders = {path.rpartition("/")[0] for path in files}
+    return frozenset([*files, *folders, *(parent for folder in folders for parent in parent_names(folder))])
+
+
+def _git_folder_of(top: str) -> str | None:
+    """`.git` itself, or where it points in a worktree or a submodule. None if `top` is not a repository's."""
+    path = os.path.join(top, ".git")
+    if os.path.isfile(path):
+        pointer = read_ignore_text(path) or ""
+        path = os.path.join(top, pointer.removeprefix("gitdir:").strip())
+    return path if "\0" not in path and os.path.isfile(os.path.join(path, "HEAD")) else None
+
+
+class Repository:
+    """The repository whose top is this folder. A folder that has none is one in which nothing is tracked."""
+
+    def __init__(self, top: str) -> None:
+        self.top = top
+        self._git_folder = _git_folder_of(top)
+
+    @staticmethod
+    def around(folder: str) -> Repository:
+        """The nearest repository at or above a folder, or else the folder itself."""
+        top = folder
+        while not _git_folder_of(top):
+            if top == os.path.dirname(top):
+                return Repository(folder)
+            top = os.path.dirname(top)
+        return Repository(top)
+
+    @property
+    def exists(self) -> bool:
+        """Whether there really is a repository."""
+        return self._git_folder is not None
+
+    def prefix_of(self, folder: str) -> str:
+        """The path from its top to a folder in it, ending in a slash; or nothing for the top itself."""
+        if folder == self.top:
+            return ""
+        return os.path.relpath(folder, self.top).replace(os.sep, "/") + "/"
+
+    @functools.cached_property
+    def _shared_folder(self) -> str | None:
+        """Where its config and its exclude file are, which all of its worktrees share."""
+        if not self._git_folder:
+            return None
+        pointer = read_ignore_text(os.path.join(self._git_folder, "commondir")) or ""
+        return os.path.join(self._git_folder, pointer.strip())
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, str]:
+        files = [
+            os.environ.get("GIT_CONFIG_SYSTEM") or "/etc/gitconfig",
+            os.environ.get("GIT_CONFIG_GLOBAL") or os.path.expanduser("~/.gitconfig"),
+            os.path.join(_config_home(), "config"),
+        ]
+        if self._shared_folder:
+            files.append(os.path.join(self._shared_folder, "config"))
+        stamps = tuple(map(file_stamp, files))
+        return _ask_settings(self.top, stamps) if any(stamps) else {}
+
+    @property
+    def ignores_case(self) -> bool:
+        """Whether its rules match names in any letter case, as git sets them to on macOS and Windows."""
+        return self._settings.get("core.ignorecase", "false").lower() in ("true", "yes", "on", "1", "")
+
+    @property
+    def hash_name(self) -> str:
+        """The hash by which it names objects."""
+        return "sha256" if self._settings.get("extensions.objectformat") == "sha256" else "sha1"
+
+    def exclude_files(self) -> list[str]:
+        """The paths of the ignore files that lie outside its tree, the one that counts for more first."""
+        users_own = self._settings.get("core.excludesfile", os.path.join(_config_home(), "ignore"))
+        paths = [os.path.join(self.top, os.path.expanduser(users_own))]
+        if self._shared_folder:
+            paths.insert(0, os.path.join(self._shared_folder, "info", "exclude"))
+        return list(filter(os.path.isfile, paths))  # git also goes on where it may not look, as in another user's home
+
+    @functools.cached_property
+    def tracked(self) -> frozenset[str]:
+        """Its tracked paths, and the folders that they are in. Without git on the host, none are known."""
+        if not self._git_folder:
+            return frozenset()
+        return _ask_tracked(self.top, file_stamp(os.path.join(self._git_folder, "index")))
+
+
+# ── Project options ─────────────────────────────────────────────────────────────────────────────
+
 CONFIG_FILE = "microvm.toml"
+
+
+@option_record
+class ConfigOptions:
+    """Which microvm.toml to read."""
+
+    config: Option[PathLike | None] = Option(None, "Read this file instead of ./microvm.toml", value="FILE")
+    no_config: Option[bool] = Option(False, "Read no microvm.toml")
+
+
+@option_record
+class FilterOptions(ConfigOptions):
+    """The same, and which of a project's files travel."""
+
+    include: Option[Sequence[str]] = Option(
+        (), "Send what would stay home: ignored files, credentials, node_modules", check_globs, value="GLOB", key=True
+    )
+    exclude: Option[Sequence[str]] = Option(
+        (),
+        "Leave these home too: a name at any depth, a path from the top, or a path on this machine",
+        check_globs,
+        value="GLOB",
+        key=True,
+    )
+    no_ignore: Option[bool] = Option(False, "Read no .gitignore; credentials still stay home")
+
+
+@option_record
+class ProjectOptions(FilterOptions):
+    """The same, and whether its history does."""
+
+    git: Option[bool] = Option(
+        False, "Give the VM the current branch's history; `pull` brings its commits home as a branch", key=True
+    )
+
+
+def read_toml(path: PathLike) -> Json:
+    """The settings in a microvm.toml, unchecked. Raises ConfigError."""
+    text = read_text(path, ConfigError)
+    if sys.version_info < (3, 11):
+        message = f"reading {os.fspath(path)} needs Python 3.11 or later, for tomllib"
+        raise ConfigError(message, "use a newer Python, or flags and --no-config")
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise config_error(f"{os.fspath(path)} is not valid TOML: {error}") from None
+
+
+def config_error(message: str) -> ConfigError:
+    """The error for a microvm.toml that cannot be used."""
+    return ConfigError(message, "fix the file, or pass --no-config")
+
+
+_PROJECT_KEY = r"(?i)(in|ex)clud\w*|git"
+
+
+def _refuse_misplaced_keys(path: PathLike, table: str, settings: Json) -> None:
+    """A line added at the end of a file lands in its last table. In `env`, a string may well have such a name."""
+    for key, value in settings.items():
+        if re.fullmatch(_PROJECT_KEY, key) and not (table == "env" and isinstance(value, str)):
+            raise config_error(f"{os.fspath(path)}: {key}: it does nothing in [{table}], so put it above every table")
+
+
+def project_settings(path: PathLike) -> ProjectOptions:
+    """What a microvm.toml says of a project. A misspelling of those keys is refused: it protects nothing."""
+    if not re.search(r"(?mi)(in|ex)clud|^\W*git\W*=", read_text(path, ConfigError)):
+        return ProjectOptions()  # unparsed, which a Python before 3.11 could not do
+    settings = read_toml(path)
+    rows = {row.key: row for row in options_of(ProjectOptions).values()}
+    fields = {}
+    for key, value in settings.items():
+        if key in rows:
+            try:
+                rows[key].validate(key, value)
+            except (InvalidArgError, TypeError, AttributeError) as error:
+                raise config_error(f"{os.fspath(path)}: {key}: {error}") from None
+            fields[rows[key].name] = value
+        elif re.fullmatch(_PROJECT_KEY, key):
+            raise config_error(f"{os.fspath(path)}: {key}: there is no such key; there are include, exclude and git")
+        elif isinstance(value, dict):
+            _refuse_misplaced_keys(path, key, value)
+    return ProjectOptions(**fields)
+
+
+def _as_file_name(text: str) -> str:
+    """Text from a UTF-8 file, as a listing spells that name even where the locale lacks its letters."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="replace"))
+    return text
+
+
+def _paths_within(root: str, glob: str, follows_links: bool) -> list[str]:
+    """Where in the project a glob leads, if it is taken as a path on this machine."""
+    names = os.path.abspath(os.path.expanduser(glob)).split(os.sep)
+    paths = []
+    for count in range(1, len(names) + 1):
+        resolved = os.path.realpath(os.sep.join(names[:count]) + os.sep).replace(os.sep, "/")
+        if f"{resolved}/".startswith(root + "/"):
+            paths.append("/".join([resolved, *names[count:]]).removeprefix(root).lstrip("/"))
+            if not follows_links:
+                break
+    return [path for path in dict.fromkeys(paths) if path]
+
+
+class PathGlobs:
+    """Globs as a user gives them for the project at `root`, each taken in every way that it could be meant.
+
+    `secrets` and `secrets/` are a name at any depth, or a path from the top. `/secrets` is that path alone. A path on
+    this machine counts if it leads into the project. A name that has `[` or `{` in it matches itself too.
+
+    Without `follows_links`, a link in the project stands for itself alone: a VM may have chosen where it leads.
+    """
+
+    def __init__(self, globs: Sequence[str], root: str, follows_links: bool = True) -> None:
+        import posixpath
+
+        self.globs = list(globs)
+        self._root = root = root.replace(os.sep, "/").rstrip("/")
+        self._from_top: list[str] = []
+        anywhere = []
+        for glob in map(_as_file_name, globs):
+            text = posixpath.normpath(glob.replace(os.sep, "/"))
+            if text.strip("/") in ("", "."):  # it names nothing in the project
+                continue
+            if not text.startswith("/"):
+                anywhere.append(text)
+            self._from_top.append(text.lstrip("/"))
+            if "/" in glob.replace(os.sep, "/").rstrip("/"):
+                self._from_top += _paths_within(root, glob, follows_links)
+        self._path = self._compile(self._from_top)
+        self._name = self._compile(anywhere)
+
+    @staticmethod
+    def _compile(globs: Sequence[str]) -> re.Pattern[str]:
+        patterns = [re.escape(glob) for glob in globs]
+        for glob in globs:
+            with contextlib.suppress(InvalidArgError):  # a path of this machine's need not be a glob at all
+                patterns.append(f"(?:{glob_pattern(glob)})")
+        folds_case = 0 if sys.platform == "linux" else re.IGNORECASE
+        return re.compile("|".join(patterns) or "(?!)", re.DOTALL | folds_case)
+
+    def __bool__(self) -> bool:
+        return bool(self.globs)
+
+    def matches(self, path: str) -> bool:
+        """Whether any of them names this path itself."""
+        if not self.globs:
+            return False
+        return bool(self._path.fullmatch(path) or self._name.fullmatch(path.rpartition("/")[2]))
+
+    def for_any_folder(self) -> list[str]:
+        """Globs that name the same paths in a copy of the project, wherever that is and wherever we are run from."""
+        return list(dict.fromkeys([*self.globs, *(f"/{glob}" for glob in self._from_top)]))
+
+    def on_this_machine(self) -> list[str]:
+        """The absolute paths, or globs of them, that they name from the project's top."""
+        return [f"{self._root}/{glob}" for glob in self._from_top]
+
+    def reaches_into(self, folder: str) -> bool:
+        """Whether any of them spells out a path below this folder."""
+        return any(glob.startswith(folder + "/") for glob in self._from_top)
+
+
+# ── Selection ───────────────────────────────────────────────────────────────────────────────────
+# Which of a project's paths travel, in either direction. The first row that fits a path decides.
+#
+#   named by the caller's `include`                                it travels
+#   named by the caller's `exclude`, or one used on this VM        EXCLUDED
+#   named by microvm.toml's `include`, and not held                it travels
+#   named by microvm.toml's `exclude`                              EXCLUDED
+#   .git, node_modules, .venv, a build's target                    REBUILT
+#   a .env file                                                    CREDENTIAL
+#   a credential file, or ignored, and not tracked                 CREDENTIAL, IGNORED
+#   it stayed home before a VM changed the rules                   HELD
+#
+# What is in a folder that stays home stays with it, unless an `include` names it or git tracks it.
+
+EXCLUDED = "excluded"
+REBUILT = "never sent"
+CREDENTIAL = "credentials"
+IGNORED = "ignored"
+HELD = "held back since a VM changed the rules"
+
+NEVER_SENT = (".git", "node_modules", ".venv")
 BUILD_MARKERS = ("Cargo.toml", "pom.xml")  # beside which `target` is a build folder
+_CREDENTIAL_NAMES = {
+    *(".ssh", ".gnupg", ".password-store", ".aws", ".azure", ".kube", ".oci", ".terraform", ".terraform.d", ".microvm"),
+    *(".netrc", "_netrc", ".npmrc", ".pypirc", ".git-credentials", ".envrc", ".direnv", ".dev.vars", ".dockercfg"),
+    *(".pgpass", ".my.cnf", ".s3cfg", ".boto", ".htpasswd", ".vault-token", ".terraformrc", ".databrickscfg"),
+    *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk", "kubeconfig", "credentials.json"),
+    "master.key",
+}
+_CREDENTIAL_ENDINGS = (
+    *(".tfstate", ".tfvars", ".tfvars.json", ".kubeconfig", ".env"),
+    *(".p12", ".pfx", ".jks", ".keystore", ".ppk", ".kdbx", ".ovpn"),
+)
+_CREDENTIAL_PATHS = (
+    *("/.docker/config.json", "/.config/gcloud", "/.config/gh", "/.m2/settings.xml", "/.gem/credentials"),
+    *("/.cargo/credentials", "/.cargo/credentials.toml", "/.codex/auth.json", "/.claude/.credentials.json"),
+)
+# A name that neither starts with a dot nor ends in one of these is ordinary, which spares most names every other test.
+_SUSPECT_ENDINGS = (
+    *_CREDENTIAL_ENDINGS,
+    *(name for name in _CREDENTIAL_NAMES if name[0] != "."),
+    *NEVER_SENT,
+    "target",
+    ".backup",
+)
+_OUR_OWN_FILE = rf"\.microvm-[0-9a-f]{{16}}\.part|{MANIFEST}|\.agent-env|\.agent-vm\.json"
+
+
+def _is_credential(path: str, name: str, is_folder: bool) -> bool:
+    name = name.lower()
+    if name in _CREDENTIAL_NAMES or f"/{path}".endswith(_CREDENTIAL_PATHS):
+        return True
+    if is_folder or name in ("example.env", "sample.env"):
+        return False
+    return name.endswith(_CREDENTIAL_ENDINGS) or (".tfstate." in name and name.endswith(".backup"))
+
+
+@record
+class _Rules:
+    """An ignore file in force. It sees a path without the first `cut` characters, and with `lead` before it."""
+
+    file: IgnoreFile
+    cut: int = 0
+    lead: str = ""
+
+
+@record
+class Scope:
+    """What holds for everything in one folder. `prefix` is the folder's path and a slash, or nothing for the top."""
+
+    prefix: str
+    repository: Repository
+    repository_rules: tuple[int, str]  # `cut` and `lead`, which turn a path into one from the repository's top
+    rules: Sequence[_Rules]  # the one that counts for most first
+    reason: str | None = None  # why the folder itself stays home, if it does
+    is_closed: bool = False  # it stays home, and is not searched for included paths
+    is_held: bool = False  # whatever its `reason`, so microvm.toml can include nothing from it
+    is_ignored: bool = False  # it may travel all the same, for the tracked files in it
+    is_credential: bool = False
+    is_included: bool = False  # which overrules the ignore files for all that is in it
+    is_included_credential: bool = False
+    is_in_dot_folder: bool = False
+
+
+class Selection:
+    """The table above, for one project as it is now.
+
+    `vm_excludes` and `held` come from earlier transfers. `ignore_texts` stand in for ignore files on disk, and
+    `also_tracked` for files that git does not know of yet, so that a pull can judge by what it is about to write.
+    """
+
+    def __init__(
+        self,
+        root: str,
+        options: FilterOptions,
+        from_files: FilterOptions,
+        *,
+        vm_excludes: Sequence[str] = (),
+        held: Mapping[str, str] | None = None,
+        ignore_texts: Mapping[str, str | None] | None = None,
+        also_tracked: Iterable[str] = (),
+    ) -> None:
+        self.root = root
+        self.include = PathGlobs(options.include, root, follows_links=False)
+        self._exclude = PathGlobs([*options.exclude, *vm_excludes], root)
+        self._file_include = PathGlobs(() if options.include else from_files.include, root, follows_links=False)
+        self._file_exclude = PathGlobs(from_files.exclude, root)
+        self._has_globs = any((self.include, self._exclude, self._file_include, self._file_exclude))
+        self._reads_ignore_files = not options.no_ignore
+        self._held = dict(held or {})
+        if options.no_ignore:
+            self._held = {path: reason for path, reason in self._held.items() if reason != IGNORED}
+        self._ignore_texts = ignore_texts or {}
+        self._also_tracked = {name for path in also_tracked for name in (*parent_names(path), path)}
+        self._scopes: dict[str, Scope] = {}
+        self.folders_with_rules: set[str] = set()  # of those met so far, the ones whose rules are not their parent's
+
+    def reason(self, path: str, is_folder: bool) -> str | None:
+        """Why a path stays home, or None if it travels. It need not exist here."""
+        folder, _, name = path.rpartition("/")
+        return self.reason_in(self.scope(folder), name, is_folder)
+
+    def is_included(self, path: str) -> bool:
+        """Whether an `include` names this path itself."""
+        return self.include.matches(path) or self._file_include.matches(path)
+
+    def reason_in(self, scope: Scope, name: str, is_folder: bool) -> str | None:
+        """The same as `reason`, for a name in a folder whose scope is at hand."""
+        path = scope.prefix + name
+        if self._has_globs:
+            if self.include.matches(path) and not scope.is_closed:
+                return None
+            if self._exclude.matches(path) or (scope.reason == EXCLUDED and self._is_under(self._exclude, path)):
+                return EXCLUDED
+            if self._file_include.matches(path) and not (path in self._held or scope.is_held or scope.is_closed):
+                return None
+            if self._file_exclude.matches(path):
+                return EXCLUDED
+        if scope.reason in (EXCLUDED, REBUILT, HELD):
+            return scope.reason
+
+        reason = None
+        is_suspect = name[0] == "." or name.lower().endswith(_SUSPECT_ENDINGS) or scope.is_in_dot_folder
+        if is_suspect:
+            if self._is_never_sent(scope, name, is_folder):
+                return REBUILT
+            if is_env_file(name) and not is_folder:
+                return CREDENTIAL
+        if scope.is_credential or (is_suspect and self._holds_credential(scope, name, is_folder)):
+            reason = CREDENTIAL
+        elif scope.is_ignored or (scope.rules and self._is_ignored(scope, name, is_folder)):
+            reason = IGNORED
+        if reason and not self._is_tracked(scope, path):
+            return reason
+        return HELD if path in self._held else None
+
+    def sends_private_key(self, path: str) -> bool:
+        """Whether a file that travels by its name still does, now that it has been found to hold a private key."""
+        scope = self.scope(path.rpartition("/")[0])
+        return self.is_included(path) or scope.is_included_credential or self._is_tracked(scope, path)
+
+    def bars_from_history(self, path: str) -> bool:
+        """Whether a history that has ever held this file must not be sent: it is excluded, or is a .env file."""
+        is_barred = False
+        for name in (*parent_names(path), path):
+            if self.include.matches(name):
+                is_barred = False
+            elif self._exclude.matches(name):
+                is_barred = True
+            elif self._file_include.matches(name):
+                is_barred = self._is_under(self._exclude, name)
+            elif self._file_exclude.matches(name):
+                is_barred = True
+        return is_barred or (is_env_file(path.rpartition("/")[2]) and not self.is_included(path))
+
+    def may_hold_included(self, folder: str, reason: str) -> bool:
+        """Whether to look for included paths in a folder that stays home for this reason."""
+        if reason == IGNORED and (self.include or self._file_include):
+            return True
+        return self.include.reaches_into(folder) or self._file_include.reaches_into(folder)
+
+    @staticmethod
+    def _is_under(globs: PathGlobs, path: str) -> bool:
+        return any(map(globs.matches, parent_names(path)))
+
+    def _is_never_sent(self, scope: Scope, name: str, is_folder: bool) -> bool:
+        if name == "target" and is_folder:
+            return any(os.path.isfile(f"{self.root}/{scope.prefix}{marker}") for marker in BUILD_MARKERS)
+        return name in NEVER_SENT or re.fullmatch(_OUR_OWN_FILE, name) is not None
+
+    @staticmethod
+    def _holds_credential(scope: Scope, name: str, is_folder: bool) -> bool:
+        return not scope.is_included_credential and _is_credential(scope.prefix + name, name, is_folder)
+
+    @staticmethod
+    def _is_ignored(scope: Scope, name: str, is_folder: bool) -> bool:
+        if is_folder:
+            name += "/"
+        path = scope.prefix + name
+        for rules in scope.rules:
+            verdict = rules.file.verdict(rules.lead + path[rules.cut :], name)
+            if verdict is not None:
+                return verdict
+        return False
+
+    def _is_tracked(self, scope: Scope, path: str) -> bool:
+        cut, lead = scope.repository_rules
+        return lead + path[cut:] in scope.repository.tracked or path in self._also_tracked
+
+    def scope(self, folder: str, names: Sequence[str] | None = None) -> Scope:
+        """What holds in a folder, "" being the top. Giving the `names` in it spares looking for two of them."""
+        if folder in self._scopes:
+            return self._scopes[folder]
+        if not folder:
+            scope = self._top_scope()
+        else:
+            for parent in parent_names(folder):  # from the top down, so that a deep path needs no deep recursion
+                if parent not in self._scopes:
+                    self.scope(parent)
+            may_be_repository = names is None or ".git" in names
+            scope = self._inner_scope(folder, may_be_repository)
+        may_have_rules = names is None or IGNORE_FILE in names
+        if may_have_rules and not (scope.is_ignored or scope.is_included or scope.reason):
+            own = self._read_rules(self._ignore_text(scope.prefix + IGNORE_FILE), scope.repository, len(scope.prefix))
+            scope.rules = [*own, *scope.rules]
+            if own:
+                self.folders_with_rules.add(folder)
+        self._scopes[folder] = scope
+        return scope
+
+    def _inner_scope(self, folder: str, may_be_repository: bool) -> Scope:
+        above, _, name = folder.rpartition("/")
+        outer = self.scope(above)
+        scope = replace(outer, prefix=folder + "/", reason=self.reason_in(outer, name, is_folder=True))
+        scope.is_in_dot_folder = outer.is_in_dot_folder or name.startswith(".")
+        scope.is_credential = outer.is_credential or self._holds_credential(outer, name, is_folder=True)
+        scope.is_ignored = outer.is_ignored or self._is_ignored(outer, name, is_folder=True)
+        if scope.reason:
+            scope.is_closed = outer.is_closed or not self.may_hold_included(folder, scope.reason)
+            scope.is_held = outer.is_held or folder in self._held
+            return scope
+        scope.is_held = False
+        if self.is_included(folder):
+            scope.is_included = True
+            scope.is_included_credential = outer.is_included_credential or scope.is_credential
+            scope.is_credential = False
+            scope.is_ignored = False
+            scope.rules = []
+        if may_be_repository and (nested := Repository(f"{self.root}/{folder}")).exists:
+            self.folders_with_rules.add(folder)
+            scope.repository = nested
+            scope.repository_rules = (len(scope.prefix), "")
+            scope.is_ignored = False
+            if not scope.is_included:
+                scope.rules = self._repository_wide_rules(nested, *scope.repository_rules)
+        return scope
+
+    def _top_scope(self) -> Scope:
+        """The project may be a folder within a repository, whose rules from above it then count too."""
+        repository = Repository.around(self.root)
+        lead = repository.prefix_of(self.root)
+        scope = Scope("", repository, (0, lead), self._repository_wide_rules(repository, 0, lead))
+        above: list[tuple[IgnoreFile, str]] = [(rules.file, "") for rules in scope.rules]  # each with its own folder
+        folder = ""
+        for name in lead.split("/")[:-1]:
+            text = read_ignore_text(os.path.join(repository.top, folder, IGNORE_FILE))
+            above[:0] = [(rules.file, folder) for rules in self._read_rules(text, repository, 0)]
+            scope.rules = [_Rules(file, 0, folder.removeprefix(home)) for file, home in above]
+            scope.is_ignored = scope.is_ignored or self._is_ignored(scope, name, is_folder=True)
+            folder += name + "/"
+        scope.rules = [_Rules(file, 0, lead.removeprefix(home)) for file, home in above]
+        return scope
+
+    def _repository_wide_rules(self, repository: Repository, cut: int, lead: str) -> list[_Rules]:
+        if not self._reads_ignore_files:
+            return []
+        texts = [self._read_text(path) for path in repository.exclude_files()]
+        return [replace(rules, lead=lead) for text in texts for rules in self._read_rules(text, repository, cut)]
+
+    def _ignore_text(self, path: str) -> str | None:
+        if path in self._ignore_texts:
+            return self._ignore_texts[path]
+        on_disk = f"{self.root}/{path}"
+        if not os.path.isfile(on_disk) or os.path.islink(on_disk):  # git follows no link here either
+            return None
+        return self._read_text(on_disk)
+
+    def _read_text(self, path: str) -> str | None:
+        text = read_ignore_text(path) if self._reads_ignore_files else None
+        if text and "\0" in text:
+            message = f"{printable(path)} is not UTF-8 text, so it would keep nothing home"
+            raise SyncError(message, "save it as UTF-8, or pass --no-ignore")
+        if text and "\n" not in text and "\r" in text.strip():
+            message = f"{printable(path)} ends its lines with CR alone, so it would keep nothing home"
+            raise SyncError(message, "save it with LF or CRLF, or pass --no-ignore")
+        return text
+
+    def _read_rules(self, text: str | None, repository: Repository, cut: int) -> list[_Rules]:
+        if not text or not self._reads_ignore_files:
+            return []
+        return [_Rules(_parsed_ignore_file(text, repository.ignores_case), cut)]
+
+    def ignored_pattern(self, folders: Iterable[str]) -> str | None:
+        """A pattern for paths that are ignored unless they are tracked, with a slash after those that are folders.
+
+        It knows the rules of these folders and those above them. With any `include` there is none, since that could
+        name anything.
+        """
+        if self.include or self._file_include or self.scope("").is_ignored:
+            return None
+        choices: list[str] = []
+        for folder in sorted({"", *folders}, reverse=True):  # so that a folder comes after all that are in it
+            scope = self.scope(folder)
+            outer = self.scope(folder.rpartition("/")[0])
+            is_new_repository = not folder or scope.repository is not outer.repository
+            own = scope.rules if is_new_repository else scope.rules[: len(scope.rules) - len(outer.rules)]
+            for rules in own:
+                choices += _choices_for(rules, scope.prefix)
+            if folder and is_new_repository:
+                choices.append(f"(?={re.escape(scope.prefix)}.)")
+        # A lookahead is never backtracked into, so its first fitting choice is final. One that ignores takes the whole
+        # path, and one that does not takes none of it.
+        return f"(?=(?P<ignored>{'|'.join(choices)}))(?P=ignored)" if choices else None
+
+
+def _choices_for(rules: _Rules, prefix: str) -> Iterator[str]:
+    """An ignore file's part in `ignored_pattern`, which may pass over what is ignored and never hide what is not."""
+    for ignores, names, paths in rules.file.patterns():
+        pattern = f"(?:[^/]+/)*{names}"
+        if paths and not rules.lead:
+            pattern += f"|{paths}"
+        elif paths and not ignores:  # it is written for paths that start above the project, and might take back any
+            pattern = ".*"
+        flags = "i" if rules.file.ignores_case else ""
+        whole_path = rf"{re.escape(prefix)}(?{flags}:{pattern})\Z"
+        yield whole_path if ignores else f"(?={whole_path})"
+
+
+@functools.lru_cache(maxsize=512)
+def _parsed_ignore_file(text: str, ignore_case: bool) -> IgnoreFile:
+    return IgnoreFile(text, ignore_case)
+
+
+# ── Host git ────────────────────────────────────────────────────────────────────────────────────
+# The host's `git`, for reading and writing history. It sees the objects as they are stored, and never uses the network.
+
+PLAIN_GIT_ENV = {
+    "GIT_NO_REPLACE_OBJECTS": "1",
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_ALLOW_PROTOCOL": "none",  # which stops the lazy fetches of a git that is older than the variable above
+    "GIT_OPTIONAL_LOCKS": "0",
+}
+NEUTRAL_NAME = "microvm"
+NEUTRAL_EMAIL = "microvm@microvm.invalid"
+
+_PLAIN_SETTINGS = (
+    "core.fsmonitor=",
+    f"core.hooksPath={os.devnull}",
+    "advice.graftFileDeprecated=false",
+    "pack.useBitmaps=false",  # they may have been written while a graft was in force
+    "log.showSignature=false",
+    "core.splitIndex=false",  # so that a scratch index leaves nothing in the repository
+)
+_USERS_OWN_VARIABLES = ("GIT_CONFIG_", "GIT_EXEC_PATH", "GIT_AUTHOR_", "GIT_COMMITTER_")
+_DIFF_OPTIONS = ("-r", "-z", "--no-renames", "--ignore-submodules=none")
+
+# A few bytes of a pack can stand for a huge file, and a few trees for billions of paths.
+_WARY_SEC = 300
+_WARY_MEMORY_BYTES = 2 * GIB
+_WARY_OUTPUT_BYTES = 64 * MIB
+
+
+@record
+class GitEntry:
+    """What a tree or an index has at a path. Where it has nothing, both fields are all zeros."""
+
+    mode: str
+    object_id: str
+
+    @property
+    def exists(self) -> bool:
+        """Whether there is anything."""
+        return self.mode != "000000"
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a file, as opposed to a link or a submodule."""
+        return self.mode.startswith("100")
+
+
+@record
+class GitChange:
+    """One path's entries in two trees."""
+
+    old: GitEntry
+    new: GitEntry
+
+
+def nul_joined(fields: Iterable[str]) -> bytes:
+    """What git reads with `-z`."""
+    return b"".join(os.fsencode(field) + b"\0" for field in fields)
+
+
+@contextlib.contextmanager
+def _limited(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Bound a process's time, and on Linux its memory. The block owns a thread that watches the clock."""
+    if sys.platform == "linux":
+        import resource
+
+        with contextlib.suppress(OSError, ValueError):  # it has ended, or its limit is lower already
+            resource.prlimit(process.pid, resource.RLIMIT_DATA, (_WARY_MEMORY_BYTES, _WARY_MEMORY_BYTES))
+    has_ended = threading.Event()
+
+    def watch() -> None:
+        if not has_ended.wait(_WARY_SEC):
+            process.kill()
+
+    Task(watch).abandon(report_bug)
+    try:
+        yield
+    finally:
+        has_ended.set()
+
+
+class HostGit:
+    """Git in one repository, with `env` added. A failure is a SyncError with git's own words.
+
+    One that `is_wary` is for objects from a VM: its time, memory and output are bounded.
+    """
+
+    def __init__(self, root: str, env: Mapping[str, str] | None = None, *, is_wary: bool = False) -> None:
+        self.root = root
+        self._is_wary = is_wary
+        self._env = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("GIT_") or name.startswith(_USERS_OWN_VARIABLES)
+        }
+        self._env |= {**PLAIN_GIT_ENV, "GIT_GRAFT_FILE": os.devnull, **(env or {})}
+
+    def stream(self, *words: str, feed: Iterable[bytes] = (), may_find_nothing: bool = False) -> Iterator[bytes]:
+        """A command's output as it comes. With `may_find_nothing`, an exit status of 1 is no failure."""
+        settings = [word for setting in _PLAIN_SETTINGS for word in ("-c", setting)]
+        argv = ["git", "-C", self.root, *settings, *words]
+        with local_files("run git"), tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as errors:
+            source.writelines(feed)
+            source.seek(0)
+            with subprocess.Popen(argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=self._env) as process:
+                try:
+                    yield from self._output_of(process)
+                finally:
+                    process.kill()
+            if process.returncode == 0 or (process.returncode == 1 and may_find_nothing):
+                return
+            errors.seek(0)
+            reason = errors.read(KIB).decode(errors="replace").strip() or f"status {process.returncode}"
+            raise SyncError(printable(f"`git {words[0]}` failed in {self.root}: {reason}"))
+
+    def _output_of(self, process: subprocess.Popen[bytes]) -> Iterator[bytes]:
+        assert process.stdout
+        counter = ByteCounter()
+        with _limited(process) if self._is_wary else contextlib.nullcontext():
+            for chunk in counter.count(read_chunks(process.stdout)):
+                if self._is_wary and counter.total > _WARY_OUTPUT_BYTES:
+                    raise SyncError("they hold too many paths")
+                yield chunk
+            process.wait()
+
+    def text(self, *words: str, feed: Iterable[bytes] = (), may_find_nothing: bool = False) -> str:
+        """A command's whole output, without its last line break."""
+        output = b"".join(self.stream(*words, feed=feed, may_find_nothing=may_find_nothing))
+        return os.fsdecode(output).removesuffix("\n")
+
+    def fields(self, *words: str, feed: Iterable[bytes] = ()) -> Iterator[str]:
+        """The output of a command that was given `-z`, a field at a time."""
+        unfinished = b""
+        for chunk in self.stream(*words, feed=feed):
+            *fields, unfinished = (unfinished + chunk).split(b"\0")
+            yield from map(os.fsdecode, fields)
+
+    def path(self, name: str) -> str:
+        """Where the repository keeps a file or folder of its own, such as "objects", from whichever worktree."""
+        return os.path.join(self.root, self.text("rev-parse", "--git-path", name))
+
+    def commit(self, name: str) -> str | None:
+        """The id of the commit that a name stands for, or None if there is no such commit here."""
+        return self.text("rev-parse", "-q", "--verify", f"{name}^{{commit}}", may_find_nothing=True) or None
+
+    def contains(self, tip: str, commit: str) -> bool:
+        """Whether `commit` is `tip` or an ancestor of it."""
+        return not self.text("rev-list", "-1", commit, f"^{tip}", "--")
+
+    def settings(self, pattern: str) -> dict[str, str]:
+        """The settings whose names match, with each way to spell a boolean as "true" or "false"."""
+        rows = self.text("config", "-z", "--get-regexp", pattern, may_find_nothing=True).split("\0")[:-1]
+        settings = {}
+        for row in rows:
+            name, has_value, value = row.partition("\n")
+            if not has_value or value.lower() in ("true", "yes", "on", "1"):
+                value = "true"
+            elif value.lower() in ("false", "no", "off", "0", ""):
+                value = "false"
+            settings[name] = value
+        return settings
+
+    @functools.cached_property
+    def empty_tree(self) -> str:
+        """The id of the tree that holds nothing, which every repository knows."""
+        return self.text("hash-object", "-t", "tree", "--stdin")
+
+    def changes(self, old: str | None, new: str) -> dict[str, GitChange]:
+        """How two commits or trees differ, by path. None is the empty tree."""
+        return self._raw_changes("diff-tree", *_DIFF_OPTIONS, old or self.empty_tree, new, "--")
+
+    def staged_changes(self, head: str | None) -> dict[str, GitChange]:
+        """How the index differs from a commit."""
+        return self._raw_changes("diff-index", "--cached", *_DIFF_OPTIONS, head or self.empty_tree, "--")
+
+    def _raw_changes(self, *words: str) -> dict[str, GitChange]:
+        changes = {}
+        fields = self.fields(*words)
+        for summary, path in zip(fields, fields):
+            old_mode, new_mode, old_id, new_id, _ = summary.removeprefix(":").split()
+            changes[path] = GitChange(GitEntry(old_mode, old_id), GitEntry(new_mode, new_id))
+        return changes
+
+    def paths_touched(self, *revisions: str) -> set[str]:
+        """Each path at which one of these commits differs from all of its parents.
+
+        Over a whole history, that is every path that it ever held.
+        """
+        commits = self.stream("rev-list", *revisions, "--")
+        options = ("--stdin", "--root", "-c", "--name-only", "--no-commit-id", *_DIFF_OPTIONS)
+        return set(self.fields("diff-tree", *options, feed=commits)) - {""}
+
+
+# ── Sending history ─────────────────────────────────────────────────────────────────────────────
+# What may go to a VM with `--git`, and what its repository must be told so that `git status` shows only real edits.
+
+BRANCH_FOLDER = "microvm"
+_WITHOUT_GIT = "leave out --git (and `git = true` in microvm.toml)"
+# How the files in the folder stand to those in the history. No other setting of the host's goes.
+_CHECKOUT_SETTINGS = r"^core\.(autocrlf|eol|filemode|symlinks)$"
+_CHECKOUT_VALUES = ("true", "false", "input", "lf", "crlf")
+
+
+def open_repository(root: str) -> HostGit:
+    """Git in the repository or worktree whose top is `root`. Raises InvalidArgError or PreconditionError."""
+    root = os.path.abspath(root)
+    if not shutil.which("git"):
+        raise PreconditionError("--git needs git on this machine, and there is none", f"install git, or {_WITHOUT_GIT}")
+    around = Repository.around(root)
+    if not around.exists:
+        message = f"--git needs a repository, and {printable(root)} is not one"
+        raise InvalidArgError(message, f"run `git init` there, or {_WITHOUT_GIT}")
+    git = HostGit(root)
+    try:
+        top = git.text("rev-parse", "--show-toplevel")
+    except SyncError as error:
+        raise PreconditionError(str(error), f"make `git status` work there, or {_WITHOUT_GIT}") from None
+    if not os.path.isdir(top) or not os.path.samefile(top, root):
+        message = f"--git needs the top of a repository: the history of {root} holds files from outside it"
+        raise InvalidArgError(printable(message), f"name {printable(top)} as the project, or {_WITHOUT_GIT}")
+    return git
+
+
+def check_branch_folder(git: HostGit) -> None:
+    """Raise PreconditionError if a branch stands where git would keep the VMs' branches."""
+    if git.commit(f"refs/heads/{BRANCH_FOLDER}"):
+        message = f"a VM's commits come home as {BRANCH_FOLDER}/NAME, which git forbids beside a branch {BRANCH_FOLDER}"
+        rename = f"git -C {shlex.quote(git.root)} branch -m {BRANCH_FOLDER} {BRANCH_FOLDER}-work"
+        raise PreconditionError(message, f"rename that branch: `{rename}`")
+
+
+def check_history(root: str, bars: Callable[[str], bool]) -> None:
+    """Raise InvalidArgError or PreconditionError unless the current branch's history can go to a VM.
+
+    It cannot if any of its commits held a path that `bars` is true of.
+    """
+    git = open_repository(root)
+    check_branch_folder(git)
+    commit = git.commit("HEAD")
+    if commit:
+        check_commit(git, commit, bars)
+
+
+def check_commit(git: HostGit, commit: str, bars: Callable[[str], bool]) -> None:
+    """The same for the history of one commit."""
+    barred = sorted(filter(bars, _paths_ever_held(git.root, commit, file_stamp(git.path("shallow")))))
+    if not barred:
+        return
+    message = f"--git would send what must stay home, since the branch's history holds {some_of(barred)}"
+    flags = " ".join(f"--include={shlex.quote('/' + path)}" for path in barred[:8])
+    if len(barred) > 8:
+        flags += " and so on"
+    raise InvalidArgError(message, f"{_WITHOUT_GIT}; or, if the VM may have it, add {printable(flags)}", paths=barred)
+
+
+@functools.lru_cache(maxsize=1)
+def _paths_ever_held(root: str, commit: str, shallow_stamp: object) -> set[str]:
+    """It is asked before a launch and again when the history is sent, and a long history takes seconds."""
+    git = HostGit(root)
+    _check_clone_is_whole(git, commit)
+    try:
+        return git.paths_touched(commit)
+    except SyncError as error:
+        raise PreconditionError(str(error), f"`git fsck` says what is damaged; or {_WITHOUT_GIT}") from None
+
+
+def _check_clone_is_whole(git: HostGit, commit: str) -> None:
+    promisors = git.settings(r"^(remote\..*\.promisor|extensions\.partialclone)$")
+    remotes = [name[len("remote.") : -len(".promisor")] for name, value in promisors.items() if value == "true"]
+    if "extensions.partialclone" in promisors:
+        remotes.append(promisors["extensions.partialclone"])
+    if not remotes:
+        return
+    listing = git.stream("rev-list", "--objects", "--no-object-names", "--missing=print", commit, "--")
+    if any(b"?" in chunk for chunk in listing):
+        fetch = shlex.join(["git", "-C", git.root, "fetch", "--refetch", "--no-filter", remotes[0]])
+        message = "--git needs the branch's whole history, and this partial clone lacks some of its files"
+        raise PreconditionError(message, f"get them with `{printable(fetch)}`, or {_WITHOUT_GIT}")
+
+
+def checkout_settings(git: HostGit) -> list[str]:
+    """The few settings without which every file could look edited, as NAME=VALUE."""
+    settings = git.settings(_CHECKOUT_SETTINGS)
+    return [f"{name}={value.lower()}" for name, value in settings.items() if value.lower() in _CHECKOUT_VALUES]
+
+
+def shallow_commits(git: HostGit, commit: str) -> list[str]:
+    """The commits at which a shallow clone cuts this history off, and none of another branch's."""
+    with local_files("read the repository"):
+        cuts = (read_ignore_text(git.path("shallow")) or "").split()
+    if not cuts:
+        return []
+    return sorted(set(cuts) & set(git.text("rev-list", "--max-parents=0", commit, "--").split()))
+
+
+def unwatched_paths(git: HostGit, commit: str, stays_home: Callable[[str], bool]) -> list[str]:
+    """The commit's files that the VM's git must not compare with the workspace, or `commit -a` would wreck them.
+
+    They are those that stay home, those that git does not watch here either (as in a sparse checkout), and those that
+    a filter such as LFS or git-crypt stores in another form.
+    """
+    paths = list(git.fields("ls-tree", "-r", "-z", "--name-only", commit))
+    unwatched = {row[2:] for row in git.fields("ls-files", "-z", "-t") if row.startswith("S ")}
+    filters = {name.split(".", 1)[1].rpartition(".")[0] for name in git.settings(r"^filter\..*\.(clean|process)$")}
+    if filters:
+        fields = git.fields("check-attr", "-z", "--stdin", "filter", feed=[nul_joined(paths)])
+        unwatched |= {path for path, _, name in zip(fields, fields, fields) if name in filters}
+    return [path for path in paths if path in unwatched or stays_home(path)]
+
+
+# ── Guest git ───────────────────────────────────────────────────────────────────────────────────
+# The repository in a VM's workspace: one branch goes there as a pack, and the commits made on it come back as one.
+
+MAX_FETCHED_BYTES = GIB
+_GUEST_GIT_SEC = 3600
+_NO_GIT_STATUS = 127
+_MOST_KNOWN_COMMITS = 32
+_MOST_REPORT_LINES = 10_000
+_EMPTY_PACK_START = b"PACK\0\0\0\2\0\0\0\0"
+
+# Each script gets the workspace as its first argument. Naming the repository spares it git's test of its owner.
+_PROLOGUE = f"""
+set -euf
+command -v git > /dev/null || exit {_NO_GIT_STATUS}
+workspace=$1
+shift
+export GIT_DIR="$workspace/.git"
+"""
+
+# Until the repository is whole it holds the file `unfinished`, so that the next attempt knows that it may start again.
+_CLAIM_SCRIPT = """
+if [ -e "$GIT_DIR/unfinished" ]; then rm -rf "$GIT_DIR"; fi
+if [ -e "$GIT_DIR" ] || [ -L "$GIT_DIR" ]; then
+    echo "taken $(git config --local microvm.sent 2> /dev/null)"
+    exit
+fi
+mkdir -p "$GIT_DIR"
+: > "$GIT_DIR/unfinished"
+mkdir -p "$GIT_DIR/objects/pack" "$GIT_DIR/hooks" "$GIT_DIR/info"
+"""
+
+_INSTALL_SCRIPT = """
+commit=$1 branch=$2
+export GIT_DEFAULT_HASH=$3
+shift 3
+trap '[ ! -e "$GIT_DIR/unfinished" ] || rm -rf "$GIT_DIR"' EXIT
+cd "$workspace"
+git init -q --template=
+for setting; do git config "${setting%%=*}" "${setting#*=}"; done
+if [ -n "$branch" ]; then git symbolic-ref HEAD "$branch"; fi
+if [ -n "$commit" ]; then
+    git index-pack ".git/objects/pack/pack-$commit.pack" > /dev/null
+    git update-ref --no-deref "${branch:-HEAD}" "$commit"
+    git read-tree "$commit"
+fi
+if [ -e .git/unwatched ]; then git update-index -z --skip-worktree --stdin < .git/unwatched; fi
+
+# Root and the workspace's owner both commit here, so neither may make a file that the other cannot replace.
+git config core.sharedRepository 0666
+: > .git/COMMIT_EDITMSG
+if [ "$(id -u)" = 0 ]; then
+    chown -hR "$(stat -c %u:%g .)" .git || true
+    scope=--system
+    case "${HOME:-$workspace}/" in "$workspace"/*) ;; *) if [ -d "$HOME" ]; then scope=--global; fi ;; esac
+    git config $scope --get-all safe.directory | grep -qxF "$(pwd -P)" ||
+        git config $scope --add safe.directory "$(pwd -P)" || true
+fi
+rm -f .git/unwatched .git/unfinished
+"""
+
+# It writes nothing, and runs no program that the repository's config names: its owner may have fewer rights than we do.
+# The arguments are commits that the host has. The output is a `_GuestReport`, and then a pack.
+_REPORT_SCRIPT = """
+[ -e "$GIT_DIR" ] || exit 0
+git() { command git -c core.fsmonitor= "$@"; }
+tip=$(git rev-parse -q --verify HEAD) || [ $? = 1 ]
+known=
+for commit; do
+    git cat-file -e "$commit" 2> /dev/null || continue
+    known="$known ^$commit"
+    [ -z "$(git for-each-ref --count=1 --contains "$commit" refs/heads)" ] || echo "kept $commit"
+done
+refs=$(git for-each-ref --format='%(refname)' refs/heads refs/stash)
+for ref in $refs; do
+    [ -z "$(git rev-list -1 "$ref" $known ${tip:+^$tip} --)" ] || echo "left $ref"
+done
+echo "tip $tip"
+[ -z "$tip" ] || printf '%s\\n' "$tip" $known | git pack-objects -q --revs --thin --delta-base-offset --stdout
+"""
+
+
+@record
+class SentHistory:
+    """What a VM was given. `commit` is None for a branch with no commit yet, and `branch` for a detached HEAD.
+
+    `mark` is in the reflog entry of each commit that comes home from that VM, and so tells it from others of its name.
+    """
+
+    mark: str
+    commit: str | None = None
+    branch: str | None = None
+
+
+@record
+class Commits:
+    """A VM's commits, which are now on `branch` here. `count` of them, up to `commit`, are not on the current branch.
+
+    `paths` are the files at `commit` that differ from `base`, the commit that was sent. `left_behind` names the VM's
+    other branches, and its stash, if they hold commits that did not come. When that is all there is to tell, `count`
+    is 0, and `branch` and `commit` are empty. `rewritten` is a commit of the current branch that the VM had, and has
+    since amended or rebased into these.
+    """
+
+    branch: str
+    commit: str
+    count: int
+    paths: list[str]
+    left_behind: list[str]
+    base: str | None = None
+    rewritten: str | None = None
+
+
+@record
+class _GuestReport:
+    tip: str | None
+    kept: set[str]  # those of the commits we named that are still on one of its branches
+    left_behind: list[str]
+
+
+def _read_report(file: IO[bytes]) -> _GuestReport:
+    """Read as far as the pack. A workspace whose repository has gone says nothing at all."""
+    report = _GuestReport(None, set(), [])
+    for _number in range(_MOST_REPORT_LINES):
+        line = file.readline(MAX_PATH).decode(errors="replace")
+        kind, _, value = line.removesuffix("\n").partition(" ")
+        if kind == "kept":
+            report.kept.add(value)
+        elif kind == "left":
+            report.left_behind.append(printable(value.removeprefix("refs/heads/"), keep=""))
+        elif kind == "tip" and re.fullmatch("|[0-9a-f]{40}|[0-9a-f]{64}", value):
+            report.tip = value or None
+            return report
+        elif file.tell() == 0:
+            return report
+        else:
+            break
+    raise ProtocolError("the VM described its repository in a form that makes no sense")
+
+
+class _Quarantine:
+    """A folder of objects that only its own `git` sees, beside the repository's, until they are let in."""
+
+    def __init__(self, home: HostGit) -> None:
+        self._objects = home.path("objects")
+        self._folder = tempfile.mkdtemp(prefix="tmp_objdir-microvm-", dir=self._objects)  # a name that `git gc` clears
+        self.git = HostGit(home.root, {"GIT_OBJECT_DIRECTORY": self._folder}, is_wary=True)
+
+    def receive(self, pack: IO[bytes], tip: str, known: Sequence[str]) -> None:
+        """Take in a pack. Raises SyncError unless git finds each object sound, and `tip` a commit that is whole."""
+        os.mkdir(os.path.join(self._folder, "pack"))
+        os.mkdir(os.path.join(self._folder, "info"))
+        with open(os.path.join(self._folder, "info", "alternates"), "wb") as file:
+            file.write(b"..\n")
+        start = pack.read(len(_EMPTY_PACK_START))
+        if start != _EMPTY_PACK_START:
+            chunks = itertools.chain([start], read_chunks(pack))
+            self.git.text("index-pack", "--stdin", "--strict", "--fix-thin", "--threads=1", feed=chunks)
+        if self.git.commit(tip) != tip:
+            raise SyncError("its HEAD is not a commit")
+        self.git.text("rev-list", "--objects", "--quiet", tip, "--not", *known, "--")
+
+    def let_in(self) -> None:
+        """Move the objects into the repository. A pack counts once its index is there, so that goes last."""
+        packs = os.path.join(self._folder, "pack")
+        os.makedirs(os.path.join(self._objects, "pack"), exist_ok=True)
+        for name in sorted(os.listdir(packs), key=lambda name: name.endswith(".idx")):
+            target = os.path.join(self._objects, "pack", name)
+            if not os.path.exists(target):
+                os.rename(os.path.join(packs, name), target)
+
+    def close(self) -> None:
+        """Remove whatever was not let in."""
+        for folder, _, names in os.walk(self._folder):
+            for name in names:
+                with contextlib.suppress(OSError):  # Windows removes no file that is read-only, as packs are
+                    os.chmod(os.path.join(folder, name), 0o600)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class _VmBranches:
+    """The branches here that are named for one VM: microvm/LABEL, then microvm/LABEL.2 and so on.
+
+    No VM's name has a dot. `brought` lists the commits that came from this very VM, the latest first.
+    """
+
+    def __init__(self, git: HostGit, label: str, mark: str) -> None:
+        self._git = git
+        self._first = f"refs/heads/{BRANCH_FOLDER}/{re.sub(r'[^A-Za-z0-9_-]', '-', label) or 'vm'}"
+        self._reflog_text = f"microvm: pulled from a VM ({mark})"
+        rows = git.text("for-each-ref", "--format=%(refname) %(objectname)", f"refs/heads/{BRANCH_FOLDER}/")
+        self._all = dict(row.split(" ") for row in rows.split("\n") if row)
+        own_name = rf"{self._first}(\.\d+)?"
+        self._tips = {ref: commit for ref, commit in self._all.items() if re.fullmatch(own_name, ref)}
+        self.brought: list[str] = []
+        if self._tips:
+            search = ("log", "--walk-reflogs", "--format=%H", "--fixed-strings", f"--grep-reflog={mark}")
+            self.brought = git.text(*search, *self._tips, "--").split()
+
+    def holding(self, tip: str, kept: set[str]) -> str | None:
+        """The branch that has this commit already, unless it is to be taken back to there, as the VM's was."""
+        for ref, commit in self._tips.items():
+            if commit == tip:
+                return ref
+        if not self._git.commit(tip):
+            return None
+        for ref in self._those("--contains", tip):
+            if not self._was_dropped(ref, kept):
+                return ref
+        return None
+
+    def put(self, tip: str, kept: set[str]) -> str:
+        """Point the first branch at `tip` that can be with no loss, and return it.
+
+        That is a new one, one that `tip` contains, or one that this VM has since rewritten, whose reflog then keeps
+        the old commits. It is never one that is in use.
+        """
+        check_branch_folder(self._git)
+        in_use = self._in_use()
+        contained = self._those("--merged", tip)
+        ref = self._first
+        for number in itertools.count(2):
+            if ref in self._tips:
+                is_usable = ref in contained or self._was_dropped(ref, kept)
+            else:  # as a file, it may be in the way of one that differs only in case
+                is_usable = not any(is_within(other.lower(), [ref.lower()]) for other in self._all)
+            if is_usable and ref not in in_use:
+                break
+            ref = f"{self._first}.{number}"
+        old = self._tips.get(ref, "")
+        self._git.text("update-ref", "--no-deref", "--create-reflog", "-m", self._reflog_text, ref, tip, old)
+        return ref
+
+    def _was_dropped(self, ref: str, kept: set[str]) -> bool:
+        """Whether its commit came from this VM, which no longer has it on any branch."""
+        commit = self._tips[ref]
+        return commit in self.brought[:_MOST_KNOWN_COMMITS] and commit not in kept
+
+    def _those(self, relation: str, commit: str) -> list[str]:
+        if not self._tips:
+            return []
+        refs = self._git.text("for-each-ref", "--format=%(refname)", relation, commit, *self._tips)
+        return [ref for ref in refs.split("\n") if ref in self._tips]
+
+    def _in_use(self) -> set[str]:
+        """The branches that any worktree has checked out, or is rebasing."""
+        rows = self._git.text("worktree", "list", "--porcelain").split("\n")
+        refs = {row.removeprefix("branch ") for row in rows if row.startswith("branch ")}
+        shared = os.path.join(self._git.root, self._git.text("rev-parse", "--git-common-dir"))
+        folders = [shared]
+        with contextlib.suppress(FileNotFoundError):
+            folders += [item.path for item in os.scandir(os.path.join(shared, "worktrees"))]
+        for folder, kind in itertools.product(folders, ("rebase-merge", "rebase-apply")):
+            refs.add((read_ignore_text(os.path.join(folder, kind, "head-name")) or "").strip())
+        return refs
+
+
+class GuestGit:
+    """The repository in one VM's workspace."""
+
+    def __init__(self, commands: Commands, files: Files, workspace: str) -> None:
+        self._commands = commands
+        self._files = files
+        self._workspace = workspace.rstrip("/")
+
+    def send(self, root: str, selection: Selection) -> SentHistory:
+        """Make a repository in the workspace from the current branch's history. It writes none of the project's files.
+
+        The very commit that goes is checked as `check_history` does, and the VM's git overlooks exactly the tracked
+        files that stay home. One that is there already is refused, unless it was made from this same commit.
+        """
+        git = open_repository(root)
+        check_branch_folder(git)
+        branch = git.text("symbolic-ref", "-q", "HEAD", may_find_nothing=True)
+        sent = SentHistory(fresh_id(), git.commit("HEAD"), branch.removeprefix("refs/heads/") or None)
+        if sent.commit:
+            check_commit(git, sent.commit, selection.bars_from_history)
+        origin = sent.commit or "nothing"
+        if not self._claim(origin):
+            return sent
+        if sent.commit:
+            self._upload_history(git, sent.commit, selection)
+        hash_name = "sha256" if len(git.empty_tree) == 64 else "sha1"
+        settings = [f"user.name={NEUTRAL_NAME}", f"user.email={NEUTRAL_EMAIL}", f"microvm.sent={origin}"]
+        arguments = [sent.commit or "", branch, hash_name, *settings, *checkout_settings(git)]
+        self._run("make the repository", _INSTALL_SCRIPT, arguments, io.BytesIO(), MIB)
+        return sent
+
+    def _claim(self, origin: str) -> bool:
+        """Start the repository's folder, or return False if this commit has been sent before."""
+        output = io.BytesIO()
+        self._run("make the repository", _CLAIM_SCRIPT, [], output, MIB)
+        answer = output.getvalue().decode(errors="replace").split()
+        if answer and answer != ["taken", origin]:
+            path = f"{self._workspace}/.git"
+            hint = (
+                f"take it out of the image, or run `mv {shlex.quote(path)} /tmp/old.git` in the VM; or leave out --git"
+            )
+            raise PreconditionError(f"the VM has a repository at {path} already, which --git will not replace", hint)
+        return not answer
+
+    def _upload_history(self, git: HostGit, commit: str, selection: Selection) -> None:
+        folder = f"{self._workspace}/.git"
+        revisions = [f"{commit}\n".encode()]
+        pack = git.stream("pack-objects", "-q", "--revs", "--delta-base-offset", "--stdout", feed=revisions)
+        self._files.upload_file(f"{folder}/objects/pack/pack-{commit}.pack", pack)
+
+        cuts = shallow_commits(git, commit)
+        if cuts:
+            self._files.upload_file(f"{folder}/shallow", "".join(f"{cut}\n" for cut in cuts).encode())
+
+        unwatched = unwatched_paths(git, commit, lambda path: selection.reason(path, is_folder=False) is not None)
+        if unwatched:
+            self._files.upload_file(f"{folder}/unwatched", nul_joined(unwatched))
+
+    def fetch(
+        self, root: str, sent: SentHistory, label: str, before_branch: Callable[[list[str]], None]
+    ) -> Commits | None:
+        """Bring the commits of the VM's HEAD home, as the branch microvm/LABEL. It changes no file and no other ref.
+
+        None if the VM has no commit that was not sent and is not on the current branch here. Before a branch is made
+        or moved, `before_branch` is given every path that the commits touch; if it raises, nothing of them is kept.
+        """
+        git = open_repository(root)
+        branches = _VmBranches(git, label, sent.mark)
+        base = git.commit(sent.commit) if sent.commit else None  # it may have been rewritten and pruned since
+        known = branches.brought[:_MOST_KNOWN_COMMITS]
+        if base:
+            known.append(base)
+        with local_files("store the VM's commits"), tempfile.TemporaryFile() as output:
+            self._run("read the repository", _REPORT_SCRIPT, known, output, MAX_FETCHED_BYTES)
+            output.seek(0)
+            report = _read_report(output)
+            commits = Commits("", "", 0, [], report.left_behind, base)
+            if report.tip and report.tip != base:
+                with contextlib.closing(_Quarantine(git)) as quarantine:
+                    with _refusing_commits():
+                        quarantine.receive(output, report.tip, known)
+                        commits = _described(quarantine.git, commits, report.tip)
+                    if commits.count:
+                        ref = self._land(quarantine, branches, commits, report.kept, before_branch)
+                        commits.branch = ref.removeprefix("refs/heads/")
+                        commits.rewritten = _rewritten(git, commits.commit, known, report.kept)
+        return commits if commits.count or commits.left_behind else None
+
+    @staticmethod
+    def _land(
+        quarantine: _Quarantine,
+        branches: _VmBranches,
+        commits: Commits,
+        kept: set[str],
+        before_branch: Callable[[list[str]], None],
+    ) -> str:
+        """Put the commits on a branch, unless they are on one, and return it."""
+        ref = branches.holding(commits.commit, kept)
+        if ref:
+            return ref
+        already_there = [commits.base] if commits.base else []
+        with _refusing_commits():
+            touched = quarantine.git.paths_touched(commits.commit, "--not", *already_there)
+            touched.update(quarantine.git.changes(commits.base, commits.commit))
+        before_branch(sorted(touched))
+        quarantine.let_in()
+        return branches.put(commits.commit, kept)
+
+    def _run(self, action: str, script: str, arguments: Sequence[str], output: IO[bytes], limit: int) -> None:
+        """Run a script in the VM, and write at most `limit` bytes of its stdout to `output`."""
+        errors = Excerpt(0, KIB)
+
+        def on_event(event: ExecEvent) -> None:
+            if not isinstance(event, OutputChunk):
+                return
+            if event.end > limit:
+                raise _too_large(action, limit)
+            if event.stream == "stdout":
+                output.write(event.data)
+            else:
+                errors.add(event)
+
+        command = ["/bin/sh", "-c", _PROLOGUE + script, "sh", self._workspace, *arguments]
+        options = RunOptions(command, cwd="/", env=PLAIN_GIT_ENV, timeout_sec=_GUEST_GIT_SEC)
+        handle = self._commands.prepare(options)
+        try:
+            result = handle.follow(on_event, timeout=2 * _GUEST_GIT_SEC, keep_output=False, mend_gaps=False)
+        except (SyncError, OSError):
+            with contextlib.suppress(MicrovmError):  # it has a deadline of its own
+                handle.kill()
+            raise
+        if result.exit_code == _NO_GIT_STATUS and not errors.tail("stderr"):
+            hint = (
+                "add `RUN dnf install -y git-core` (or the like) to the image's Dockerfile, or leave out --git;"
+                " a local sandbox has the git in this machine's /usr"
+            )
+            raise PreconditionError("--git needs git in the VM, and there is none", hint)
+        if result.truncated:
+            raise SyncError(f"cannot {action} in the VM: its output was cut", "free some space in the VM")
+        if not result.ok:
+            reason = errors.tail("stderr").decode(errors="replace").strip() or f"status {result.posix_exit_code}"
+            hint = "`df` and `git fsck` in the VM say whether its disk is full or its repository damaged"
+            raise SyncError(f"cannot {action} in the VM: {printable(reason)}", hint)
+
+
+def _too_large(action: str, limit: int) -> SyncError:
+    hint = "take large files out of its commits: `git reset --soft COMMIT` in the VM undoes those after COMMIT"
+    return SyncError(f"cannot {action} in the VM: it sends over {limit // MIB} MiB", hint)
+
+
+@contextlib.contextmanager
+def _refusing_commits() -> Iterator[None]:
+    try:
+        yield
+    except SyncError as error:
+        hint = "in the VM, `git reset --soft COMMIT` undoes those after COMMIT and keeps their files; then pull again"
+        raise SyncError(f"the VM's commits were refused: {error}", hint) from None
+
+
+def _described(git: HostGit, commits: Commits, tip: str) -> Commits:
+    """The same with the VM's tip, if that has anything new."""
+    already_here = filter(None, (commits.base, git.commit("HEAD")))
+    count = int(git.text("rev-list", "--count", tip, "--not", *already_here, "--"))
+    if not count:
+        return commits
+    paths = [path for path, change in git.changes(commits.base, tip).items() if change.new.exists]
+    return replace(commits, commit=tip, count=count, paths=paths)
+
+
+def _rewritten(git: HostGit, tip: str, known: Sequence[str], kept: set[str]) -> str | None:
+    """The latest of the `known` commits that the current branch has, if the VM has dropped it."""
+    head = git.commit("HEAD")
+    shared = next((commit for commit in known if head and git.contains(head, commit)), None)
+    if not shared or shared in kept or git.contains(tip, shared):
+        return None
+    return shared
+
+
+# ── Taking commits ──────────────────────────────────────────────────────────────────────────────
+# After a pull the folder has the VM's files already, so `git merge` would refuse to write them. The command moves the
+# branch and the index instead, and leaves the files. Whatever it needs is made here, as objects that no ref names yet.
+
+_SHORT_ID_LENGTH = 12
+
+
+def take_command(root: str, commits: Commits) -> str:
+    """A shell command that puts a VM's commits on the current branch, in the folder as a pull left it.
+
+    It is a fast-forward, or else a merge. Uncommitted edits stay as they are, and so do staged ones, except that the
+    staged version of a file that the commits change goes to the stash. If the branch has moved by the time that it is
+    run, it fails and changes nothing. It is empty if there are no commits.
+    """
+    if not commits.count:
+        return ""
+    root = os.path.abspath(root)
+    try:
+        with local_files("prepare a merge"), tempfile.TemporaryDirectory() as scratch:
+            steps = _Taking(root, commits, scratch).steps()
+    except SyncError:  # the pull is done, and git itself will say what is in the way
+        steps = [["merge", commits.branch]]
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return " && ".join(join(["git", "-C", root, *step]) for step in steps)
+
+
+class _Taking:
+    """Works out that command for the repository as it is now. It changes no ref, no file and not the index."""
+
+    def __init__(self, root: str, commits: Commits, scratch: str) -> None:
+        self._git = HostGit(root)
+        self._index_path = os.path.join(scratch, "index")
+        self._scratch_git = HostGit(root, {"GIT_INDEX_FILE": self._index_path})
+        self._scratch = scratch
+        self._commits = commits
+        self._head = self._git.commit("HEAD")
+        self._vms_paths = self._git.changes(commits.base, commits.commit).keys()
+        self._conflicts: list[str] = []
+
+    def steps(self) -> list[list[str]]:
+        """The git commands, each of which must succeed."""
+        head = self._head
+        target = self._commits.commit
+        if head and self._git.contains(head, target):
+            return [["merge", "--ff-only", target]]  # which says that there is nothing to do
+        if head and not self._git.contains(target, head):
+            target = self._merge(head)
+        changes = self._git.changes(head, target)
+        outdated = self._outdated_files(changes, target)
+        clashing = {
+            path: staged.new
+            for path, staged in self._git.staged_changes(head).items()
+            if path in changes and staged.new != outdated.get(path, changes[path].new)
+        }
+        before = self._tree_with(head, clashing)
+        after = self._tree_with(target, outdated)
+
+        # Given two trees, read-tree carries every other staged change over, and refuses if one is in the way.
+        steps = [
+            ["read-tree", "-nmi", self._short(before), self._short(after)],
+            ["update-ref", "-m", f"merge {self._commits.branch}", "HEAD", self._short(target), self._short(head or "")],
+        ]
+        if clashing:
+            message = f"staged before {self._commits.branch} was merged"
+            steps.append(["stash", "store", "-m", message, self._short(self._stash_of(before, message))])
+        steps.append(["read-tree", "-mi", self._short(before), self._short(after)])
+        if outdated:
+            steps.append(["update-index", "-q", "--refresh"])
+            steps.append(["read-tree", "-mu", self._short(after), self._short(target)])
+        if self._conflicts:
+            steps.append(["--no-pager", "log", "-1", "--format=%B"])
+        return steps
+
+    def _short(self, object_id: str) -> str:
+        if object_id == self._git.empty_tree:  # git knows it only in full, since it need not be stored
+            return object_id
+        return object_id[:_SHORT_ID_LENGTH]
+
+    def _merge(self, head: str) -> str:
+        """A merge commit, made path by path as the pull merged the files."""
+        tip = self._commits.commit
+        # Measured from the common ancestor, what an amend took out would look like our own work, and come back.
+        fork = self._commits.rewritten or self._git.text("merge-base", head, tip, may_find_nothing=True) or None
+        ours = self._git.changes(fork, head)
+        entries = {}
+        for path, theirs in self._git.changes(fork, tip).items():
+            if path in ours and ours[path].new != theirs.new:
+                entries[path] = self._merge_entry(path, theirs.old, ours[path].new, theirs.new)
+            else:
+                entries[path] = theirs.new
+        message = f"Merge branch '{self._commits.branch}'\n"
+        if self._conflicts:
+            message += "\nThese had conflicts. The VM's side was taken in files that it changed, and ours in others:\n"
+            message += "".join(f"\t{printable(path, keep='')}\n" for path in self._conflicts)
+        return self._new_commit(self._tree_with(head, entries), [head, tip], message)
+
+    def _merge_entry(self, path: str, base: GitEntry, ours: GitEntry, theirs: GitEntry) -> GitEntry:
+        """A conflict is settled as it is in the folder, where a pull never took the VM's side unasked."""
+        takes_theirs = path in self._vms_paths
+        if base.is_file and ours.is_file and theirs.is_file:
+            files = [self._blob_file(name, entry) for name, entry in (("ours", ours), ("base", base), ("vm", theirs))]
+            merged = run_git(self._git.root, "merge-file", "-p", *files)
+            if merged.returncode:
+                self._conflicts.append(path)
+                merged = run_git(self._git.root, "merge-file", "-p", "--theirs" if takes_theirs else "--ours", *files)
+            if merged.returncode == 0:  # as it is unless they are binary
+                mode = ours.mode if theirs.mode == base.mode else theirs.mode
+                return GitEntry(mode, self._git.text("hash-object", "-w", "--stdin", feed=[merged.stdout]))
+        else:
+            self._conflicts.append(path)
+        return theirs if takes_theirs else ours
+
+    def _blob_file(self, name: str, entry: GitEntry) -> str:
+        path = os.path.join(self._scratch, name)
+        with open(path, "wb") as file:
+            file.writelines(self._git.stream("cat-file", "blob", entry.object_id))
+        return path
+
+    def _outdated_files(self, changes: Mapping[str, GitChange], target: str) -> dict[str, GitEntry]:
+        """The files that the command must write after all, each with the committed version that the folder has.
+
+        They lack only what the user committed: on the branch that was sent, if this is another, or in a file that a
+        forced pull replaced. What the VM changed and the pull left out, the command leaves out too.
+        """
+        versions = {path: change.old for path, change in changes.items() if path not in self._vms_paths}
+        for path, change in self._git.changes(self._commits.commit, target).items():
+            if path in changes and path in self._vms_paths:
+                versions[path] = change.old
+        versions = {path: entry for path, entry in versions.items() if path.rpartition("/")[2] != CONFIG_FILE}
+        if not versions:
+            return {}
+        self._fill_scratch_index(None, versions)
+        self._scratch_git.text("update-index", "-q", "--refresh")
+        edited = set(self._scratch_git.fields("diff-files", "-z", "--name-only"))
+        for path, entry in versions.items():
+            if not entry.exists and os.path.lexists(os.path.join(self._git.root, path)):
+                edited.add(path)
+        return {path: entry for path, entry in versions.items() if path not in edited}
+
+    def _fill_scratch_index(self, commit: str | None, entries: Mapping[str, GitEntry]) -> None:
+        remove_file(self._index_path)
+        self._scratch_git.text("read-tree", "--no-sparse-checkout", commit or self._git.empty_tree)
+        rows = sorted(f"{entry.mode} {entry.object_id}\t{path}" for path, entry in entries.items())  # removals first
+        self._scratch_git.text("update-index", "-z", "--index-info", feed=[nul_joined(rows)])
+
+    def _tree_with(self, commit: str | None, entries: Mapping[str, GitEntry]) -> str:
+        """What stands for a commit's tree with these entries in place of its own."""
+        if commit and not entries:
+            return commit
+        self._fill_scratch_index(commit, entries)
+        return self._scratch_git.text("write-tree", "--missing-ok")
+
+    def _stash_of(self, tree: str, message: str) -> str:
+        """A stash entry has two parents: the commit that it was made on, and one that holds the index."""
+        head = self._head or self._new_commit(self._git.empty_tree, [], message)
+        index = self._new_commit(tree, [head], message)
+        return self._new_commit(tree, [head, index], message)
+
+    def _new_commit(self, tree: str, parents: Sequence[str], message: str) -> str:
+        words = ["commit-tree", "--no-gpg-sign", f"{tree}^{{tree}}"]
+        for parent in parents:
+            words += ["-p", parent]
+        feed = [message.encode()]
+        try:
+            return self._git.text(*words, feed=feed)
+        except SyncError:  # git does not know who the user is
+            identity: dict[str, str] = {}
+            for role in ("AUTHOR", "COMMITTER"):
+                identity |= {f"GIT_{role}_NAME": NEUTRAL_NAME, f"GIT_{role}_EMAIL": NEUTRAL_EMAIL}
+            return HostGit(self._git.root, identity).text(*words, feed=feed)
+
+
+# ── Project ─────────────────────────────────────────────────────────────────────────────────────
+# A folder with its options, and what a scan finds in it.
+
+# A key in a file of its own, in PEM's, PuTTY's or age's form, or in a cloud account's JSON. Source code that merely
+# mentions one does not start this way.
+_KEY_FILE_STARTS = (
+    *(b"-----BEGIN", b"---- BEGIN", b"PuTTY-User-Key-File", b"AGE-SECRET-KEY-", b"# created:", b"{"),
+    *(b"Bag Attributes", b"Key Attributes", b"Certificate:", b"subject=", b"Private-Key:", b"RSA Private-Key:"),
+)
+_KEY_TEXT = rb'(?m)(^|"private_key" *: *")----[- ]BEGIN [A-Z0-9 ]*PRIVATE KEY|^PuTTY-User-Key-File|^AGE-SECRET-KEY-'
+_SETTLED_NS = 50_000_000  # after which another change to a file is sure to show in its times
+_SETTLED_COARSELY_NS = 2_100_000_000  # the same, where times are kept in whole seconds or worse
+
+
+def _holds_private_key(start: bytes) -> bool:
+    text = start[: 32 * KIB].lstrip(b"\xef\xbb\xbf \t\r\n")
+    return text.startswith(_KEY_FILE_STARTS) and re.search(_KEY_TEXT, text) is not None
+
+
+@record
+class ScanCache:
+    """What was read of each path, so that a file is read again only when its stamp, a hash of its stat, changes."""
+
+    stamps: dict[str, int]
+    entries: Listing
+    private_keys: frozenset[str]
+
+
+@record
+class Snapshot:
+    """A project as one scan found it: what travels, and why each other path does not. Neither is changed later."""
+
+    listing: Listing
+    left_out: dict[str, str]
+
+
+@contextlib.contextmanager
+def _open_folder(folder: str) -> Iterator[list[os.DirEntry[str]]]:
+    """A folder's items, by descriptor where possible, so that each stat looks up one name and not a whole path."""
+    with contextlib.ExitStack() as stack:
+        where: str | int = folder
+        if sys.platform != "win32":
+            where = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, where)
+        yield list(stack.enter_context(os.scandir(where)))
+
+
+class _Walk:
+    """One pass over a project's folders, which reads no file. Raises SyncError as soon as it passes a limit."""
+
+    def __init__(self, selection: Selection) -> None:
+        self.stamps: dict[str, int] = {}
+        self.left_out: dict[str, str] = {}
+        self._selection = selection
+        self._began_ns = time.time_ns()
+        self._total_bytes = 0
+        self._pending = [""]
+        while self._pending:
+            folder = self._pending.pop()
+            self._visit(folder)
+            if len(self.stamps) > MAX_MEMBERS or self._total_bytes > MAX_TREE_BYTES:
+                where = printable(folder or ".")
+                message = f"{selection.root} passes the limit of {MAX_MEMBERS} files or 8 GiB in {where}"
+                raise SyncError(message, "leave large folders home with --exclude")
+        self.left_out = {path: reason for path, reason in self.left_out.items() if self._is_outermost(path)}
+
+    def _is_outermost(self, path: str) -> bool:
+        """Whether a path that stays home stands for all in it, and is not itself in one that does."""
+        folder = path.rpartition("/")[0]
+        return path not in self.stamps and (not folder or folder in self.stamps)
+
+    def _visit(self, folder: str) -> None:
+        try:
+            with _open_folder(f"{self._selection.root}/{folder}") as items:
+                self._take(self._selection.scope(folder, [item.name for item in items]), items)
+        except FileNotFoundError:
+            if not folder:
+                raise
+        except PermissionError:
+            if not self._selection.scope(folder).reason:  # in one that stays home, we only hoped to find something
+                raise
+
+    def _take(self, scope: Scope, items: Sequence[os.DirEntry[str]]) -> None:
+        reason_in = self._selection.reason_in
+        count_before = len(self.stamps)
+        for item in items:
+            path = scope.prefix + item.name
+            is_folder = is_folder_entry(item)
+            reason = reason_in(scope, item.name, is_folder)
+            if is_folder and (not reason or self._selection.may_hold_included(path, reason)):
+                self._pending.append(path)
+            if reason:
+                self.left_out[path] = reason
+            else:
+                self._stamp(path, item)
+        if scope.reason and len(self.stamps) > count_before:  # an included path needs its folders
+            for parent in parent_names(scope.prefix):
+                self.stamps[parent] = os.lstat(f"{self._selection.root}/{parent}").st_mode
+
+    def _stamp(self, path: str, item: os.DirEntry[str]) -> None:
+        try:
+            found = item.stat(follow_symlinks=False)
+        except FileNotFoundError:
+            return
+        if stat.S_ISDIR(found.st_mode):
+            self.stamps[path] = found.st_mode
+            return
+        self._total_bytes += found.st_size
+        changed_ns = found.st_ctime_ns
+        wait_ns = _SETTLED_NS if changed_ns % 1_000_000 else _SETTLED_COARSELY_NS
+        if self._began_ns - changed_ns > wait_ns:
+            self.stamps[path] = hash((found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, changed_ns))
+        else:  # a further change might not show, so this stamp must never match
+            self.stamps[path] = self._began_ns
+
+
+def refuse_git_folder(selection: Selection) -> None:
+    """Raise InvalidArgError if .git is included, which beside a history would bring the config that it leaves out."""
+    if selection.is_included(".git"):
+        hint = "--git sends the history without your config, hooks and remotes; drop the include, or --git"
+        raise InvalidArgError("--git cannot go with an include that names .git", hint)
+
+
+class Project:
+    """A local folder as it is uploaded. Giving one, and not a path, to several calls spares reading it again.
+
+    Its options come from the arguments, and from the folder's own microvm.toml and the one in `options.config`.
+    Those files are trusted less: see "Selection". Any thread may use it, with any number of VMs.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        include: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        *,
+        options: ProjectOptions | None = None,
+    ) -> None:
+        self.root = os.path.realpath(root)
+        if not os.path.isdir(self.root):
+            raise SyncError(f"{os.fspath(root)} is not a directory")
+        typed = ProjectOptions(include=include, exclude=exclude)
+        options = options or ProjectOptions()
+        self.options = replace(
+            options, include=[*options.include, *typed.include], exclude=[*options.exclude, *typed.exclude]
+        )
+        self.opened_at_ns = time.time_ns()
+        self.config_files = self._config_files()
+        self.from_files = self._read_config_files()
+        self.cache = ScanCache({}, Listing(), frozenset())
+        self.left_out: Mapping[str, str] = {}  # why each path stayed home, in the last scan
+        self.path_count = 0  # how many travelled
+
+    def _config_files(self) -> list[str]:
+        """The one that was asked for comes last, since its `include` and `git` count for more."""
+        if self.options.no_config:
+            return []
+        paths = []
+        if os.path.isfile(own := os.path.join(self.root, CONFIG_FILE)):
+            paths.append(own)
+        if self.options.config:
+            paths.append(os.fspath(self.options.config))
+        return list(dict.fromkeys(map(os.path.realpath, paths)))
+
+    def _read_config_files(self) -> ProjectOptions:
+        merged = ProjectOptions()
+        for path in self.config_files:
+            settings = project_settings(path)
+            excluded = [*merged.exclude, *settings.exclude]
+            merged = replace(merged, **given(settings))
+            merged.exclude = excluded
+        return merged
+
+    @property
+    def wants_git(self) -> bool:
+        """Whether its history is to go to the VM too."""
+        return bool(given(self.options).get("git", self.from_files.git))
+
+    def check(self) -> None:
+        """Raise whatever a sync to a new VM would, as far as that can be known without one. It scans the folder."""
+        selection = Selection(self.root, self.options, self.from_files)
+        if self.wants_git:
+            refuse_git_folder(selection)
+            check_history(self.root, selection.bars_from_history)
+        self.scan(selection)
+
+    def scan(self, selection: Selection) -> Snapshot:
+        """The project as it is now, reading only the files whose stat has changed. Raises SyncError."""
+        with local_files("read the project"):
+            walk = _Walk(selection)
+            cache = self.cache
+            if walk.stamps != cache.stamps:
+                cache = self.cache = self._read_changes(walk.stamps, cache)
+            kept_home = [path for path in cache.private_keys if not selection.sends_private_key(path)]
+        listing = cache.entries
+        if kept_home:
+            listing = Listing(listing)
+            for path in kept_home:
+                del listing[path]
+                walk.left_out[path] = CREDENTIAL
+        self.left_out = walk.left_out
+        self.path_count = len(listing)
+        return Snapshot(listing, walk.left_out)
+
+    def _read_changes(self, stamps: dict[str, int], old: ScanCache) -> ScanCache:
+        entries = Listing()
+        keys = {path for path in old.private_keys if stamps.get(path) == old.stamps.get(path)}
+
+        def note_if_key(start: bytes) -> None:
+            if _holds_private_key(start):
+                keys.add(path)
+
+        for path, stamp in stamps.items():
+            if old.stamps.get(path) == stamp and path in old.entries:
+                entries[path] = old.entries[path]
+                continue
+            entry = local_entry(f"{self.root}/{path}", note_if_key)
+            if entry and entry.kind != OTHER:
+                entries[path] = entry.code
+        return ScanCache(stamps, entries, frozenset(keys))
+
+
+# ── Baselines ───────────────────────────────────────────────────────────────────────────────────
+# What is remembered between transfers. It is all on this machine, since the VM's word cannot be trusted for it.
+
+_LOCK_PATIENCE_SEC = 3600
+
+
+def folder_key(text: str) -> str:
+    """A short name for a path, fit for a file's."""
+    return sha256_hex(os.fsencode(text))[:16]
+
+
+@contextlib.contextmanager
+def exclusively(state: str, name: str) -> Iterator[None]:
+    """Hold a lock of the state directory, waiting for any other process or thread that has it."""
+    lock = FileLock(state, name)
+    if not lock.acquire(_LOCK_PATIENCE_SEC):
+        raise RetryableError("another transfer of this folder has not ended", "run the command again")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def names_in_patches(state: str, pattern: str) -> list[re.Match[str]]:
+    """The matches of a pattern among the names in the state directory's patches/."""
+    try:
+        names = os.listdir(os.path.join(state, "patches"))
+    except OSError:
+        return []
+    return list(filter(None, (re.fullmatch(pattern, name) for name in names)))
+
+
+class Baseline:
+    """What one folder and one VM last agreed on. It is used only inside `opened`.
+
+    Before a sync sends anything, `pending` says on disk what it is about to write. So after an interruption each of
+    those paths holds either its entry in `agreed` or that one, and a look at the VM tells which.
+    """
+
+    def __init__(self, state: str, microvm_id: str, workspace: str, root: str) -> None:
+        key = folder_key(f"{workspace}\0{root}")
+        self.name = f"{microvm_id}-{key}"
+        self.staging_folder = os.path.join(state, "patches", f"incoming-{folder_key(self.name)}")
+        self._state = state
+        self._root = root
+        self._path = os.path.join(sync_folder(state, microvm_id), f"{key}.json")
+        self._pending_path = os.path.join(sync_folder(state, microvm_id), f"{key}.pending")
+        self._read_stamp: object = "never read"
+        self.opened_at_ns = 0  # when the last sync's project was opened, which is when its run began
+        self.pending: dict[str, str | None] = {}
+
+    @property
+    def exists(self) -> bool:
+        """Whether the two have ever agreed on anything."""
+        return os.path.exists(self._path)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Hold its lock, having read whatever another process has saved since."""
+        with exclusively(self._state, f"sync-{folder_key(self.name)}"):
+            if file_stamp(self._path) != self._read_stamp:
+                self._load()
+            self.pending = saved_json(self._pending_path) or {}
+            try:
+                yield
+            except BaseException:
+                self._read_stamp = "changed in memory, perhaps"
+                raise
+
+    def _load(self) -> None:
+        self._read_stamp = file_stamp(self._path)
+        saved = saved_json(self._path) or {}
+        if saved.get("version") == 1:
+            saved = self._from_version_1(saved)
+        self.instance: str | None = saved.get("instance")  # the daemon's name for its current life
+        self.agreed = Listing(saved.get("agreed", {}))
+        self.artifacts = Listing(saved.get("artifacts", {}))  # what was last brought home by a glob, by its path here
+        self.included: list[str] = saved.get("included", [])  # the globs that have ever sent something
+        self.stayed_home: list[str] = saved.get("stayedHome", [])
+        self.history: Json | None = saved.get("history")  # the git history that was sent, if any
+        self.opened_at_ns = max(self.opened_at_ns, saved.get("openedAtNs", 0))
+        entries = Listing(saved.get("scanned", self.agreed))
+        self.cache = ScanCache(dict(zip(entries, saved.get("stamps", ()))), entries, frozenset(saved.get("keys", ())))
+
+    def _from_version_1(self, saved: Json) -> Json:
+        """Its folders have no modes, and are taken to have had today's. Its stamps are of no use."""
+        agreed = dict(saved.get("uploaded", {}))
+        for path in [path for path, code in agreed.items() if code == "d"]:
+            entry = local_entry(f"{self._root}/{path}") if os.path.isdir(f"{self._root}/{path}") else None
+            agreed[path] = entry.code if entry and entry.kind == FOLDER else "d:755"
+        return {"instance": saved.get("instance"), "agreed": agreed}
+
+    def save(self, settles: bool = True) -> None:
+        """Write it down, which as a rule `settles` whatever was pending. Raises PreconditionError."""
+        fields: Json = {
+            "version": 2,
+            "instance": self.instance,
+            "agreed": self.agreed,
+            "artifacts": self.artifacts,
+            "included": self.included,
+            "stayedHome": self.stayed_home,
+            "history": self.history,
+            "openedAtNs": self.opened_at_ns,
+            "keys": sorted(self.cache.private_keys),
+        }
+        # Equal tables are written once, and stamps in their entries' order, so that no path is parsed twice.
+        scanned = self.agreed
+        if self.cache.entries != self.agreed:
+            fields["scanned"] = scanned = self.cache.entries
+        fields["stamps"] = [self.cache.stamps.get(path) for path in scanned]
+        save_json(self._path, fields, indent=None)
+        self._read_stamp = file_stamp(self._path)
+        if settles:
+            self.pending = {}
+            remove_file(self._pending_path)
+
+    def intend(self, pending: Mapping[str, str | None]) -> None:
+        """Write down what a sync is about to do, or raise PreconditionError so that it does not."""
+        self.pending = dict(pending)
+        save_json(self._pending_path, self.pending, indent=None)
+
+    def meet(self, instance: str | None) -> bool:
+        """Take the daemon's name for its life, or None if the workspace is gone. True if that voids the baseline."""
+        is_void = self.instance is not None and self.instance != instance
+        if is_void or instance is None:
+            self.agreed = Listing()
+            self.history = None
+        self.instance = instance
+        return is_void
+
+
+def discard_abandoned_staging(state: str) -> None:
+    """Delete the downloads that killed processes left. Each is in use only while its baseline's lock is held."""
+    for name in names_in_patches(state, r"incoming-(?P<key>[0-9a-f]{16})"):
+        lock = FileLock(state, f"sync-{name['key']}")
+        if lock.acquire():
+            try:
+                remove_flat_folder(os.path.join(state, "patches", name[0]))
+            finally:
+                lock.release()
+
+
+class VmExclusions:
+    """What was ever excluded from one VM, by any folder. It stays so until it is included by name."""
+
+    def __init__(self, state: str, microvm_id: str) -> None:
+        self._state = state
+        self._folder = sync_folder(state, microvm_id)
+        self._path = os.path.join(self._folder, "exclusions")
+        self._lock_name = f"exclusions-{folder_key(microvm_id)}"
+
+    def _read(self) -> Json:
+        saved = saved_json(self._path)
+        if saved is not None:
+            return {"globs": saved.get("globs", []), "paths": saved.get("paths", [])}
+        baselines = (saved_json(path) or {} for path in json_files(self._folder))  # version 1 kept them there
+        return {"globs": [glob for baseline in baselines for glob in baseline.get("exclude", ())], "paths": []}
+
+    def remember(self, excluded: PathGlobs) -> None:
+        """Add these. Raises PreconditionError if they cannot be written down."""
+        with exclusively(self._state, self._lock_name):
+            known = self._read()
+            updated = {
+                "globs": list(dict.fromkeys([*known["globs"], *excluded.for_any_folder()])),
+                "paths": list(dict.fromkeys([*known["paths"], *excluded.on_this_machine()])),
+            }
+            if updated != known or not os.path.exists(self._path):
+                save_json(self._path, updated)
+
+    def globs_for(self, root: str) -> list[str]:
+        """All of them, as globs for the project at `root`, which may lie above or below the one that gave them."""
+        known = self._read()
+        globs: list[str] = known["globs"]
+        root = root.replace(os.sep, "/").rstrip("/")
+        for path in known["paths"]:
+            if is_within(root, [path]):
+                globs.append("*")
+            elif path.startswith(root + "/"):
+                globs.append(path.removeprefix(root))
+        return globs
+
+
+class Holds:
+    """The paths of one folder that stayed home until a VM changed the rules, and why they did.
+
+    They stay home from every VM until they are included by name, so that no VM can fetch them by editing .gitignore.
+    """
+
+    def __init__(self, state: str, root: str) -> None:
+        self._root = root
+        self._path = os.path.join(state, "holds", f"{folder_key(root)}.json")
+        self.reasons: dict[str, str] = (saved_json(self._path) or {}).get("held", {})
+
+    def of_other_folders(self) -> dict[str, str]:
+        """The paths of this folder that are held for a folder above it or within it."""
+        reasons = {}
+        top = self._root.replace(os.sep, "/") + "/"
+        for file in json_files(os.path.dirname(self._path)):
+            saved = (saved_json(file) or {}) if file != self._path else {}
+            other = saved.get("folder", "").replace(os.sep, "/")
+            for path, reason in saved.get("held", {}).items():
+                if f"{other}/{path}".startswith(top):
+                    reasons[f"{other}/{path}".removeprefix(top)] = reason
+        return reasons
+
+    def add(self, left_out: Mapping[str, str]) -> None:
+        """Hold these too, and let go of any that no longer exist."""
+        kept = {path: reason for path, reason in self.reasons.items() if os.path.lexists(f"{self._root}/{path}")}
+        self._save({**left_out, **kept})
+
+    def release(self, include: PathGlobs) -> None:
+        """Let go of those that the user has included."""
+        if include:
+            self._save({path: reason for path, reason in self.reasons.items() if not include.matches(path)})
+
+    def _save(self, reasons: dict[str, str]) -> None:
+        if reasons != self.reasons:
+            save_json(self._path, {"version": 1, "folder": self._root, "held": reasons}, indent=None)
+            self.reasons = reasons
+
+
+# ── Writing files ───────────────────────────────────────────────────────────────────────────────
+# The only code by which a pull, an artifact or an undo changes a project. It does all of its steps, or none.
+#
+#   1. Each new file is put beside its place, under a scratch name. A full disk or a mount point shows here.
+#   2. Step by step: what is there is checked against what was found, then kept, then replaced by a rename.
+#      Deletions come last, but for those that make room.
+#   3. If a step fails, or finds something else there, the ones before it are taken back.
+#
+# A process that is killed takes nothing back. Each path is then as it was or as it should be, but for one that was
+# emptied to turn a file into a folder or the reverse. A journal lets the next writer put a folder in that gap.
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """A hard link costs no space, and also catches what a program that has the file open writes to it later."""
+    try:
+        if os.stat(source).st_nlink == 1:  # or a write under another name would change our copy
+            os.link(source, target)
+            return
+    except FileExistsError:
+        raise
+    except OSError:  # it is another file system, or one that has no links
+        pass
+    shutil.copy2(source, target)
+
+
+def _fingerprint(path: str) -> tuple[int, ...] | None:
+    try:
+        found = os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _swaps_folder_and_file(step: Step) -> bool:
+    """No rename can do that, so the path is empty for a moment. A link counts as a file."""
+    return bool(step.found and step.wanted) and is_a(step.found, FOLDER) != is_a(step.wanted, FOLDER)
+
+
+def _in_safe_order(steps: Sequence[Step]) -> list[Step]:
+    """Steps that each only remove, or only put. Nothing is removed early unless something else needs its place."""
+    removals = []
+    puts = []
+    for step in sorted(steps, key=lambda step: step.path):
+        if step.wanted is None:
+            removals.append(step)
+        elif _swaps_folder_and_file(step):
+            removals.append(replace(step, wanted=None))
+            puts.append(replace(step, found=None))
+        else:
+            puts.append(step)
+    taken = {step.path.casefold() for step in puts if step.found is None}  # some systems ignore letter case
+    early = []
+    late = []
+    for step in reversed(removals):
+        is_in_the_way = any(name.casefold() in taken for name in (*parent_names(step.path), step.path))
+        if is_in_the_way:
+            early.append(step)
+        else:
+            late.append(step)
+    return [*early, *puts, *late]
+
+
+class FolderWriter:
+    """Changes one local folder, while holding its lock. No link in it is ever followed."""
+
+    def __init__(self, state: str, root: str) -> None:
+        self.root = root
+        self._state = state
+        self._journal = os.path.join(state, "patches", f"{folder_key(root)}.scratch")
+        self._scratch: dict[str, str] = {}  # the new content that waits beside each path
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Hold the folder's lock, having cleared up after any process that was killed in it."""
+        with exclusively(self._state, f"folder-{folder_key(self.root)}"):
+            self._clear_up()
+            try:
+                yield
+            finally:
+                self._clear_up()
+
+    def tidy(self) -> None:
+        """Clear up after a killed process, if there was one."""
+        if os.path.exists(self._journal):
+            with self.opened():
+                pass
+
+    def _clear_up(self) -> None:
+        journal = saved_json(self._journal) or {}
+        for path in journal.get("scratch", ()):
+            remove_file(path)
+        for name, mode in journal.get("gaps", {}).items():
+            with contextlib.suppress(OSError):  # as when there is no gap
+                if not Destination(self.root).blocker(name):
+                    os.mkdir(f"{self.root}/{name}", mode)
+        remove_file(self._journal)
+
+    def apply(self, steps: Sequence[Step], contents: Mapping[str, str], keep_in: str) -> None:
+        """Do the steps, with a file of `contents` for each path that needs one. What they displace goes to `keep_in`.
+
+        Raises SyncError, having changed nothing, if it cannot, or if a path is no longer as it was found.
+        """
+        ordered = _in_safe_order(steps)
+        done: list[Step] = []
+        with local_files(f"write into {self.root}, so nothing was changed"):
+            self._write_journal(steps)
+            for step in ordered:
+                self._place(step, contents)
+            try:
+                for step in ordered:
+                    done.append(step)
+                    self._do(step, keep_in)
+            except BaseException:
+                self._take_back(done, keep_in)
+                raise
+
+    def _write_journal(self, steps: Sequence[Step]) -> None:
+        """It names a scratch file for taking each step back too, since by then the disk may be full."""
+        self._scratch = {step.path: scratch_beside(self._nearest_place(step.path)) for step in steps}
+        gaps = {}
+        for step in filter(_swaps_folder_and_file, steps):
+            folder = step.found if is_a(step.found, FOLDER) else step.wanted
+            assert folder
+            gaps[step.path] = folder.mode or 0o700
+        save_json(self._journal, {"scratch": list(self._scratch.values()), "gaps": gaps}, indent=None)
+
+    def _place(self, step: Step, contents: Mapping[str, str]) -> None:
+        if not (step.wanted and step.needs_content):
+            return
+        scratch = self._scratch[step.path]
+        if step.wanted.kind == LINK:
+            os.symlink(step.wanted.content, scratch)
+        elif step.wanted.kind == FILE:
+            _link_or_copy(contents[step.path], scratch)
+            os.chmod(scratch, step.wanted.mode or 0o600)
+
+    def _nearest_place(self, path: str) -> str:
+        """A path, or the first of its parents that is not a real folder yet: what is beside it is on its disk."""
+        for parent in parent_names(path):
+            if not os.path.isdir(f"{self.root}/{parent}") or os.path.islink(f"{self.root}/{parent}"):
+                return f"{self.root}/{parent}"
+        return f"{self.root}/{path}"
+
+    def _do(self, step: Step, keep_in: str | None) -> None:
+        path = f"{self.root}/{step.path}"
+        is_blocked = Destination(self.root).blocker(step.path, create=step.wanted is not None)
+        before = _fingerprint(path)
+        current = None if is_blocked else local_entry(path)
+        is_as_found = current == step.found or (os.name == "nt" and same_content(current, step.found))
+        if is_blocked or not is_as_found:
+            raise self._changed_meanwhile(step)
+        if keep_in and current and current.kind != FOLDER and not same_content(current, step.wanted):
+            self._keep(step.path, current, keep_in)
+        if not is_a(current, FOLDER) and _fingerprint(path) != before:  # it changed while it was being read
+            raise self._changed_meanwhile(step)
+
+        if step.wanted is None:
+            self._remove(step)
+        elif step.needs_content and step.wanted.kind != FOLDER:
+            os.replace(self._scratch[step.path], path)
+        else:
+            if step.needs_content:
+                os.mkdir(path, step.wanted.mode or 0o700)
+            os.chmod(path, step.wanted.mode or 0o700)
+
+    def _keep(self, path: str, entry: Entry, keep_in: str) -> None:
+        kept = os.path.join(keep_in, path)
+        os.makedirs(os.path.dirname(kept), 0o700, exist_ok=True)
+        if entry.kind == LINK:
+            os.symlink(entry.content, kept)
+            return
+        scratch = scratch_beside(keep_in)  # or an undo could put back half of a copy
+        _link_or_copy(f"{self.root}/{path}", scratch)
+        os.replace(scratch, kept)
+
+    def _remove(self, step: Step) -> None:
+        path = f"{self.root}/{step.path}"
+        if not is_a(step.found, FOLDER):
+            os.unlink(path)
+            return
+        try:
+            os.rmdir(path)
+        except OSError:  # one that still holds something, or is a mount point, stays
+            if os.path.lexists(self._scratch[step.path]):  # but then the file that waits for its place has none
+                raise
+
+    @staticmethod
+    def _changed_meanwhile(step: Step) -> SyncError:
+        message = f"nothing was written, because {printable(step.path)} changed here meanwhile"
+        return SyncError(message, "run the command again", conflicts=[step.path])
+
+    def _take_back(self, done: Sequence[Step], kept_in: str) -> None:
+        """Each step that did happen, and whose result is still there, is reversed. One failure stops no other."""
+        for scratch in self._scratch.values():
+            remove_file(scratch)
+        for step in reversed(done):
+            back = Step(step.path, step.found, found=step.wanted, wanted=step.found)
+            with contextlib.suppress(OSError, MicrovmError):
+                self._place(back, {step.path: os.path.join(kept_in, step.path)})
+                self._do(back, keep_in=None)
+
+
+# ── Undo ────────────────────────────────────────────────────────────────────────────────────────
+# Each pull, and each undo, has a folder under patches/ that holds the files it displaced, at their own paths.
+# A pull's also has index.json, written first, with each path's entry before and after.
+
+MAX_KEPT_COUNT = 20  # for each project
+MAX_KEPT_BYTES = 2 * GIB  # for each project, though its latest, and its latest pull, are kept whatever their size
+MAX_KEPT_DAYS = 30
+_KEPT_NAME = r"(?P<key>[0-9a-f]{16})-(?P<time_ns>\d+)-(?P<size>\d+)"
+
+
+class Kept:
+    """The displaced files of one pull or undo, in `files`. They are deleted once they pass the limits above."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.files = os.path.join(path, "files")
+        self.index = os.path.join(path, "index.json")
+
+    @staticmethod
+    def make(state: str, root: str, size: int) -> Kept:
+        """A new one for a project, which will hold about `size` bytes."""
+        kept = Kept(os.path.join(state, "patches", f"{folder_key(root)}-{time.time_ns()}-{size}"))
+        with local_files("keep the files that are replaced"):
+            os.makedirs(os.path.dirname(kept.path), 0o700, exist_ok=True)
+            os.mkdir(kept.path, 0o700)
+            os.mkdir(kept.files, 0o700)
+        return kept
+
+    @staticmethod
+    def newest_first(state: str, root: str) -> list[Kept]:
+        """All of a project's."""
+        key = folder_key(root)
+        return [Kept(os.path.join(state, "patches", name[0])) for name in _kept_names(state) if name["key"] == key]
+
+    def discard(self) -> None:
+        """Delete it, the index first, so that no undo takes what an interruption leaves of it for a whole pull."""
+        remove_file(self.index)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _kept_names(state: str) -> list[re.Match[str]]:
+    return sorted(names_in_patches(state, _KEPT_NAME), key=lambda name: int(name["time_ns"]), reverse=True)
+
+
+def discard_old_kept(state: str) -> None:
+    """Delete whatever is past the limits, for every project."""
+    oldest_ns = time.time_ns() - MAX_KEPT_DAYS * 86400 * 10**9
+    sizes: dict[str, list[int]] = {}
+    with_a_pull = set()
+    for name in _kept_names(state):
+        kept = Kept(os.path.join(state, "patches", name[0]))
+        so_far = sizes.setdefault(name["key"], [])
+        so_far.append(int(name["size"]))
+        is_too_much = len(so_far) > MAX_KEPT_COUNT or (len(so_far) > 1 and sum(so_far) > MAX_KEPT_BYTES)
+        if name["key"] not in with_a_pull and os.path.exists(kept.index):
+            with_a_pull.add(name["key"])
+            is_too_much = False
+        if is_too_much or int(name["time_ns"]) < oldest_ns:
+            kept.discard()
+
+
+def _displaced_bytes(root: str, steps: Iterable[Step]) -> int:
+    total = 0
+    for step in steps:
+        if is_a(step.found, FILE) and not same_content(step.found, step.wanted):
+            with contextlib.suppress(OSError):
+                total += os.lstat(f"{root}/{step.path}").st_size
+    return total
+
+
+def _code_of(entry: Entry | None) -> str | None:
+    return entry.code if entry else None
+
+
+def _entry_of(code: str | None) -> Entry | None:
+    return Entry.parse(code) if code else None
+
+
+@record
+class UndoNote:
+    """What an undo needs beside the files: which baseline the pull changed, and the run that it was part of."""
+
+    microvm_id: str
+    workspace: str
+    group: str
+
+
+def write_undoably(
+    state: str, root: str, steps: Sequence[Step], contents: Mapping[str, str], base: Listing, note: UndoNote
+) -> Kept:
+    """`FolderWriter.apply`, such that `undo_pull` can take it back. `base` is the baseline before it."""
+    writer = FolderWriter(state, root)
+    with writer.opened():
+        kept = Kept.make(state, root, _displaced_bytes(root, steps))
+        rows = {
+            step.path: {
+                "before": _code_of(step.found),
+                "after": _code_of(step.wanted),
+                "baseBefore": base.get(step.path),
+                "baseAfter": _code_of(step.source),
+            }
+            for step in steps
+        }
+        try:
+            save_json(kept.index, {"version": 1, "folder": root, **to_json(note), "paths": rows}, indent=None)
+            writer.apply(steps, contents, kept.files)
+        except BaseException:
+            if _is_all_back(root, kept):
+                kept.discard()
+            raise
+        discard_old_kept(state)
+    return kept
+
+
+def _is_all_back(root: str, kept: Kept) -> bool:
+    """Whether each file that a failed pull displaced is in its place again."""
+    with contextlib.suppress(OSError, SyncError):
+        displaced = {path: local_entry(f"{kept.files}/{path}") for path in local_names(kept.files)}
+        files = [path for path in displaced if not is_a(displaced[path], FOLDER)]
+        return all(same_content(entry_here(root, path), displaced[path]) for path in files)
+    return False
+
+
+@record
+class UndoReport:
+    """What an undo changed. `kept_in` is the folder that now has the files which it displaced."""
+
+    changes: list[Change]
+    kept_in: str
+
+
+def undo_pull(local_dir: PathLike, *, force: bool = False, state_dir: PathLike | None = None) -> UndoReport:
+    """Take back the last pull into a folder; each further call takes back the one before. It needs no VM.
+
+    A file that was edited after the pull is left, and once the rest is done SyncError lists those in
+    `data["conflicts"]`. `force` replaces them too. Whatever an undo displaces is kept, as a pull's is.
+    """
+    state = state_root(state_dir)
+    root = os.path.realpath(local_dir)
+    pulls = [kept for kept in Kept.newest_first(state, root) if os.path.exists(kept.index)]
+    if not pulls:
+        message = f"{state} has no pull into {printable(root)} to undo"
+        raise PreconditionError(message, f"the last {MAX_KEPT_COUNT} are kept, for {MAX_KEPT_DAYS} days")
+    undos = []
+    first_group = (saved_json(pulls[0].index) or {}).get("group")
+    for pull in pulls:
+        index = saved_json(pull.index) or {}
+        if index.get("group") != first_group:
+            break
+        undos.append(_Undo(state, root, pull, index))
+    reports = [undo.run(force) for undo in undos]
+    if unfinished := [undo for undo in undos if undo.stuck]:
+        raise _left_undone(unfinished)
+    return UndoReport([change for report in reports for change in report.changes], reports[-1].kept_in)
+
+
+def _left_undone(undos: Sequence[_Undo]) -> SyncError:
+    stuck = sorted({path for undo in undos for path in undo.stuck})
+    remedy = "--force puts them back, and keeps yours"
+    if in_the_way := sorted({path for undo in undos for path in undo.in_the_way}):
+        remedy = f"move {some_of(in_the_way)} aside, and add --force"
+    message = f"the pull was undone, but for what changed here after it: {some_of(stuck)}"
+    return SyncError(message, f"the earlier versions are in {undos[-1].pull.files}; {remedy}", conflicts=stuck)
+
+
+class _Undo:
+    """The conflict rule once more: what the pull wrote is the base, and what it displaced is the source."""
+
+    def __init__(self, state: str, root: str, pull: Kept, index: Json) -> None:
+        if not index:
+            raise SyncError(f"{pull.index} is damaged", f"copy what you need from {pull.files}, and delete that file")
+        self._state = state
+        self._root = root
+        self.pull = pull
+        self._index = index
+        self._rows: Json = index["paths"]
+        self.stuck: set[str] = set()  # the paths that it had to leave
+        self.in_the_way: set[str] = set()  # what would stop it even by force
+
+    def run(self, force: bool) -> UndoReport:
+        """Do as much of it as loses no later edit."""
+        note = from_json(UndoNote, self._index)
+        baseline = Baseline(self._state, note.microvm_id, note.workspace, self._root)
+        writer = FolderWriter(self._state, self._root)
+        with baseline.opened(), writer.opened():
+            with local_files(f"read {self._root}"):
+                os.makedirs(self._root, exist_ok=True)
+                steps = [self._step_back(path) for path in sorted(self._rows)]
+                stuck = {step.path for step in steps if step.is_conflict and not force}
+                stuck.update(obstructed(self._root, [step for step in steps if step.path not in stuck]))
+                self.in_the_way = set(obstructed(self._root, steps).values())
+            writes = [step for step in steps if step.writes and step.path not in stuck]
+            displaced = Kept.make(self._state, self._root, _displaced_bytes(self._root, writes))
+            contents = {step.path: os.path.join(self.pull.files, step.path) for step in writes}
+            try:
+                writer.apply(writes, contents, displaced.files)
+            except BaseException:
+                if _is_all_back(self._root, displaced):
+                    displaced.discard()
+                raise
+            self._restore_baseline(baseline, self._rows.keys() - stuck)
+            self._forget_all_but(stuck)
+        self.stuck = stuck
+        return UndoReport(changes_in(writes), displaced.files)
+
+    def _step_back(self, path: str) -> Step:
+        before = _entry_of(self._rows[path]["before"])
+        after = _entry_of(self._rows[path]["after"])
+        here = entry_here(self._root, path)
+        needs_kept_file = is_a(before, FILE) and not same_content(before, after)
+        if needs_kept_file and not os.path.lexists(os.path.join(self.pull.files, path)):
+            return Step(path, before, here, here)  # the pull was killed before it got here
+        return reconcile(path, after, before, here)
+
+    def _restore_baseline(self, baseline: Baseline, paths: Iterable[str]) -> None:
+        """So that the VM's changes are still there to be pulled, and the next sync does not revert them."""
+        if baseline.instance is None and not baseline.agreed:
+            return  # the VM is gone
+        for path in paths:
+            if baseline.agreed.get(path) == self._rows[path]["baseAfter"]:
+                baseline.agreed.put(path, _entry_of(self._rows[path]["baseBefore"]))
+        baseline.save(settles=False)
+
+    def _forget_all_but(self, paths: set[str]) -> None:
+        if not paths:
+            self.pull.discard()
+            return
+        parents = {parent for path in paths for parent in parent_names(path)}  # a folder goes only once it is empty
+        rows = {path: row for path, row in self._rows.items() if path in paths or path in parents}
+        save_json(self.pull.index, self._index | {"paths": rows}, indent=None)
+
+
+def entry_here(root: str, path: str) -> Entry | None:
+    """What is at a path below a folder. Behind a link, or below a file, there is nothing."""
+    if Destination(root).blocker(path):
+        return None
+    return local_entry(f"{root}/{path}")
+
+
+def obstructed(root: str, steps: Sequence[Step]) -> dict[str, str]:
+    """The paths of the steps that cannot be done even by force, each with what is in its way that no step removes."""
+    wanted = {step.path: step.wanted for step in steps}
+    folder = Destination(root)
+    paths = {}
+    for step in steps:
+        if not step.writes:
+            continue
+        blocker = folder.blocker(step.path)
+        if blocker and not is_a(wanted.get(blocker), FOLDER):
+            paths[step.path] = blocker
+        elif is_a(step.found, OTHER):
+            paths[step.path] = step.path
+        elif is_a(step.found, FOLDER) and step.needs_content:
+            inside = (f"{step.path}/{name}" for name in local_names(folder.path(step.path)))
+            if any(path not in wanted or wanted[path] for path in inside):
+                paths[step.path] = step.path
+    return paths
+
+
+# ── Guest workspace ─────────────────────────────────────────────────────────────────────────────
+# The VM's side of a transfer. It only reports what is at a path, and writes where what is expected is still there.
+# The conflict rule is ours to apply. `sender` names a baseline, so that the daemon can end its unfinished sync.
+
+
+@record
+class Sighting:
+    """What a look at the workspace found. `instance` names the daemon's life, and is None if there is no workspace."""
+
+    instance: str | None
+    entries: dict[str, Entry | None]
+
+
+def refused_write(paths: Sequence[str]) -> ProtocolError:
+    """The daemon's error for paths at which it did not find what was expected."""
+    error = ProtocolError(f"these changed in the VM: {some_of(paths)}", conflicts=list(paths))
+    error.slug = "sync_conflict"
+    return error
+
+
+def _checked_codes(codes: object) -> dict[str, str]:
+    shape = re.compile(ENTRY_CODE, re.DOTALL)
+    is_sound = isinstance(codes, dict) and all(
+        len(path) < MAX_PATH and isinstance(code, str) and shape.fullmatch(code) for path, code in codes.items()
+    )
+    if not is_sound:
+        raise ProtocolError("the daemon described the workspace in a form that makes no sense")
+    assert isinstance(codes, dict)
+    return codes
+
+
+def _by_folder(listing: Listing) -> dict[str, dict[str, str]]:
+    folders: dict[str, dict[str, str]] = {"": {}}
+    for path, code in listing.items():
+        folder, _, name = path.rpartition("/")
+        folders.setdefault(folder, {})[name] = code
+        if code.startswith("d"):
+            folders.setdefault(path, {})
+    return folders
+
+
+def _folder_digest(codes: Mapping[str, str]) -> str:
+    text = "".join(f"{name}\0{codes[name]}\0" for name in sorted(codes))
+    return sha256_hex(os.fsencode(text))[:16]
+
+
+def _joined(folders: Mapping[str, Mapping[str, str]]) -> Listing:
+    """The reverse of `_by_folder`, of what can be reached from the top."""
+    listing = Listing()
+    pending = [""]
+    while pending:
+        folder = pending.pop()
+        for name, code in folders.get(folder, {}).items():
+            path = f"{folder}/{name}" if folder else name
+            if not name or "/" in name or len(path) >= MAX_PATH or len(listing) > 2 * MAX_MEMBERS:
+                raise ProtocolError("the daemon described the workspace in a form that makes no sense")
+            listing[path] = code
+            if code.startswith("d"):
+                pending.append(path)
+    return listing
+
+
+def _with_folder_modes(listing: Listing, base: Listing) -> Listing:
+    """A folder whose mode the daemon did not give has the one that it had."""
+    for path in [path for path, code in listing.items() if code == "d"]:
+        listing[path] = base[path] if is_a(base.entry(path), FOLDER) else "d:755"
+    return listing
+
+
+class GuestWorkspace:
+    """The workspace at `path` in a VM whose daemon checks each write. Any thread may use it."""
+
+    dates_edits = True  # whether a file that replaces another is dated on arrival, and so is newer than its builds
+    takes_ignore_rules = True  # whether `skip` may tell folders by the slash after them
+
+    def __init__(self, transport: Transport, dialect: Dialect, commands: Commands, files: Files, path: str) -> None:
+        self.path = path
+        self._transport = transport
+        self._dialect = dialect
+        self._commands = commands
+        self._files = files
+
+    def _ask(self, question: Json) -> Json | None:
+        try:
+            return self._transport.call("POST", "/v1/sync/changes", {"path": self.path}, question)
+        except ProtocolError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def look(self, paths: Sequence[str], sender: str) -> Sighting:
+        """What is at these paths."""
+        answer = self._ask({"paths": list(paths), "sender": sender})
+        if answer is None:
+            return Sighting(None, dict.fromkeys(paths))
+        found = Listing(_checked_codes(without_none(**conform(answer.get("found"), "Json", "found"))))
+        return Sighting(conform(answer.get("instance"), "str", "instance"), {path: found.entry(path) for path in paths})
+
+    def listing(self, base: Listing, skip: str, sender: str) -> tuple[str | None, Listing]:
+        """The instance, and all that `skip` does not match. Only the folders that differ from `base` are sent."""
+        folders = _by_folder(base)
+        digests = {folder: _folder_digest(codes) for folder, codes in folders.items()}
+        answer = self._ask({"folders": digests, "skip": skip, "sender": sender})
+        if answer is None:
+            return None, Listing()
+        for folder, codes in conform(answer.get("folders"), "Json", "folders").items():
+            folders[folder] = _checked_codes(codes)
+        return conform(answer.get("instance"), "str", "instance"), _with_folder_modes(_joined(folders), base)
+
+    def write(self, steps: Sequence[Step], archive: Iterable[bytes], instance: str | None, sender: str) -> str | None:
+        """Do the steps, forcing those that are conflicts, and return the instance. `archive` has their new content.
+
+        The ProtocolError's slug is "other_instance" if `instance` is not this workspace's, and "sync_conflict" if a
+        path is not as its step found it. Some steps may have been done by then.
+        """
+        plan = {
+            "set": {step.path: step.wanted.code if step.wanted else None for step in steps},
+            "expect": {step.path: step.found.code if step.found else None for step in steps if not step.is_conflict},
+            "instance": instance,
+            "sender": sender,
+        }
+        line = json.dumps(plan, separators=(",", ":")).encode() + b"\n"
+        query = self._files.upload_query(self.path)
+        answer = self._files.upload("POST", "/v1/sync", query, itertools.chain([line], archive))
+        return str(conform(answer.get("instance"), "str", "instance"))
+
+
+_KIND_SCRIPT = """for p do
+    if [ -L "$p" ]; then printf l; elif [ -d "$p" ]; then printf d; elif [ -f "$p" ]; then printf f
+    elif [ -e "$p" ]; then printf o; else printf -- -; fi
+done"""
+_CONTENTS_SCRIPT = 'find "$@" -mindepth 1 -print0'
+# The daemon's start time, in the twenty-second field of its stat, tells one of its lives from another.
+_INSTANCE_SCRIPT = '[ -d "$1" ] || exit 0; read -r s </proc/$PPID/stat; set -- ${s##*) }; echo "$PPID-${20}"'
+_ARGUMENT_BYTES = 100_000  # of the paths in one command, which is well under the kernel's limit
+
+
+class _PlainWorkspace(GuestWorkspace):
+    """The same on upstream's daemon, or an earlier one of ours, by commands and plain uploads.
+
+    A path is checked just before the writes, and not at the moment of its own. A look gives no modes.
+    """
+
+    dates_edits = False
+    takes_ignore_rules = False
+    command_timeout = 60.0
+    _may_have_manifest = True
+
+    def _run(self, argv: Sequence[str], paths: Sequence[str]) -> Iterator[ExecResult]:
+        """Run a command in the workspace, as often as it takes to give it every path."""
+        batch: list[str] = []
+        size = 0
+        for number, path in enumerate(paths, 1):
+            batch.append(f"./{path}")
+            size += len(path) + 3
+            if size > _ARGUMENT_BYTES or number == len(paths):
+                options = RunSyncOptions([*argv, *batch], cwd=self.path, timeout=self.command_timeout)
+                yield self._commands.run_sync(options)
+                batch = []
+                size = 0
+
+    def _output(self, argv: Sequence[str], paths: Sequence[str]) -> bytes:
+        output = b""
+        for result in self._run(argv, paths):
+            if not result.ok:
+                raise ProtocolError(f"`{argv[0]}` failed in the VM: {printable(result.stderr[-500:])}")
+            output += result.stdout_bytes
+        return output
+
+    def _ask_earlier_daemon(self, skip: str) -> Json | None:
+        """It lists how the workspace differs from a manifest there. With that removed, it lists everything."""
+        if self._may_have_manifest:
+            with contextlib.suppress(ProtocolError):
+                self._files.remove(f"{self.path}/{MANIFEST}")
+            self._may_have_manifest = False
+        return self._ask({"skip": skip})
+
+    def _instance(self) -> str | None:
+        if self._dialect.has_sync_routes:
+            answer = self._ask_earlier_daemon(skip=".*")
+            return str(conform(answer.get("instance"), "str", "instance")) if answer else None
+        argv = ["/bin/sh", "-c", _INSTANCE_SCRIPT, "sh", self.path]
+        return self._commands.run_sync(RunSyncOptions(argv, cwd="/")).stdout.strip()[:64] or None
+
+    def look(self, paths: Sequence[str], sender: str) -> Sighting:
+        """What is at these paths."""
+        instance = self._instance()
+        if instance is None:
+            return Sighting(None, dict.fromkeys(paths))
+        entries = self._entries(paths)
+        return Sighting(instance, {path: entries[path] for path in paths})
+
+    def _entries(self, paths: Sequence[str]) -> dict[str, Entry | None]:
+        """Of these paths, and of their parents."""
+        names = sorted({name for path in paths for name in (*parent_names(path), path)})
+        kinds = dict(zip(names, self._output(["/bin/sh", "-c", _KIND_SCRIPT, "sh"], names).decode(errors="replace")))
+        for name in names:  # which come after their parents
+            if kinds.get(name.rpartition("/")[0], "d") != "d":
+                kinds[name] = "-"
+        entries: dict[str, Entry | None] = dict.fromkeys(names)
+        entries.update({name: Entry(FOLDER) for name in names if kinds.get(name) == "d"})
+        entries.update({name: Entry(OTHER) for name in names if kinds.get(name) == "o"})
+        files = [name for name in names if kinds.get(name) == "f"]
+        for name, row in zip(files, self._output(["sha256sum", "-z"], files).split(b"\0")):
+            entries[name] = Entry(FILE, row[:64].decode(errors="replace"))
+        links = [name for name in names if kinds.get(name) == "l"]
+        for name, target in zip(links, self._output(["readlink", "-z"], links).split(b"\0")):
+            entries[name] = Entry(LINK, os.fsdecode(target))
+        return entries
+
+    def listing(self, base: Listing, skip: str, sender: str) -> tuple[str | None, Listing]:
+        """The instance, and all that `skip` does not match. Upstream's daemon cannot say."""
+        self._dialect.require_sync_routes("list what changed in its workspace")
+        self._may_have_manifest = True  # an earlier client may have written it again
+        answer = self._ask_earlier_daemon(skip)
+        if answer is None:
+            return None, Listing()
+        if answer.get("manifest"):
+            raise RetryableError("another sync changed the workspace meanwhile", "run the command again")
+        codes = _checked_codes(without_none(**conform(answer.get("changed"), "Json", "changed")))
+        return conform(answer.get("instance"), "str", "instance"), _with_folder_modes(Listing(codes), base)
+
+    def write(self, steps: Sequence[Step], archive: Iterable[bytes], instance: str | None, sender: str) -> str | None:
+        """Check every step, and then do them all."""
+        actual = self._instance()
+        if instance not in (None, actual):
+            error = ProtocolError("the workspace is not the one that was synced")
+            error.slug = "other_instance"
+            raise error
+        if actual and steps:
+            found = self._entries([step.path for step in steps])
+            self._check(steps, found)
+            self._clear(steps, found)
+        if any(step.needs_content for step in steps):
+            query = self._files.upload_query(self.path) | self._dialect.project_parameters()
+            self._files.upload("PUT", TAR_ROUTE, query, archive)
+        by_mode: dict[int | None, list[str]] = {}
+        for step in steps:
+            is_masked = step.wanted and (step.wanted.mode or 0) & 0o022  # by the daemon, as it unpacks
+            if step.wanted and (is_masked or not step.needs_content):
+                by_mode.setdefault(step.wanted.mode, []).append(step.path)
+        for mode, paths in by_mode.items():
+            self._output(["chmod", f"{mode:o}"], paths)
+        return actual or self._instance()
+
+    def _check(self, steps: Sequence[Step], found: Mapping[str, Entry | None]) -> None:
+        """Name every conflict at once, since forcing a sync overwrites them all."""
+        wanted = {step.path: step.wanted for step in steps}
+        to_empty = {
+            step.path for step in steps if is_a(found[step.path], FOLDER) and step.wanted and step.wanted.kind != FOLDER
+        }
+        listed = self._output(["/bin/sh", "-c", _CONTENTS_SCRIPT, "sh"], sorted(to_empty))
+        inside = [os.fsdecode(path).removeprefix("./") for path in listed.split(b"\0")[:-1]]
+        in_use = {parent for path in inside if path not in wanted for parent in parent_names(path)}
+
+        def is_blocked(path: str) -> bool:
+            if path in to_empty and path in in_use:
+                return True
+            parents = [name for name in parent_names(path) if not is_a(wanted.get(name), FOLDER)]
+            return any(found[name] and not is_a(found[name], FOLDER) for name in parents)
+
+        conflicts = [
+            step.path
+            for step in steps
+            if not step.is_conflict
+            and (not same_content(found[step.path], step.found) or (step.wanted and is_blocked(step.path)))
+        ]
+        if conflicts:
+            raise refused_write(conflicts)
+
+    def _clear(self, steps: Sequence[Step], found: Mapping[str, Entry | None]) -> None:
+        """Remove what is deleted, and what an archive's member could not replace."""
+        files: list[str] = []
+        folders: list[str] = []
+        for step in sorted(steps, key=lambda step: step.path, reverse=True):
+            there = found[step.path]
+            if step.wanted:
+                files += [name for name in parent_names(step.path) if found[name] and not is_a(found[name], FOLDER)]
+            is_replaced_in_place = step.wanted and there and step.wanted.kind == there.kind != LINK
+            if there and not is_replaced_in_place:
+                removed = folders if there.kind == FOLDER else files
+                removed.append(step.path)
+        self._output(["rm", "-f"], list(dict.fromkeys(files)))
+        list(self._run(["rmdir"], folders))  # one that holds the VM's own files stays
+
+        in_the_way = [step for step in steps if step.wanted and step.path in folders]
+        still_there = self._entries([step.path for step in in_the_way])
+        if conflicts := [step.path for step in in_the_way if still_there[step.path] and not step.is_conflict]:
+            raise refused_write(conflicts)
+        self._output(["rm", "-rf"], [step.path for step in in_the_way if still_there[step.path]])
+
+
+def guest_workspace(
+    transport: Transport, dialect: Dialect, commands: Commands, files: Files, path: str, command_timeout: float
+) -> GuestWorkspace:
+    """The workspace at `path`, driven as this daemon allows."""
+    if dialect.checks_each_write:
+        return GuestWorkspace(transport, dialect, commands, files, path)
+    plain = _PlainWorkspace(transport, dialect, commands, files, path)
+    plain.command_timeout = command_timeout
+    return plain
+
+
+# ── Pairing ─────────────────────────────────────────────────────────────────────────────────────
+# One folder and one VM, for the length of one transfer: what sync, pull and artifacts all start from.
+
+
+_RULE_FILES = (IGNORE_FILE, CONFIG_FILE, *BUILD_MARKERS)
+
+
+def has_rule_files_name(path: str) -> bool:
+    """Whether a file with this name has a say in what stays home, whichever project it lies in."""
+    return os.path.basename(path).casefold() in map(str.casefold, _RULE_FILES)
+
+
+def _settled(base: Entry | None, sent: Entry | None, found: Entry | None) -> Entry | None:
+    """The baseline of a path at which a sync was cut short or refused, given what the VM has there now."""
+    is_in_place = base and sent and base.kind == sent.kind != LINK
+    if found is None and not is_in_place:  # it was deleted, if only to make room
+        return None
+    if not (sent and found and same_content(found, sent)):
+        return base
+    if found.mode == sent.mode:
+        return sent
+    if base and is_in_place:  # any change of mode is still to be sent
+        return replace(sent, mode=base.mode)
+    return sent if found.mode is None else found
+
+
+class Pairing:
+    """A project, its opened baseline and the VM's workspace, with all that earlier transfers keep home."""
+
+    def __init__(
+        self, state: str, microvm_id: str, project: Project, baseline: Baseline, guest: GuestWorkspace
+    ) -> None:
+        self.state = state
+        self.microvm_id = microvm_id
+        self.project = project
+        self.root = project.root
+        self.baseline = baseline
+        self.guest = guest
+        self.holds = Holds(state, project.root)
+        self._exclusions = VmExclusions(state, microvm_id)
+        if not project.cache.stamps:
+            project.cache = baseline.cache
+
+    def remember_exclusions(self) -> None:
+        """Have this project's exclusions hold for the VM from now on, whichever folder is synced to it."""
+        self._exclusions.remember(
+            PathGlobs([*self.project.options.exclude, *self.project.from_files.exclude], self.root)
+        )
+
+    def selection(
+        self,
+        *,
+        for_pull: bool = False,
+        ignore_texts: Mapping[str, str | None] | None = None,
+        also_tracked: Iterable[str] = (),
+    ) -> Selection:
+        """Which paths travel. What was once included by name may come home without being named again."""
+        options = self.project.options
+        if for_pull and self.baseline.included:
+            own = options.include or self.project.from_files.include
+            options = replace(options, include=[*own, *self.baseline.included])
+        from_own_files = PathGlobs(self.project.from_files.exclude, self.root).for_any_folder()
+        excludes = [glob for glob in self._exclusions.globs_for(self.root) if glob not in from_own_files]
+        state = os.path.realpath(self.state)
+        if state.startswith(self.root + os.sep):  # it holds every VM's token
+            excludes.append(state)
+        return Selection(
+            self.root,
+            options,
+            self.project.from_files,
+            vm_excludes=excludes,
+            held=self.holds.of_other_folders() | self.holds.reasons,
+            ignore_texts=ignore_texts,
+            also_tracked=also_tracked,
+        )
+
+    def hold_what_stays_home(self) -> None:
+        """Before a VM's change to the rules can reach this folder, fix what stays home under the old ones."""
+        self.holds.add(self.project.scan(self.selection()).left_out)
+
+    @functools.cached_property
+    def _named_rule_files(self) -> set[str]:
+        """The files that `--config` and git's settings name, of those that lie in the project."""
+        paths = map(os.path.realpath, [*self.project.config_files, *Repository.around(self.root).exclude_files()])
+        top = self.root + os.sep
+        return {path.removeprefix(top).replace(os.sep, "/") for path in paths if path.startswith(top)}
+
+    def is_rule_file(self, path: str) -> bool:
+        """Whether the file at this path has a say in what stays home."""
+        return has_rule_files_name(path) or path in self._named_rule_files
+
+    def hold_what_the_vm_exposed(self, selection: Selection, listing: Listing) -> bool:
+        """A VM's rules can come by other ways than a pull, such as `cp`. Then the VM has them, and not the baseline.
+
+        `listing` is what would travel by `selection`. True if some of that has now been held.
+        """
+        exposed = [path for path in self.baseline.stayed_home if path in listing]
+        exposed = [path for path in exposed if not selection.include.matches(path)]
+        if not exposed:
+            return False
+        names = [name for name in _RULE_FILES if name != IGNORE_FILE or not self.project.options.no_ignore]
+        prefixes = {"", *(f"{folder}/" for path in exposed for folder in parent_names(path))}
+        rule_files = [*self._named_rule_files, *(prefix + name for prefix in prefixes for name in names)]
+        for path, found in self.look(rule_files).items():
+            is_vms_change = not same_content(found, self.baseline.agreed.entry(path))
+            with local_files("read the project"):
+                has_come_home = is_vms_change and same_content(found, entry_here(self.root, path))
+            if has_come_home:
+                self.holds.add(dict.fromkeys(exposed, HELD))
+                return True
+        return False
+
+    def look(self, paths: Sequence[str]) -> dict[str, Entry | None]:
+        """What the VM has at these paths. This also settles any sync that was cut short."""
+        baseline = self.baseline
+        sighting = self.guest.look(list(dict.fromkeys([*paths, *baseline.pending])), baseline.name)
+        is_void = baseline.meet(sighting.instance)
+        sent = Listing(without_none(**baseline.pending))
+        if not is_void:
+            for path in baseline.pending:
+                settled = _settled(baseline.agreed.entry(path), sent.entry(path), sighting.entries[path])
+                baseline.agreed.put(path, settled)
+        if baseline.pending or is_void:
+            baseline.save()
+        return sighting.entries
+
+    def settle(self) -> None:
+        """If a sync was cut short, learn which of its writes landed."""
+        if self.baseline.pending:
+            self.look(())
+
+
+# ── Sync ────────────────────────────────────────────────────────────────────────────────────────
+# A sync takes the VM to be as the baseline says, and so is one request. Only if the daemon finds otherwise does it
+# look at what is there, apply the conflict rule to that, and try again.
+
+_SYNC_ATTEMPTS = 4
+
+
+@option_record
+class SyncFlags:
+    """How a sync goes about it. The same rows are flags of `microvm sync`."""
+
+    force: Option[bool] = Option(False, "Take this side of a conflict")
+    full: Option[bool] = Option(False, "Upload everything, overwriting what the VM changed")
+    dry_run: Option[bool] = Option(False, "List what would go, and send nothing")
+    delete_timeout: Option[float] = Option(
+        60, "How long upstream's daemon may take to delete", check_seconds, flag="timeout"
+    )
 
 
 @record
 class SyncReport:
-    """What one sync sent and deleted, and the paths that stayed home."""
+    """What a sync sent. `full` says that it was the folder's first, or was asked to send everything.
+
+    `left_out` has what stayed home, a folder standing for all in it. Only a dry run lists its `changes`.
+    """
 
     uploaded_bytes: int
     uploaded_members: int
@@ -8167,721 +12061,934 @@ class SyncReport:
     unchanged: bool
     refused_deletions: int = 0
     left_out: Sequence[str] = ()
+    left_out_reasons: Mapping[str, str] | None = None
+    changes: Sequence[Change] = ()
 
 
-def _local_entry(path: str) -> str | None:
-    """What is there now: an entry, "?" for what cannot be synced, or None for nothing."""
-    try:
-        found = os.lstat(path)
-        if stat.S_ISLNK(found.st_mode):
-            return "l:" + link_text(path)
-        if not stat.S_ISREG(found.st_mode):
-            return "d" if is_real_folder(found) else "?"
-        with open(path, "rb", buffering=0) as file:
-            return f"{upload_mode(found.st_mode):o}:{sha256_hex(file)}"
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+class _SentFiles(PackWatcher):
+    """Learns what really goes into a sync's archive, since a file may have changed after its scan.
 
-
-def _content(entry: str | None) -> str | None:
-    """An entry without its mode."""
-    return entry.partition(":")[2] if entry and entry[0].isdigit() else entry
-
-
-@contextlib.contextmanager
-def _listing(folder: str) -> Iterator[Iterator[os.DirEntry[str]]]:
-    """`os.scandir`, by descriptor where possible, so that each stat looks up one name and not a whole path."""
-    with contextlib.ExitStack() as stack:
-        where: str | int = folder
-        if sys.platform != "win32":
-            stack.callback(os.close, where := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
-        yield stack.enter_context(os.scandir(where))
-
-
-class Project:
-    """A local folder as it is uploaded: what stays home, and what each other path holds.
-
-    Globs match a path from the folder's top, or a bare name at any depth; `include` wins.
+    If it has, the baseline's `pending` says so before the VM can have the whole of it.
     """
 
-    def __init__(self, root: PathLike, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> None:
-        self.root = os.path.realpath(root)
-        if not os.path.isdir(self.root):
-            raise SyncError(f"{os.fspath(root)} is not a directory")
-        self.set_globs(include, exclude)
-        self.stamps: dict[str, int] = {}  # a hash of each path's stat when its entry was taken
-        self.entries: dict[str, str] = {}
-        self.left_out: list[str] = []
+    def __init__(self, steps: Sequence[Step], baseline: Baseline, dates_edits: bool) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._steps = {step.path: step for step in steps}
+        self._baseline = baseline
+        self._dates_edits = dates_edits
+        self._digest = hashlib.sha256()
 
-    def copy(self) -> Project:
-        """The same project for another VM, starting from what this one has scanned."""
-        other = Project(self.root, *self.globs)
-        other.stamps = self.stamps
-        other.entries = self.entries
-        return other
+    def adjust(self, member: tarfile.TarInfo) -> None:
+        """Give it the mode that was merged from both sides."""
+        step = self._steps[member.name]
+        if step.wanted and step.wanted.mode is not None:
+            member.mode = step.wanted.mode
+        if self._dates_edits and member.name in self._baseline.agreed:
+            member.mtime = int(time.time()) + 1
+        self._digest = hashlib.sha256()
 
-    def set_globs(self, include: Sequence[str], exclude: Sequence[str]) -> None:
-        """Replace both lists of globs."""
-        self.include, self.exclude = (any_glob(globs) if globs else None for globs in (include, exclude))
-        self.globs = list(include), list(exclude)
+    def note_content(self, data: bytes) -> None:
+        """Hash it."""
+        self._digest.update(data)
 
-    def includes(self, path: str) -> bool:
-        """Whether an `include` glob matches a path or its last name."""
-        return bool(self.include and (self.include.fullmatch(path) or self.include.fullmatch(path.rpartition("/")[2])))
+    def note_end(self, member: tarfile.TarInfo) -> None:
+        """Note its entry, as this side has it."""
+        entry = self._steps[member.name].source
+        assert entry
+        kind, content = FILE, self._digest.hexdigest()
+        if not member.isreg():
+            kind, content = (FOLDER, "") if member.isdir() else (LINK, member.linkname)
+        if (kind, content) != (entry.kind, entry.content):
+            entry = Entry(kind, content, None if kind == LINK else entry.mode or 0o755)
+            self._baseline.intend(self._baseline.pending | {member.name: entry.code})
+        self.entries[member.name] = entry
 
-    def leaves_out(self, path: str, is_folder: bool, inherited: bool = False) -> bool:
-        """Whether a path stays home. `inherited` says that its folder does."""
-        name = path.rpartition("/")[2]
-        if self.includes(path):
-            return name == MANIFEST
-        if inherited or (self.exclude and (self.exclude.fullmatch(path) or self.exclude.fullmatch(name))):
-            return True
-        if name == "target" and is_folder:
-            return any(os.path.isfile(f"{self.root}/{path[:-6]}{marker}") for marker in BUILD_MARKERS)
-        return name in STAYS_HOME or path in AGENT_FILES[:2] or (not is_folder and is_env_file(name))
 
-    def hides(self, path: str, is_folder: bool) -> bool:
-        """Whether a path, or a folder above it, stays home."""
-        hidden = False
-        for parent in parent_names(path):
-            hidden = self.leaves_out(parent, True, hidden)
-        return self.leaves_out(path, is_folder, hidden)
+class Sync:
+    """One sync of a folder to a VM."""
 
-    def _walk(self) -> dict[str, int]:
-        """Every path's stamp. One changed too recently for a later change to show gets a stamp that never matches."""
-        stamps, self.left_out, pending, total = {}, [], [("", False)], 0
-        now, plain = time.time_ns(), not (self.include or self.exclude)
-        while pending:
-            prefix, hidden = pending.pop()
-            with contextlib.suppress(FileNotFoundError), _listing(f"{self.root}/{prefix}") as listing:
-                for item in listing:
-                    name, is_folder = item.name, is_folder_entry(item)
-                    path, ordinary = prefix + name, plain and name[0] != "." and name not in ("node_modules", "target")
-                    out = not ordinary and self.leaves_out(path, is_folder, hidden)
-                    if out and not (
-                        is_folder and any(glob.removeprefix("./").startswith(path + "/") for glob in self.globs[0])
-                    ):
-                        self.left_out.append(path)
-                    elif is_folder:
-                        stamps[path] = 0
-                        pending.append((path + "/", out))
-                    else:
-                        try:
-                            found = item.stat(follow_symlinks=False)
-                        except FileNotFoundError:
-                            continue
-                        changed, total = found.st_ctime_ns, total + found.st_size
-                        settled = now - changed > (50_000_000 if changed % 1_000_000 else 2_100_000_000)
-                        stamps[path] = (
-                            hash((found.st_mode, found.st_size, found.st_mtime_ns, changed)) if settled else now
-                        )
-            if len(stamps) > MAX_MEMBERS or total > MAX_TREE_BYTES:
-                message = f"{self.root} passes the limit of {MAX_MEMBERS} files or 8 GiB in {printable(prefix or '.')}"
-                raise SyncError(message, "leave large folders home with --exclude")
-        return stamps
+    def __init__(self, pairing: Pairing, flags: SyncFlags) -> None:
+        self._pairing = pairing
+        self._baseline = pairing.baseline
+        self._flags = flags
+        self._found: dict[str, Entry | None] = {}  # where the VM is known not to be as the baseline says
+        self._refused: set[str] = set()  # the paths that the daemon last refused
+        self._sent_bytes = ByteCounter()
+        self._scan()
 
-    def scan(self) -> bool:
-        """Bring the entries up to date, reading only files whose stat changed. True if any stat did."""
+    def _scan(self) -> None:
+        self.selection = self._pairing.selection()
+        self._snapshot = self._pairing.project.scan(self.selection)
+
+    def has_work(self) -> bool:
+        """Whether the folder has changed since the last sync. It asks the VM nothing."""
+        return bool(self._baseline.pending or self._steps())
+
+    def run(self) -> SyncReport:
+        """Send what changed. Raises SyncError, with `data["conflicts"]`, rather than lose a change of the VM's."""
+        self._pairing.settle()
+        if self._pairing.hold_what_the_vm_exposed(self.selection, self._snapshot.listing):
+            self._scan()
+        if self._flags.dry_run:
+            self._found = self._pairing.look([step.path for step in self._steps()])
+            return self._report(self._allowed(self._steps()), is_first=not self._baseline.agreed)
+        for _ in range(_SYNC_ATTEMPTS):
+            is_first = not self._baseline.agreed
+            steps = self._allowed(self._steps())
+            try:
+                self._send(steps)
+                return self._report(steps, is_first)
+            except ProtocolError as error:
+                self._learn_from(error, steps)
+        raise RetryableError("the VM kept changing the files that were being synced", "run the command again")
+
+    def _steps(self) -> list[Step]:
+        mine = self._snapshot.listing
+        agreed = self._baseline.agreed
+        paths = sorted({*agreed, *mine}) if self._flags.full else agreed.differing(mine)
+        steps = []
+        for path in paths:
+            base = agreed.entry(path)
+            source = mine.entry(path)
+            if os.name == "nt" and base and source and base.kind == source.kind:
+                source.mode = base.mode  # Windows has none of its own to send
+            if self._flags.full:
+                step = Step(path, source, Entry(OTHER), source, is_conflict=True)
+            else:
+                step = reconcile(path, base, source, self._found.get(path, base))
+            if source or not self._merely_stays_home(step, base):
+                steps.append(step)
+        return steps
+
+    def _merely_stays_home(self, step: Step, base: Entry | None) -> bool:
+        """What has stopped travelling is not deleted in the VM, unless it is gone here and untouched there."""
+        if step.path not in self._snapshot.left_out and not self.selection.reason(step.path, is_a(base, FOLDER)):
+            return False
+        return step.is_conflict or os.path.lexists(f"{self._pairing.root}/{step.path}")
+
+    def _allowed(self, steps: list[Step]) -> list[Step]:
+        conflicts = [step.path for step in steps if step.is_conflict]
+        if conflicts and not (self._flags.force or self._flags.full):
+            conflicts = sorted({*conflicts, *self._likely_obstructed(steps)})  # --force would overwrite these too
+            message = f"the sync stopped, because the VM has its own changes to: {some_of(conflicts)}"
+            take = "take them with `microvm pull --force`"
+            if never_sent := [path for path in conflicts if path not in self._baseline.agreed]:
+                take = f"move {some_of(never_sent)} aside and {take}"
+            hint = f"`microvm diff` shows them; add --force to overwrite them, or {take}"
+            raise SyncError(message, hint, conflicts=conflicts)
+        for step in steps:
+            if step.is_conflict:
+                step.found = Entry(OTHER)  # so that it is written whole, over whatever is there
+        return steps
+
+    def _likely_obstructed(self, steps: Sequence[Step]) -> Iterator[str]:
+        """The paths that only the next attempt would show to be conflicts, since a change of mode hid them."""
+        not_folders = {step.path for step in steps if step.wanted and step.wanted.kind != FOLDER and not step.writes}
+        for step in steps:
+            replaces_refused_folder = step.path in self._refused and is_a(step.found, FOLDER)
+            if step.needs_content and (replaces_refused_folder or not_folders.intersection(parent_names(step.path))):
+                yield step.path
+
+    def _send(self, steps: Sequence[Step]) -> None:
+        baseline = self._baseline
+        guest = self._pairing.guest
+        writes = [step for step in steps if step.writes]
+        if writes:
+            baseline.intend({step.path: step.source.code if step.source else None for step in writes})
+        with_content = [step.path for step in writes if step.needs_content]
+        sent = _SentFiles(writes, baseline, dates_edits=not guest.dates_edits)
+        archive = pack_tar(self._pairing.root, with_content, sent) if with_content else ()
+        instance = guest.write(writes, self._sent_bytes.count(archive), baseline.instance, baseline.name)
+
+        for step in steps:
+            if not (step.writes and step.needs_content):
+                baseline.agreed.put(step.path, step.source)
+            elif step.path in sent.entries:  # or it vanished after the scan
+                baseline.agreed.put(step.path, sent.entries[step.path])
+        self._save(instance, has_changed=bool(steps))
+
+    def _save(self, instance: str | None, has_changed: bool) -> None:
+        baseline = self._baseline
+        project = self._pairing.project
+        before = (baseline.instance, baseline.included, baseline.stayed_home, id(baseline.cache))
+        baseline.instance = instance
+        baseline.included = list(dict.fromkeys([*baseline.included, *project.options.include]))
+        baseline.stayed_home = sorted(self._snapshot.left_out)
+        baseline.cache = project.cache
+        baseline.opened_at_ns = project.opened_at_ns
+        if has_changed or before != (baseline.instance, baseline.included, baseline.stayed_home, id(baseline.cache)):
+            baseline.save()
+        self._pairing.holds.release(self.selection.include)
+
+    def _learn_from(self, error: ProtocolError, steps: Sequence[Step]) -> None:
+        """Find out how the VM differs from what these steps took it to be."""
+        if error.slug == "other_instance":
+            self._baseline.meet(None)
+            self._baseline.save()
+            self._found = {}
+            return
+        if error.slug != "sync_conflict":
+            raise error
+        self._refused = set(conform(error.data.get("conflicts"), "list[str]", "conflicts"))
+        pending = self._baseline.pending  # whatever is at a refused path is the VM's doing
+        self._baseline.intend({path: code for path, code in pending.items() if path not in self._refused})
+        self._found = self._pairing.look([step.path for step in steps])
+        for step in steps:
+            found = self._found[step.path]
+            is_as_expected = found == step.found or (found and found.mode is None and same_content(found, step.found))
+            if step.path in self._refused and is_as_expected:  # so something above or inside it is in the way
+                self._found[step.path] = Entry(OTHER)
+
+    def _report(self, steps: Sequence[Step], is_first: bool) -> SyncReport:
+        writes = [step for step in steps if step.writes]
+        deleted = [step for step in writes if step.wanted is None]
+        report = SyncReport(
+            uploaded_bytes=self._sent_bytes.total,
+            uploaded_members=len(writes) - len(deleted),
+            deleted=len(deleted),
+            full=self._flags.full or is_first,
+            unchanged=not writes,
+            left_out=sorted(self._snapshot.left_out),
+            left_out_reasons=self._snapshot.left_out,
+        )
+        if self._flags.dry_run:
+            agreed = self._baseline.agreed
+            as_seen = [replace(step, found=agreed.entry(step.path)) if step.is_conflict else step for step in writes]
+            report.changes = changes_in(replace(step, wanted=step.source) for step in as_seen)
+        return report
+
+
+# ── Incoming changes ────────────────────────────────────────────────────────────────────────────
+# What the VM has changed, judged against the folder. diff, pull and a saved patch are three uses of it.
+
+_MAX_IGNORE_FILE_BYTES = MIB
+_MAX_SKIP_EXCEPTIONS = 1000
+_MAX_LINK_HOPS = 40
+# In an image from release 0.1.0, an agent's home is the workspace.
+_OLD_AGENT_MARKER = ".agent-vm.json"
+_OLD_AGENT_HOME = r"\.(claude|claude\.json.*|codex|npm|cache|config|local|bash_history)(/.*)?"
+
+
+class Staging:
+    """Files from the VM, held in the state directory until they are used. Leaving a `with` block deletes them."""
+
+    def __init__(self, pairing: Pairing, trees: Trees) -> None:
+        self.paths: dict[str, str] = {}  # where each is held, by its path in the workspace
+        self.entries: dict[str, Entry] = {}
+        self.sizes: dict[str, int] = {}
+        self._workspace = pairing.guest.path
+        self._trees = trees
+        self._folder = pairing.baseline.staging_folder
+        self._numbers = itertools.count()
+
+    def __enter__(self) -> Self:
+        self._clear()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        remove_flat_folder(self._folder)
+
+    def fetch(self, paths: Iterable[str]) -> None:
+        """Download those of these files that are not here yet. One that is no longer a file is passed over."""
+        wanted = set(paths) - self.paths.keys()
+        if wanted:
+            self.fetch_selection({"paths": sorted(wanted)}, lambda members: (m for m in members if m[0].name in wanted))
+
+    def fetch_selection(self, selection: Json, choose: Callable[[Members], Members]) -> None:
+        """Download the regular files that the daemon selects, and `choose` then lets through."""
+
+        def store(members: Members) -> None:
+            for member, content in choose(members):
+                if member.isreg():
+                    self._store(member, content)
+
+        with local_files("store the VM's files"):
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            self._trees.read_archive(self._workspace, selection, store)
+
+    def _store(self, member: tarfile.TarInfo, content: Iterable[bytes]) -> None:
+        path = os.path.join(self._folder, str(next(self._numbers)))
+        digest = hashlib.sha256()
+        with open(path, "wb") as file:
+            for piece in content:
+                digest.update(piece)
+                file.write(piece)
+        if member.name in self.paths:  # from an attempt that was cut
+            remove_file(self.paths[member.name])
+        self.paths[member.name] = path
+        self.entries[member.name] = Entry(FILE, digest.hexdigest(), member.mode & 0o777)
+        self.sizes[member.name] = member.size
+
+
+def with_local_mode(step: Step) -> Step:
+    """A step as it is done on this machine: what is private here is never widened, and its owner can read it."""
+    wanted = step.wanted
+    if not (wanted and step.writes) or wanted.mode is None:
+        return step
+    mode = wanted.mode | 0o400
+    found = step.found
+    if found and found.kind == wanted.kind and found.mode is not None and not found.mode & 0o077:
+        mode &= 0o700
+    return replace(step, wanted=replace(wanted, mode=mode))
+
+
+class Incoming:
+    """The VM's changes since the baseline, as `steps`. Making one lists the workspace, and changes no file.
+
+    Ignored paths are passed over. `skipped` has the other paths that stay in the VM. With `takes_all`, only those
+    that would be unsafe even in a patch do.
+    """
+
+    def __init__(
+        self, pairing: Pairing, staging: Staging, committed: Sequence[str] = (), takes_all: bool = False
+    ) -> None:
+        self._pairing = pairing
+        self._staging = staging
+        self._committed = committed  # the VM's git tracks them, so no rule ignores them
+        self._takes_all = takes_all
+        self.skipped: list[str] = []
+        self.steps: list[Step] = []
+
+        pairing.settle()
+        self._old_rules = self._new_rules = pairing.selection(for_pull=True, also_tracked=committed)
+        self._mine = pairing.project.scan(self._old_rules).listing
+        pairing.hold_what_the_vm_exposed(pairing.selection(), self._mine)
+        self._theirs = self._list()
+        self._follow_new_rules()
         with local_files("read the project"):
-            if (stamps := self._walk()) == self.stamps:
+            self._judge()
+
+    @property
+    def _base(self) -> Listing:
+        return self._pairing.baseline.agreed
+
+    # What the VM has
+
+    def _list(self) -> Listing:
+        baseline = self._pairing.baseline
+        instance, theirs = self._pairing.guest.listing(self._base, self._skip_pattern(), baseline.name)
+        if baseline.meet(instance):
+            baseline.save()
+        return theirs
+
+    def _skip_pattern(self) -> str:
+        """What the daemon need not look at. It is only a saving: `_why_not` judges whatever is listed."""
+        includes = " ".join([*self._new_rules.include.globs, *self._pairing.project.from_files.include])
+        names = [name for name in (*NEVER_SENT, "__pycache__") if name not in includes]
+        choices = [f"{ANY_GIT}/?", *(rf"(.*/)?{re.escape(name)}/?" for name in names)]
+        if "target" not in includes:
+            markers = [path for path in self._base if path.endswith(BUILD_MARKERS)]
+            prefixes = [path.removesuffix(name) for path in markers for name in BUILD_MARKERS if path.endswith(name)]
+            choices += [f"{re.escape(prefix)}target/?" for prefix in prefixes if prefix[-1:] in ("", "/")]
+        if self._pairing.guest.takes_ignore_rules:
+            folders = {*self._old_rules.folders_with_rules, *self._new_rules.folders_with_rules}
+            ignored = self._new_rules.ignored_pattern(folders)
+            pattern = self._sparing_what_travels([*choices, ignored]) if ignored else None
+            if pattern:
+                return pattern
+        return self._sparing_what_travels(choices) or f"{ANY_GIT}/?"
+
+    def _sparing_what_travels(self, choices: Sequence[str]) -> str | None:
+        """A pattern for any of these, but for the paths that travel all the same. None if those are too many."""
+        skip = "|".join(choices)
+        is_skipped = re.compile(skip, re.DOTALL).fullmatch
+        known = {path: code.startswith("d") for path, code in self._base.items()}
+        for path in self._committed:
+            known |= {**dict.fromkeys(parent_names(path), True), path: False}
+        spared = [
+            re.escape(path)
+            for path, is_folder in known.items()
+            if is_skipped(f"{path}/" if is_folder else path) and self._why_not(path, is_folder) != IGNORED
+        ]
+        if len(spared) > _MAX_SKIP_EXCEPTIONS:
+            return None
+        return rf"(?=(?:{skip})\Z)(?!(?:{'|'.join(spared)})/?\Z).*" if spared else skip
+
+    def _follow_new_rules(self) -> None:
+        """The VM's new files are judged by its ignore files, as git will judge them once those have come home."""
+        pairing = self._pairing
+        changed = [
+            path for path in self._base.differing(self._theirs) if pairing.is_rule_file(path) and is_safe_name(path)
+        ]
+        ignore_files = [path for path in changed if path.rpartition("/")[2] == IGNORE_FILE]
+        self._staging.fetch(path for path in ignore_files if is_a(self._theirs.entry(path), FILE))
+        texts = {path: self._staged_text(path) for path in ignore_files}
+        with local_files("read the project"):
+            loosened = [path for path in ignore_files if may_unignore(self._text_here(path), texts[path])]
+        removed_markers = [path for path in changed if path not in texts and not is_a(self._theirs.entry(path), FILE)]
+        other_rules = [path for path in changed if path not in texts and not path.endswith(BUILD_MARKERS)]
+        if loosened or removed_markers or other_rules:
+            pairing.hold_what_stays_home()
+        if texts:
+            self._new_rules = pairing.selection(for_pull=True, ignore_texts=texts, also_tracked=self._committed)
+            for path in texts:
+                self._new_rules.scope(path.rpartition("/")[0])
+        if loosened:  # the listing passed over what the old rules ignore
+            self._theirs = self._list()
+
+    def _staged_text(self, path: str) -> str | None:
+        if self._staging.sizes.get(path, FOREVER) > _MAX_IGNORE_FILE_BYTES:
+            return None
+        return read_ignore_text(self._staging.paths[path])
+
+    def _text_here(self, path: str) -> str | None:
+        if not is_a(entry_here(self._pairing.root, path), FILE):
+            return None
+        return read_ignore_text(f"{self._pairing.root}/{path}")
+
+    # What may come home
+
+    def _why_not(self, path: str, is_folder: bool) -> str | None:
+        """Why a path that the VM changed stays there, if it does."""
+        new_reason = self._new_rules.reason(path, is_folder)
+        if path in self._base:  # it was sent, so only the user's word since then keeps it there
+            reason = self._old_rules.reason(path, is_folder) if new_reason else None
+            return reason if reason in (IGNORED, EXCLUDED, HELD) else None
+        if not new_reason and os.path.lexists(f"{self._pairing.root}/{path}"):
+            return self._old_rules.reason(path, is_folder)  # what stayed home here is not the VM's to replace
+        return new_reason
+
+    def _is_settings_file(self, path: str) -> bool:
+        """The VM may not edit a file that says what the next VM may have."""
+        project = self._pairing.project
+        is_config = path.rpartition("/")[2].casefold() == CONFIG_FILE
+        if not (is_config or os.path.normpath(f"{project.root}/{path}") in project.config_files):
+            return False
+        return not PathGlobs(project.options.include, project.root, follows_links=False).matches(path)
+
+    def _is_agents_own(self, path: str) -> bool:
+        if is_agent_file(path):
+            return True
+        is_old_home = _OLD_AGENT_MARKER in self._theirs and path not in self._base
+        return is_old_home and re.fullmatch(_OLD_AGENT_HOME, path, re.DOTALL) is not None
+
+    def _judge(self) -> None:
+        taken = []
+        passed_over = set()  # the folders in which something was
+        for path in self._base.differing(self._theirs):
+            theirs = self._theirs.entry(path)
+            if is_a(theirs, OTHER) or self._is_agents_own(path):
+                continue
+            if not is_safe_name(path):
+                self.skipped.append(path)
+                continue
+            reason = self._why_not(path, is_a(theirs or self._base.entry(path), FOLDER))
+            is_welcome = not (reason or self._is_settings_file(path)) and self._is_safe(path, theirs)
+            if is_welcome or (self._takes_all and reason != IGNORED):
+                taken.append(path)
+                continue
+            passed_over.update(parent_names(path))
+            if reason != IGNORED and not (self.skipped and path.startswith(self.skipped[-1] + "/")):
+                self.skipped.append(path)
+        in_use = {
+            parent for path in taken if not is_a(self._theirs.entry(path), FOLDER) for parent in parent_names(path)
+        }
+        needless = passed_over - in_use - self._base.keys()  # such as a new cache folder that ignores all in it
+        taken = [path for path in taken if path not in needless]
+        self._deleted_spellings = {path.casefold() for path in taken if path not in self._theirs}
+        self.steps = [self._step(path) for path in taken]
+        self._add_missing_folders()
+
+    @functools.cached_property
+    def _spelling_counts(self) -> Mapping[str, int]:
+        import collections
+
+        return collections.Counter(path.casefold() for path in self._theirs)
+
+    def _is_safe(self, path: str, theirs: Entry | None) -> bool:
+        if theirs is None:
+            return True
+        if not all(is_a(self._theirs.entry(parent), FOLDER) for parent in parent_names(path)):
+            return False
+        if sys.platform != "linux" and path not in self._base and self._spelling_counts[path.casefold()] > 1:
+            return False  # here the two may be one file
+        return theirs.kind != LINK or self._link_stays_inside(path, theirs.content)
+
+    def _link_stays_inside(self, path: str, target: str) -> bool:
+        """As the folder is now, and once each of the VM's links that it passes through has come home too."""
+        import posixpath
+
+        folder = Destination(self._pairing.root)
+        if not folder.allows_link(path, target):
+            return False
+        reached = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
+        for _ in range(_MAX_LINK_HOPS):
+            links = [name for name in (*parent_names(reached), reached) if is_a(self._theirs.entry(name), LINK)]
+            if not links:
+                return reached == "." or folder.allows_link("link", reached)
+            hop = Entry.parse(self._theirs[links[0]]).content
+            if not folder.allows_link(links[0], hop):
                 return False
-            old, known, entries = self.stamps, self.entries, {}
-            for path, stamp in stamps.items():
-                entry = known.get(path) if old.get(path) == stamp else _local_entry(f"{self.root}/{path}")
-                if entry and entry != "?":
-                    entries[path] = entry
-        self.stamps, self.entries = stamps, entries
-        return True
+            rest = reached.removeprefix(links[0])
+            reached = posixpath.normpath(posixpath.join(posixpath.dirname(links[0]), hop) + rest)
+        return False
+
+    def _here(self, path: str) -> Entry | None:
+        if path in self._mine:
+            return self._mine.entry(path)
+        if sys.platform != "linux" and path.casefold() in self._deleted_spellings:
+            return None  # after a rename of case alone, the old file is found under the new name
+        return entry_here(self._pairing.root, path)
+
+    def _step(self, path: str) -> Step:
+        return with_local_mode(reconcile(path, self._base.entry(path), self._theirs.entry(path), self._here(path)))
+
+    def _add_missing_folders(self) -> None:
+        """A folder that was deleted here comes back, as the VM has it, if something must be put in it."""
+        planned = {step.path for step in self.steps}
+        parents = {parent for step in self.steps if step.needs_content for parent in parent_names(step.path)}
+        for path in parents - planned:
+            theirs = self._theirs.entry(path)
+            if is_a(theirs, FOLDER) and self._here(path) is None:
+                self.steps.append(Step(path, theirs, None, theirs))
+        self.steps.sort(key=lambda step: step.path)
+
+    # Using it
+
+    def download(self) -> None:
+        """Stage the files that must come home. One that has changed since the listing is judged again, as it came."""
+        wanted = {step.path for step in self.steps if step.needs_content and is_a(step.wanted, FILE)}
+        self._staging.fetch(wanted)
+        steps = []
+        for step in self.steps:
+            came = self._staging.entries.get(step.path)
+            if step.path not in wanted or came == step.source:
+                steps.append(step)
+            elif came:
+                self._theirs.put(step.path, came)
+                steps.append(self._step(step.path))
+        self.steps = steps
+
+    def changes(self) -> list[Change]:
+        """The VM's changes, including those that were made alike here."""
+        in_vm = []
+        for step in self.steps:
+            base = self._base.entry(step.path)
+            if base or step.writes:
+                in_vm.append(Step(step.path, step.source, base or step.found, step.source))
+        return changes_in(in_vm)
+
+    def conflicts(self) -> list[str]:
+        """The paths that changed on both sides."""
+        return [step.path for step in self.steps if step.is_conflict]
+
+    def unforceable(self) -> dict[str, str]:
+        """The paths that something is in the way of, and what. The VM never had it, so cannot mean to replace it."""
+        with local_files("read the project"):
+            paths = obstructed(self._pairing.root, self.steps)
+        was_synced = bool(self._base or self._pairing.baseline.opened_at_ns)
+        if was_synced:  # a folder that never was has only such files, and --force must be able to fill it
+            paths |= {path: path for path in self.conflicts() if path not in self._base}
+        return paths
+
+    def refuse_conflicts(self, force: bool) -> None:
+        """Raise SyncError if a pull would lose a change that was made here."""
+        blocked = self.unforceable()
+        paths = sorted({*blocked, *([] if force else self.conflicts())})
+        if not paths:
+            return
+        hint = "see them with `microvm diff`, or take the VM's side with --force, which --undo takes back"
+        if blocked:
+            hint = f"a pull never replaces what was not uploaded, so move {some_of(sorted({*blocked.values()}))} aside"
+            if any(path in self._base or path not in blocked for path in paths):  # moving a path deletes it
+                hint += ", and add --force"
+        message = f"nothing was pulled, because these changed on both sides: {some_of(paths)}"
+        raise SyncError(message, hint, conflicts=paths)
+
+    def patch(self) -> str:
+        """The steps, once downloaded, as a patch that `git apply` takes in the project's folder."""
+        root = self._pairing.root
+        repository = Repository.around(root)
+        prefix = repository.prefix_of(root)  # git reads paths from its repository's top
+        parts = []
+        with local_files("read the project"):
+            for step in self.steps:
+                if step.writes:
+                    here = f"{root}/{step.path}"
+                    coming = self._staging.paths[step.path] if step.needs_content and is_a(step.wanted, FILE) else here
+                    old = _patch_side(step.found, here)
+                    new = _patch_side(step.wanted, coming)
+                    parts.append(file_patch(prefix + step.path, old, new, repository.hash_name))
+        return "".join(parts)
 
 
-class _Baseline:
-    """What we know of one folder's copy in one VM, kept in the state directory for as long as the VM lives."""
-
-    def __init__(self, path: str, root: str) -> None:
-        saved: Any = saved_json(path) or {}
-        if saved.get("version") != 1:
-            saved = {}
-        self.path, self.lock = path, threading.RLock()
-        self.instance: str | None = saved.get("instance")  # the daemon's name for its current life
-        self.digest: str | None = saved.get("manifest")  # of the VM's manifest; None until we have seen it
-        self.uploaded: dict[str, str] = saved.get("uploaded", {})  # our own word for what we sent
-        self.recorded: dict[str, str] = saved.get("recorded", self.uploaded)  # the manifest's entries
-        self.project = Project(root, (), saved.get("exclude", ()))
-        self.project.entries = saved.get("entries", self.uploaded)
-        self.project.stamps = dict(zip(self.project.entries, saved.get("stamps", ())))
-
-    def use(self, project: Project) -> None:
-        """What was once kept from this VM stays excluded, until it is included by name."""
-        with self.lock:
-            project.set_globs(project.globs[0], list(dict.fromkeys([*self.project.globs[1], *project.globs[1]])))
-            if not project.stamps:
-                project.stamps, project.entries = self.project.stamps, self.project.entries
-            self.project = project
-
-    def save(self) -> None:
-        """Equal tables are written once, and stamps in their entries' order, so that no path is parsed twice."""
-        fields = {"version": 1, "instance": self.instance, "manifest": self.digest, "uploaded": self.uploaded}
-        others = {"recorded": self.recorded, "entries": self.project.entries}
-        fields |= {name: entries for name, entries in others.items() if entries != self.uploaded}
-        stamps = list(map(self.project.stamps.get, self.project.entries if "entries" in fields else self.uploaded))
-        with contextlib.suppress(PreconditionError):
-            save_json(self.path, {**fields, "exclude": self.project.globs[1], "stamps": stamps}, indent=None)
+def _patch_side(entry: Entry | None, path: str) -> PatchSide | None:
+    if entry is None or entry.kind in (FOLDER, OTHER):
+        return None
+    if entry.kind == LINK:
+        return PatchSide("120000", os.fsencode(entry.content))
+    is_executable = os.name != "nt" and (entry.mode or 0) & 0o100
+    with open(path, "rb") as file:
+        size = min(os.fstat(file.fileno()).st_size, MAX_DIFF_BYTES)
+        return PatchSide("100755" if is_executable else "100644", file.read(size + 1))
 
 
-def _apply(entries: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
-    return {path: entry for path, entry in {**entries, **changes}.items() if entry}
+# ── Artifacts ───────────────────────────────────────────────────────────────────────────────────
+# A glob is the user's consent to replace a file that was there before the run, not one that changed during it.
 
 
-def _checked_entries(entries: object) -> dict[str, str | None]:
-    shape = re.compile(r"[d?]|l:[^\0]{1,4095}|[0-7]{1,3}:[0-9a-f]{64}")
-    if isinstance(entries, dict) and all(
-        len(path) < MAX_PATH and (entry is None or (isinstance(entry, str) and shape.fullmatch(entry)))
-        for path, entry in entries.items()
-    ):
-        return entries
-    raise ProtocolError("the daemon described the workspace in a form that makes no sense")
+class Artifacts:
+    """One collection of the files that some globs match, into the project or a folder within it."""
+
+    def __init__(self, pairing: Pairing, staging: Staging, globs: Sequence[str], into: str) -> None:
+        self._pairing = pairing
+        self._baseline = pairing.baseline
+        self._staging = staging
+        self._globs = globs
+        self._into = into
+        self._root = os.path.realpath(os.path.join(pairing.root, into))
+        self._selection = pairing.selection(for_pull=True)
+        self._run_began_ns = self._baseline.opened_at_ns or pairing.project.opened_at_ns
+        self.skipped: list[str] = []
+
+    def collect(self, note: UndoNote) -> list[DownloadedFile]:
+        """Bring them home. Raises SyncError for any that were edited here meanwhile, having written the others."""
+        self._pairing.settle()
+        match = any_glob(self._globs)
+
+        def choose(members: Members) -> Members:
+            return (member for member in wanted_members(members, match) if self._is_allowed(member[0].name))
+
+        self._staging.fetch_selection({"match": match.pattern, "skip": ANY_GIT}, choose)
+        with local_files(f"read {self._root}"):
+            steps = [self._step(path) for path in self._staging.entries if not self._is_unchanged_input(path)]
+            blocked = obstructed(self._root, steps)
+        self.skipped += [step.path for step in steps if step.path in blocked and step.found is None]
+        conflicts = [step.path for step in steps if step.is_conflict or (step.path in blocked and step.found)]
+        arriving = [step for step in steps if not step.is_conflict and step.path not in blocked]
+        self._write(arriving, note)
+        if conflicts:
+            raise self._save_aside(conflicts)
+        return [DownloadedFile(step.path, self._staging.sizes[step.path]) for step in arriving]
+
+    def _is_allowed(self, path: str) -> bool:
+        """What stays home for another reason than being ignored or built, and microvm.toml, must be spelled out."""
+        if not is_safe_name(path):
+            self.skipped.append(path)
+            return False
+        guarded = []
+        above = None
+        for name in (*parent_names(path), path):
+            last = name.rpartition("/")[2]
+            reason = self._selection.reason(name, is_folder=name != path)
+            is_build_output = reason in (None, IGNORED) or (reason == REBUILT and last == "target")
+            if (reason != above and not is_build_output) or last.casefold() == CONFIG_FILE:
+                guarded.append(last)
+            above = reason
+        return all(any(name in glob for glob in self._globs) for name in guarded)
+
+    def _key(self, path: str) -> str:
+        return f"{self._into}/{path}" if self._into else path
+
+    def _is_unchanged_input(self, path: str) -> bool:
+        if self._key(path) in self._baseline.artifacts:
+            return False
+        return same_content(self._baseline.agreed.entry(path), self._staging.entries[path])
+
+    def _step(self, path: str) -> Step:
+        mine = entry_here(self._root, path)
+        is_project_file = not self._into and path in self._baseline.agreed and path not in self._baseline.artifacts
+        if is_project_file and not self._selection.reason(path, is_folder=False):
+            base = self._baseline.agreed.entry(path)
+        elif mine is None or self._is_consented(path, mine):
+            base = mine
+        else:
+            base = None
+        return with_local_mode(reconcile(path, base, self._staging.entries[path], mine))
+
+    def _is_consented(self, path: str, mine: Entry) -> bool:
+        if same_content(mine, self._baseline.artifacts.entry(self._key(path))):
+            return True
+        if not self._into and path in self._baseline.artifacts and path in self._baseline.agreed:
+            return same_content(mine, self._baseline.agreed.entry(path))
+        return os.lstat(f"{self._root}/{path}").st_ctime_ns < self._run_began_ns
+
+    def _write(self, steps: Sequence[Step], note: UndoNote) -> None:
+        pairing = self._pairing
+        writes = [step for step in steps if step.writes]
+        travelling = [step for step in steps if not self._into and not self._selection.reason(step.path, False)]
+        if any(pairing.is_rule_file(step.path) for step in writes):
+            pairing.hold_what_stays_home()
+        if any(step.found and step.writes for step in travelling):
+            write_undoably(pairing.state, self._root, writes, self._staging.paths, self._baseline.agreed, note)
+        elif writes:
+            self._write_outputs(writes)
+        for step in steps:
+            self._baseline.artifacts.put(self._key(step.path), step.source)
+        for step in travelling:
+            self._baseline.agreed.put(step.path, step.source)
+        if steps:
+            self._baseline.save()
+
+    def _write_outputs(self, writes: Sequence[Step]) -> None:
+        """These replace nothing but an earlier run's outputs, which are not worth keeping for an undo."""
+        writer = FolderWriter(self._pairing.state, self._root)
+        with local_files(f"write into {self._root}"):
+            os.makedirs(self._root, exist_ok=True)
+        with writer.opened():
+            kept = Kept.make(self._pairing.state, self._root, size=0)
+            try:
+                writer.apply(writes, self._staging.paths, kept.files)
+            finally:
+                kept.discard()
+
+    def _save_aside(self, paths: Sequence[str]) -> SyncError:
+        kept = Kept.make(self._pairing.state, self._pairing.root, sum(self._staging.sizes[path] for path in paths))
+        with local_files("save the artifacts"):
+            for path in paths:
+                os.renames(self._staging.paths[path], os.path.join(kept.files, path))
+        discard_old_kept(self._pairing.state)
+        message = f"these artifacts were not brought home, having changed here during the run: {some_of(paths)}"
+        return SyncError(message, f"the VM's versions are in {kept.files}", conflicts=list(paths), saved=kept.files)
 
 
-def _is_clean_path(path: str) -> bool:
-    return path != MANIFEST and "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
-
-
-def _conflict_error(paths: Sequence[str], what: str, hint: str) -> SyncError:
-    return SyncError(f"{what}: {some_of(paths)}", hint, conflicts=list(paths))
-
-
-def _vm_conflict(paths: Sequence[str]) -> SyncError:
-    hint = "bring the VM's changes home with `microvm pull`, or overwrite them with --full"
-    return _conflict_error(paths, "nothing was synced, because the VM has its own changes to", hint)
-
-
-AGENT_HOME = r"\.(claude|claude\.json.*|codex|npm|cache|config|local|bash_history)"  # an agent's home is the workspace
-MAX_TEXT_DIFF_BYTES, MAX_DIFF_BYTES = 2 * MIB, 64 * MIB
-CONTROL_CHARACTERS = r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\udc80-\udcff]|\r(?!\n)"
+# ── Workspace ───────────────────────────────────────────────────────────────────────────────────
+# The face of this part: the copy, in one VM, of any number of local folders.
 
 
 @record
-class Change:
-    """A file or link that the VM changed."""
+class _Folder:
+    local_dir: PathLike | Project
 
-    path: str
-    change: str  # added, modified or deleted
+
+@option_record
+class FolderOptions(_Folder, FilterOptions):
+    """What `Session.diff_dir` takes: a folder, and which of its files travel."""
+
+
+@option_record
+class PullOptions(FolderOptions):
+    """What `Session.pull_dir` takes."""
+
+    force: Option[bool] = Option(False, "Take the VM's side of a conflict")
+
+
+@option_record
+class SyncOptions(FolderOptions, ProjectOptions, SyncFlags):
+    """What `Session.sync_dir` takes."""
 
 
 @record
 class PullReport:
-    """The VM's changes, which of them conflict with local ones, and from `diff_dir` the patch."""
+    """What the VM changed. `skipped` stayed there, though nothing ignores it, and `diff` is set only by a diff.
+
+    After a pull, `kept_in` has the files that it displaced. If the VM made `commits`, `take_command` takes them.
+    """
 
     changes: list[Change]
     conflicts: list[str]
-    skipped: list[str]  # unsafe to bring home
+    skipped: list[str]
     downloaded_bytes: int = 0
     diff: str = ""
+    kept_in: str | None = None
+    commits: Commits | None = None
+    take_command: str | None = None
 
 
-class _PullPlan:
-    """The VM's changes since the upload, each judged against what is in the local folder now."""
-
-    def __init__(self, baseline: _Baseline, base: Mapping[str, str], guest: Mapping[str, str], deletes: bool) -> None:
-        self.baseline, self.base, self.guest, self.target = baseline, base, guest, Destination(baseline.project.root)
-        self.theirs: dict[str, str | None] = {}
-        self.mine: dict[str, str | None] = {}
-        self.skipped, self.conflicts, self.unforceable = list[str](), list[str](), list[str]()
-        self.spellings: dict[str, str] = {}
-        for path in sorted(path for path in {*base, *guest} if base.get(path) != guest.get(path)):
-            if (entry := guest.get(path)) == "?" or is_agent_file(path) or not (entry or deletes):
-                continue
-            if self._is_welcome(path, entry) and self._is_safe(path, entry):
-                self.theirs[path] = entry
-            else:
-                self.skipped.append(path)
-        self.deleted = {path.casefold(): path for path, entry in self.theirs.items() if not entry}
-        for path in self.theirs:
-            self._judge(path)
-
-    def _is_welcome(self, path: str, entry: str | None) -> bool:
-        """The VM may not add what would stay home, nor edit the file that says what the next VM may have."""
-        project = self.baseline.project
-        if path.rpartition("/")[2].casefold() == CONFIG_FILE:
-            return project.includes(path)
-        return path in self.baseline.uploaded or not project.hides(path, "d" in (entry, self.base.get(path)))
-
-    def _is_safe(self, path: str, entry: str | None) -> bool:
-        if not is_safe_name(path) or (entry and any(self.guest.get(parent) != "d" for parent in parent_names(path))):
-            return False
-        if entry and sys.platform != "linux" and self.spellings.setdefault(path.casefold(), path) != path:
-            return False  # here the two may be one file
-        return not entry or entry[0] != "l" or self.target.allows_link(path, entry[2:])
-
-    def current(self, path: str) -> str | None:
-        """What is at a path here. After a rename of case alone, some systems find the old file under the new name."""
-        if self.target.blocker(path) or not (entry := _local_entry(here := self.target.path(path))):
-            return None
-        other = self.target.path(self.deleted.get(path.casefold(), path))
-        renamed = other != here and os.path.lexists(other) and os.path.samestat(os.lstat(other), os.lstat(here))
-        return None if renamed and sys.platform != "linux" else entry
-
-    def _judge(self, path: str) -> None:
-        blocker, theirs, uploaded = self.target.blocker(path), self.theirs[path], self.baseline.uploaded
-        mine = self.mine[path] = self.current(path)
-        unchanged = _content(mine) == _content(self.base.get(path))
-        if blocker and theirs and self.theirs.get(blocker) != "d":
-            self.unforceable.append(path)
-        elif mine == "d" and theirs not in ("d", None):
-            if any(self.theirs.get(f"{path}/{inner}", "kept") for inner in local_names(self.target.path(path))):
-                self.unforceable.append(path)
-        elif _content(mine) == _content(theirs) or (unchanged and (mine in (None, "d") or path in uploaded)):
-            return
-        elif mine is None or (path in uploaded and mine not in ("?", "d")) or (unchanged and not uploaded):
-            self.conflicts.append(path)  # in the last case another machine uploaded it, if the VM's word is true
-        else:
-            self.unforceable.append(path)
-
-    @property
-    def wanted(self) -> list[str]:
-        """The files whose content must come home."""
-        return [
-            path
-            for path, entry in self.theirs.items()
-            if entry and entry[0].isdigit() and _content(entry) != _content(self.mine[path])
-        ]
-
-    def report(self) -> PullReport:
-        """The changes to files and links, with the conflicts and what was skipped."""
-        changes = []
-        for path, theirs in self.theirs.items():
-            before, after = (None if entry == "d" else entry for entry in (self.base.get(path), theirs))
-            if before or after:
-                changes.append(Change(path, "modified" if before and after else "added" if after else "deleted"))
-        return PullReport(changes, sorted(self.conflicts + self.unforceable), self.skipped)
-
-    def mode(self, path: str) -> int:
-        """The VM's mode if it changed it, and otherwise ours. Nothing becomes writable by everyone."""
-        theirs, base, mine = (
-            entry.partition(":")[0] if entry else ""
-            for entry in (self.theirs[path], self.base.get(path), self.mine[path])
-        )
-        return int(mine, 8) if theirs == base and mine.isdigit() else int(theirs, 8) & 0o775 | 0o400
-
-    def apply(self, staged: Mapping[str, str]) -> None:
-        """Make the folder match the VM's side, taking each file's content from where it was staged."""
-        target = Destination(self.target.root)
-        for path, theirs in reversed(self.theirs.items()):
-            mine = self.mine[path]
-            if mine == "d" and theirs != "d":
-                with contextlib.suppress(OSError) if theirs is None else contextlib.nullcontext():
-                    os.rmdir(target.path(path))
-            elif mine not in (None, "d") and theirs in (None, "d"):
-                os.unlink(target.path(path))
-        links = {path: theirs[2:] for path, theirs in self.theirs.items() if theirs and theirs[0] == "l"}
-        for path, theirs in self.theirs.items():
-            if theirs and target.blocker(f"{path}/" if theirs == "d" else path, create=True):
-                self.skipped.append(path)
-            elif theirs and theirs[0].isdigit():
-                os.chmod(staged.get(path) or target.path(path), self.mode(path))
-                if path in staged:
-                    os.replace(staged[path], target.path(path))
-        self.skipped += target.make_links(links)
+def _project_of(options: FolderOptions) -> Project:
+    filters = narrowed(options, ProjectOptions)
+    if not isinstance(options.local_dir, Project):
+        return Project(options.local_dir, options=filters)
+    if any(given(filters).values()):
+        raise InvalidArgError(f"a Project has its own options, so give it {', '.join(given(filters))} when it is made")
+    return options.local_dir
 
 
-def _diff_name(name: str) -> str:
-    """A path as git quotes it."""
-    if re.fullmatch(r"[ !#-\[\]-~]+", name):
-        return name
-    return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in os.fsencode(name)) + '"'
+class Workspace:
+    """Syncs local folders to one VM, and brings its work home. Any thread may use it.
 
+    No file is written on either side but by `reconcile`'s rule, checked again at the moment of the write.
+    """
 
-def _text_hunks(old: bytes, new: bytes) -> str | None:
-    """Unified hunks, or None if they would hold anything but plain text."""
-    import difflib
-
-    if max(len(old), len(new)) > MAX_TEXT_DIFF_BYTES or b"\0" in old or b"\0" in new:
-        return None
-    before, after = (re.findall(r"[^\n]*\n|[^\n]+", data.decode(errors="surrogateescape")) for data in (old, new))
-    lines = list(difflib.unified_diff(before, after))[2:]
-    if any(re.search(CONTROL_CHARACTERS, line) for line in lines):
-        return None
-    return "".join(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines)
-
-
-def _binary_hunk(data: bytes) -> str:
-    packed, letters = zlib.compress(data), "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
-    rows = (packed[start : start + 52] for start in range(0, len(packed), 52))
-    return (
-        f"literal {len(data)}\n"
-        + "".join(f"{letters[len(row) - 1]}{base64.b85encode(row, pad=True).decode()}\n" for row in rows)
-        + "\n"
-    )
-
-
-def _diff_side(entry: str | None, path: str) -> tuple[str, bytes] | None:
-    """Git's mode for an entry, and its content."""
-    if not entry or entry in "d?":
-        return None
-    if entry[0] == "l":
-        return "120000", os.fsencode(entry[2:])
-    with open(path, "rb") as file:
-        return "100755" if int(entry.partition(":")[0], 8) & 0o100 and os.name != "nt" else "100644", file.read(
-            MAX_DIFF_BYTES + 1
-        )
-
-
-def _file_diff(path: str, old: tuple[str, bytes] | None, new: tuple[str, bytes] | None) -> str:
-    """One file in git's format. Content that is not plain text goes as a binary patch, which no terminal obeys."""
-    if old == new:
-        return ""
-    if old and new and old[0][:2] != new[0][:2]:
-        return _file_diff(path, old, None) + _file_diff(path, None, new)
-    left, right = _diff_name(f"a/{path}"), _diff_name(f"b/{path}")
-    text, (before, after) = f"diff --git {left} {right}\n", (side[1] if side else b"" for side in (old, new))
-    if old and new:
-        text += f"old mode {old[0]}\nnew mode {new[0]}\n" * (old[0] != new[0])
-        if before == after:
-            return text
-    else:
-        text += f"new file mode {new[0]}\n" if new else f"deleted file mode {old and old[0]}\n"
-    ids = [
-        hashlib.sha1(b"blob %d\0%b" % (len(side[1]), side[1]), usedforsecurity=False).hexdigest() if side else "0" * 40
-        for side in (old, new)
-    ]
-    text += f"index {ids[0]}..{ids[1]}{f' {old[0]}' if old and new and old[0] == new[0] else ''}\n"
-    left, right = (name + "\t" * (" " in name) if side else "/dev/null" for name, side in ((left, old), (right, new)))
-    if max(len(before), len(after)) > MAX_DIFF_BYTES:
-        return text + f"Binary files {left.strip()} and {right.strip()} differ\n"
-    if (hunks := _text_hunks(before, after)) is None:
-        return text + "GIT binary patch\n" + _binary_hunk(after)
-    return text + (hunks and f"--- {left}\n+++ {right}\n{hunks}")
-
-
-class Workspaces:
-    """Local folders and their copy in one VM's workspace. `is_new` says that nothing was ever synced to that VM."""
-
-    def __init__(
-        self, transport: Transport, dialect: Dialect, commands: Commands, files: Files, trees: Trees, is_new: bool
-    ) -> None:
+    def __init__(self, transport: Transport, dialect: Dialect, commands: Commands, files: Files, trees: Trees) -> None:
         self._transport = transport
         self._dialect = dialect
         self._commands = commands
         self._files = files
         self._trees = trees
-        self._pristine = is_new  # so its manifest need not be asked for
-        self._lock = threading.Lock()
-        self._baselines: dict[str, _Baseline] = {}
+        self._state = transport.link.platform.root
+        self._microvm_id = transport.link.microvm_id
+        self._baselines: dict[tuple[str, str], Baseline] = {}
+        self._undo_group = fresh_id()  # a pull and the artifacts after it are undone together
 
     @property
     def path(self) -> str:
         """The workspace's path in the VM."""
         return os.environ.get("MICROVM_WORKSPACE") or WORKSPACE
 
-    def _baseline(self, local_dir: PathLike | Project, include: Sequence[str], exclude: Sequence[str]) -> _Baseline:
-        project = local_dir if isinstance(local_dir, Project) else Project(local_dir, include, exclude)
-        with self._lock:
-            if not (baseline := self._baselines.get(project.root)):
-                name = sha256_hex(os.fsencode(f"{self.path}\0{project.root}"))[:16]
-                link = self._transport.link
-                path = os.path.join(sync_folder(link.platform.root, link.microvm_id), f"{name}.json")
-                baseline = self._baselines[project.root] = _Baseline(path, project.root)
-        baseline.use(project)
-        return baseline
+    @contextlib.contextmanager
+    def _paired(self, project: Project, command_timeout: float = 60) -> Iterator[Pairing]:
+        path = self.path
+        fresh = Baseline(self._state, self._microvm_id, path, project.root)
+        baseline = self._baselines.setdefault((path, project.root), fresh)
+        guest = guest_workspace(self._transport, self._dialect, self._commands, self._files, path, command_timeout)
+        discard_abandoned_staging(self._state)
+        with baseline.opened():
+            FolderWriter(self._state, project.root).tidy()
+            yield Pairing(self._state, self._microvm_id, project, baseline, guest)
+            baseline.cache = project.cache
 
-    def _fetch_manifest(self) -> tuple[str, dict[str, str]]:
-        """The digest and entries of the VM's manifest. It is the VM's word, so odd paths are dropped."""
-        try:
-            data = self._files.download_file(f"{self.path}/{MANIFEST}", max_bytes=64 * MIB)
-        except ProtocolError as error:
-            if error.status != 404:
-                raise
-            return "", {}
-        try:
-            manifest = parse_json(data)
-            entries = {
-                path: f"{manifest.get('modes', {}).get(path, '644')}:{digest}"
-                for path, digest in manifest["files"].items()
-            }
-            entries |= {path: f"l:{target}" for path, target in manifest["symlinks"].items()} | dict.fromkeys(
-                manifest["dirs"], "d"
-            )
-            _checked_entries(entries)
-            entries = {path: entry for path, entry in entries.items() if _is_clean_path(path)}
-        except (ProtocolError, KeyError, AttributeError, TypeError):
-            entries = {}
-        return sha256_hex(data) if data else "", entries
+    def _undo_note(self) -> UndoNote:
+        return UndoNote(self._microvm_id, self.path, self._undo_group)
 
-    def sync_dir(
-        self,
-        local_dir: PathLike | Project,
-        *,
-        full: bool = False,
-        include: Sequence[str] = (),
-        exclude: Sequence[str] = (),
-        delete_timeout: float | None = None,
-    ) -> SyncReport:
-        """Make the VM's workspace match a folder, sending only what changed.
+    def sync(self, options: SyncOptions) -> SyncReport:
+        """Make the workspace match a folder, as far as the folder has changed."""
+        with self._paired(_project_of(options), options.delete_timeout) as pairing:
+            self._undo_group = fresh_id()
+            if not options.dry_run:
+                pairing.remember_exclusions()
+            sync = Sync(pairing, options)
+            needs_history = pairing.project.wants_git and not options.dry_run
+            if needs_history:
+                refuse_git_folder(sync.selection)
+            if needs_history and not pairing.baseline.history:
+                self._send_history(pairing, sync.selection)
+            report = sync.run()
+            if needs_history and not pairing.baseline.history:  # the sync found another workspace than it knew
+                self._send_history(pairing, sync.selection)
+            return report
 
-        Raises SyncError, with `data["conflicts"]`, rather than lose a change that the VM made; `full` overwrites.
-        """
-        timeout = check_seconds("delete_timeout", delete_timeout or 60)
-        baseline = self._baseline(local_dir, include, exclude)
-        with baseline.lock:
-            if baseline.digest is None and self._pristine:
-                baseline.digest = ""
-            self._pristine = False
-            fetching = (
-                Task(self._fetch_manifest) if baseline.digest is None or not self._dialect.has_sync_routes else None
-            )
+    def needs_sync(self, project: Project) -> bool:
+        """Whether a folder has changed since its last sync."""
+        with self._paired(project) as pairing:
+            return Sync(pairing, SyncFlags()).has_work()
+
+    def _send_history(self, pairing: Pairing, selection: Selection) -> None:
+        pairing.settle()
+        git = GuestGit(self._commands, self._files, self.path)
+        pairing.baseline.history = to_json(git.send(pairing.root, selection))
+        pairing.baseline.save()
+
+    def _fetch_commits(self, pairing: Pairing) -> Commits | None:
+        if not pairing.baseline.history:
+            return None
+
+        def hold_if_touched(paths: list[str]) -> None:
+            """Once the user takes the commits, git would track these paths, and they might be the rules."""
+            left_out = pairing.project.scan(pairing.selection()).left_out
+            names = {name for path in paths for name in (*parent_names(path), path)}
+            if any(map(pairing.is_rule_file, paths)) or not names.isdisjoint(left_out):
+                pairing.holds.add(left_out)
+
+        label = NameRegistry(self._state).chosen_name(self._microvm_id) or self._microvm_id
+        sent = from_json(SentHistory, pairing.baseline.history)
+        git = GuestGit(self._commands, self._files, self.path)
+        return git.fetch(pairing.root, sent, label, hold_if_touched)
+
+    def diff(self, options: FolderOptions) -> PullReport:
+        """What a pull would bring, with a patch of it."""
+        with self._paired(_project_of(options)) as pairing, Staging(pairing, self._trees) as staging:
+            pairing.remember_exclusions()
+            incoming = Incoming(pairing, staging)
+            incoming.download()
+            conflicts = sorted({*incoming.conflicts(), *incoming.unforceable()})
+            size = sum(staging.sizes.values())
+            return PullReport(incoming.changes(), conflicts, incoming.skipped, size, incoming.patch())
+
+    def pull(self, options: PullOptions) -> PullReport:
+        """Apply the VM's changes to a folder, and fetch its commits."""
+        with self._paired(_project_of(options)) as pairing, Staging(pairing, self._trees) as staging:
+            self._undo_group = fresh_id()
+            pairing.remember_exclusions()
+            commits = None
+            failure = None
             try:
-                rescanned, attempts = baseline.project.scan(), 3
-            except BaseException:
-                if fetching:
-                    fetching.abandon(report_bug)
-                raise
-            while True:
-                if fetching:
-                    baseline.digest, baseline.recorded = fetching.result()
-                try:
-                    report = self._push(baseline, full, timeout)
-                    break
-                except ProtocolError as error:
-                    if error.slug == "sync_conflict":
-                        raise _vm_conflict(conform(error.data.get("conflicts"), "list[str]", "conflicts")) from None
-                    if error.slug != "stale_manifest" or not (attempts := attempts - 1):
-                        raise
-                    fetching = Task(self._fetch_manifest)
-            if rescanned or fetching or not report.unchanged:
-                baseline.save()
+                commits = self._fetch_commits(pairing)
+            except (
+                ProtocolError,
+                PreconditionError,
+                SyncError,
+            ) as error:  # a broken repository must not cost the files
+                failure = error
+            incoming = Incoming(pairing, staging, commits.paths if commits else ())
+            incoming.refuse_conflicts(options.force)
+            incoming.download()
+            incoming.refuse_conflicts(options.force)
+            report = PullReport(incoming.changes(), incoming.conflicts(), incoming.skipped, sum(staging.sizes.values()))
+            report.kept_in = self._apply(pairing, incoming.steps, staging)
+        if failure:
+            message = f"the files were pulled, and the VM's commits were not: {failure}"
+            raise SyncError(message, failure.hint, changes=to_json(report.changes)) from failure
+        if commits:
+            report.commits = commits
+            report.take_command = take_command(pairing.root, commits)
         return report
 
-    def _push(self, baseline: _Baseline, full: bool, timeout: float) -> SyncReport:
-        project, recorded = baseline.project, baseline.recorded
-        plan: dict[str, str | None] = {}
-        if full or (project.entries is not recorded and project.entries != recorded):
-            plan = {path: entry for path, entry in project.entries.items() if full or recorded.get(path) != entry}
-            gone = recorded.keys() - project.entries.keys()  # what merely stays home now is not deleted there
-            plan |= dict.fromkeys(path for path in gone if not project.hides(path, recorded[path] == "d"))
-        names, size = sorted(path for path, entry in plan.items() if entry), ByteCounter()
-        archive = size.count(pack_tar(project.root, names) if names else ())
-        if self._dialect.has_sync_routes:
-            plan |= self._send_plan(baseline, plan, "force" if full else "safe", archive)
-        elif plan:
-            self._push_plainly(recorded, plan, archive, full, timeout)
-            baseline.recorded = _apply(recorded, plan)
-        if plan or (baseline.uploaded is not project.entries and baseline.uploaded != project.entries):
-            baseline.uploaded = {
-                path: baseline.recorded[path]
-                for path in {*baseline.uploaded, *project.entries}
-                if path in baseline.recorded
-            }
-        deleted = sum(entry is None for entry in plan.values())
-        return SyncReport(size.total, len(names), deleted, full or not recorded, not plan, 0, sorted(project.left_out))
+    def _apply(self, pairing: Pairing, steps: Sequence[Step], staging: Staging) -> str | None:
+        baseline = pairing.baseline
+        kept = None
+        if writes := [step for step in steps if step.writes]:
+            kept = write_undoably(self._state, pairing.root, writes, staging.paths, baseline.agreed, self._undo_note())
+        for step in steps:
+            baseline.agreed.put(step.path, step.source)
+        if steps:
+            baseline.cache = pairing.project.cache
+            baseline.save()
+        return kept.files if kept else None
 
-    def _send_plan(
-        self, baseline: _Baseline, plan: Mapping[str, str | None], mode: str, archive: Iterable[bytes]
-    ) -> dict[str, str | None]:
-        """One request for the plan and its files. Returns what landed differently, having changed on its way."""
-        line = json.dumps({"base": baseline.digest, "mode": mode, "set": plan}, separators=(",", ":")).encode() + b"\n"
-        answer = self._files.upload(
-            "POST", "/v1/sync", self._files.upload_query(self.path), itertools.chain([line], archive)
-        )
-        differs = {path: entry for path, entry in _checked_entries(answer.get("differs")).items() if path in plan}
-        if baseline.instance != (instance := conform(answer.get("instance"), "str", "instance")):
-            baseline.instance, baseline.uploaded = instance, {}
-        baseline.digest = conform(answer.get("manifest"), "str", "manifest")
-        baseline.recorded = _apply(baseline.recorded, {**plan, **differs}) if plan else baseline.recorded
-        return differs
-
-    def _in_batches(self, argv: Sequence[str], paths: Sequence[str], timeout: float) -> Iterator[ExecResult]:
-        for start in range(0, len(paths), 400):  # 400 paths of 4 KiB stay under the kernel's argument limit
-            yield self._commands.run_sync(
-                RunSyncOptions([*argv, *paths[start : start + 400]], cwd=self.path, timeout=timeout)
-            )
-
-    def _push_plainly(
-        self,
-        recorded: Mapping[str, str],
-        plan: Mapping[str, str | None],
-        archive: Iterable[bytes],
-        full: bool,
-        timeout: float,
-    ) -> None:
-        """Upstream's daemon has no sync route, so its steps are commands and plain uploads."""
-        is_file = {path for path in plan if (recorded.get(path) or plan[path] or "d")[0].isdigit()}
-        at_risk = sorted(is_file) if recorded and not full else []
-        sums = [
-            row
-            for result in self._in_batches(["sha256sum", "-z", "--"], at_risk, timeout)
-            for row in result.stdout.split("\0")
-        ]
-        current = {row[66:]: row[:64] for row in sums if row[66:] in is_file}
-        if conflicts := [
-            path
-            for path, digest in current.items()
-            if digest not in (_content(recorded.get(path)), _content(plan[path]))
-        ]:
-            raise _vm_conflict(conflicts)
-        stale = [
-            path
-            for path in sorted(plan, reverse=True)
-            if path in recorded and (not plan[path] or "d" in (plan[path], recorded[path]))
-        ]
-        stale = [path for path in stale if plan[path] != recorded[path]]
-        for result in self._in_batches(["rm", "-f", "--"], [path for path in stale if recorded[path] != "d"], timeout):
-            if not result.ok:
-                raise ProtocolError(f"cannot delete in the VM: {printable(result.stderr[-500:])}")
-        folders = [path for path in stale if recorded[path] == "d"]
-        list(self._in_batches(["rmdir", "--"], folders, timeout))  # one that holds the VM's own files stays
-        if any(plan.values()):
-            self._files.upload("PUT", "/v1/fs/tar", {"path": self.path}, archive)
-        entries = sorted(_apply(recorded, plan).items())
-        files = {path: entry.split(":") for path, entry in entries if entry[0].isdigit()}
-        manifest = {
-            "version": 1,
-            "files": {path: parts[1] for path, parts in files.items()},
-            "dirs": [path for path, entry in entries if entry == "d"],
-        }
-        manifest |= {"symlinks": {path: entry[2:] for path, entry in entries if entry[0] == "l"}}
-        manifest |= {"modes": {path: parts[0] for path, parts in files.items() if parts[0] != "644"}}
-        self._files.upload_file(f"{self.path}/{MANIFEST}", json.dumps(manifest).encode())
-
-    def _plan_pull(self, baseline: _Baseline) -> _PullPlan:
-        self._dialect.require_sync_routes("list what changed in its workspace")
-        project = baseline.project
-        if not self._files.file_exists(self.path):
-            return _PullPlan(baseline, {}, {}, deletes=False)
-        builds = [path.rpartition("/")[0] for path in baseline.uploaded if path.rpartition("/")[2] in BUILD_MARKERS]
-        skip = [ANY_GIT, r"(.*/)?__pycache__", *(re.escape(f"{folder}/target".lstrip("/")) for folder in builds)]
-        skip += [
-            rf"(.*/)?{re.escape(name)}" for name in STAYS_HOME if not any(name in glob for glob in project.globs[0])
-        ]
-        answer = self._transport.call("POST", "/v1/sync/changes", {"path": self.path}, {"skip": "|".join(skip)})
-        changed, same_vm = _checked_entries(answer.get("changed")), answer.get("instance") == baseline.instance
-        if not same_vm:
-            baseline.instance, baseline.uploaded = conform(answer.get("instance"), "str", "instance"), {}
-        if not same_vm or answer.get("manifest") != baseline.digest:
-            baseline.digest, baseline.recorded = self._fetch_manifest()
-            if baseline.digest != answer.get("manifest"):
-                raise RetryableError("another sync changed the workspace meanwhile", "run the command again")
-        guest = _apply(baseline.recorded, changed)
-        if ".agent-vm.json" in guest:
-            home = re.compile(AGENT_HOME + "(/.*)?", re.DOTALL)
-            guest = {
-                path: entry for path, entry in guest.items() if path in baseline.recorded or not home.fullmatch(path)
-            }
-        # Without its manifest a workspace may have been wiped, which must not wipe the folder too.
-        with local_files("read the project"):
-            return _PullPlan(baseline, baseline.recorded or baseline.uploaded, guest, deletes=bool(baseline.recorded))
+    def save_patch(self, local_dir: PathLike | Project) -> str | None:
+        """Save all of the VM's work that is not home as a patch, and return its path; None if there is none."""
+        path = os.path.join(self._state, "patches", f"{self._microvm_id}.patch")
+        project = _project_of(FolderOptions(local_dir))
+        with self._paired(project) as pairing, Staging(pairing, self._trees) as staging:
+            commits = self._fetch_commits(pairing)
+            if commits and commits.left_behind:
+                raise SyncError(f"a patch cannot hold the commits on {some_of(commits.left_behind)}")
+            incoming = Incoming(pairing, staging, commits.paths if commits else (), takes_all=True)
+            if incoming.skipped:
+                raise SyncError(f"a patch cannot hold {some_of(incoming.skipped)}, whose name is unsafe here")
+            incoming.download()
+            if too_large := [name for name, size in staging.sizes.items() if size > MAX_DIFF_BYTES]:
+                raise SyncError(f"a patch cannot hold {some_of(too_large)}, at over {MAX_DIFF_BYTES // MIB} MiB")
+            patch = incoming.patch()
+        if "\nBinary files " in patch:
+            raise SyncError(f"a patch cannot hold a change to a file of over {MAX_DIFF_BYTES // MIB} MiB")
+        if not patch:
+            return None
+        with local_files("save the patch"):
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            with replacing(path, 0o600) as file:
+                file.write(patch.encode())
+        return path
 
     @contextlib.contextmanager
-    def _staged(self, plan: _PullPlan, near: str | None) -> Iterator[dict[str, str]]:
-        """The changed files, all downloaded before anything is touched. One that is still changing comes as it is."""
-        wanted = set(plan.wanted)
+    def guarding_rules(self, local: PathLike, is_folder: bool) -> Iterator[None]:
+        """Around a plain download into a synced folder: hold home whatever the rules that arrive would let go."""
+        path = os.path.realpath(local)
+        roots = self._synced_folders_around(path) if is_folder or has_rule_files_name(path) else []
+        before = {root: self._left_out(root) for root in roots}
+        try:
+            yield
+        finally:
+            for root, reasons in before.items():
+                after = self._left_out(root)
+                Holds(self._state, root).add({name: why for name, why in reasons.items() if after.get(name) != why})
 
-        def store(members: Members) -> dict[str, str]:
-            paths = {}
-            for number, (info, content) in enumerate(members):
-                if info.name in wanted and info.isreg():
-                    paths[info.name] = os.path.join(folder, str(number))
-                    with open(paths[info.name], "wb") as file:
-                        file.writelines(content)
-            return paths
+    def _synced_folders_around(self, path: str) -> list[str]:
+        folders = [path]
+        while os.path.dirname(folders[-1]) != folders[-1]:
+            folders.append(os.path.dirname(folders[-1]))
+        return [root for root in folders if Baseline(self._state, self._microvm_id, self.path, root).exists]
 
-        with (
-            local_files("store the VM's changes"),
-            tempfile.TemporaryDirectory(prefix=".microvm-", dir=near) as folder,
-        ):
-            staged = self._trees.read_archive(self.path, {"paths": sorted(wanted)}, store) if wanted else {}
-            for path in wanted:
-                mode = str(plan.theirs[path]).partition(":")[0]
-                if path in staged:
-                    plan.theirs[path] = f"{mode}:{_content(_local_entry(staged[path]))}"
-                else:  # it has gone meanwhile
-                    del plan.theirs[path], plan.mine[path]
-            yield staged
+    def _left_out(self, root: str) -> Mapping[str, str]:
+        """Rules that cannot be read keep nothing home. It is for a sync to say what is wrong with them."""
+        with contextlib.suppress(SyncError, ConfigError), self._paired(Project(root)) as pairing:
+            return pairing.project.scan(pairing.selection()).left_out
+        return {}
 
-    def collect_artifacts(
-        self, local_dir: PathLike | Project, globs: Sequence[str], into: str = ""
-    ) -> list[DownloadedFile]:
-        """Bring home the workspace's new and changed files that match, into the project or a folder within it.
-
-        What stays home, and microvm.toml, is written only if a glob spells out its name; `target` always may be.
-        """
-        baseline = self._baseline(local_dir, (), ())
-        project, match = baseline.project, any_glob(globs)
-        inputs = [path for path in baseline.uploaded if match.fullmatch(path)]
-        query, everything_new = {"path": self.path}, {"skip": ".*"}
-        changed = (
-            self._transport.call("POST", "/v1/sync/changes", query, everything_new)
-            if inputs and self._dialect.has_sync_routes
-            else None
-        )
-        stale = set(inputs) - _checked_entries(changed.get("changed")).keys() if changed else set()
-
-        def accepts(name: str) -> bool:
-            guarded = [path for path in (*parent_names(name), name) if project.leaves_out(path, path != name)]
-            names = {path.rpartition("/")[2] for path in guarded} - {"target"}
-            names |= {CONFIG_FILE} & {name.rpartition("/")[2].casefold()}
-            return name not in stale and all(any(part in glob for glob in globs) for part in names)
-
-        return self._trees.download_matching(self.path, os.path.join(project.root, into), match, accepts)
-
-    def diff_dir(
-        self, local_dir: PathLike | Project, *, include: Sequence[str] = (), exclude: Sequence[str] = ()
-    ) -> PullReport:
-        """What changed in the VM's workspace since the folder was uploaded. `diff` applies to the folder with git."""
-        baseline = self._baseline(local_dir, include, exclude)
-        with baseline.lock, self._staged(plan := self._plan_pull(baseline), None) as staged:
-            report, parts = plan.report(), []
-            for path in (change.path for change in report.changes):
-                here, theirs = plan.target.path(path), plan.theirs[path]
-                entry = f"{plan.mode(path):o}:" if theirs and theirs[0].isdigit() else theirs
-                parts.append(
-                    _file_diff(path, _diff_side(plan.mine[path], here), _diff_side(entry, staged.get(path, here)))
-                )
-            report.diff, report.downloaded_bytes = "".join(parts), sum(map(os.path.getsize, staged.values()))
-        return report
-
-    def pull_dir(
-        self,
-        local_dir: PathLike | Project,
-        *,
-        force: bool = False,
-        include: Sequence[str] = (),
-        exclude: Sequence[str] = (),
-    ) -> PullReport:
-        """Apply the VM's changes to the folder.
-
-        If a file changed on both sides, nothing is written and SyncError lists `data["conflicts"]`.
-        `force` takes the VM's side, but never over a file that was not uploaded.
-        """
-        baseline = self._baseline(local_dir, include, exclude)
-        with baseline.lock:
-            self._refuse_conflicts(plan := self._plan_pull(baseline), force)
-            with self._staged(plan, baseline.project.root) as staged:
-                if edited := [path for path, mine in plan.mine.items() if plan.current(path) != mine]:
-                    raise _conflict_error(
-                        edited, "nothing was pulled, because these changed here meanwhile", "run the command again"
-                    )
-                size = sum(map(os.path.getsize, staged.values()))
-                plan.apply(staged)
-            if landed := {path: entry for path, entry in plan.theirs.items() if path not in plan.skipped}:
-                restored = (
-                    {}
-                    if baseline.recorded
-                    else {path: entry for path, entry in plan.base.items() if path in plan.guest}
-                )
-                self._send_plan(baseline, {**restored, **landed}, "record", ())
-                baseline.uploaded = _apply(baseline.uploaded, landed)
-                baseline.save()
-        report = plan.report()
-        report.downloaded_bytes = size
-        return report
-
-    @staticmethod
-    def _refuse_conflicts(plan: _PullPlan, force: bool) -> None:
-        if plan.unforceable or (plan.conflicts and not force):
-            paths = sorted(plan.unforceable + ([] if force else plan.conflicts))
-            hint = f"a pull never replaces what was not uploaded, so move {some_of(plan.unforceable)} aside"
-            hint = hint if plan.unforceable else "see them with `microvm diff`, or take the VM's side with --force"
-            raise _conflict_error(paths, "nothing was pulled, because these changed on both sides", hint)
+    def collect_artifacts(self, local_dir: PathLike | Project, globs: Sequence[str], into: str) -> list[DownloadedFile]:
+        """Bring home the new and changed files that match."""
+        with self._paired(_project_of(FolderOptions(local_dir))) as pairing, Staging(pairing, self._trees) as staging:
+            artifacts = Artifacts(pairing, staging, globs, into)
+            try:
+                return artifacts.collect(self._undo_note())
+            finally:
+                if artifacts.skipped:
+                    names = some_of(artifacts.skipped)
+                    self._transport.on_warning(f"not copied, being under .git, or under a link or a file here: {names}")
 
 
 # ── WebSockets ──────────────────────────────────────────────────────────────────────────────────
@@ -9590,9 +13697,8 @@ class Session:
         idle_window: float = MIN_IDLE_SEC,
         egress_posture: str = "unsealed",
         tunnel_identity: TunnelIdentity | None = None,
-        is_new: bool = False,
     ) -> None:
-        """Known `features` save a request, and so does `is_new`, which says that nothing was ever synced to the VM."""
+        """Known `features` save a request."""
         self.egress_posture = egress_posture
         self.tunnel_identity = tunnel_identity
         self._transport = Transport(link, agent_token, request_timeout, features, idle_window)
@@ -9600,7 +13706,7 @@ class Session:
         self._commands = Commands(self._transport, self._dialect)
         self._files = Files(self._transport, self._dialect, self._commands)
         self._trees = Trees(self._transport, self._dialect, self._files)
-        self._workspaces = Workspaces(self._transport, self._dialect, self._commands, self._files, self._trees, is_new)
+        self._workspace = Workspace(self._transport, self._dialect, self._commands, self._files, self._trees)
 
     def __repr__(self) -> str:
         return f"Session({self.microvm_id!r}, {self.endpoint!r})"
@@ -9737,7 +13843,7 @@ class Session:
     @property
     def workspace(self) -> str:
         """The folder in the VM that a project is synced to."""
-        return self._workspaces.path
+        return self._workspace.path
 
     @property
     def request_timeout(self) -> float:
@@ -9924,7 +14030,8 @@ class Session:
 
         An old file stays until the new one is whole, and passes on its mode.
         """
-        return self._files.download_to(path, local, start_line=start_line, end_line=end_line, tar=tar)
+        with self._workspace.guarding_rules(local, is_folder=False):
+            return self._files.download_to(path, local, start_line=start_line, end_line=end_line, tar=tar)
 
     def download_dir(
         self, remote: str, local_dir: PathLike, globs: Iterable[str] | None = None
@@ -9934,7 +14041,8 @@ class Session:
         Nothing is written under .git or through a link, no link that leaves `local_dir` is made, and an agent's
         credentials stay in the VM.
         """
-        return self._trees.download_dir(remote, local_dir, globs)
+        with self._workspace.guarding_rules(local_dir, is_folder=True):
+            return self._trees.download_dir(remote, local_dir, globs)
 
     def stat(self, path: str, *, follow_symlinks: bool = False) -> FileInfo:
         """What is at a path. If nothing is, it raises a ProtocolError whose `wire_kind` is NotFound."""
@@ -9966,53 +14074,55 @@ class Session:
 
     # The workspace
 
-    def sync_dir(
-        self,
-        local_dir: PathLike | Project,
-        *,
-        full: bool = False,
-        include: Sequence[str] = (),
-        exclude: Sequence[str] = (),
-        delete_timeout: float | None = None,
-    ) -> SyncReport:
-        """Make the VM's workspace match a folder, sending only what changed. `Project` says what stays home.
+    @takes(SyncOptions)
+    def sync_dir(self, options: SyncOptions) -> SyncReport:
+        """Send what has changed in a folder to the workspace: what git would call the project, less any credentials.
 
-        Raises SyncError, with `data["conflicts"]`, rather than lose a change that the VM made; `full` overwrites.
-        `delete_timeout` bounds each of the commands that upstream's daemon needs for a sync.
+        Raises SyncError, with `data["conflicts"]`, rather than lose a change that the VM made. `force` overwrites
+        those, and `full` everything. `git=True` sends the current branch's history too.
         """
-        return self._workspaces.sync_dir(
-            local_dir, full=full, include=include, exclude=exclude, delete_timeout=delete_timeout
-        )
+        return self._workspace.sync(options)
 
-    def diff_dir(
-        self, local_dir: PathLike | Project, *, include: Sequence[str] = (), exclude: Sequence[str] = ()
-    ) -> PullReport:
-        """What changed in the VM's workspace since the folder was uploaded. `diff` applies to the folder with git."""
-        return self._workspaces.diff_dir(local_dir, include=include, exclude=exclude)
+    def needs_sync(self, project: Project) -> bool:
+        """Whether a project has changed since it was last synced to this VM."""
+        return self._workspace.needs_sync(project)
 
-    def pull_dir(
-        self,
-        local_dir: PathLike | Project,
-        *,
-        force: bool = False,
-        include: Sequence[str] = (),
-        exclude: Sequence[str] = (),
-    ) -> PullReport:
-        """Apply the VM's changes to the folder.
+    @property
+    def can_pull(self) -> bool:
+        """Whether the daemon can list its workspace, which `diff_dir` and `pull_dir` need. Upstream's cannot."""
+        return self._dialect.has_sync_routes
 
-        If a file changed on both sides, nothing is written and SyncError lists `data["conflicts"]`.
-        `force` takes the VM's side, but never over a file that was not uploaded.
+    @takes(FolderOptions)
+    def diff_dir(self, options: FolderOptions) -> PullReport:
+        """What a pull would bring home. The report's `diff` is a patch that `git apply` takes in the folder."""
+        return self._workspace.diff(options)
+
+    @takes(PullOptions)
+    def pull_dir(self, options: PullOptions) -> PullReport:
+        """Apply the VM's changes to a folder, all or none, keeping what they replace for `undo_pull`.
+
+        If a file changed on both sides, no file is written and SyncError lists `data["conflicts"]`. `force` takes
+        the VM's side, but never over a file that was not uploaded. The VM's commits come home as a branch.
         """
-        return self._workspaces.pull_dir(local_dir, force=force, include=include, exclude=exclude)
+        return self._workspace.pull(options)
+
+    def save_patch(self, local_dir: PathLike | Project) -> str | None:
+        """Save all of the VM's work that is not home, as a patch in the state directory, and return its path.
+
+        None if there is no such work. Raises SyncError if a patch cannot hold it. The folder's files are not changed.
+        """
+        return self._workspace.save_patch(local_dir)
 
     def collect_artifacts(
         self, local_dir: PathLike | Project, globs: Sequence[str], into: str = ""
     ) -> list[DownloadedFile]:
         """Bring home the workspace's new and changed files that match, into the project or a folder within it.
 
-        What stays home, and microvm.toml, is written only if a glob spells out its name; `target` always may be.
+        What stays home but is neither ignored nor a build's `target`, and microvm.toml, is written only if a glob
+        spells out its name. A file that was edited here since the last sync is left: SyncError then names it, and
+        where the VM's version was saved, once the others are written.
         """
-        return self._workspaces.collect_artifacts(local_dir, globs, into)
+        return self._workspace.collect_artifacts(local_dir, globs, into)
 
     # Connections into the VM
 
@@ -10079,8 +14189,9 @@ class Session:
 
 # ── Clearing up ─────────────────────────────────────────────────────────────────────────────────
 # Every teardown, a sandbox's own or `gc`'s, is `clear_up` over a ledger. After a launch whose reply was lost, the
-# ledger names no VM yet, so the platform is first asked for the id, by the launch's receipt. If even that cannot be
-# learned, the launch stays in the ledger, is reported as undeleted, and `gc` asks again.
+# ledger names no VM yet. It has a receipt: what the platform wrote down before the launch, to find the VM by. On AWS
+# that is the request itself, which is sent again, and whose client token makes AWS answer with the same VM. If even
+# so the id cannot be learned, the launch stays in the ledger, is reported as undeleted, and `gc` asks again.
 
 
 def _require_owner(platform: Platform, ledger: Ledger) -> None:
@@ -10137,7 +14248,7 @@ def collect_garbage(
 ) -> list[Json]:
     """What the ledger says was left behind, one row each, and with `delete` what became of it.
 
-    A run whose process is still at work is passed over. So are named and detached VMs and the images that
+    A run whose process is still at work is passed over. So are VMs that were kept or named, and the images that
     `build` made, unless `everything` is set; `image` picks one of those. Nothing outside the ledger is touched.
     """
     root = state_root(state_dir)
@@ -10151,8 +14262,8 @@ def collect_garbage(
             return image in (ledger.image_name, ledger.image_identifier) and not has_vm
         if everything:
             return True
-        if has_vm:
-            return ledger.microvm_id not in named and not ledger.is_detached
+        if has_vm and (ledger.microvm_id in named or ledger.is_detached):
+            return False
         return not ledger.is_kept
 
     for ledger in [*Ledger.read_all(root), *Ledger.shelved(root)]:
@@ -10163,7 +14274,8 @@ def collect_garbage(
         if ledger.lock.acquire():
             try:
                 read_again = Ledger(root, "", ledger.path)  # now that nobody else is at work on it
-                rows += _collect(platforms[ledger.place], read_again, delete)
+                if is_chosen(read_again):  # it may have been kept meanwhile
+                    rows += _collect(platforms[ledger.place], read_again, delete)
             finally:
                 ledger.lock.release()
     return rows
@@ -10317,6 +14429,7 @@ class Sandbox:
         self._lock = threading.RLock()
         self._may_be_repeat = False  # the caller's own client token may have found an earlier launch's VM
         self._is_image_shelved = False
+        self._holding_name: str | None = None
 
     def __repr__(self) -> str:
         return f"Sandbox({self.platform.place!r}, {self.microvm_id!r}, {self.lifecycle})"
@@ -10604,13 +14717,14 @@ class Sandbox:
 
     def _start_vm(self, launch: Launch, image: str) -> Session:
         pending = [PENDING_LAUNCH + launch.client_token]
+        asked_at = time.time()
         with self._lock:
             if self.was_terminated:
                 raise InterruptedError("the sandbox was terminated before its launch")
             self.ledger.intend(
                 pending,
                 launchRequest=self.platform.receipt(launch),
-                launchedAt=int(time.time()),
+                launchedAt=int(asked_at),
                 imageIdentifier=image,
                 imageName=self.platform.image_name(image),
             )
@@ -10629,11 +14743,23 @@ class Sandbox:
                 launch.agent_token,
                 egress_posture=self.platform.egress_posture(launch.options),
                 tunnel_identity=launch.identity,
-                is_new=not self._may_be_repeat,
             )
             self._hold(session)
             self._observe(vm)
+            if self._may_be_repeat and vm.started_at:
+                asked_at = min(asked_at, vm.started_at)
+            self._note_deadline(launch.options, session.link, asked_at)
         return session
+
+    def _note_deadline(self, options: LaunchOptions, link: Link, born_at: float) -> None:
+        max_age = self.platform.max_age(options)
+        policy = idle_policy_for(options)
+        idle_limit = policy.max_idle_sec + policy.suspended_sec
+        can_idle_out = link.needs_keep_awake and idle_limit < (max_age or FOREVER)
+        self.ledger.note(
+            endsAt=None if max_age is None else round(born_at + max_age, 3),
+            idleLimitSec=idle_limit if can_idle_out else None,
+        )
 
     def wait_until_running(self, *, timeout: float | None = None) -> Session:
         """Wait until the daemon has its token. Raises LaunchDiedError if the VM ends first."""
@@ -10724,10 +14850,33 @@ class Sandbox:
     # Letting go
 
     def keep(self) -> None:
-        """Note in the ledger that the VM is meant to stay. To leave a `with` block without ending it, `detach`."""
+        """Note in the ledger that the VM is meant to stay, so that `gc` spares it.
+
+        To leave a `with` block without ending it, `detach`.
+        """
         with self._lock:
             self.ledger.note(kept=True)
             self.ledger.lock.release()
+
+    def hold_work(self, folder: PathLike) -> str:
+        """Until `release_work`, let the VM outlive this process, since it may have the only copy of a folder's work.
+
+        It counts as kept, and can be reached by the name that is returned, even after a kill -9.
+        """
+        with self._lock:
+            name = self._holding_name or UNPULLED_PREFIX + fresh_id()[:6]
+            self._holding_name = name
+            NameRegistry(self.platform.root).put(self.name_record(name))
+            self.ledger.note(kept=True, unpulledFolder=os.path.abspath(folder))
+        return name
+
+    def release_work(self) -> None:
+        """Undo `hold_work`, if it was called, now that the work is safe."""
+        with self._lock:
+            if self._holding_name:
+                self.ledger.note(kept=False, unpulledFolder=None)
+                NameRegistry(self.platform.root).delete(self._holding_name)
+                self._holding_name = None
 
     def detach(self) -> Detached:
         """Hand the VM over to another process, for `adopt`. This object will no longer terminate it."""
@@ -11022,8 +15171,11 @@ def mint_bedrock_token_with_credentials(
 # To support another agent, add its profile to AGENTS.
 
 AGENT_ID = 1000  # the uid and the gid that agents run as
-AGENT_ENV_FILE = f"{WORKSPACE}/.agent-env"
-AGENT_MARKER = f"{WORKSPACE}/.agent-vm.json"
+AGENT_HOME_DIR = "/home/agent"
+AGENT_ENV_FILE = f"{AGENT_HOME_DIR}/.agent-env"
+AGENT_MARKER = f"{AGENT_HOME_DIR}/.agent-vm.json"
+OLD_AGENT_ENV_FILE = f"{WORKSPACE}/.agent-env"  # in a VM that an earlier client set up, whose home is the workspace
+OLD_AGENT_MARKER = f"{WORKSPACE}/.agent-vm.json"
 DEFAULT_AGENT = "claude-code"
 PERMISSION_MODES = ("agent-default", "unrestricted")
 
@@ -11032,6 +15184,9 @@ _CODEX_CONFIG = """model = "{model}"
 model_provider = "bedrock"
 model_reasoning_effort = "medium"
 web_search = "disabled"
+
+[sandbox_workspace_write]
+writable_roots = ["{home}"]  # for the caches of npm, pip and the like
 
 [model_providers.bedrock]
 name = "Amazon Bedrock"
@@ -11047,7 +15202,7 @@ class AgentProfile:
 
     package: str  # on npm
     model: str  # unless a spec names another
-    env: dict[str, str]  # {model}, {token} and {region} are filled in
+    env: dict[str, str]  # {model}, {token}, {region} and {home} are filled in
     files: dict[str, str]  # the same, by path from the agent's home
     commands: dict[str, str]  # by permission mode; {task} is filled in
     stdin_argument: str  # the {task} that makes it read the task from stdin
@@ -11163,7 +15318,7 @@ class AgentSpec:
             script = f"printf %s {shlex.quote(task)} | " + template.format(task=self.profile.stdin_argument)
         else:
             script = template.format(task=shlex.quote(task))
-        return f". {AGENT_ENV_FILE} && {script}"
+        return f"if [ -e {AGENT_ENV_FILE} ]; then . {AGENT_ENV_FILE}; else . {OLD_AGENT_ENV_FILE}; fi && {script}"
 
 
 def agent_set(agents: Iterable[AgentSpec | str] | None) -> list[AgentSpec]:
@@ -11183,28 +15338,55 @@ def agent_set(agents: Iterable[AgentSpec | str] | None) -> list[AgentSpec]:
 # ── Agents in a session ─────────────────────────────────────────────────────────────────────────
 
 
+# What agents write in a home, and no project holds. The rest of .claude and .codex may be the project's own.
+_AGENT_STATE = (
+    ".bash_history .npm/_cacache .npm/_logs .npm/_npx .npm/_update-notifier-last-checked .claude.json*",
+    ".cache/claude .cache/claude-cli-nodejs .cache/node-gyp .cache/pip .local/share/claude .local/state/claude",
+    ".claude/.credentials.json .claude/backups .claude/debug .claude/file-history .claude/history.jsonl",
+    ".claude/projects .claude/session-env .claude/sessions .claude/shell-snapshots .claude/statsig .claude/todos",
+    ".codex/.tmp .codex/*.sqlite* .codex/auth.json .codex/history.jsonl .codex/installation_id .codex/log",
+    ".codex/sessions .codex/shell_snapshots .codex/skills/.system .codex/tmp",
+)
+_HAS_OLD_HOME = "old home"
+# The marker goes last: while it is there, a pull passes over these files, and the next `agent-up` tries again.
+_LEAVE_OLD_HOME = f"""
+rm -f {OLD_AGENT_ENV_FILE} || exit
+for path in {" ".join(_AGENT_STATE)}; do
+    [ -e "$path" ] || continue
+    target="{AGENT_HOME_DIR}/$path"
+    while [ -e "$target" ]; do target="$target.old"; done
+    mkdir -p "$(dirname "$target")" && mv "$path" "$target" || exit
+    rmdir -p "$(dirname "$path")" 2>/dev/null
+done
+if grep -qs '^name = "Amazon Bedrock"' .codex/config.toml && [ "$(stat -c %a .codex/config.toml)" = 600 ]; then
+    rm -f .codex/config.toml && rmdir .codex 2>/dev/null
+fi
+rm -f {OLD_AGENT_MARKER}
+"""
+
+
 def _access_files(specs: Sequence[AgentSpec], token: BearerToken) -> dict[str, str]:
     """The text of each file that the agents need, by its full path in the VM."""
     region = token.region.name
-    env = {"HOME": WORKSPACE, "PATH": "/usr/local/bin:/usr/bin:/bin", "AWS_REGION": region}
+    env = {"HOME": AGENT_HOME_DIR, "PATH": "/usr/local/bin:/usr/bin:/bin", "AWS_REGION": region}
     files = {}
     for spec in specs:
-        facts = {"model": spec.model, "token": token.expose(), "region": region}
+        facts = {"model": spec.model, "token": token.expose(), "region": region, "home": AGENT_HOME_DIR}
         for name, template in spec.profile.env.items():
             env[name] = template.format_map(facts)
         for path, template in spec.profile.files.items():
-            files[f"{WORKSPACE}/{path}"] = template.format_map(facts)
+            files[f"{AGENT_HOME_DIR}/{path}"] = template.format_map(facts)
     files[AGENT_ENV_FILE] = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
     files[AGENT_MARKER] = json.dumps({"version": 1, "region": region, "agents": to_json(specs)})
     return files
 
 
 def _access_archive(files: Mapping[str, str]) -> bytes:
-    """A tar to unpack in the workspace. Only the marker, which holds no secret, is for anyone to read."""
+    """A tar to unpack in the agents' home. Only the marker, which holds no secret, is for anyone to read."""
     archive = b""
     for path, text in files.items():
         content = text.encode()
-        member = tarfile.TarInfo(path.removeprefix(f"{WORKSPACE}/"))
+        member = tarfile.TarInfo(path.removeprefix(f"{AGENT_HOME_DIR}/"))
         member.size = len(content)
         member.mode = 0o644 if path == AGENT_MARKER else 0o600
         member.mtime = int(time.time())
@@ -11214,21 +15396,53 @@ def _access_archive(files: Mapping[str, str]) -> bytes:
     return archive + end_of_archive
 
 
+def _hand_over_script(files: Mapping[str, str]) -> str:
+    """For root: give the agents' user its files, its home and the workspace, and say if the home was the workspace."""
+    names = sorted({path.removeprefix(f"{AGENT_HOME_DIR}/").partition("/")[0] for path in files})
+    owner = f"{AGENT_ID}:{AGENT_ID}"
+    account = f"agent:x:{owner}:"
+    # A namespace with one id, an ordinary user's local sandbox, has no other owner to give anything to.
+    return f"""
+        cd {AGENT_HOME_DIR} && chown {owner} . && chown -hR {owner} {shlex.join(names)} {WORKSPACE} ||
+            grep -q ' 1$' /proc/self/uid_map || exit
+        if grep -qs '^{account}:{WORKSPACE}:' /etc/passwd; then
+            sed -i 's|^{account}:{WORKSPACE}:|{account}:{AGENT_HOME_DIR}:|' /etc/passwd || exit
+        fi
+        if [ -e {OLD_AGENT_ENV_FILE} ] || [ -e {OLD_AGENT_MARKER} ]; then echo {_HAS_OLD_HOME}; fi
+    """
+
+
 def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: BearerToken) -> None:
-    """Write the agents' credentials and settings, and give the workspace to their user. Repeat it to renew a token."""
+    """Write the agents' credentials and settings in their home, and give the workspace to their user.
+
+    Repeat it to renew a token. Where an earlier client made the workspace their home, it moves them out.
+    """
+    files = _access_files(agent_set(agents), token)
     # As a tar, so that no link that an agent left is followed.
-    session.upload_tar(WORKSPACE, _access_archive(_access_files(agent_set(agents), token)))
-    # A namespace with one id, an ordinary user's local sandbox, has no other owner to give it to.
-    script = f"chown -hR {AGENT_ID}:{AGENT_ID} {WORKSPACE} || grep -q ' 1$' /proc/self/uid_map"
-    result = session.run_sync(script, shell=True, user=0, cwd="/")
+    session.upload_tar(AGENT_HOME_DIR, _access_archive(files))
+    result = session.run_sync(_hand_over_script(files), shell=True, user=0, cwd="/")
     if not result.ok:
         raise ProtocolError(f"cannot hand {WORKSPACE} to the agent's user: {printable(result.stderr[-500:])}")
+    if _HAS_OLD_HOME in result.stdout:
+        # Not as root, since these paths may lead through an agent's links.
+        result = session.run_sync(_LEAVE_OLD_HOME, **given(agent_exec_options(ExecOptions())))
+        if not result.ok:
+            raise ProtocolError(f"cannot move the agents' files out of {WORKSPACE}: {printable(result.stderr[-500:])}")
+
+
+def _read_marker(session: Session) -> bytes:
+    try:
+        return session.download_file(AGENT_MARKER, max_bytes=MIB)
+    except ProtocolError:
+        if session.file_exists(AGENT_MARKER) or not session.file_exists(OLD_AGENT_MARKER):
+            raise
+    return session.download_file(OLD_AGENT_MARKER, max_bytes=MIB)
 
 
 def installed_agents(session: Session) -> list[AgentSpec]:
     """The agents that `install_agent_access` last set up in this VM. Raises PreconditionError if it never did."""
     try:
-        marker = parse_json(session.download_file(AGENT_MARKER, max_bytes=MIB))
+        marker = parse_json(_read_marker(session))
         return agent_set(conform(marker.get("agents"), "list[AgentSpec]", "agents"))
     except (ProtocolError, InvalidArgError) as error:
         message = f"this VM has no usable {AGENT_MARKER}: {error}"
@@ -11325,10 +15539,11 @@ class AgentVm:
         layers = [DNF.format(_AGENT_PACKAGES)]
         for spec in self.agents:
             layers.append(f"RUN npm install -g {spec.package}")
-        add_user = f"echo 'agent:x:{AGENT_ID}:{AGENT_ID}::{WORKSPACE}:/bin/bash' >> /etc/passwd"
+        add_user = f"echo 'agent:x:{AGENT_ID}:{AGENT_ID}::{AGENT_HOME_DIR}:/bin/bash' >> /etc/passwd"
         add_group = f"echo 'agent:x:{AGENT_ID}:' >> /etc/group"
         layers.append(f"RUN {add_user} && {add_group}")
-        layers.append(f"RUN mkdir -p {WORKSPACE} && chown {AGENT_ID}:{AGENT_ID} {WORKSPACE}")
+        folders = f"{AGENT_HOME_DIR} {WORKSPACE}"
+        layers.append(f"RUN mkdir -p {folders} && chown {AGENT_ID}:{AGENT_ID} {folders}")
         return default_dockerfile(port=port, layers=layers)
 
     @property
@@ -13430,7 +17645,11 @@ class Console:
             self.signalled = number
             self._first_signal_at = time.monotonic()
         elif time.monotonic() - self._first_signal_at > _ABANDON_AFTER_SEC:  # the ledger is already on disk
-            self.fail(InterruptedError("the teardown was abandoned", "`microvm gc --yes` finishes it"))
+            self.fail(
+                InterruptedError(
+                    "the teardown was abandoned", "`microvm ls` shows what remains, and `microvm gc --yes` deletes it"
+                )
+            )
             os._exit(InterruptedError.exit_code)
         if not self.shielded:
             self.shielded = True
@@ -13883,34 +18102,6 @@ class AccountFlags:
 
 
 @option_record
-class ConfigFlags:
-    """Which microvm.toml to read."""
-
-    config: Option[str | None] = Option(None, "Read this file instead of ./microvm.toml", value="FILE")
-    no_config: Option[bool] = Option(False, "Read no microvm.toml")
-
-
-@option_record
-class FilterFlags(ConfigFlags):
-    """The same, and which of a project's files travel."""
-
-    include: Option[Sequence[str]] = Option(
-        (),
-        "Send what would stay home: .git, .env files, node_modules, .venv, a build's target",
-        check_globs,
-        value="GLOB",
-        key=True,
-    )
-    exclude: Option[Sequence[str]] = Option(
-        (),
-        "Leave these home too; a glob matches a path from the top, or a name at any depth",
-        check_globs,
-        value="GLOB",
-        key=True,
-    )
-
-
-@option_record
 class SizeFlags:
     """A VM's size."""
 
@@ -13941,7 +18132,7 @@ class RunSettings:
 
 _SHARED_RULES = (
     Excludes(RegionFlags.region, RegionFlags.unlisted_region),
-    Excludes(ConfigFlags.config, ConfigFlags.no_config),
+    Excludes(ConfigOptions.config, ConfigOptions.no_config),
     Excludes(AddressFlags.agent_token, AddressFlags.agent_token_file),
 )
 
@@ -14055,7 +18246,7 @@ class Command:
 # ── Project file ────────────────────────────────────────────────────────────────────────────────
 # microvm.toml. Its keys are the rows with `key=` in these records, which `run` embeds.
 
-_RECORDS_WITH_KEYS = (RunSettings, SizeFlags, RegionFlags, FilterFlags, LaunchOptions, ImageOptions, ExecOptions)
+_RECORDS_WITH_KEYS = (RunSettings, SizeFlags, RegionFlags, ProjectOptions, LaunchOptions, ImageOptions, ExecOptions)
 _KIND_NAMES = {
     str: "a string",
     int: "a whole number",
@@ -14102,18 +18293,7 @@ def _check_setting(key: str, value: Any, settings: Json) -> None:
 
 def load_config(path: PathLike) -> Json:
     """The settings in a microvm.toml, by key. Raises ConfigError, with every fault in the file at once."""
-    text = read_text(path, ConfigError)
-    name = os.fspath(path)
-    hint = "fix the file, or pass --no-config"
-    if sys.version_info < (3, 11):
-        message = f"reading {name} needs Python 3.11 or later, for tomllib"
-        raise ConfigError(message, "use a newer Python, or flags and --no-config")
-    import tomllib
-
-    try:
-        settings = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{name} is not valid TOML: {error}", hint) from None
+    settings = read_toml(path)
     faults = []
     for key, value in settings.items():
         try:
@@ -14121,18 +18301,18 @@ def load_config(path: PathLike) -> Json:
         except InvalidArgError as error:
             faults.append(f"{key}: {error}")
     if faults:
-        raise ConfigError(f"{name}: {'; '.join(faults)}", hint)
+        raise config_error(f"{os.fspath(path)}: {'; '.join(faults)}")
     if "binary" in settings:
         settings["binary"] = os.path.join(os.path.dirname(path), settings["binary"])
     return settings
 
 
-def config_path(flags: ConfigFlags) -> str | None:
+def config_path(flags: ConfigOptions) -> str | None:
     """The microvm.toml that these flags choose, if there is one."""
     if flags.no_config:
         return None
     if flags.config:
-        return flags.config
+        return os.fspath(flags.config)
     return CONFIG_FILE if os.path.lexists(CONFIG_FILE) else None
 
 
@@ -14201,31 +18381,23 @@ def _merged_value(row: Option[Any], from_flag: Any, from_file: Any) -> object:
     return from_flag
 
 
-def project_from(flags: FilterFlags, folder: str) -> Project:
-    """A folder, not yet scanned, with the globs of the flags and of its own microvm.toml, wherever we are run from."""
-    path = flags.config or os.path.join(folder, CONFIG_FILE)
-    settings: Json = {}
-    if not flags.no_config and (flags.config or os.path.isfile(path)):
-        has_globs = re.search("(in|ex)clude", read_text(path, ConfigError))
-        if has_globs:  # a file without any is not parsed, which a Python before 3.11 could not do
-            settings = load_config(path)
-    include = flags.include or settings.get("include", ())
-    exclude = [*settings.get("exclude", ()), *flags.exclude]
-    return Project(folder, include, exclude)
-
-
-def scanned_project(flags: FilterFlags, folder: str, console: Console) -> Project:
-    """The same, scanned, having told the user what stays home."""
-    project = project_from(flags, folder)
-    project.scan()
-    mention_left_out(console, project.left_out)
+def project_from(options: FilterOptions, folder: str) -> Project:
+    """A folder, not yet scanned, with the typed options. A file that speaks of it must be sound throughout."""
+    project = Project(folder, options=narrowed(options, ProjectOptions))
+    if any(given(project.from_files).values()):
+        for path in project.config_files:
+            load_config(path)
     return project
 
 
-def mention_left_out(console: Console, paths: Sequence[str]) -> None:
-    """Tell the user which of a project's paths were not uploaded."""
-    if paths:
-        console.say(f"left at home: {some_of(sorted(paths))} (--include sends one)")
+def mention_left_out(console: Console, reasons: Mapping[str, str] | None) -> None:
+    """Sum up which of a project's paths were not uploaded, and why."""
+    by_reason: dict[str, list[str]] = {}
+    for path in sorted(reasons or (), key=lambda path: (path.count("/"), path)):
+        by_reason.setdefault((reasons or {})[path], []).append(path)
+    if by_reason:
+        groups = [f"{some_of(paths, 6)} ({reason})" for reason, paths in sorted(by_reason.items())]
+        console.say(f"left at home: {'; '.join(groups)}. --include sends one")
 
 
 # ── Finding the VM ──────────────────────────────────────────────────────────────────────────────
@@ -15039,8 +19211,9 @@ def _copy_out(arguments: CopyArguments, console: Console, session: Session, remo
     into_folder = os.path.isdir(local) or local.endswith(("/", os.sep))
     if into_folder and not arguments.tar and name not in ("", ".", ".."):
         local = os.path.join(local, name)
-    holds_workspace = arguments.tar and is_within(WORKSPACE, [remote.rstrip("/.") or "/"])
-    if name == ".agent-env" or (holds_workspace and session.file_exists(AGENT_ENV_FILE)):
+    token_files = [AGENT_ENV_FILE, OLD_AGENT_ENV_FILE] if arguments.tar else []
+    packed = [path for path in token_files if is_within(path, [remote.rstrip("/.") or "/"])]
+    if name == ".agent-env" or any(map(session.file_exists, packed)):
         console.warn(f"{local} holds the agent's Bedrock token; `microvm pull` and `cp` of the folder leave it behind")
         os.umask(0o077)
     if local == "-":
@@ -15464,28 +19637,21 @@ _MAX_WATCH_PAUSE_SEC = 5
 
 
 @option_record
-class ProjectArguments:
-    """What `diff` takes: a project, and the VM that has a copy of it."""
-
+class _DiffArguments:
     folder: Option[str] = Positional("The project directory", "DIR")
-    filters: Group[FilterFlags] = Group(FilterFlags)
+    filters: Group[FilterOptions] = Group(FilterOptions)
     vm: Group[VmFlags] = Group(VmFlags)
 
 
 @option_record
-class SyncArguments(ProjectArguments):
-    """What `sync` takes."""
-
+class _SyncArguments(_DiffArguments):
     watch: Option[bool] = Option(False, "Keep syncing changes until Ctrl-C")
-    full: Option[bool] = Option(False, "Upload everything, overwriting what the VM changed")
-    delete_timeout: Option[float] = Option(
-        60, "How long upstream's daemon may take to delete", check_seconds, flag="timeout"
-    )
+    how: Group[SyncFlags] = Group(SyncFlags)
 
 
 @record
-class SyncData:
-    """The totals of every pass. `full` and `left_out` are the first one's."""
+class _SyncData:
+    """The totals of every pass. `full` and `left_out` are the first one's, and only a dry run has `changes`."""
 
     microvm_id: str
     workdir: str
@@ -15497,21 +19663,31 @@ class SyncData:
     passes: int
     watched: bool
     left_out: Sequence[str]
+    changes: Sequence[Change] = SOMETIMES
 
 
-def _sync(arguments: SyncArguments, console: Console) -> Reply[SyncData]:
+def _change_rows(changes: Iterable[Change]) -> list[list[str]]:
+    return [[change.change, change.path] for change in changes]
+
+
+def _change_text(changes: Iterable[Change]) -> str:
+    lines = [f"{change.change:9}{printable(change.path, keep='')}" for change in changes]
+    return "\n".join(lines) or "nothing changed"
+
+
+def _sync(arguments: _SyncArguments, console: Console) -> Reply[_SyncData]:
     project = project_from(arguments.filters, arguments.folder)
     with attached(arguments.vm, console) as session:
-        first = session.sync_dir(project, full=arguments.full, delete_timeout=arguments.delete_timeout)
-        mention_left_out(console, first.left_out)
+        first = session.sync_dir(project, **given(arguments.how))
+        mention_left_out(console, first.left_out_reasons)
         reports = [first]
         if arguments.watch:
             with contextlib.suppress(KeyboardInterrupt), session.awake():
                 console.say(f"synced {first.uploaded_members} paths; watching {arguments.folder}, Ctrl-C stops")
-                for report in _watch(console, session, project, arguments.delete_timeout):
+                for report in _watch(console, session, project, arguments):
                     reports.append(report)
                     console.say(f"synced {report.uploaded_members} paths, deleted {report.deleted}")
-    data = SyncData(
+    data = _SyncData(
         microvm_id=session.microvm_id,
         workdir=session.workspace,
         uploaded_bytes=sum(report.uploaded_bytes for report in reports),
@@ -15523,43 +19699,50 @@ def _sync(arguments: SyncArguments, console: Console) -> Reply[SyncData]:
         watched=arguments.watch,
         left_out=first.left_out,
     )
-    if data.unchanged:
-        text = "nothing changed"
-    else:
+    if arguments.how.dry_run:
+        data.changes = first.changes
+        return Reply(data, _change_text(first.changes), _change_rows(first.changes))
+    text = "nothing changed"
+    if not data.unchanged:
         text = f"uploaded {data.uploaded_members} paths ({data.uploaded_bytes} bytes), deleted {data.deleted}"
     totals = [data.uploaded_bytes, data.uploaded_members, data.deleted]
     return Reply(data, text, rows=[[data.microvm_id, data.workdir, *totals, data.full, data.unchanged]])
 
 
-def _watch(console: Console, session: Session, project: Project, delete_timeout: float) -> Iterator[SyncReport]:
-    """Sync each change, for ever. It polls by stat, spending at most a fifth of the time on that.
+def _watch(console: Console, session: Session, project: Project, arguments: _SyncArguments) -> Iterator[SyncReport]:
+    """Sync each change, for ever, and never by force. It polls by stat, spending at most a fifth of the time on that.
 
     A pass that fails is reported, and tried again.
     """
-    synced = project.entries
     last_complaint = ""
     while True:
         began = time.monotonic()
         try:
-            may_differ = project.scan() or last_complaint
-            if may_differ and project.entries != synced:
-                report = session.sync_dir(project, delete_timeout=delete_timeout)
-                synced = project.entries
-                last_complaint = ""
-                yield report
-                continue
-        except (SyncError, RetryableError) as error:
+            cache = project.cache
+            project = project_from(arguments.filters, arguments.folder)  # its microvm.toml may exclude more by now
+            project.cache = cache
+            if session.needs_sync(project):
+                yield session.sync_dir(project, delete_timeout=arguments.how.delete_timeout)
+            last_complaint = ""
+        except (SyncError, RetryableError, ConfigError) as error:
             complaint = f"{error}; {error.hint}"
             if complaint != last_complaint:
                 console.warn(complaint)
             last_complaint = complaint
             time.sleep(1)
+            continue
         spent = time.monotonic() - began
         time.sleep(max(_MIN_WATCH_PAUSE_SEC, min(4 * spent, _MAX_WATCH_PAUSE_SEC)))
 
 
 SYNC_COMMAND = Command(
-    "sync", _sync, SyncArguments, SyncData, "Upload what changed in a directory to the VM's /workspace.", "microvm.sync"
+    "sync",
+    _sync,
+    _SyncArguments,
+    _SyncData,
+    "Upload what changed in a directory to the VM's /workspace.",
+    "microvm.sync",
+    rules=[Excludes(SyncFlags.dry_run, _SyncArguments.watch)],
 )
 
 
@@ -15571,75 +19754,95 @@ class PulledData:
     conflicts: Sequence[str]
     skipped: Sequence[str]
     downloaded_bytes: int
+    kept_in: str = SOMETIMES
+    branch: str = SOMETIMES
+    commits: int = SOMETIMES
+    take_command: str = SOMETIMES
+    left_behind: Sequence[str] = SOMETIMES
 
 
 @record
-class PullData(PulledData):
-    """The same, and from which VM."""
-
-    microvm_id: str
+class _PullData(PulledData):
+    microvm_id: str | None = None
 
 
 @record
-class DiffData(PullData):
-    """The same, as a patch too."""
-
-    diff: str
+class _DiffData(_PullData):
+    diff: str = ""
 
 
-def pulled_data(console: Console, report: PullReport) -> PulledData:
-    """A report as a reply shows it, with a warning of what stayed in the VM."""
+def show_pull(console: Console, report: PullReport, folder: str, state_dir: str | None = None) -> PulledData:
+    """Say what stayed in the VM, how to undo the pull and how to take its commits, and return the reply's data."""
+    data = PulledData(report.changes, report.conflicts, report.skipped, report.downloaded_bytes)
     if report.skipped:
         remedy = "--include takes one, unless it is .git or a link that leaves"
         console.warn(f"left in the VM: {some_of(report.skipped)} ({remedy})")
-    return PulledData(report.changes, report.conflicts, report.skipped, report.downloaded_bytes)
+    if report.kept_in:
+        data.kept_in = report.kept_in
+        if any(change.change != "added" for change in report.changes):
+            where = ["--state-dir", state_dir] if state_dir else []
+            undo = shlex.join(["microvm", "pull", folder, "--undo", *where])
+            console.say(f"what this replaced or deleted is kept; `{undo}` puts it back")
+    if report.commits and report.take_command:
+        data.branch = report.commits.branch
+        data.commits = report.commits.count
+        data.take_command = report.take_command
+        console.say(f"{data.commits} commit(s) are on the branch {data.branch}; take them with `{data.take_command}`")
+    if report.commits and report.commits.left_behind:
+        data.left_behind = report.commits.left_behind
+        remedy = "check one out there, or pop the stash, and pull again"
+        console.warn(f"commits on {some_of(data.left_behind)} stayed in the VM; {remedy}")
+    return data
 
 
-def _change_rows(report: PullReport) -> list[list[str]]:
-    return [[change.change, change.path] for change in report.changes]
-
-
-def _diff(arguments: ProjectArguments, console: Console) -> Reply[DiffData]:
+def _diff(arguments: _DiffArguments, console: Console) -> Reply[_DiffData]:
     with attached(arguments.vm, console) as session:
         report = session.diff_dir(project_from(arguments.filters, arguments.folder))
     if report.conflicts:
         console.warn(f"changed here too, so this diff would undo those edits: {some_of(report.conflicts)}")
-    data = DiffData(**given(pulled_data(console, report)), microvm_id=session.microvm_id, diff=report.diff)
-    return Reply(data, report.diff, _change_rows(report))
+    pulled = show_pull(console, report, arguments.folder)
+    data = _DiffData(**given(pulled), microvm_id=session.microvm_id, diff=report.diff)
+    return Reply(data, report.diff, _change_rows(report.changes))
 
 
 DIFF_COMMAND = Command(
     "diff",
     _diff,
-    ProjectArguments,
-    DiffData,
+    _DiffArguments,
+    _DiffData,
     "Show what changed in /workspace since the directory was uploaded, as a patch for git apply.",
     "microvm.diff",
 )
 
 
 @option_record
-class PullArguments(ProjectArguments):
-    """What `pull` takes."""
+class _PullArguments(_DiffArguments):
+    force: Option[bool] = Option(False, "Take the VM's side of a conflict; with --undo, replace later edits too")
+    undo: Option[bool] = Option(False, "Take back the last pull into the directory instead; this needs no VM")
 
-    force: Option[bool] = Option(False, "Take the VM's side of a conflict")
 
-
-def _pull(arguments: PullArguments, console: Console) -> Reply[PullData]:
-    with attached(arguments.vm, console) as session:
-        report = session.pull_dir(project_from(arguments.filters, arguments.folder), force=arguments.force)
-    data = PullData(**given(pulled_data(console, report)), microvm_id=session.microvm_id)
-    lines = [f"{change.change:9}{printable(change.path, keep='')}" for change in report.changes]
-    return Reply(data, "\n".join(lines) or "nothing changed", _change_rows(report))
+def _pull(arguments: _PullArguments, console: Console) -> Reply[_PullData]:
+    state_dir = arguments.vm.place.state_dir
+    if arguments.undo:
+        undone = undo_pull(arguments.folder, force=arguments.force, state_dir=state_dir)
+        console.say(f"the versions that this replaced are in {undone.kept_in}")
+        data = _PullData(undone.changes, conflicts=[], skipped=[], downloaded_bytes=0, kept_in=undone.kept_in)
+    else:
+        with attached(arguments.vm, console) as session:
+            report = session.pull_dir(project_from(arguments.filters, arguments.folder), force=arguments.force)
+        pulled = show_pull(console, report, arguments.folder, state_dir)
+        data = _PullData(**given(pulled), microvm_id=session.microvm_id)
+    return Reply(data, _change_text(data.changes), _change_rows(data.changes))
 
 
 PULL_COMMAND = Command(
     "pull",
     _pull,
-    PullArguments,
-    PullData,
+    _PullArguments,
+    _PullData,
     "Apply what changed in /workspace to the directory. A file changed on both sides stops it.",
     "microvm.pull",
+    rules=[Excludes(_PullArguments.undo, FilterOptions.include, FilterOptions.exclude, FilterOptions.no_ignore)],
 )
 
 
@@ -15727,6 +19930,79 @@ def note_launch(sandbox: Sandbox) -> History:
     return history
 
 
+def pasteable(root: str, *words: str) -> str:
+    """One of our command lines, in backticks, that finds this state directory when it is pasted into a shell."""
+    if root != state_root(None):
+        words += ("--state-dir", root)
+    return f"`microvm {shlex.join(words)}`"
+
+
+def utc_text(moment: float) -> str:
+    """A Unix time, to the minute."""
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
+
+
+def _span_text(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if not hours:
+        return f"{minutes} min"
+    if not minutes:
+        return f"{hours} h"
+    return f"{hours} h {minutes} min"
+
+
+def deadline_text(ledger: Ledger) -> str:
+    """When a ledger's VM ends by itself."""
+    if not ledger.knows_deadline:
+        return "deadline unknown"
+    if ledger.ends_at is None:
+        return "no deadline"
+    left = ledger.ends_at - time.time()
+    if left <= 0:
+        return f"ended by {utc_text(ledger.ends_at)}"
+    text = f"ends {utc_text(ledger.ends_at)} (in {_span_text(left)})"
+    if ledger.idle_limit_sec:
+        text += f", or {_span_text(ledger.idle_limit_sec)} after its last request"
+    return text
+
+
+class LeftOutNotice:
+    """Names each path that stays home, once. Any thread may use it.
+
+    A scan before the launch finds most. Only a sync knows of those that the state directory keeps home.
+    """
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._named: set[str] = set()
+        self._lock = threading.Lock()
+
+    def mention(self, reasons: Mapping[str, str] | None) -> None:
+        """Sum up those of these paths that have not been named yet."""
+        with self._lock:
+            news = {path: reason for path, reason in (reasons or {}).items() if path not in self._named}
+            self._named.update(news)
+        mention_left_out(self._console, news)
+
+
+def checked_project(options: ProjectOptions, folder: str | None, notice: LeftOutNotice) -> Project | None:
+    """The project in a folder, if there is one, having refused what cannot go and said what stays home.
+
+    `options` are those that were typed: a project reads its own keys from the files, and trusts them less.
+    """
+    if not folder:
+        if options.git or options.no_ignore:
+            flag = "--git" if options.git else "--no-ignore"
+            raise InvalidArgError(f"{flag} needs a project directory", "name one, as in `run .` or `--project .`")
+        return None
+    project = project_from(options, folder)
+    project.check()
+    notice.mention(project.left_out)
+    return project
+
+
 def warn_of_leaks(console: Console, leaked: Sequence[str]) -> None:
     """Name what a teardown could not delete, if there is any."""
     if leaked:
@@ -15759,7 +20035,7 @@ def work_then_tear_down(console: Console, sandbox: Sandbox, work: Callable[[], N
             console.shielded = True
     except BaseException as error:
         failure = as_failure(error)
-    is_kept = sandbox.ledger.is_kept and not isinstance(failure, InterruptedError)
+    is_kept = sandbox.ledger.is_kept
     leaked = [] if is_kept else tear_down(console, sandbox, delete_image)
     if failure:
         failure.data |= {"microvmId": sandbox.microvm_id, "kept": is_kept, "leaked": leaked}
@@ -15835,6 +20111,7 @@ BUILD_COMMAND = Command(
 # From `run`'s flags and microvm.toml to one checked plan, before anything is billed.
 
 RESULTS_FOLDER = "microvm-results"
+_SPARE_AGE_SEC = 300  # what a suggested maximum age leaves for the launch, the upload and the way home
 
 
 @option_record
@@ -15845,7 +20122,9 @@ class RunArguments:
         "A project directory to upload to /workspace and run in; or a daemon file to bake in", "BINARY", optional=True
     )
     settings: Group[RunSettings] = Group(RunSettings)
-    timeout: Option[float] = Option(300, "How long to wait for the command", check_seconds)
+    timeout: Option[float] = Option(
+        300, "How long to wait for the command; at most the VM's maximum age", check_seconds
+    )
     keep: Option[bool] = Option(False, "Leave the VM and its image; they bill until terminated")
     vm_name: Option[str | None] = Option(None, "Name the kept VM, for --name in later commands", value="NAME")
     pull: Option[bool] = Option(False, "Afterwards, apply the VM's changes to the directory")
@@ -15855,7 +20134,7 @@ class RunArguments:
         value="FILE",
     )
     parallel: Option[int] = Option(4, "How many VMs --each runs at once", whole(1, 256))
-    filters: Group[FilterFlags] = Group(FilterFlags)
+    filters: Group[ProjectOptions] = Group(ProjectOptions)
     exec_options: Group[ExecOptions] = Group(
         ExecOptions,
         without=[
@@ -15893,17 +20172,30 @@ class RunPlan:
         self.config_path = config_path(typed.filters)
         merged = self._merge_file(typed)
         self.arguments = arguments = merged.arguments
-        self.resolved_config = merged.resolved_config(self.platform.rate_region)
+        self.launch = self._launch_options()
+        self.max_age = self.platform.max_age(self.launch)
+        self.resolved_config = self._resolved_config(merged)
         self.is_memory_chosen = merged.sources["memory"] != "default"
 
         self.items = _read_items(arguments.each)
         if (arguments.pull and not self.folder) or (arguments.each and arguments.settings.command is None):
             raise InvalidArgError("--pull needs a directory, and --each needs --exec")
-        refuse_flags(self.platform, arguments.launch)
-        Sandbox(self.platform).check(arguments.launch)
+        if "timeout" in given(typed):
+            self._check_timeout()
+        refuse_flags(self.platform, self.launch)
+        Sandbox(self.platform).check(self.launch)
+        self.project_options = self._project_options(typed.filters)
+        self.left_out = LeftOutNotice(console)
+        self.project = checked_project(self.project_options, self.folder, self.left_out)
+        if self.folder:
+            self.platform.private.append(self.folder)
         self.recipe = self._recipe(typed)
         self._mention_surprises()
-        self.project = self._project()
+
+    @property
+    def brings_files_home(self) -> bool:
+        """Whether anything is to be fetched from the VM after the command."""
+        return bool(self.folder and (self.arguments.pull or self.arguments.settings.artifacts))
 
     def _merge_file(self, typed: RunArguments) -> Merged[RunArguments]:
         """Put microvm.toml under the flags, and choose the platform, whose region may come from the file."""
@@ -15918,6 +20210,42 @@ class RunPlan:
             f"{self.config_path} sets {', '.join(foreign)}, which the {self.platform.place} backend does not use"
         )
         return merge_config(typed, settings, skip=[*skipped, *foreign])
+
+    def _launch_options(self) -> LaunchOptions:
+        """A VM's life is fixed at its launch, so one that may come to hold the only copy of some work is told now."""
+        launch = self.arguments.launch
+        if self.folder and self.arguments.keep:
+            return replace(launch, long_lived=True)
+        if self.arguments.keep and self.platform.longest_life_sec is None:  # it costs nothing, and a sync may follow
+            return replace(launch, long_lived=True, auto_resume=launch.auto_resume, suspended_sec=launch.suspended_sec)
+        if self.arguments.pull:  # it keeps its usual maximum age, but if it has to be kept, idling does not end it
+            return replace(launch, long_lived=True, max_duration_sec=launch.max_duration_sec)
+        return launch
+
+    def _resolved_config(self, merged: Merged[RunArguments]) -> Json:
+        policy = idle_policy_for(self.launch)
+        resolved = merged.resolved_config(self.platform.rate_region)
+        resolved["maxDurationSec"]["value"] = self.max_age
+        resolved["suspendedSec"]["value"] = policy.suspended_sec
+        resolved["autoResume"]["value"] = policy.auto_resume
+        return resolved
+
+    def _check_timeout(self) -> None:
+        timeout = self.arguments.timeout
+        if self.max_age is None or timeout <= self.max_age:
+            return
+        if timeout > MAX_DURATION_SEC:
+            hint = f"the most is --timeout {MAX_DURATION_SEC} --max-duration-sec {MAX_DURATION_SEC}"
+        else:
+            enough = min(int(timeout) + _SPARE_AGE_SEC, MAX_DURATION_SEC)
+            hint = f"pass --max-duration-sec {enough}, or a shorter --timeout"
+        raise InvalidArgError(f"--timeout {timeout:g} is past the VM's maximum age of {self.max_age} s", hint)
+
+    def _project_options(self, typed: ProjectOptions) -> ProjectOptions:
+        options = replace(typed, config=self.config_path)
+        if self.arguments.each and self.arguments.settings.artifacts:
+            return replace(options, exclude=[*options.exclude, RESULTS_FOLDER])
+        return options
 
     def _recipe(self, typed: RunArguments) -> Recipe | None:
         """What is to be built, if anything is."""
@@ -15934,7 +20262,11 @@ class RunPlan:
             if build_flags:
                 self._console.warn(f"the image is built already, so {build_flags} changes nothing in it")
             return None
-        return recipe_from(arguments.recipe, arguments.image, arguments.settings.daemon, self._console)
+        image = arguments.image
+        is_default_image = not (arguments.recipe.dockerfile or arguments.recipe.artifact_uri)
+        if is_default_image and self.project and self.project.wants_git:
+            image = replace(image, install_git=True)
+        return recipe_from(arguments.recipe, image, arguments.settings.daemon, self._console)
 
     def _mention_surprises(self) -> None:
         arguments = self.arguments
@@ -15943,21 +20275,12 @@ class RunPlan:
             was_read = self.config_path and os.path.samefile(own_file, self.config_path)
             if not was_read:
                 self._console.warn(
-                    f"only include and exclude are read from {own_file}; --config {own_file} reads the rest"
+                    f"only include, exclude and git are read from {own_file}; --config {own_file} reads the rest"
                 )
         if self.items == []:
             self._console.warn(f"{arguments.each} has no items")
         if arguments.settings.command is None and not arguments.keep:
             self._console.say("with no --exec and no --keep, this only checks that a VM starts")
-
-    def _project(self) -> Project | None:
-        if not self.folder:
-            return None
-        self.platform.private.append(self.folder)
-        filters = self.arguments.filters
-        if self.arguments.each and self.arguments.settings.artifacts:
-            filters = replace(filters, exclude=[*filters.exclude, RESULTS_FOLDER])
-        return scanned_project(filters, self.folder, self._console)
 
 
 def _split_off_folder(typed: RunArguments) -> tuple[str | None, RunArguments]:
@@ -16013,27 +20336,37 @@ def _foreign_keys(platform: Platform, launch: LaunchOptions) -> set[str | None]:
     return keys
 
 
-# ── Run command ─────────────────────────────────────────────────────────────────────────────────
+# ── Run jobs ────────────────────────────────────────────────────────────────────────────────────
+# What `run` does in one VM, step by step, and the data that it reports.
+
+_WAY_HOME_SEC = 120  # of a VM's life, kept for fetching its work; a slow upload adds to it
+_STOP_PATIENCE_SEC = 12  # just past the daemon's grace between SIGTERM and SIGKILL
 
 
 @record
-class _ArtifactData:
+class ArtifactData:
+    """A file that an artifact glob brought home."""
+
     path: str
     bytes: int
 
 
 @record
-class _RunSyncData:
+class RunSyncData:
+    """A project's upload, and then its artifacts, or why there are none."""
+
     workdir: str
     uploaded_bytes: int
     uploaded_members: int
-    artifacts: list[_ArtifactData] = SOMETIMES
+    artifacts: list[ArtifactData] = SOMETIMES
     note: str = SOMETIMES
     error: str = SOMETIMES
 
 
 @record
-class _RunData:
+class RunData:
+    """What `run` replies. A kept VM has `ends_at`: its deadline as a Unix time, or None if it has none."""
+
     image_identifier: str | None = None
     image_name: str | None = None
     microvm_id: str | None = None
@@ -16052,70 +20385,130 @@ class _RunData:
     egress_posture: str | None = None
     resolved_config: Json | None = None
     config_path: str | None = None
-    sync: _RunSyncData | None = None
+    sync: RunSyncData | None = None
     agentd: DaemonSource | None = None
     exec_signal: int | None = SOMETIMES
     identity_host_seed: str = SOMETIMES
     identity_vm_public_key: str = SOMETIMES
+    ends_at: float | None = SOMETIMES
     pull: PulledData = SOMETIMES
-    results: list[_ItemData] = SOMETIMES
+    patch: str = SOMETIMES
+    results: list[ItemData] = SOMETIMES
 
 
 @record
-class _ItemData(_RunData):
+class ItemData(RunData):
+    """The same for one item of --each."""
+
     item: str = ""
     error: Json | None = None
 
 
-class _Job:
-    """`run`'s work in one VM: the upload, the command, and what comes home. It fills in `data`."""
+class Job:
+    """`run`'s steps in one VM, which ends by itself at the Unix time `ends_at`, if ever. It fills in `data`.
 
-    def __init__(self, plan: RunPlan, console: Console, session: Session, data: _RunData) -> None:
-        self._arguments = plan.arguments
+    It owns the thread that `stop` starts.
+    """
+
+    def __init__(self, plan: RunPlan, console: Console, session: Session, data: RunData, ends_at: float | None) -> None:
+        self.session = session
+        self.data = data
+        self.unfinished: ExecHandle | None = None  # the command, while it may still be running
+        self.was_cut_short = False  # whether the wait for it was ended by the VM's age
+        self._plan = plan
         self._console = console
-        self._session = session
-        self._data = data
-        self.project = plan.project.copy() if plan.project else None
+        self._ends_at = ends_at or FOREVER
+        self._upload_seconds = 0.0
         session.on_warning = console.warn
         data.microvm_id = session.microvm_id
         data.endpoint = session.endpoint
         data.egress_posture = session.egress_posture
 
+    @property
+    def life_left(self) -> float:
+        """Seconds until the VM reaches its maximum age."""
+        return self._ends_at - time.time()
+
     def upload(self) -> None:
         """Send the project, if there is one."""
-        if self.project:
-            report = self._session.sync_dir(self.project, full=True)
-            self._data.sync = _RunSyncData(self._session.workspace, report.uploaded_bytes, report.uploaded_members)
+        if self._plan.project:
+            began = time.monotonic()
+            report = self.session.sync_dir(self._plan.project, full=True)
+            self._upload_seconds = time.monotonic() - began
+            self._plan.left_out.mention(report.left_out_reasons)
+            self.data.sync = RunSyncData(self.session.workspace, report.uploaded_bytes, report.uploaded_members)
 
-    def prepare(self, command: str, env: Mapping[str, str]) -> ExecHandle:
-        """The command, to start when it is first followed."""
-        options = replace(self._arguments.exec_options, shell=True, env=env)
-        if self.project:
-            options = replace(options, cwd=self._session.workspace)
-        if self.project and options.user is not None:  # who could otherwise write nothing in the project
+    def execute(self, follow: Callable[[ExecHandle, float], ExecResult], env: Mapping[str, str]) -> ExecResult:
+        """Run the command, and have `follow` wait for it, for no longer than leaves time to fetch its work."""
+        self.unfinished = self._prepare(env)
+        timeout = self._plan.arguments.timeout
+        affordable = self._affordable_wait()
+        try:
+            result = follow(self.unfinished, min(timeout, affordable))
+        except TimeoutError as error:
+            if timeout <= affordable:
+                raise
+            self.was_cut_short = True
+            raise self._out_of_time(error) from error
+        self.unfinished = None
+        self.data.exec_exit_code = result.exit_code
+        self.data.exec_signal = result.signal
+        self.data.stdout = result.stdout
+        self.data.stderr = result.stderr
+        self.data.truncated = result.truncated
+        return result
+
+    def _prepare(self, env: Mapping[str, str]) -> ExecHandle:
+        arguments = self._plan.arguments
+        options = replace(arguments.exec_options, shell=True, env=env)
+        if self._plan.project:
+            options = replace(options, cwd=self.session.workspace)
+        if self._plan.project and options.user is not None:  # who could otherwise write nothing in the project
             owner = str(options.user) if options.group is None else f"{options.user}:{options.group}"
-            self._session.run_sync(["chown", "-hR", "--", owner, self._session.workspace], user=0)
-        return self._session.prepare(command, **given(options))
+            self.session.run_sync(["chown", "-hR", "--", owner, self.session.workspace], user=0)
+        return self.session.prepare(str(arguments.settings.command), **given(options))
 
-    def note_result(self, result: ExecResult) -> None:
-        """Put the command's outcome in the data."""
-        self._data.exec_exit_code = result.exit_code
-        self._data.exec_signal = result.signal
-        self._data.stdout = result.stdout
-        self._data.stderr = result.stderr
-        self._data.truncated = result.truncated
+    def _affordable_wait(self) -> float:
+        if not (self._plan.brings_files_home and self._plan.max_age):
+            return FOREVER
+        way_home = min(_WAY_HOME_SEC + 2 * self._upload_seconds, self._plan.max_age / 3)
+        return max(self.life_left - way_home, 0)
+
+    def _out_of_time(self, cause: TimeoutError) -> TimeoutError:
+        max_age = self._plan.max_age
+        message = f"the command was stopped, to fetch its work before the VM reaches its maximum age of {max_age} s"
+        hint = "allow longer with --max-duration-sec"
+        if max_age == MAX_DURATION_SEC:
+            hint = "that is the most that --max-duration-sec allows, so split the work"
+        return TimeoutError(message, hint, wire_kind=cause.wire_kind, **cause.data)
+
+    def stop(self, patience: float = _STOP_PATIENCE_SEC) -> bool:
+        """Stop the command if it may still run, so that its files hold still. True if it is known to have ended."""
+        if not self.unfinished:
+            return True
+        killing = Task(self.unfinished.kill)
+        if not killing.wait(min(patience, max(self.life_left / 3, 0))):
+            killing.abandon(report_bug)  # the daemon sees the kill through without us
+            return False
+        try:
+            killing.result()
+        except MicrovmError as error:
+            if error.status != 404:  # which says that it never started
+                return False
+        self.unfinished = None
+        return True
 
     def collect_artifacts(self, into: str = "") -> None:
-        """Bring home what the artifact globs match, to the project or a folder within it."""
-        sync = self._data.sync
-        if not (self.project and sync):
+        """Bring home what the artifact globs match, to the project or a folder within it. Raises only SyncError."""
+        sync = self.data.sync
+        if not (self._plan.project and sync):
             return
-        globs = self._arguments.settings.artifacts
+        globs = self._plan.arguments.settings.artifacts
         if not globs:
             sync.note = "no artifacts globs are set in microvm.toml"
             return
         try:
-            files = self._session.collect_artifacts(self.project, globs, into)
+            files = self.session.collect_artifacts(self._plan.project, globs, into)
         except SyncError:
             raise
         except MicrovmError as error:
@@ -16123,60 +20516,464 @@ class _Job:
             sync.error = str(error)
             return
         self._console.say(f"artifacts: {some_of([file.path for file in files]) or 'none'}")
-        sync.artifacts = [_ArtifactData(file.path, file.size) for file in files]
+        sync.artifacts = [ArtifactData(file.path, file.size) for file in files]
+
+
+# ── Keeping the work ────────────────────────────────────────────────────────────────────────────
+# However `run --pull` ends, the VM's work is in the folder, in a patch, or in the VM, which is then kept. The last is
+# arranged first, before the command starts, and undone only once another holds. So a kill -9 loses nothing either.
+#
+#   How the command ends      Without --keep                   With --keep
+#   ------------------------  -------------------------------  ----------------------------------------
+#   by itself                 pull, artifacts                  the same
+#   a timeout, or any error   stop it; pull, artifacts         it runs on; pull, artifacts
+#   the VM's age is near      stop it; pull, artifacts         the same
+#   Ctrl-C, a closed pipe     stop it; the folder is left      the same
+#   SIGTERM, a hangup         stop it; the folder is left      it runs on; the folder is left
+#
+# What has then not come home is saved as a patch, unless --keep leaves it in a VM that has a good while to live.
+
+_A_GOOD_WHILE_SEC = 900
+_KEPT_STOP_PATIENCE_SEC = 2
+
+
+class Keeper:
+    """Lets `run`'s VM outlive it, by request or for the sake of its work, and tells the user how to reach it."""
+
+    def __init__(self, plan: RunPlan, console: Console, sandbox: Sandbox, data: RunData) -> None:
+        self.name_claim = contextlib.ExitStack()  # open from before anything bills, until the VM has the name
+        self._plan = plan
+        self._console = console
+        self._sandbox = sandbox
+        self._data = data
+        self._name: str | None = None
+        self._fetching = ""  # the command that fetches what has not come home
+        if plan.arguments.vm_name:
+            self.name_claim.enter_context(NameRegistry(plan.platform.root).claim(plan.arguments.vm_name))
+
+    def before_command(self) -> None:
+        """Keep the VM if that was asked for, and otherwise hold it while it has work to be pulled."""
+        arguments = self._plan.arguments
+        if arguments.keep:
+            self._keep(arguments.vm_name)
+        elif arguments.pull:
+            self._name = self._sandbox.hold_work(str(self._plan.folder))
+        if arguments.pull:
+            self.advise_pull()
+
+    def _keep(self, name: str | None) -> None:
+        session = self._sandbox.require_session()
+        self._name = name
+        if name:
+            NameRegistry(self._plan.platform.root).put(session.name_record(name))
+        self._sandbox.keep()
+        self.name_claim.close()
+        address = {"microvmId": session.microvm_id, "endpoint": session.endpoint, "agentToken": session.agent_token}
+        if identity := session.tunnel_identity:
+            address["identityHostSeed"] = identity.host_seed
+            address["identityVmPublicKey"] = identity.vm_public_key
+        if not (name or self._console.json):  # now, since nothing else will reach it if the command fails
+            stream = STDOUT if self._plan.arguments.settings.command is None else STDERR
+            self._console.print("\n".join(f"{key}: {value}" for key, value in address.items()), stream)
+
+    def release(self) -> None:
+        """No work is left that only the VM has, so it stays only if that was asked for."""
+        self._fetching = ""
+        self._sandbox.release_work()
+
+    def command(self, *words: str) -> str:
+        """A command line for this VM. Without a name, it takes the token from the environment."""
+        platform = self._plan.platform
+        if self._name:
+            return pasteable(platform.root, *words, "--name", self._name)
+        session = self._sandbox.require_session()
+        address = ["--endpoint", session.endpoint, "--microvm-id", session.microvm_id]
+        if platform.rate_region:
+            address += ["--region", platform.rate_region]
+        if session.port != DEFAULT_PORT:
+            address += ["--port", str(session.port)]
+        return pasteable(platform.root, *words, *address)
+
+    def advise_pull(self, has_conflicts: bool = False) -> None:
+        """Have the advice name the pull that this run would have made."""
+        options = self._plan.project_options
+        words = ["pull", os.path.abspath(str(self._plan.folder))]
+        words += [f"--include={glob}" for glob in options.include]
+        words += [f"--exclude={glob}" for glob in options.exclude]
+        if options.config:
+            words += ["--config", os.path.abspath(options.config)]
+        if options.no_config:
+            words.append("--no-config")
+        if options.no_ignore:
+            words.append("--no-ignore")
+        if has_conflicts:
+            self._fetching = f"{self.command(*words, '--force')} takes the VM's side"
+        else:
+            self._fetching = f"{self.command(*words)} brings its work home"
+
+    def advise_copy(self) -> None:
+        """Have the advice name a copy of the whole workspace, for what a pull would skip again."""
+        session = self._sandbox.require_session()
+        archive = f"{session.microvm_id}.tar"
+        self._fetching = f"{self.command('cp', '--tar', f'vm:{session.workspace}', archive)} saves its workspace"
+
+    def advice(self) -> str:
+        """That the VM is kept, until when, and what to do with it."""
+        step = self._fetching or f"{self.command('exec', 'COMMAND')} runs a command"
+        if not self._name:
+            step = f"with its agentToken in $MICROVM_AGENT_TOKEN, {step}"
+        ending = pasteable(self._plan.platform.root, "terminate", self._name or str(self._sandbox.microvm_id))
+        return f"the VM is kept: {deadline_text(self._sandbox.ledger)}; {step}; {ending} ends it"
+
+    def conclude(self) -> str:
+        """Put a VM that stays in the data, and return the advice, which is empty unless it is still alive."""
+        ledger = self._sandbox.ledger
+        if not ledger.is_kept:
+            return ""
+        ledger.lock.release()
+        session = self._sandbox.require_session()
+        data = self._data
+        data.kept = True
+        data.vm_name = self._name
+        data.agent_token = session.agent_token
+        data.ends_at = ledger.ends_at
+        if identity := session.tunnel_identity:
+            data.identity_host_seed = identity.host_seed
+            data.identity_vm_public_key = identity.vm_public_key
+        return "" if self._sandbox.lifecycle in ENDED else self.advice()
+
+
+def add_hint(error: MicrovmError, hint: str) -> None:
+    """Put one more step, if there is one, after those that an error names already."""
+    error.hint = "; ".join(filter(None, [error.hint, hint]))
+
+
+class Homecoming:
+    """Sees one job's command through, and then its work to safety, as the table above says."""
+
+    def __init__(self, plan: RunPlan, console: Console, job: Job, keeper: Keeper) -> None:
+        self._plan = plan
+        self._arguments = plan.arguments
+        self._console = console
+        self._job = job
+        self._keeper = keeper
+        self._failures: list[MicrovmError] = []  # the one to raise comes first
+        self._folder = os.path.abspath(plan.folder) if plan.folder else ""
+        self._is_all_home = False
+        self._before_pulling = ""  # what a failed pull asks of the user, should there be a VM to pull from again
+
+    def see_through(self, run_command: Callable[[], None]) -> None:
+        """Run the command, fetch, and save the rest. No step's failure skips a later step or hides another's."""
+        try:
+            try:
+                self._run_and_fetch(run_command)
+            finally:
+                self._console.shielded = True
+        except KeyboardInterrupt as interrupt:
+            self._failures.insert(0, as_failure(interrupt))
+            self._leave_command(self._failures[0], is_unwanted=self._console.signalled in (0, signal.SIGINT))
+        note = self._save_the_rest()
+        if not self._failures:
+            if note:
+                self._console.warn(note)
+            return
+        failure, *others = self._failures
+        for other in others:
+            self._console.warn(f"{other}; {other.hint}" if other.hint else str(other))
+            failure.data = other.data | failure.data
+        add_hint(failure, note)
+        raise failure
+
+    def _run_and_fetch(self, run_command: Callable[[], None]) -> None:
+        if failure := self._attempt(run_command):
+            self._leave_command(failure, is_unwanted=self._job.was_cut_short)
+        if self._has_vm_ended:
+            return
+        if self._arguments.pull and self._plan.project:
+            self._pull(self._plan.project)
+        self._attempt(self._job.collect_artifacts)  # also after a failure, whose report is the artifact most wanted
+
+    def _attempt(self, step: Callable[[], None]) -> MicrovmError | None:
+        """Take a step, and note and return its failure, be that a bug. An interrupt passes."""
+        try:
+            step()
+        except Exception as error:
+            self._failures.append(as_failure(error))
+            return self._failures[-1]
+        return None
+
+    @property
+    def _has_vm_ended(self) -> bool:
+        return self._job.session.lifecycle in ENDED
+
+    def _leave_command(self, failure: MicrovmError, is_unwanted: bool) -> None:
+        """Stop a command that nobody waits for any more, unless it is wanted in a kept VM, and say which it was."""
+        handle = self._job.unfinished
+        if not handle or self._has_vm_ended:
+            return
+        is_plain_timeout = isinstance(failure, TimeoutError) and not self._job.was_cut_short
+        if is_plain_timeout:
+            failure.hint = "allow longer with --timeout"
+        if not self._arguments.keep:
+            is_interrupt = isinstance(failure, InterruptedError)
+            if self._arguments.pull and is_interrupt:  # another signal may follow, and leave no time to say so
+                self._console.say(f"stopping the command; should this be cut short, {self._keeper.advice()}")
+            if self._arguments.pull or (self._plan.brings_files_home and not is_interrupt):
+                self._job.stop()  # with nothing to fetch, the teardown is quicker
+            return
+        failure.data["execId"] = handle.exec_id
+        if not is_unwanted:
+            rejoin = self._keeper.command("exec", "--stream", "--exec-id", handle.exec_id)
+            add_hint(failure, f"the command was left running: {rejoin} rejoins it")
+        elif self._job.stop(_KEPT_STOP_PATIENCE_SEC):
+            add_hint(failure, "the command was stopped")
+        else:
+            add_hint(failure, f"the command may still run: {self._keeper.command('kill', handle.exec_id)} stops it")
+
+    def _pull(self, project: Project) -> None:
+        def pull() -> None:
+            report = self._job.session.pull_dir(project)
+            state_dir = self._plan.platform.root if self._arguments.place.state_dir else None
+            self._job.data.pull = show_pull(self._console, report, self._folder, state_dir)
+            self._console.say(f"pulled: {some_of([change.path for change in report.changes]) or 'no changes'}")
+            has_commits_left = bool(report.commits and report.commits.left_behind)
+            self._is_all_home = not (report.skipped or has_commits_left)
+            if report.skipped:
+                self._keeper.advise_copy()
+
+        failure = self._attempt(pull)
+        if not failure:
+            return
+        if "`microvm " not in failure.hint:  # its commands would name no VM
+            self._before_pulling = failure.hint
+        failure.hint = ""
+        self._keeper.advise_pull(has_conflicts=bool(failure.data.get("conflicts")))
+        if isinstance(self._failures[0], TimeoutError):  # which says less of the work than this does
+            self._failures.reverse()
+
+    def _save_the_rest(self) -> str:
+        """Save what has not come home, and let the VM go if that worked. Returns what the user should know."""
+        project = self._plan.project
+        if not (self._arguments.pull and project) or self._is_all_home:
+            self._keeper.release()
+            return ""
+        if self._arguments.keep and self._job.life_left > _A_GOOD_WHILE_SEC:
+            return self._before_pulling
+        try:
+            with self._console.step("saving the VM's work as a patch"):
+                patch = self._job.session.save_patch(project)
+        except Exception as error:
+            if self._has_vm_ended:
+                self._keeper.release()
+                return "the VM ended before its work could be saved"
+            self._console.warn(f"the VM's work could not be saved as a patch: {as_failure(error)}")
+            return self._before_pulling
+        self._keeper.release()
+        if not patch:
+            return ""
+        self._job.data.patch = patch
+        History(self._plan.platform.root, self._job.session.microvm_id).append("patchSaved", path=patch)
+        applying = shlex.join(["git", "-C", self._folder, "apply", patch])
+        note = f"the work that did not come home is saved in {patch}; `{applying}` takes the VM's side"
+        if project.wants_git and not self._job.data.pull:
+            branch = f"microvm/{self._arguments.vm_name or self._job.session.microvm_id}"
+            note += f"; any commits are on the branch {branch}"
+        return note
+
+
+# ── Run command ─────────────────────────────────────────────────────────────────────────────────
+
+
+class _RunBill:
+    """What one `run` cost, where VMs cost anything. It owns the thread that `learn_size` starts."""
+
+    def __init__(self, plan: RunPlan, console: Console) -> None:
+        self._plan = plan
+        self._console = console
+        self._sizing: Task[SizeClass | None] | None = None
+
+    def learn_size(self, image: str) -> None:
+        """Start asking for an existing image's own size, which is what bills."""
+        self._sizing = Task(lambda: self._plan.platform.image_size(image, self._plan.launch.image_version))
+        self._sizing.abandon(report_bug)
+
+    def _billed_size(self) -> SizeClass:
+        learned = self._sizing.result() if self._sizing and self._sizing.wait(5) else None
+        return learned or SizeClass(self._plan.arguments.recipe.memory)
+
+    def cost(self, runs: Sequence[RunData], build_seconds: float) -> Json | None:
+        """The estimate for these VMs and a build, as JSON data."""
+        region = self._plan.platform.rate_region
+        if not region:
+            return None
+        size = self._billed_size()
+        running_seconds = sum(run.running_seconds for run in runs)
+        launches = len([run for run in runs if run.microvm_id])
+        report = run_report(
+            size,
+            running=Duration.measured(running_seconds) if running_seconds else None,
+            image_build=Duration.measured(build_seconds) if build_seconds else None,
+            snapshot_gb=size.baseline_gb * launches,
+            rates=RateTable(region, self._plan.arguments.image.arch),
+        )
+        return report.to_dict()
+
+    def show(self, cost: Json | None) -> None:
+        """Say the total, and whether the size was not the one asked for."""
+        if not cost:
+            return
+        built_with = cost["size"]["baselineMib"]
+        if self._plan.is_memory_chosen and built_with != self._plan.arguments.recipe.memory:
+            self._console.warn(f"the image was built with {built_with} MiB, and a launch cannot change that")
+        self._console.say(f"cost: {cost['total']['render']}")
+
+
+class _ItemRuns:
+    """`run --each`: a job for each item, each in a VM of its own. It fills in `data`, even if it is interrupted."""
+
+    def __init__(self, plan: RunPlan, console: Console, data: RunData, bill: _RunBill) -> None:
+        self.exit_code = 0
+        self._plan = plan
+        self._console = console
+        self._data = data
+        self._bill = bill
+        self._items = plan.items or []
+        shared: Json = given(data) | {"build_seconds": 0.0}
+        self._rows = [ItemData(**shared, item=item) for item in self._items]
+        self._passed: list[bool] = []
+        self._lock = threading.Lock()
+
+    def execute(self, launch: LaunchOptions) -> None:
+        """Run them all."""
+        count = len(self._items)
+        parallel = self._plan.arguments.parallel
+        fan = FanOut(range(count), parallel=parallel, region=self._plan.platform, **given(launch))
+        try:
+            self._console.say(f"running {count} items, {parallel} at a time")
+            fan.run(self._run_item, self._show_progress)
+        finally:
+            self._console.shielded = True
+            self._console.meter("")
+            self._sum_up(fan.outcomes)
+        self._console.say(f"{self._passed.count(True)} of {count} succeeded")
+
+    def _run_item(self, session: Session, index: int) -> ExecResult:
+        job = Job(self._plan, self._console, session, self._rows[index], self._deadline_of(session))
+        folder = os.path.join(RESULTS_FOLDER, str(index + 1))
+        job.upload()
+        try:
+            result = job.execute(ExecHandle.wait_and_ack, {"MICROVM_ITEM": self._items[index]})
+        except TimeoutError:
+            if self._plan.brings_files_home:
+                job.stop()
+                job.collect_artifacts(folder)
+            raise
+        job.collect_artifacts(folder)
+        return result
+
+    def _deadline_of(self, session: Session) -> float | None:
+        if not self._plan.brings_files_home:
+            return None  # it would change nothing, so no ledger is read
+        ledger = Ledger.for_vm(self._plan.platform.root, session.microvm_id)
+        return ledger.ends_at if ledger else None
+
+    def _show_progress(self, outcome: ItemOutcome) -> None:
+        passed = self._passed
+        with self._lock:
+            passed.append(not outcome.error and outcome.value.ok)
+            self._show_item(self._items[outcome.item], outcome)
+            self._console.meter(f"{len(passed)} of {len(self._items)} done, {passed.count(False)} failed")
+
+    def _show_item(self, item: str, outcome: ItemOutcome) -> None:
+        self._console.meter("")
+        if outcome.error:
+            self._console.warn(f"{item}: {outcome.error}")
+        elif not self._console.json:
+            self._console.say(f"{item}: exit {outcome.value.posix_exit_code}")
+            self._console.write(STDOUT, outcome.value.stdout_bytes)
+            self._console.write(STDERR, outcome.value.stderr_bytes)
+
+    def _sum_up(self, outcomes: Sequence[ItemOutcome]) -> None:
+        error_codes = []
+        for row, outcome in zip(self._rows, outcomes):
+            row.microvm_id = outcome.microvm_id
+            row.leaked = outcome.undeleted
+            row.running_seconds = round(outcome.running_seconds, 3)
+            row.cost = self._bill.cost([row], build_seconds=0)
+            if outcome.error:
+                failure = as_failure(outcome.error)
+                error_codes.append(failure.exit_code)
+                row.error = {"code": failure.code, "message": str(failure)}
+                row.stdout = failure.data.get("stdout", row.stdout)
+                row.stderr = failure.data.get("stderr", row.stderr)
+        if error_codes:
+            self.exit_code = error_codes[0]
+        elif not all(outcome.value.ok for outcome in outcomes):
+            self.exit_code = ExecFailedError.exit_code
+        self._data.results = self._rows
+        self._data.running_seconds = round(sum(row.running_seconds for row in self._rows), 3)
+        self._data.leaked = [item for row in self._rows for item in row.leaked]
+        warn_of_leaks(self._console, self._data.leaked)
 
 
 class _Run:
-    """One `run`: an image, then a job in one VM or in one for each item, then the teardown and the bill."""
+    """One `run`, in order: an image, then a job in one VM or in one for each item, then the teardown and the reply."""
 
     def __init__(self, plan: RunPlan, console: Console) -> None:
         self._plan = plan
         self._arguments = plan.arguments
         self._console = console
         self._sandbox = Sandbox(plan.platform)
-        self._data = _RunData(resolved_config=plan.resolved_config, config_path=plan.config_path)
-        self._name_claim = contextlib.ExitStack()
-        self._item_leaks: list[str] = []
-        self._sizing: Task[SizeClass | None] | None = None  # an existing image has its own size, which is what bills
+        self._data = RunData(resolved_config=plan.resolved_config, config_path=plan.config_path)
+        self._bill = _RunBill(plan, console)
+        self._keeper = Keeper(plan, console, self._sandbox, self._data)
         self._exit_code = 0
 
-    def execute(self) -> Reply[_RunData]:
+    def execute(self) -> Reply[RunData]:
         """Do it all. An error that is raised has the results so far in its data."""
         data = self._data
-        with self._name_claim:
-            if self._arguments.vm_name:
-                self._name_claim.enter_context(NameRegistry(self._plan.platform.root).claim(self._arguments.vm_name))
+        with self._keeper.name_claim:
             try:
                 leaked = work_then_tear_down(self._console, self._sandbox, self._work, delete_image=True)
             except MicrovmError as error:
-                error.data = self._partial_data(is_kept=error.data["kept"]) | error.data
-                error.data["leaked"] += self._item_leaks
+                self._complete(error)
                 raise
-        data.leaked = [*leaked, *self._item_leaks]
-        data.cost = self._cost(data.results or [data], data.build_seconds)
-        self._say_cost()
-        if data.kept:
-            self._say_kept()
+        advice = self._keeper.conclude()
+        data.leaked = [*leaked, *data.leaked]
+        runs: Sequence[RunData] = data.results or (data,)
+        data.cost = self._bill.cost(runs, data.build_seconds)
+        self._bill.show(data.cost)
+        if advice and self._arguments.keep:
+            self._console.say(advice)
+        elif advice:
+            self._console.warn(advice)
         return Reply(data, "", exit_code=self._exit_code)
 
-    def _partial_data(self, is_kept: bool) -> Json:
+    def _complete(self, error: MicrovmError) -> None:
+        """Add to an error the results so far, and how to reach a VM that stays."""
         data = self._data
+        add_hint(error, self._keeper.conclude())
         partial = without_none(imageIdentifier=data.image_identifier, endpoint=data.endpoint, vmName=data.vm_name)
-        if data.results:
-            partial["results"] = data.results
+        partial |= without_none(results=data.results or None, pull=data.pull or None, patch=data.patch or None)
         if data.exec_exit_code is not None:
             partial |= {"execExitCode": data.exec_exit_code, "stdout": data.stdout, "stderr": data.stderr}
-        if is_kept:
-            partial["agentToken"] = data.agent_token
-        return partial
+        if data.kept:
+            partial |= {"agentToken": data.agent_token, "endsAt": data.ends_at}
+        error.data = partial | error.data
+        error.data["leaked"] += data.leaked
+        is_hint_shown = not self._console.reader_left and (self._console.json or not self._console.dense)
+        if (data.kept or data.patch) and not is_hint_shown:
+            self._console.warn(f"{error}; {error.hint}")
 
     def _work(self) -> None:
         if self._plan.items == []:
             self._data.results = []
             return
-        launch = replace(self._arguments.launch, image_identifier=self._find_or_build_image())
+        launch = replace(self._plan.launch, image_identifier=self._find_or_build_image())
         if self._plan.items:
-            self._run_items(launch, self._plan.items)
+            items = _ItemRuns(self._plan, self._console, self._data, self._bill)
+            items.execute(launch)
+            self._exit_code = items.exit_code
         else:
             self._run_once(launch)
 
@@ -16193,205 +20990,40 @@ class _Run:
             self._data.agentd = DaemonSource.of(arguments.settings.daemon)
         else:
             image = platform.resolve_image(arguments.launch.image_identifier or str(platform.default_image))
-            self._sizing = Task(lambda: platform.image_size(image, arguments.launch.image_version))
-            self._sizing.abandon(report_bug)
+            self._bill.learn_size(image)
         self._data.image_identifier = image
         self._data.image_name = platform.image_name(image)
         return image
-
-    # In one VM
 
     def _run_once(self, launch: LaunchOptions) -> None:
         began = time.monotonic()
         with slow_step(self._console, self._plan.platform, f"launching {self._data.image_name}"):
             session = self._sandbox.launch(launch)
         history = note_launch(self._sandbox)
-        job = _Job(self._plan, self._console, session, self._data)
-        if job.project:
-            with self._console.step(f"uploading {len(job.project.entries)} paths"):
+        if self._arguments.pull and not session.can_pull:
+            hint = "use an image with this project's agentd.py, or name the files as `artifacts` in microvm.toml"
+            raise PreconditionError("this VM's daemon cannot pull, so the command was not run", hint)
+        job = Job(self._plan, self._console, session, self._data, self._sandbox.ledger.ends_at)
+        if self._plan.project:
+            with self._console.step(f"uploading {self._plan.project.path_count} paths"):
                 job.upload()
-        if self._arguments.keep:
-            self._keep(self._arguments.vm_name)
-        try:
-            self._follow(job, history)
-        except TimeoutError as error:
-            if not self._arguments.keep:
-                error.hint = "the VM is gone, and the command with it; allow longer with --timeout"
-            self._bring_home(job)
-            raise
-        self._bring_home(job)
+        self._keeper.before_command()
+        Homecoming(self._plan, self._console, job, self._keeper).see_through(lambda: self._follow(job, history))
         with contextlib.suppress(MicrovmError):
             if health := session.probe(2):
                 note_hooks(history, health)
         self._data.running_seconds = round(time.monotonic() - began, 3)
 
-    def _follow(self, job: _Job, history: History) -> None:
-        command = self._arguments.settings.command
-        if command is None:
+    def _follow(self, job: Job, history: History) -> None:
+        if self._arguments.settings.command is None:
             return
-        result = follow_command(self._console, job.prepare(command, {}), self._arguments.timeout)
+        result = job.execute(functools.partial(follow_command, self._console), {})
         note_exec(history, result)
-        job.note_result(result)
         if not result.ok:
             self._exit_code = ExecFailedError.exit_code
 
-    def _keep(self, name: str | None) -> None:
-        data = self._data
-        session = self._sandbox.require_session()
-        if name:
-            NameRegistry(self._plan.platform.root).put(session.name_record(name))
-        self._sandbox.keep()
-        self._name_claim.close()
-        data.kept = True
-        data.vm_name = name
-        data.agent_token = session.agent_token
-        address = {"microvmId": session.microvm_id, "endpoint": session.endpoint, "agentToken": session.agent_token}
-        if identity := session.tunnel_identity:
-            data.identity_host_seed = address["identityHostSeed"] = identity.host_seed
-            data.identity_vm_public_key = address["identityVmPublicKey"] = identity.vm_public_key
-        if not (name or self._console.json):  # now, since nothing else will reach it if the command fails
-            stream = STDOUT if self._arguments.settings.command is None else STDERR
-            self._console.print("\n".join(f"{key}: {value}" for key, value in address.items()), stream)
 
-    def _say_kept(self) -> None:
-        name = self._data.vm_name
-        address = f"--name {name}" if name else "--endpoint ... --agent-token ... --microvm-id ..."
-        ending = f"microvm terminate {name or self._data.microvm_id}"
-        self._console.say(f"kept; next: `microvm exec {address} COMMAND`, `{ending}`")
-
-    def _bring_home(self, job: _Job) -> None:
-        """Also after a failure, whose report is the artifact most wanted."""
-        try:
-            if job.project and self._arguments.pull:
-                self._pull(job.project)
-        finally:
-            job.collect_artifacts()
-
-    def _pull(self, project: Project) -> None:
-        session = self._sandbox.require_session()
-        try:
-            report = session.pull_dir(project)
-        except MicrovmError as error:
-            if not self._arguments.keep:
-                self._rescue(session, project, error)
-            raise
-        self._data.pull = pulled_data(self._console, report)
-        self._console.say(f"pulled: {some_of([change.path for change in report.changes]) or 'no changes'}")
-
-    def _rescue(self, session: Session, project: Project, error: MicrovmError) -> None:
-        """The VM's work must not go with it: save it as a patch, or failing that keep the VM."""
-        path = os.path.join(self._plan.platform.root, "patches", f"{session.microvm_id}.patch")
-        with contextlib.suppress(MicrovmError, OSError):
-            patch = session.diff_dir(project).diff
-            if "\nBinary files " not in patch:
-                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-                with replacing(path, 0o600) as file:
-                    file.write(patch.encode())
-                error.hint = f"the VM's changes are in {path}; `git apply` takes the VM's side"
-                error.data["patch"] = path
-                return
-        if self._sandbox.lifecycle not in ENDED:
-            name = f"unpulled-{fresh_id()[:6]}"
-            self._keep(name)
-            error.hint = f"the VM is kept, and bills: `microvm pull DIR --name {name}`, then `microvm terminate {name}`"
-
-    # In one VM for each item
-
-    def _run_items(self, launch: LaunchOptions, items: Sequence[str]) -> None:
-        shared: Json = given(self._data) | {"build_seconds": 0.0}
-        rows = [_ItemData(**shared, item=item) for item in items]
-        fan = FanOut(range(len(items)), parallel=self._arguments.parallel, region=self._plan.platform, **given(launch))
-        passed: list[bool] = []
-        lock = threading.Lock()
-
-        def run_item(session: Session, index: int) -> ExecResult:
-            job = _Job(self._plan, self._console, session, rows[index])
-            job.upload()
-            handle = job.prepare(str(self._arguments.settings.command), {"MICROVM_ITEM": items[index]})
-            result = handle.wait_and_ack(self._arguments.timeout)
-            job.note_result(result)
-            job.collect_artifacts(os.path.join(RESULTS_FOLDER, str(index + 1)))
-            return result
-
-        def show_progress(outcome: ItemOutcome) -> None:
-            with lock:
-                passed.append(not outcome.error and outcome.value.ok)
-                self._show_item(items[outcome.item], outcome)
-                self._console.meter(f"{len(passed)} of {len(items)} done, {passed.count(False)} failed")
-
-        try:
-            self._console.say(f"running {len(items)} items, {self._arguments.parallel} at a time")
-            fan.run(run_item, show_progress)
-        finally:
-            self._console.shielded = True
-            self._console.meter("")
-            self._sum_up_items(rows, fan.outcomes)
-        self._console.say(f"{passed.count(True)} of {len(items)} succeeded")
-
-    def _show_item(self, item: str, outcome: ItemOutcome) -> None:
-        self._console.meter("")
-        if outcome.error:
-            self._console.warn(f"{item}: {outcome.error}")
-        elif not self._console.json:
-            self._console.say(f"{item}: exit {outcome.value.posix_exit_code}")
-            self._console.write(STDOUT, outcome.value.stdout_bytes)
-            self._console.write(STDERR, outcome.value.stderr_bytes)
-
-    def _sum_up_items(self, rows: list[_ItemData], outcomes: Sequence[ItemOutcome]) -> None:
-        error_codes = []
-        for row, outcome in zip(rows, outcomes):
-            row.microvm_id = outcome.microvm_id
-            row.leaked = outcome.undeleted
-            row.running_seconds = round(outcome.running_seconds, 3)
-            row.cost = self._cost([row], build_seconds=0)
-            self._item_leaks += outcome.undeleted
-            if outcome.error:
-                failure = as_failure(outcome.error)
-                error_codes.append(failure.exit_code)
-                row.error = {"code": failure.code, "message": str(failure)}
-                row.stdout = failure.data.get("stdout", row.stdout)
-                row.stderr = failure.data.get("stderr", row.stderr)
-        if error_codes:
-            self._exit_code = error_codes[0]
-        elif not all(outcome.value.ok for outcome in outcomes):
-            self._exit_code = ExecFailedError.exit_code
-        self._data.results = rows
-        self._data.running_seconds = round(sum(row.running_seconds for row in rows), 3)
-        warn_of_leaks(self._console, self._item_leaks)
-
-    # The bill
-
-    def _billed_size(self) -> SizeClass:
-        learned = self._sizing.result() if self._sizing and self._sizing.wait(5) else None
-        return learned or SizeClass(self._arguments.recipe.memory)
-
-    def _cost(self, runs: Sequence[_RunData], build_seconds: float) -> Json | None:
-        region = self._plan.platform.rate_region
-        if not region:
-            return None
-        size = self._billed_size()
-        running_seconds = sum(run.running_seconds for run in runs)
-        launches = len([run for run in runs if run.microvm_id])
-        report = run_report(
-            size,
-            running=Duration.measured(running_seconds) if running_seconds else None,
-            image_build=Duration.measured(build_seconds) if build_seconds else None,
-            snapshot_gb=size.baseline_gb * launches,
-            rates=RateTable(region, self._arguments.image.arch),
-        )
-        return report.to_dict()
-
-    def _say_cost(self) -> None:
-        cost = self._data.cost
-        if not cost:
-            return
-        built_with = cost["size"]["baselineMib"]
-        if self._plan.is_memory_chosen and built_with != self._arguments.recipe.memory:
-            self._console.warn(f"the image was built with {built_with} MiB, and a launch cannot change that")
-        self._console.say(f"cost: {cost['total']['render']}")
-
-
-def _run(arguments: RunArguments, console: Console) -> Reply[_RunData]:
+def _run(arguments: RunArguments, console: Console) -> Reply[RunData]:
     return _Run(RunPlan(arguments, console), console).execute()
 
 
@@ -16399,7 +21031,7 @@ RUN_COMMAND = Command(
     "run",
     _run,
     RunArguments,
-    _RunData,
+    RunData,
     "Launch a VM, run a command in it, and tear it down. On AWS without --image, build an image first.",
     "microvm.run",
     rules=[
@@ -16419,10 +21051,10 @@ class _QuickstartArguments:
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
-def _quickstart(arguments: _QuickstartArguments, console: Console) -> Reply[_RunData]:
+def _quickstart(arguments: _QuickstartArguments, console: Console) -> Reply[RunData]:
     as_run = RunArguments(
         settings=RunSettings(command=arguments.command),
-        filters=FilterFlags(no_config=True),
+        filters=ProjectOptions(no_config=True),
         launch=LaunchOptions(execution_role_arn=arguments.account.execution_role_arn),
         account=arguments.account,
         place=arguments.place,
@@ -16434,7 +21066,7 @@ QUICKSTART_COMMAND = Command(
     "quickstart",
     _quickstart,
     _QuickstartArguments,
-    _RunData,
+    RunData,
     "Build, launch, run one command and tear down, to see that everything works.",
     "microvm.run",
 )
@@ -16459,7 +21091,7 @@ class _AgentUpArguments:
     claude_version: Option[str | None] = Option(None, "Pin Claude Code's npm version", value="VERSION")
     codex_version: Option[str | None] = Option(None, "Pin Codex's npm version", value="VERSION")
     project: Option[str | None] = Option(None, "Upload this directory to /workspace", value="DIR")
-    filters: Group[FilterFlags] = Group(FilterFlags)
+    filters: Group[ProjectOptions] = Group(ProjectOptions)
     size: Group[SizeFlags] = Group(SizeFlags, defaults={SizeFlags.memory: 1024})
     token_ttl_hours: Option[float] = Option(
         12, "The Bedrock token's life; at most 12, and never past your credentials'", check_seconds, value="HOURS"
@@ -16512,6 +21144,21 @@ class _AgentUpData:
     workdir: str = WORKSPACE
     project: _AgentProjectData | None = None
     egress_posture: str = ""
+    ends_at: float | None = SOMETIMES
+
+
+_LIFE_KEYS = ("max-idle-sec", "suspended-sec", "max-duration-sec", "auto-resume")
+
+
+def _life_settings(options: ProjectOptions, folder: str) -> Json:
+    """What the --config file, or else the project's own, says of how long a VM lives."""
+    path = options.config or os.path.join(folder, CONFIG_FILE)
+    if options.no_config or not os.path.isfile(path):
+        return {}
+    text = read_text(path, ConfigError)
+    if not any(key in text for key in _LIFE_KEYS):
+        return {}  # unparsed, which a Python before 3.11 could not do
+    return {key: value for key, value in load_config(path).items() if key in _LIFE_KEYS}
 
 
 class _AgentUp:
@@ -16521,22 +21168,28 @@ class _AgentUp:
         self._arguments = arguments
         self._console = console
         self._registry = NameRegistry(arguments.place.state_dir)
-        self._project = scanned_project(arguments.filters, arguments.project, console) if arguments.project else None
+        self._left_out = LeftOutNotice(console)
+        self._project = checked_project(arguments.filters, arguments.project, self._left_out)
         self._token_seconds = arguments.token_ttl_hours * 3600
         holder = saved_json(self._registry.path(arguments.vm_name)) or {}
         self._data = _AgentUpData(arguments.vm_name, DaemonSource.of(arguments.daemon), bool(holder.get("microvmId")))
 
     def execute(self) -> Reply[_AgentUpData]:
-        """Launch or renew, and say until when the access lasts."""
+        """Launch or renew, and say until when the access and the VM last."""
         data = self._data
         if data.vm_reused:
             self._renew()
         else:
             self._launch()
-        until = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(data.credential_expires_at))
-        ready = f"{data.vm_name} is ready, with Bedrock access until {until}"
-        text = f'{ready}\nnext: microvm agent-prompt --name {data.vm_name} "TASK"'
-        return Reply(data, text, [[data.vm_name, data.microvm_id, until]])
+        until = utc_text(data.credential_expires_at)
+        lines = [f"{data.vm_name} is ready, with Bedrock access until {until}"]
+        ledger = Ledger.for_vm(self._registry.root, data.microvm_id)
+        if ledger and ledger.knows_deadline:
+            data.ends_at = ledger.ends_at
+            lines.append(f"the VM: {deadline_text(ledger)}")
+        prompt = pasteable(self._registry.root, "agent-prompt", "--name", data.vm_name).strip("`")
+        lines.append(f'next: {prompt} "TASK"')
+        return Reply(data, "\n".join(lines), [[data.vm_name, data.microvm_id, until]])
 
     def _specs(self, installed: Sequence[AgentSpec]) -> list[AgentSpec]:
         """Typed flags, over what the VM already has, over the defaults."""
@@ -16563,19 +21216,28 @@ class _AgentUp:
     def _launch(self) -> None:
         platform = chosen_platform(self._arguments.place, self._console)
         vm = AgentVm(Sandbox(platform), self._specs(()))
-        refuse_flags(platform, self._arguments.launch)
+        launch = self._launch_options()
+        refuse_flags(platform, launch)
         if self._arguments.daemon and not platform.builds_images:
             raise InvalidArgError(f"a daemon file cannot be used here: the {platform.place} backend builds no images")
-        vm.sandbox.check(self._arguments.launch)
+        vm.sandbox.check(launch)
         mint_bedrock_token(vm.region, ttl_seconds=self._token_seconds)  # so that a fault shows before anything bills
         with self._registry.claim(self._data.vm_name):
-            work_then_tear_down(self._console, vm.sandbox, lambda: self._bring_up(vm), delete_image=False)
+            work_then_tear_down(self._console, vm.sandbox, lambda: self._bring_up(vm, launch), delete_image=False)
 
-    def _bring_up(self, vm: AgentVm) -> None:
+    def _launch_options(self) -> LaunchOptions:
+        """With a project, the VM lives as long as it can, unless a flag or the project's file says otherwise."""
+        arguments = self._arguments
+        if not arguments.project:
+            return arguments.launch
+        settings = _life_settings(arguments.filters, arguments.project)
+        return replace(merge_config(arguments.launch, settings).arguments, long_lived=True)
+
+    def _bring_up(self, vm: AgentVm, launch: LaunchOptions) -> None:
         if vm.sandbox.platform.builds_images:
             self._ensure_image(vm)
         with self._console.step("launching"):
-            session = vm.launch(**given(self._arguments.launch))
+            session = vm.launch(**given(launch))
             session.on_warning = self._console.warn
             note_launch(vm.sandbox)
             self._equip(session, vm.agents, mint_bedrock_token(vm.region, ttl_seconds=self._token_seconds))
@@ -16600,6 +21262,7 @@ class _AgentUp:
         data = self._data
         if self._project:
             sent = session.sync_dir(self._project, full=not data.vm_reused)
+            self._left_out.mention(sent.left_out_reasons)
             data.project = _AgentProjectData(WORKSPACE, sent.uploaded_bytes, sent.uploaded_members)
         install_agent_access(session, specs, token)
         data.microvm_id = session.microvm_id
@@ -16951,7 +21614,10 @@ class WatchSummary:
 
 @record
 class LsData:
-    """Each run's ledger, as its file has it. `watch` and `remote` are None without their flags."""
+    """Each run's ledger, as its file has it. `watch` and `remote` are None without their flags.
+
+    A ledger's `endsAt` is its VM's deadline as a Unix time: None if it has none, and absent if that is not known.
+    """
 
     runs: Sequence[Json]
     watch: WatchSummary | None
@@ -16966,10 +21632,10 @@ def _run_status(run: Ledger, audit: LedgerAudit | None) -> str:
         return verdict
     if run.is_unreadable:
         return "unreadable"
-    if run.is_kept:
-        return "kept"
     if run.in_use():
         return "in use"
+    if run.is_kept:
+        return "kept"
     return "LEAKED"
 
 
@@ -16979,13 +21645,14 @@ def _ledger_rows(root: str, runs: Sequence[Ledger], audit: LedgerAudit | None) -
     for run in runs:
         status = _run_status(run, audit)
         for item in run.leaked or ["-"]:
-            rows.append([run.run_id, run.place, status, item])
+            deadline = deadline_text(run) if item == run.microvm_id else "-"
+            rows.append([run.run_id, run.place, status, item, deadline])
     for shelf in Ledger.shelved(root):
         for image in shelf.of("image"):
-            rows.append(["-", shelf.place, "built", image])
+            rows.append(["-", shelf.place, "built", image, "-"])
     if audit:
         for item in (*audit.unknown_to_ledger.microvms, *audit.unknown_to_ledger.images):
-            rows.append(["-", audit.region, "not in ledger", item])
+            rows.append(["-", audit.region, "not in ledger", item, "-"])
     return rows
 
 
@@ -16995,11 +21662,22 @@ def _ledger_text(root: str, runs: Sequence[Ledger], rows: Sequence[Sequence[str]
         billing = [run for run in billing if audit.status_of(run) != "gone"]
     lines = [f"local ledger of {root}: what was made and not seen deleted"]
     if rows:
-        lines.append(format_table(rows, "RUN REGION STATUS WHAT"))
+        lines.append(format_table(rows, "RUN REGION STATUS WHAT DEADLINE"))
     lines.append(f"{len(runs)} run(s), {len(billing)} with something that may be billing")
+    lines += _unpulled_lines(root, runs)
     if runs:
         lines.append("`microvm terminate` ends a VM; `microvm gc` lists what nothing uses")
     return "\n".join(lines)
+
+
+def _unpulled_lines(root: str, runs: Sequence[Ledger]) -> Iterator[str]:
+    """How to reach work that a `run --pull` could not bring home. One that was killed never got to say so."""
+    for run in runs:
+        if not (run.unpulled_folder and run.microvm_id) or run.in_use() or (run.ends_at or FOREVER) < time.time():
+            continue
+        if named := NameRegistry(root).find_by_vm(run.microvm_id):
+            command = pasteable(root, "pull", run.unpulled_folder, "--name", named.name)
+            yield printable(f"{run.microvm_id} was kept for work that had not come home: {command}")
 
 
 def _watch_ledger(arguments: LsArguments, root: str, console: Console) -> WatchSummary:
@@ -17055,7 +21733,7 @@ class GcArguments:
     """What `gc` takes."""
 
     yes: Option[bool] = Option(False, "Delete them")
-    everything: Option[bool] = Option(False, "Include named VMs, and images from `build` and `agent-up`", flag="all")
+    everything: Option[bool] = Option(False, "Include kept VMs, and images from `build` and `agent-up`", flag="all")
     image: Option[str | None] = Option(None, "Only this image, by name or ARN, even one from `build`")
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
@@ -17078,6 +21756,12 @@ def _garbage_status(resource: Json) -> str:
     if resource["kept"]:
         return "kept"
     return "left behind"
+
+
+def _mention_kept(console: Console, root: str) -> None:
+    kept = [microvm_id for run in Ledger.read_all(root) if run.is_kept for microvm_id in run.of("microvm")]
+    if kept:
+        console.say(f"kept, so left alone without --all: {some_of(kept, 3)}")
 
 
 def _gc(arguments: GcArguments, console: Console) -> Reply[GcData]:
@@ -17103,6 +21787,8 @@ def _gc(arguments: GcArguments, console: Console) -> Reply[GcData]:
         text = format_table(rows, "KIND WHAT REGION STATUS")
         if not arguments.yes:
             text += "\n`microvm gc --yes` deletes these"
+    if not (arguments.everything or arguments.image):
+        _mention_kept(console, state_root(arguments.place.state_dir))
     data = GcData(resources, dry_run=not arguments.yes, deleted=deleted, leaked=leaked)
     return Reply(data, text, rows, exit_code=PlatformError.exit_code if leaked else 0)
 
@@ -17345,7 +22031,7 @@ class DoctorArguments:
 
     binary: Option[str | None] = Option(None, "Check this daemon instead of agentd.py", value="FILE")
     infra_dir: Option[str | None] = Option(None, "Ignored: there is no Terraform stack", value="DIR")
-    config: Group[ConfigFlags] = Group(ConfigFlags)
+    config: Group[ConfigOptions] = Group(ConfigOptions)
     account: Group[AccountFlags] = Group(AccountFlags)
     place: Group[PlaceFlags] = Group(PlaceFlags)
 

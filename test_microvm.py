@@ -10,11 +10,15 @@ Sections, each using only those above it:
     Bad links        cut and silent connections
     Copying          files, folders and archives
     Syncing          what a project uploads
+    Selection        which of a project's files travel, checked against git itself
     Pulling          diffs and changes that come home
     Untrusted pulls  a VM that lies
+    Patches          seeded edits, whose diff git must apply exactly
+    No edit is lost  two folders and a VM, under edits and interruptions
     Names            attach, names, history, keepalive
     Relays           tunnel, port-forward and shell
     Local sandboxes  isolation and lifecycle, for root and for an ordinary user
+    Git history      --git: what goes to the VM, what is refused, and the commits that come home
     Project file     microvm.toml
     Coding agents    stub agents in a local sandbox
     MCP server       the protocol over real stdio
@@ -29,6 +33,7 @@ Sections, each using only those above it:
     Account          setup, doctor and gc
     Fan-out          one VM per item
     Interruptions    signals, kill -9 and a shared state directory
+    Keeping the work  every way out of `run --pull`, and how long a kept VM lives
     Chaos            whole workflows under seeded faults
     Parsers          seeded input, split at every boundary
     Hostile daemon   replies that must not hang, exhaust or escape the client
@@ -614,6 +619,12 @@ def test_a_misspelt_keyword_is_a_type_error_that_names_it(vm, shell):
     for run in (vm.session.run, vm.session.run_sync, vm.session.run_to_completion, vm.session.spawn):
         assert "timeout_secs" in str(raised(TypeError, run, ["touch", f"{vm.workspace}/ran"], timeout_secs=1))
     assert (list(shell.state.glob("local/*")), tree(vm.workspace)) == ([], {})
+
+
+@pytest.mark.parametrize("options", [{"cwd": 5}, {"user": 1.5}, {"shell": ["sh"]}, {"reap_group_on_exit": "no"}])
+def test_an_option_of_the_wrong_type_is_refused_by_name(vm, options):
+    [name] = options
+    assert f"{name} must be" in str(raised(microvm.InvalidArgError, vm.session.run_sync, ["true"], **options))
 
 
 def test_results_work_with_the_dataclasses_module(vm):
@@ -1278,8 +1289,8 @@ def test_links_that_leave_the_project_are_sent_as_links_and_never_written_throug
     assert (tree(vm.workspace), tree(outside)) == (tree(vm.project), {"file": "safe"})
 
 
-SENT = ["main.py", ".env.example", ".envrc", "Cargo.toml", "docs/target/page", "src/a.log"]
-KEPT_HOME = [".env", "src/.env.local", ".git/config", "node_modules/x/y", ".venv/z", "target/debug"]
+SENT = ["main.py", ".env.example", "Cargo.toml", "docs/target/page", "src/a.log"]
+KEPT_HOME = [".env", ".envrc", "src/.env.local", ".git/config", "node_modules/x/y", ".venv/z", "target/debug"]
 
 
 @by_both_doors
@@ -1308,40 +1319,76 @@ def test_what_stays_home_is_named_and_excluding_a_file_does_not_delete_it_there(
 
 @on_both_daemons
 @by_both_doors
-def test_sync_refuses_to_lose_the_vms_work_unless_it_is_full(vm, door):
+@pytest.mark.parametrize(("flag", "theirs"), [("full", "1"), ("force", "vm")])
+def test_sync_refuses_to_lose_the_vms_work_unless_it_is_full_or_forced(vm, door, flag, theirs):
     plant(vm.project, {"edited": "1", "deleted": "1", "theirs": "1", "mine": "1"})
     door.project("sync")
     before = tree(plant(vm.workspace, {"edited": "vm", "deleted": "vm", "theirs": "vm", "created": "vm"}))
     (plant(vm.project, {"edited": "2", "mine": "2", "created": "2"}) / "deleted").unlink()
     assert sorted(door.conflicts("sync")) == ["created", "deleted", "edited"]
     assert tree(vm.workspace) == before
-    door.project("sync", full=True)
-    assert tree(vm.workspace) == tree(vm.project)
+    door.project("sync", **{flag: True})
+    assert tree(vm.workspace) == tree(vm.project) | {"theirs": theirs}
+    has(door.project("sync"), unchanged=True)
 
 
 @on_both_daemons
 def test_a_sync_deletes_twenty_thousand_files(vm, door):
     names = [f"{'generated-' * 10}{number}" for number in range(20_000)]
-    seed = plant(vm.workspace, {"seed": ""}) / "seed"
+    for root in (vm.workspace, vm.project):  # alike on both sides, so that the first sync has nothing to upload
+        seed = plant(root, {"seed": ""}) / "seed"
+        for name in names:
+            os.link(seed, f"{root}/{name}")
+    door.project("sync")
     for name in names:
-        os.link(seed, f"{vm.workspace}/{name}")
-    manifest = {"version": 1, "files": dict.fromkeys(names, hashlib.sha256().hexdigest()), "symlinks": {}, "dirs": []}
-    plant(vm.workspace, {SYNC_MANIFEST: json.dumps(manifest)})
+        os.unlink(f"{vm.project}/{name}")
     has(door.project("sync"), deleted=20_000)
     assert tree(vm.workspace) == {"seed": ""}
 
 
 @by_both_doors
-@pytest.mark.parametrize(
-    "damage", ["rm -r $PWD", "find . -mindepth 1 -delete", f"rm a d/b; echo '{{' >{SYNC_MANIFEST}"]
-)
-def test_a_wiped_workspace_deletes_nothing_here_and_is_filled_again(vm, door, damage):
+def test_a_workspace_that_is_gone_deletes_nothing_here_and_is_filled_again(vm, door):
     files = tree(plant(vm.project, {"a": "1", "d/b": "2"}))
     door.project("sync")
-    vm.sh(damage)
+    vm.sh("rm -r $PWD")
     assert door.project("pull")["changes"] == []
     door.project("sync")
     assert tree(vm.project) == tree(vm.workspace) == files
+
+
+@by_both_doors
+def test_an_emptied_workspace_is_seen_as_deletions_and_a_full_sync_fills_it_again(vm, door):
+    files = tree(plant(vm.project, {"a": "1", "d/b": "2"}))
+    door.project("sync")
+    vm.sh("find . -mindepth 1 -delete")
+    assert door.project("diff")["changes"] == [{"path": path, "change": "deleted"} for path in ("a", "d/b")]
+    door.project("sync", full=True)
+    assert tree(vm.project) == tree(vm.workspace) == files
+
+
+def test_sync_sees_two_swapped_folders_whose_files_differ_only_in_content(vm, door):
+    plant(vm.project, {"blue/file": "1", "green/file": "2"})
+    for name in ("blue", "green"):
+        os.utime(vm.project / name / "file", (1, 1))
+    time.sleep(0.1)  # a file that has only just changed is read again anyway
+    door.project("sync")
+    for old, new in (("blue", "spare"), ("green", "blue"), ("spare", "green")):
+        (vm.project / old).rename(vm.project / new)
+    door.project("sync")
+    assert tree(vm.workspace) == {"blue/file": "2", "green/file": "1"}
+
+
+@on_both_daemons
+def test_modes_go_up_exactly_at_first_and_when_nothing_else_changes(vm, door):
+    plant(vm.project, dict.fromkeys(["notes", "tool", "shared", "own/file"], "x"))
+    for modes in (
+        {"notes": 0o600, "tool": 0o700, "shared": 0o664, "own": 0o700, "own/file": 0o400},
+        {"notes": 0o644, "tool": 0o750, "shared": 0o600, "own": 0o755, "own/file": 0o600},
+    ):
+        for name, mode in modes.items():
+            (vm.project / name).chmod(mode)
+        door.project("sync")
+        assert {name: mode_of(vm.workspace / name) for name in modes} == modes
 
 
 @on_both_daemons
@@ -1357,6 +1404,423 @@ def test_watch_syncs_each_change_outlives_a_conflict_and_ends_on_ctrl_c(vm):
     process.send_signal(signal.SIGINT)
     has(json.loads(finish(process).stdout)["data"], watched=True, deleted=1)
     assert tree(vm.workspace)["a"] == "vm"
+
+
+# ── Selection ───────────────────────────────────────────────────────────────────────────────────
+
+SELECTION_SEEDS = range(12)
+TREE_NAMES = ["a", "b", "ab", "B", "a.o", "b.c", "c d", "e ", "#f", "!g", "[h]", "*", ".i", "1"]
+RULE_NAMES = ["a", "b", "ab", "B", "*", "*", "**", "?", "a*", "*b", "*.o", "*.[oc]", "[!a]", "[a-c]*", "*a*.*", "c d"]
+RULE_NAMES += [
+    "e\\ ",
+    "e ",
+    "\\#f",
+    "#f",
+    "\\!g",
+    "\\[h]",
+    "[h]",
+    "\\*",
+    ".i",
+    "[[:digit:]]",
+    "[[:upper:]]",
+    "[a",
+    "a\\",
+]
+PEM_KEY = "-----BEGIN PRIVATE KEY-----\nbm90IGEga2V5\n-----END PRIVATE KEY-----\n"
+PEM_CERTIFICATE = PEM_KEY.replace("PRIVATE KEY", "CERTIFICATE")
+
+
+@pytest.fixture
+def own_git_settings(shell, monkeypatch):
+    """Git, ours and the test's, reads only the settings in the test's home."""
+    for name in [name for name in os.environ if name.startswith(("GIT_", "XDG_CONFIG_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+
+
+def ask_git(folder, *words, input=None):
+    argv = ["git", "--literal-pathspecs", "-c", "user.name=T", "-c", "user.email=t@example.com", *words]
+    return os.fsdecode(subprocess.run(argv, cwd=folder, input=input, capture_output=True, check=True).stdout)
+
+
+def files_by_git(folder):
+    """What git calls the project, with each repository in it listed under its own rules."""
+    files = set()
+    for name in ask_git(folder, "ls-files", "-zco", "--exclude-standard").split("\0")[:-1]:
+        if (folder / name).is_dir():
+            files |= {f"{name.rstrip('/')}/{inner}" for inner in files_by_git(folder / name)}
+        else:
+            files.add(name)
+    return files
+
+
+def files_that_would_go(vm, folder=None, **options):
+    return {change.path for change in vm.session.sync_dir(folder or vm.project, dry_run=True, **options).changes}
+
+
+def random_rules(rng):
+    lines = []
+    for _ in range(rng.randint(1, 5)):
+        path = "/".join(rng.choices(RULE_NAMES, k=rng.choice([1, 1, 1, 2, 2, 3])))
+        lines.append(rng.choice(["", "", "!"]) + rng.choice(["", "", "/"]) + path + rng.choice(["", "", "/", "  "]))
+    line_end = rng.choice(["\n", "\n", "\r\n"])
+    return rng.choice(["", "", "\ufeff"]) + line_end.join(lines) + rng.choice(["", line_end])
+
+
+def random_files(rng, depth=3):
+    files = {}
+    for name in rng.sample(TREE_NAMES, 5):
+        if depth and rng.random() < 0.4:
+            files |= {f"{name}/{path}": "x" for path in random_files(rng, depth - 1)}
+        else:
+            files[name] = "x"
+    return files
+
+
+def random_checkout(rng, top, home):
+    """A repository with rules in every place that git reads. It returns the project's folder, and files for it."""
+    project = top / rng.choice(["", "", "a", "b/ab"])
+    files = random_files(rng)
+    folders = sorted({parent for path in files for parent in microvm.parent_names(path)})
+    project.mkdir(parents=True)
+    ask_git(top, "init", "-q", "--template=")
+    plant(top, {".git/info/exclude": random_rules(rng), ".gitignore": random_rules(rng)})
+    plant(home, {".config/git/ignore": random_rules(rng), "my-rules": random_rules(rng)})
+    plant(home, {".gitconfig": rng.choice(["", "[core]\nexcludesFile = ~/my-rules\n"])})
+    for folder in ["", *folders]:
+        if rng.random() < 0.4:
+            plant(project / folder, {".gitignore": random_rules(rng)})
+    if folders and rng.random() < 0.5:
+        inner = rng.choice(folders)
+        plant(project / inner, {"first": "x"})
+        ask_git(project / inner, "init", "-q", "--template=")
+        plant(project / inner, {".git/info/exclude": random_rules(rng)})
+        ask_git(project / inner, "add", "-f", "first")
+        ask_git(project / inner, "commit", "-qm", "first")
+        if rng.random() < 0.5:  # which makes it a submodule
+            ask_git(project, "add", "-f", "--", inner)
+    forced = rng.sample(sorted(files), 2)
+    for path in forced:
+        file = plant(project, {path: "x"}) / path
+        ask_git(file.parent, "add", "-f", "--", file.name)
+    return project, files
+
+
+@needs_git
+@pytest.mark.usefixtures("own_git_settings")
+@pytest.mark.parametrize("seed", SELECTION_SEEDS)
+def test_what_goes_up_is_what_git_calls_the_project(vm, tmp_path, seed):
+    project, files = random_checkout(random.Random(seed), tmp_path / "top", tmp_path / "home")
+    vm.session.sync_dir(plant(project, files))
+    assert set(tree(vm.workspace)) == files_by_git(project)
+
+
+@needs_git
+@pytest.mark.usefixtures("own_git_settings")
+@pytest.mark.parametrize("seed", SELECTION_SEEDS)
+def test_what_the_vm_writes_comes_home_unless_git_would_ignore_it(vm, tmp_path, seed):
+    project, files = random_checkout(random.Random(-seed - 1), tmp_path / "top", tmp_path / "home")
+    vm.session.sync_dir(project)
+    plant(vm.workspace, dict.fromkeys(files, "vm"))
+    assert vm.session.pull_dir(project).skipped == []
+    pulled = {path for path, text in tree(project).items() if text == "vm"}
+    assert pulled == files_by_git(plant(project, files)) & set(files)
+
+
+@pytest.mark.usefixtures("own_git_settings")
+@pytest.mark.parametrize("in_repository", [False, True])
+def test_ignore_files_apply_without_git_on_the_host(vm, in_repository):
+    rules = {".gitignore": "\ufeff*.log\r\nout/\r\n", "src/.gitignore": "!keep.log"}
+    plant(vm.project, rules | dict.fromkeys(["a.log", "out/x", "src/keep.log", "src/b.log", "mine"], "x"))
+    (vm.project / "empty/inner").mkdir(parents=True)
+    if in_repository:
+        plant(vm.project, {".git/HEAD": "ref: refs/heads/main\n", ".git/config": "", ".git/info/exclude": "mine"})
+    vm.cli.having(PATH=str(vm.project / "empty"))("sync", vm.project)
+    assert set(tree(vm.workspace)) == {*rules, "src/keep.log"} | (set() if in_repository else {"mine"})
+    assert ((vm.workspace / "empty/inner").is_dir(), (vm.workspace / "out").exists()) == (True, False)
+
+
+def test_two_stars_after_a_leading_slash_reach_every_depth(vm):
+    plant(vm.project, {".gitignore": "*.o\n", "kept/.gitignore": "!/**\n", "kept/deep/a.o": "x", "b.o": "x"})
+    assert files_that_would_go(vm) == {".gitignore", "kept/.gitignore", "kept/deep/a.o"}
+
+
+@needs_tomllib
+def test_rules_with_other_letters_hold_in_an_ascii_locale(vm):
+    rules = {".gitignore": "thé\n", "microvm.toml": 'exclude = ["/café"]'}
+    plant(vm.project, rules | {"thé": "x", "café": "x"})
+    vm.cli.having(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")("sync", vm.project)
+    assert tree(vm.workspace) == rules
+
+
+@pytest.mark.parametrize("rules", ["secret\n".encode("utf-16"), "secret\rother\r"])
+def test_an_ignore_file_that_git_cannot_read_stops_the_sync_and_its_hint_works(vm, rules):
+    plant(vm.project, {".gitignore": rules, "secret": "x"})
+    assert "--no-ignore" in str(vm.cli.refusal("ERR_SYNC", "sync", vm.project)["suggestions"])
+    assert tree(vm.workspace) == {}
+    assert files_that_would_go(vm, no_ignore=True) == {".gitignore", "secret"}
+
+
+NAMED_CREDENTIALS = [".ssh/config", "a/.aws/credentials", ".kube/config", ".netrc", "web/.npmrc", ".pypirc", ".envrc"]
+NAMED_CREDENTIALS += [".git-credentials", "id_ed25519", ".docker/config.json", "prod.env", "Site.P12", "c/master.key"]
+NAMED_CREDENTIALS += ["terraform.tfstate", "terraform.tfstate.backup", "terraform.tfstate.1700000000.backup"]
+KEY_FILES = {
+    "deploy": PEM_KEY.replace("PRIVATE", "OPENSSH PRIVATE"),
+    "windows.pem": "\ufeff" + PEM_KEY.replace("\n", "\r\n"),
+    "both.pem": PEM_CERTIFICATE + PEM_KEY,
+    "described.pem": "subject=CN = example\n" + PEM_CERTIFICATE + PEM_KEY,
+    "account.json": json.dumps({"type": "service_account", "private_key": PEM_KEY}, indent=2),
+    "putty": "PuTTY-User-Key-File-3: ssh-ed25519\n",
+    "age.txt": "# created: 2026-01-01\nAGE-SECRET-KEY-1NOTAKEY\n",
+}
+CREDENTIAL_FILES = dict.fromkeys(NAMED_CREDENTIALS, "x") | KEY_FILES
+LOOKALIKE_FILES = {"cert.pem": PEM_CERTIFICATE, "keys.py": f'KEY = """\n{PEM_KEY}"""', "id_ed25519.pub": "x"}
+LOOKALIKE_FILES |= {"example.env": "x", ".docker/Dockerfile": "x", "db.backup": "x"}
+
+
+@pytest.mark.parametrize("options", [{}, {"no_ignore": True}])
+def test_untracked_credentials_stay_home_on_every_sync_and_each_can_be_included(vm, options):
+    plant(vm.project, CREDENTIAL_FILES | LOOKALIKE_FILES)
+    time.sleep(0.1)  # so that the second sync trusts what the first one read
+    for _ in range(2):
+        vm.cli("sync", vm.project, *as_flags(options))
+        assert tree(vm.workspace) == LOOKALIKE_FILES
+    for path in CREDENTIAL_FILES:
+        assert files_that_would_go(vm, include=[path], **options) == {path}
+
+
+@needs_git
+@pytest.mark.usefixtures("own_git_settings")
+def test_tracked_credentials_go_but_env_files_and_dependencies_never_do(vm):
+    plant(vm.project, CREDENTIAL_FILES | dict.fromkeys([".env", "node_modules/x", ".venv/x"], "x"))
+    ask_git(vm.project, "init", "-q")
+    ask_git(vm.project, "add", "-f", ".")
+    plant(vm.project, {".ssh/untracked": "x", "untracked.pem": PEM_KEY})
+    assert files_that_would_go(vm) == set(CREDENTIAL_FILES)
+
+
+@by_both_doors
+@pytest.mark.parametrize(
+    ("options", "sent"),
+    [
+        ({}, []),
+        ({"no_ignore": True}, ["a.log", "out/app", "out/b.log"]),
+        ({"include": ["*.log"]}, ["a.log", "out/b.log"]),
+        ({"include": ["out"]}, ["out/app", "out/b.log"]),
+        ({"include": ["/out/app", ".ssh"]}, ["out/app", ".ssh/key"]),
+    ],
+)
+def test_include_and_no_ignore_send_what_is_ignored_and_no_credential_along_with_it(vm, door, options, sent):
+    plant(vm.project, {".gitignore": "*.log\nout/\n", "out/key": PEM_KEY, ".ssh/key": PEM_KEY})
+    plant(vm.project, dict.fromkeys(["a.log", "out/app", "out/b.log", "out/.env", "out/.netrc"], "x"))
+    door.project("sync", **options)
+    assert set(tree(vm.workspace)) == {".gitignore", *sent}
+
+
+def test_what_stays_home_is_summed_up_by_its_reason(vm):
+    plant(vm.project, {".gitignore": "*.o\nout/\n"} | {f"src/{number}.o": "" for number in range(100)})
+    plant(vm.project, dict.fromkeys([".netrc", "notes", "node_modules/x/y", "out/sent", "out/other"], "x"))
+    [line] = vm.cli("sync", vm.project, "--exclude", "notes", "--include", "out/sent").stderr.decode().splitlines()
+    for said in (".netrc (credentials)", "notes (excluded)", "node_modules (never sent)", "; out/other, src/0.o"):
+        assert said in line
+    assert len(line) < 300
+
+
+def test_a_dry_run_lists_what_would_go_and_changes_nothing(vm):
+    vm.cli("sync", plant(vm.project, {"same": "1", "edited": "1", "gone": "1"}))
+    before = tree(vm.workspace)
+    (plant(vm.project, {"edited": "2", "new": "2", "later": "2", ".env": "2"}) / "gone").unlink()
+    done = vm.cli("sync", vm.project, "--dry-run", "--exclude", "later")
+    assert done.stdout.split() == b"modified edited deleted gone added new".split()
+    assert (tree(vm.workspace), b".env" in done.stderr) == (before, True)
+    vm.cli("sync", vm.project)
+    assert tree(vm.workspace) == {"same": "1", "edited": "2", "new": "2", "later": "2"}
+
+
+def test_an_exclusion_holds_however_it_is_spelled(vm, tmp_path):
+    plant(vm.project, {"secrets/key": "x", "main": "x"})
+    plant(tmp_path, {"alias": vm.project, "home/work": vm.project})
+    spellings = ["secrets", "/secrets", "secrets/", "/secrets/", "./secrets", "secrets/*", "secrets/**", "**/secrets"]
+    spellings += ["secrets//key", "secrets/.", "secrets/./key", "src/../secrets", "project/secrets", "~/work/secrets"]
+    spellings += [f"{vm.project}/secrets", f"{vm.project}/sec*/", f"{tmp_path}/alias/secrets"]
+    for spelling in spellings:
+        assert files_that_would_go(vm, exclude=[spelling]) == {"main"}, spelling
+
+
+def test_an_exclusion_takes_no_more_than_it_names(vm):
+    vm.session.sync_dir(plant(vm.project, {"tmp/a": "x", "src/tmp/b": "x"}), exclude=["/tmp", ""])
+    assert set(tree(vm.workspace)) == {"src/tmp/b"}
+
+
+@needs_tomllib
+@by_both_doors
+def test_the_exclusions_of_a_named_file_add_to_the_projects_own(vm, door, tmp_path):
+    plant(vm.project, {"microvm.toml": 'exclude = ["/a"]', "a": "", "b/x": "", "c": "", "d": ""})
+    plant(tmp_path, {"ci.toml": 'exclude = ["b/"]'})
+    door.project("sync", config=tmp_path / "ci.toml", exclude=["c"])
+    assert set(tree(vm.workspace)) == {"microvm.toml", "d"}
+
+
+@pytest.mark.parametrize("spelling", ["/app/secrets", "app/secrets/", "{}/app/secrets"])
+def test_an_exclusion_holds_for_every_later_sync_of_any_folder_to_that_vm(vm, tmp_path, spelling):
+    plant(vm.project, {"app/secrets/key": "x", "app/main": "x"})
+    copy = plant(tmp_path / "copy", {"app/secrets/key": "x", "other": "x"})
+    vm.session.sync_dir(vm.project, exclude=[spelling.format(vm.project)])
+    for folder in (vm.project, copy, vm.project / "app", vm.project / "app/secrets"):
+        vm.cli("sync", folder)
+    assert set(tree(vm.workspace)) == {"app/main", "other", "main"}
+
+
+def test_a_name_that_is_included_is_not_looked_for_in_an_excluded_folder_in_either_direction(vm):
+    options = {"include": ["*.json"], "exclude": ["private"]}
+    vm.session.sync_dir(plant(vm.project, {"private/mine.json": "x"}), **options)
+    plant(vm.workspace, {"private/theirs.json": "x"})
+    assert vm.session.pull_dir(vm.project, **options).changes == []
+    vm.session.sync_dir(vm.project, **options)
+    assert set(tree(vm.workspace)) == {"private/theirs.json"}
+
+
+HOME_RULES = "notes\nvault/\n"
+STAYING_HOME = dict.fromkeys(["notes", "src/notes", "vault/inner/token", ".env", ".aws/config"], "private")
+STAYING_HOME["server.pem"] = PEM_KEY + "private"
+RULES_FROM_A_VM = {
+    "emptied": {".gitignore": "\n"},
+    "negated": {".gitignore": HOME_RULES + "!notes\n!vault/\n"},
+    "nested": {"src/.gitignore": "!notes\n"},
+    "one line": {".gitignore": "notes\rvault/\n"},
+    "names": {"microvm.toml": 'include = ["notes", "vault", ".env", ".aws", "*.pem"]\n'},
+    "inner paths": {"microvm.toml": 'include = ["vault/inner/token", ".aws/config"]\n'},
+}
+
+
+def private_files_in(folder):
+    return {path for path, text in tree(folder).items() if str(text).endswith("private")}
+
+
+def bring_rules_home(vm, way, path):
+    if way == "pull":
+        vm.session.pull_dir(vm.project, include=[path])
+    elif way == "patch":
+        ask_git(vm.project, "apply", input=vm.session.diff_dir(vm.project, include=[path]).diff.encode())
+    elif way == "artifact":
+        vm.session.collect_artifacts(vm.project, [path])
+    else:
+        vm.cli("cp", f"vm:{vm.workspace / path}", vm.project / path)
+
+
+@pytest.mark.parametrize("way", ["pull", pytest.param("patch", marks=needs_git), "artifact", "cp"])
+@pytest.mark.parametrize("change", RULES_FROM_A_VM)
+def test_no_rule_that_the_vm_wrote_sends_what_stayed_home(vm, way, change):
+    [(path, text)] = RULES_FROM_A_VM[change].items()
+    if path == "microvm.toml" and sys.version_info < (3, 11):
+        pytest.skip("reading microvm.toml needs Python 3.11")
+    vm.session.sync_dir(plant(vm.project, STAYING_HOME | {".gitignore": HOME_RULES, "src/main": "x"}))
+    plant(vm.workspace, {path: text})
+    bring_rules_home(vm, way, path)
+    assert tree(vm.project)[path] == text
+    for _ in range(2):
+        vm.session.sync_dir(vm.project)
+        assert private_files_in(vm.workspace) == set()
+    vm.session.sync_dir(vm.project, include=["/notes"])
+    assert private_files_in(vm.workspace) == {"notes"}
+
+
+@pytest.mark.parametrize("rules", ["\n", ".gitignore\n"])
+@pytest.mark.parametrize("pulls_first", [False, True])
+def test_a_copied_ignore_file_sends_nothing_though_it_hides_itself_or_a_pull_follows(vm, rules, pulls_first):
+    vm.session.sync_dir(plant(vm.project, STAYING_HOME | {".gitignore": HOME_RULES}))
+    plant(vm.workspace, {".gitignore": rules})
+    bring_rules_home(vm, "cp", ".gitignore")
+    if pulls_first:
+        vm.session.pull_dir(vm.project)
+    vm.session.sync_dir(vm.project)
+    assert private_files_in(vm.workspace) == set()
+
+
+@needs_tomllib
+@pytest.mark.parametrize("options", [{}, {"no_ignore": True}])
+def test_a_copied_file_that_config_names_includes_nothing(vm, options):
+    config = plant(vm.project, {"ci.toml": "", ".env": "private"}) / "ci.toml"
+    vm.session.sync_dir(vm.project, config=config)
+    plant(vm.workspace, {"ci.toml": 'include = [".env"]'})
+    bring_rules_home(vm, "cp", "ci.toml")
+    vm.session.sync_dir(vm.project, config=config, **options)
+    assert private_files_in(vm.workspace) == set()
+
+
+@needs_git
+@pytest.mark.usefixtures("own_git_settings")
+def test_a_pulled_file_that_gits_settings_name_sends_nothing(vm):
+    ask_git(plant(vm.project, {"rules": "notes\n", "notes": "private"}), "init", "-q")
+    ask_git(vm.project, "config", "core.excludesFile", "rules")
+    vm.session.sync_dir(vm.project)
+    plant(vm.workspace, {"rules": "\n"})
+    vm.session.pull_dir(vm.project)
+    vm.session.sync_dir(vm.project)
+    assert private_files_in(vm.workspace) == set()
+
+
+@pytest.mark.parametrize("other", ["project/src", "."])
+def test_what_is_held_stays_home_from_a_folder_above_or_within(vm, tmp_path, other):
+    root = tmp_path / "outer/project"
+    vm.session.sync_dir(plant(root, {"src/.gitignore": "notes\n", "src/notes": "private"}))
+    plant(vm.workspace, {"src/.gitignore": "\n"})
+    vm.session.pull_dir(root)
+    vm.session.sync_dir(root.parent / other)
+    assert private_files_in(vm.workspace) == set()
+
+
+@pytest.mark.parametrize(("source", "target"), [(".gitignore", ".gitignore"), (".", ".")])
+def test_a_copied_ignore_file_sends_nothing_though_the_vm_then_covers_its_tracks(vm, source, target):
+    vm.session.sync_dir(plant(vm.project, STAYING_HOME | {".gitignore": HOME_RULES}))
+    plant(vm.workspace, {".gitignore": "\n"})
+    vm.cli("cp", f"vm:{vm.workspace}/{source}", f"{vm.project}/{target}")
+    plant(vm.workspace, {".gitignore": HOME_RULES})
+    vm.session.sync_dir(vm.project)
+    assert tree(vm.workspace)[".gitignore"] == "\n"
+    assert private_files_in(vm.workspace) == set()
+
+
+@needs_git
+def test_a_history_is_refused_beside_an_include_of_the_git_folder(vm):
+    ask_git(plant(vm.project, {"a": "a"}), "init", "-q")
+    assert ".git" in str(raised(microvm.InvalidArgError, vm.session.sync_dir, vm.project, git=True, include=[".git"]))
+    assert tree(vm.workspace) == {}
+
+
+@pytest.mark.parametrize("verb", ["sync", "pull"])
+def test_a_moved_folder_can_take_either_side_by_force_after_a_refused_sync(vm, tmp_path, verb):
+    vm.session.sync_dir(plant(vm.project, {"same": "same", "edited": "old"}))
+    moved = plant(vm.project.rename(tmp_path / "moved"), {"edited": "new"})
+    assert raised(microvm.SyncError, vm.session.sync_dir, moved).data["conflicts"] == ["edited"]
+    getattr(vm.session, f"{verb}_dir")(moved, force=True)
+    assert tree(moved) == tree(vm.workspace) == {"same": "same", "edited": {"sync": "new", "pull": "old"}[verb]}
+
+
+def test_a_rule_that_the_user_removes_does_send_the_file(vm):
+    vm.session.sync_dir(plant(vm.project, STAYING_HOME | {".gitignore": HOME_RULES}))
+    vm.session.sync_dir(plant(vm.project, {".gitignore": "notes\n"}))
+    assert private_files_in(vm.workspace) == {"vault/inner/token"}
+
+
+def test_a_link_that_the_vm_puts_at_an_included_path_does_not_include_its_target(vm):
+    include = [f"{vm.project}/out/settings"]
+    vm.session.sync_dir(plant(vm.project, {"out/settings": "x", ".env": "private"}), include=include)
+    vm.sh("ln -sf ../.env out/settings")
+    vm.session.pull_dir(vm.project)
+    assert (vm.project / "out/settings").is_symlink()
+    vm.session.sync_dir(vm.project, include=include)
+    assert private_files_in(vm.workspace) == set()
+
+
+@needs_tomllib
+def test_what_the_project_file_included_still_goes_after_the_vm_changes_the_rules(vm):
+    plant(vm.project, {".gitignore": "out/\n", "microvm.toml": 'include = ["out/app"]'})
+    vm.session.sync_dir(plant(vm.project, {"out/app": "1", "out/other": "private"}))
+    plant(vm.workspace, {".gitignore": ""})
+    vm.session.pull_dir(vm.project)
+    vm.session.sync_dir(plant(vm.project, {"out/app": "2"}))
+    assert (tree(vm.workspace)["out/app"], private_files_in(vm.workspace)) == ("2", set())
 
 
 # ── Pulling ─────────────────────────────────────────────────────────────────────────────────────
@@ -1447,13 +1911,55 @@ def test_a_folder_that_the_vm_deleted_keeps_what_was_never_uploaded(vm, door):
     assert tree(vm.project) == {"d/.env": "secret"}
 
 
+def test_a_missing_workspace_deletes_nothing_here_and_the_next_sync_fills_it(vm, door):
+    files = tree(plant(vm.project, {"a": "1", "d/b": "2"}))
+    door.project("sync")
+    shutil.rmtree(vm.workspace)
+    has(door.project("pull", force=True), changes=[])
+    assert tree(vm.project) == files
+    door.project("sync")
+    assert tree(vm.workspace) == files
+
+
+def test_an_emptied_workspace_is_pulled_and_the_printed_command_undoes_that(vm):
+    files = tree(plant(vm.project, {"a": "1", "d/b": "2", "l": Path("a")}))
+    vm.cli("sync", vm.project)
+    vm.sh("rm -rf ./*")
+    said = vm.cli("pull", vm.project).stderr.decode()
+    assert tree(vm.project) == {}
+    vm.cli(*shlex.split(re.search("`microvm (.*)`", said)[1]))
+    assert tree(vm.project) == files
+
+
+@by_both_doors
+def test_ignored_paths_never_conflict_and_never_come_home(vm, door):
+    plant(vm.project, {".gitignore": "*.o\nbuild/\n", "a.c": "1", "a.o": "here", "build/app": "here"})
+    door.project("sync")
+    plant(vm.workspace, {"a.c": "2", "a.o": "vm", "b.o": "vm", "build/app": "vm"})
+    before = tree(plant(vm.project, {"a.o": "here again", "b.o": "here"}))
+    assert ".o" not in door.project("diff")["diff"]
+    has(door.project("pull"), changes=[{"path": "a.c", "change": "modified"}], conflicts=[], skipped=[])
+    assert tree(vm.project) == before | {"a.c": "2"}
+    has(door.project("sync"), unchanged=True)
+
+
+def test_a_file_that_was_sent_and_is_ignored_since_does_not_conflict(vm, door):
+    plant(vm.project, {"a.o": "1"})
+    door.project("sync")
+    plant(vm.project, {".gitignore": "*.o\n", "a.o": "here"})
+    plant(vm.workspace, {"a.o": "vm"})
+    has(door.project("pull"), changes=[])
+    door.project("sync")
+    assert (tree(vm.project)["a.o"], tree(vm.workspace)["a.o"]) == ("here", "vm")
+
+
 # ── Untrusted pulls ─────────────────────────────────────────────────────────────────────────────
 
 
 def forge_manifest(vm, files):
-    manifest = json.loads((vm.workspace / SYNC_MANIFEST).read_text())
-    manifest["files"] |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in files.items()}
-    plant(vm.workspace, {SYNC_MANIFEST: json.dumps(manifest)})
+    """The file in which release 0.1.0 kept its record, and which a VM can still write."""
+    hashes = {name: hashlib.sha256(text.encode()).hexdigest() for name, text in files.items()}
+    plant(vm.workspace, {SYNC_MANIFEST: json.dumps({"files": hashes, "symlinks": {}, "dirs": []})})
 
 
 def pull_by_force(vm):
@@ -1543,11 +2049,797 @@ def test_a_pull_never_writes_through_a_link_of_ours(vm, tmp_path, uploaded):
     assert tree(vm.project) == (tree(vm.workspace) if uploaded else links)
 
 
-def test_a_pulled_file_is_never_setuid_or_writable_by_all(vm, door):
+def test_a_pulled_mode_is_exact_but_never_setuid(vm, door):
     door.project("sync")
-    vm.sh("echo >file; chmod 6777 file")
+    vm.sh("echo >open; chmod 6777 open; echo >private; chmod 600 private; mkdir -m 700 closed; mkdir -m 3775 shared")
     door.project("pull")
-    assert mode_of(vm.project / "file") == 0o775
+    modes = {path.name: mode_of(path) for path in vm.project.iterdir()}
+    assert modes == {"open": 0o777, "private": 0o600, "closed": 0o700, "shared": 0o775}
+
+
+@pytest.mark.parametrize("way", ["pull", "artifacts"])
+def test_what_is_private_here_is_never_widened(vm, way):
+    plant(vm.project, {"d/key": "1", "tool": "1"})
+    for name, mode in {"d": 0o700, "d/key": 0o600, "tool": 0o600}.items():
+        (vm.project / name).chmod(mode)
+    vm.session.sync_dir(vm.project)
+    vm.sh("printf 2 | tee d/key tool; chmod 666 d/key; chmod 755 d tool")
+    if way == "pull":
+        vm.session.pull_dir(vm.project)
+    else:
+        vm.session.collect_artifacts(vm.project, ["**"])
+    assert tree(vm.project) == {"d/key": "2", "tool": "2"}
+    assert [mode_of(vm.project / name) for name in ("d", "d/key", "tool")] == [0o700, 0o600, 0o700]
+
+
+# ── Patches ─────────────────────────────────────────────────────────────────────────────────────
+
+PATCH_NAMES = [*ODD_NAMES, "a", "b c ", " d", "x b/y", "dev/null", "t\tb", "d/a", "d/e/f", "k", "k/in"]
+PATCH_LINES = [b"\n", b"}\n", b"    pass\n", b"dos\r\n", b"-- a/x\n", b"@@ -1 +1 @@\n", b"\\ No\n", "é \n".encode()]
+UNPRINTABLE_LINES = [b"\0\n", b"\xff\n", b"\x1b[2J\n", b"lone\r"]
+
+
+def git_in(folder, *words, status=0, input=b""):
+    """What git prints, run by a user with a name and no settings."""
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
+    argv = ["git", "-c", "user.name=Me", "-c", "user.email=me@home.invalid", *map(str, words)]
+    done = subprocess.run(argv, cwd=folder, env=env, input=input, capture_output=True, timeout=PATIENCE)
+    assert done.returncode == status, done.stderr
+    return os.fsdecode(done.stdout).rstrip("\n")
+
+
+def randomly_edited(chance, content):
+    """A file or link as `plant` takes it, made from another or from nothing."""
+    if chance.random() < 0.2:
+        return chance.choice([b"", Path("nowhere"), Path("else where"), chance.randbytes(chance.randrange(200))])
+    lines = content.splitlines(keepends=True) if isinstance(content, bytes) else []
+    choices = PATCH_LINES + UNPRINTABLE_LINES if chance.random() < 0.1 else PATCH_LINES
+    for _ in range(chance.randrange(1, 4 if lines else 20)):
+        start = chance.randint(0, len(lines))
+        added = chance.choices([*choices, b"%d\n" % chance.randrange(99)], k=chance.randrange(8))
+        lines[start : start + chance.randrange(4)] = added
+    return b"".join(lines).removesuffix(chance.choice([b"", b"", b"\n"]))
+
+
+def plant_random_edits(chance, root, before):
+    """Make `root` hold some of the names, each as it was `before` or edited, and return what it holds."""
+    files = {}
+    for name in chance.sample(PATCH_NAMES, len(PATCH_NAMES) - 3):
+        is_kept = name in before and chance.random() < 0.2
+        files[name] = before[name] if is_kept else randomly_edited(chance, before.get(name))
+    if "k" in files:
+        files.pop("k/in", None)
+    plant(root, files)
+    for name, content in files.items():
+        if isinstance(content, bytes):
+            (root / name).chmod(chance.choice([0o644, 0o644, 0o755]))
+    return files
+
+
+def applied_diff(vm):
+    """Apply the diff in the project's folder, which must then be as the workspace is, and return the diff."""
+    diff = vm.session.diff_dir(vm.project).diff
+    git_in(vm.project, "apply", input=diff.encode())
+    assert tree(vm.project) == tree(vm.workspace)
+    assert executables(vm.project) == executables(vm.workspace)
+    return diff
+
+
+@needs_git
+@pytest.mark.parametrize("subfolder", ["", "lib/my é"])
+@pytest.mark.parametrize("seed", range(8))
+def test_git_apply_makes_the_vms_tree_from_the_diff_of_random_edits(vm, seed, subfolder):
+    chance = random.Random(f"{seed}{subfolder}")
+    if subfolder:
+        git_in(vm.project, "init")
+        vm.project /= subfolder
+    before = plant_random_edits(chance, vm.project, {})
+    vm.session.sync_dir(vm.project)
+    vm.sh("rm -rf ./*")
+    plant_random_edits(chance, vm.workspace, before)
+    assert not re.search(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", applied_diff(vm).replace("\r\n", "\n"))
+
+
+@needs_git
+def test_a_binary_change_applies_in_a_repository_that_uses_sha256(vm):
+    git_in(vm.project, "init", "--object-format=sha256")
+    vm.project /= "sub"
+    vm.session.sync_dir(plant(vm.project, {"edited": "\0", "deleted": "\0"}))
+    vm.sh(r"printf '\0\1' | tee edited >added; rm deleted")
+    assert applied_diff(vm).count("GIT binary patch") == 3
+
+
+LARGE_ROWS = [f"row {number}\n" for number in range(20_000)]
+LARGE_BITS = random.Random(0).choices(["0\n", "1\n"], k=20_000)
+LARGE_EDITS = {  # the old lines, the new ones, and the most that the diff may add and remove
+    "every other row": (LARGE_ROWS, [f"new {row}" if at % 2 else row for at, row in enumerate(LARGE_ROWS)], 20_000),
+    "swapped pairs": (LARGE_ROWS, [LARGE_ROWS[at ^ 1] for at in range(20_000)], 20_000),
+    "a moved block": (LARGE_ROWS, LARGE_ROWS[2000:] + LARGE_ROWS[:2000], 4000),
+    "reversed": (LARGE_ROWS, LARGE_ROWS[::-1], 40_000),
+    "two distinct lines": (LARGE_BITS, [bit for at, bit in enumerate(LARGE_BITS) if at % 30], 1000),
+}
+
+
+@needs_git
+@pytest.mark.parametrize("edit", LARGE_EDITS)
+def test_the_diff_of_a_large_file_applies_and_holds_little_more_than_the_edit(vm, edit):
+    old, new, most_lines = LARGE_EDITS[edit]
+    vm.session.sync_dir(plant(vm.project, {"rows": "".join(old)}))
+    plant(vm.workspace, {"rows": "".join(new)})
+    hunks = applied_diff(vm).partition("\n@@")[2]
+    assert len(re.findall(r"(?m)^[-+]", hunks)) <= most_lines
+
+
+@needs_git
+def test_an_ordinary_diff_reads_as_gits_own(vm):
+    functions = [f"@cache\ndef {name}():\n    work()\n    return 1\n\n\n" for name in "abcdef"]
+    git_in(plant(vm.project, {"code.py": "".join(functions[:2] + functions[3:]), "gone": "1\n"}), "init")
+    git_in(vm.project, "add", "-A")
+    vm.session.sync_dir(vm.project)
+    plant(vm.workspace, {"code.py": "".join(functions) + "main()"})
+    vm.sh("rm gone")
+    diff = vm.session.diff_dir(vm.project).diff
+    vm.session.pull_dir(vm.project)
+    assert diff == re.sub(r"(?m)^(@@ .* @@).*", r"\1", git_in(vm.project, "diff", "--full-index")) + "\n"
+
+
+@needs_git
+def test_a_file_too_large_for_a_patch_is_named_and_git_refuses_the_patch(vm, monkeypatch):
+    monkeypatch.setattr(microvm, "MAX_DIFF_BYTES", 100)
+    files = {"large": "x" * 200 + "1"}
+    vm.session.sync_dir(plant(vm.project, files))
+    plant(vm.workspace, {"large": "x" * 200 + "2"})
+    diff = vm.session.diff_dir(vm.project).diff
+    assert diff.endswith("\nBinary files a/large and b/large differ\n")
+    git_in(vm.project, "apply", input=diff.encode(), status=1)
+    assert tree(vm.project) == files
+
+
+# ── No edit is lost ─────────────────────────────────────────────────────────────────────────────
+
+MODEL_SEEDS = range(int(os.environ.get("MODEL_SEEDS", 8)))
+MODEL_PATHS = ["a", "b", "d", "d/x", "d/y", "d/x/z", "e/x", "out.log"]
+RELEASED_FEATURES = ",".join(name for name in agentd.FEATURES.split(",") if name != "expect")
+
+
+@pytest.fixture(scope="module")
+def daemon_without_expect():
+    daemon = conformance.Daemon(features=RELEASED_FEATURES)
+    with contextlib.ExitStack() as stack:
+        stack.callback(daemon.stop)
+        stack.callback(daemon.cleanup.close)
+        daemon.bootstrap()
+        yield daemon
+
+
+@pytest.fixture(params=["ours", "released"])
+def either_vm(request, shell, monkeypatch, shared_daemons, daemon_without_expect):
+    vm = DirectVm(shared_daemons["ours"] if request.param == "ours" else daemon_without_expect, shell)
+    vm.checks_each_write = request.param == "ours"
+    monkeypatch.setenv("MICROVM_WORKSPACE", str(vm.workspace))
+    return vm
+
+
+class SuddenDeath(BaseException):
+    """Stands for kill -9: once it is raised, nothing more is written or sent."""
+
+
+class Mishaps:
+    """Makes something happen at the nth time that this thread changes a file or sends to a socket."""
+
+    def __init__(self, monkeypatch):
+        self.kind, self.left, self.action, self.thread = None, 0, None, threading.current_thread()
+        for name in ("replace", "rename", "unlink", "rmdir", "mkdir", "link", "symlink", "chmod"):
+            monkeypatch.setattr(os, name, functools.partial(self.change, getattr(os, name)))
+        sendall = socket.socket.sendall
+        monkeypatch.setattr(socket.socket, "sendall", lambda sock, data: self.send(sendall, sock, data))
+        monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(seconds / 500))
+
+    @contextlib.contextmanager
+    def planned(self, kind, after, action=None, share=1):
+        """An "edit" calls `action`. A send that is struck delivers that `share` of its bytes."""
+        self.kind, self.left, self.action, self.share = kind, after, action, share
+        try:
+            yield
+        finally:
+            self.kind = None
+
+    def is_due(self, *kinds):
+        if self.kind not in kinds or threading.current_thread() is not self.thread:
+            return False
+        self.left -= 1
+        return self.left == -1 or (self.left < 0 and self.kind == "kill")
+
+    def failure(self):
+        failures = {"kill": SuddenDeath(), "ctrl-c": KeyboardInterrupt("planned"), "cut": ConnectionResetError()}
+        return failures.get(self.kind, OSError(errno.ENOSPC, "No space left on device"))
+
+    def change(self, call, path, *arguments, **options):
+        is_lock = "/locks" in str(path)  # the kernel lets go of a dead process's
+        needs_space = call.__name__ not in ("unlink", "rmdir")
+        if not is_lock and (self.is_due("kill", "ctrl-c") or (needs_space and self.is_due("full"))):
+            raise self.failure()
+        return call(path, *arguments, **options)
+
+    def send(self, sendall, sock, data):
+        if self.is_due("edit"):
+            self.action()
+        if not self.is_due("kill", "ctrl-c", "cut"):
+            return sendall(sock, data)
+        if self.left == -1:
+            sendall(sock, data[: int(len(data) * self.share)])
+        sock.shutdown(socket.SHUT_WR)
+        with contextlib.suppress(ConnectionError):
+            drain(sock)  # so the daemon has done all that it will
+        raise self.failure()
+
+
+@pytest.fixture
+def mishaps(monkeypatch):
+    return Mishaps(monkeypatch)
+
+
+def kept_versions(state):
+    return {version for kept in state.glob("patches/*/files") for version in tree(kept).values()}
+
+
+def tree_with_modes(root):
+    return {name: (content, (root / name).lstat().st_mode & 0o777) for name, content in tree(root).items()}
+
+
+def unignored(files):
+    return {name: content for name, content in files.items() if not name.endswith(".log")}
+
+
+def is_related(path, others):
+    return any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in others)
+
+
+class EditModel:
+    """Two folders and a workspace. Each write is a version like no other, so any that is lost can be told."""
+
+    def __init__(self, vm, mishaps, seed):
+        self.vm, self.mishaps, self.rng = vm, mishaps, random.Random(seed)
+        home = vm.project / str(seed)
+        self.state, self.workspace, self.folders = home / "state", home / "vm", [home / "one", home / "two"]
+        self.sides = [self.workspace, *self.folders]
+        self.numbers, self.story, self.session = itertools.count(), [f"seed {seed}"], None
+        self.known = {side: set() for side in self.sides}  # the versions that each has had
+        self.before = {side: {} for side in self.sides}
+        self.workspace.mkdir(parents=True)
+        for folder in self.folders:
+            plant(folder, {".gitignore": "*.log\n", "a": "first a", "d/x": "first x"})
+
+    def restart(self):
+        if self.session:
+            self.session.close()
+        self.session = microvm.Session.direct(self.vm.daemon.url, self.vm.daemon.token)
+
+    def edit(self):
+        side, name = self.rng.choice([self.workspace, *self.sides]), self.rng.choice(MODEL_PATHS)
+        how = self.rng.choice(["write", "write", "write", "delete", "chmod", "folder", "link"])
+        path, version = side / name, f"version-{next(self.numbers)}"
+        self.story.append(f"{how} {side.name}/{name} {version}")
+        if how == "chmod":
+            if path.exists():
+                path.chmod(self.rng.choice([0o700, 0o755] if path.is_dir() else [0o600, 0o644, 0o664, 0o755]))
+            return
+        old = tree(side)
+        for parent in reversed(path.parents):
+            if how != "delete" and side in parent.parents and not parent.is_dir():
+                parent.unlink(missing_ok=True)
+                parent.mkdir()
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path.is_symlink() or (path.exists() and how != "write"):
+            path.unlink()
+        if how == "folder" and name != "out.log":
+            path.mkdir()
+        elif how in ("write", "link"):
+            plant(side, {name: version if how == "write" else Path(version)})
+        new = tree(side)
+        for changed in {*old, *new}:
+            if old.get(changed) != new.get(changed):
+                self.before[side][changed] = new.get(changed)
+
+    def call(self, verb, folder, force):
+        if verb == "undo":
+            return microvm.undo_pull(folder, force=force)
+        if verb == "artifacts":
+            return self.session.collect_artifacts(folder, ["*.log", "d/**", "b"])
+        return getattr(self.session, f"{verb}_dir")(folder, force=force)
+
+    def transfer(self, verb, folder, overwrite=(), mishap=None):
+        """One command, forced if there are paths to `overwrite`, and then every check. Returns its error."""
+        self.before = {side: tree(side) for side in self.sides}
+        for side in self.sides:
+            self.known[side].update(self.before[side].values())
+        after = self.rng.randrange(4 if mishap in ("cut", "edit") or verb == "sync" else 30)
+        after += self.rng.choice([0, 3]) if verb == "sync" and mishap in ("kill", "ctrl-c") else 0
+        self.story.append(f"{verb} {folder.name} force={overwrite} {mishap} after {after}")
+        error = None
+        try:
+            with self.mishaps.planned(mishap, after, self.edit, share=self.rng.choice([1, self.rng.random()])):
+                self.call(verb, folder, force=bool(overwrite))
+        except (microvm.MicrovmError, KeyboardInterrupt, SuddenDeath) as caught:
+            if isinstance(caught, KeyboardInterrupt) and caught.args != ("planned",):
+                raise
+            error = caught
+            self.story.append(f"  -> {error!r} {getattr(error, 'hint', '')}")
+        assert not error or mishap or "to undo" in str(error) or error.data["conflicts"]
+        if isinstance(error, SuddenDeath) or self.rng.random() < 0.3:
+            self.restart()
+        self.check_what_went(verb, folder, overwrite, is_racing=mishap == "edit")
+        if not error and mishap != "edit":
+            self.check_what_came(verb, folder)
+        for side in self.sides:
+            self.known[side].update(self.before[side].values(), tree(side).values())
+        return error
+
+    def check_what_went(self, verb, folder, overwrite, is_racing):
+        source, target = (folder, self.workspace) if verb == "sync" else (self.workspace, folder)
+        for side in self.sides:
+            now = tree(side)
+            for path, version in self.before[side].items():
+                if version is None or now.get(path) == version or ".microvm-" in path:
+                    continue
+                assert side == target, f"{side.name}/{path} was changed"
+                if verb == "artifacts" and path == "out.log":
+                    continue  # the glob asked for that
+                if verb != "sync":
+                    assert version in kept_versions(self.state), f"{version} cannot be restored"
+                if is_racing and verb == "sync" and not self.vm.checks_each_write:
+                    continue  # such a daemon cannot check at the moment of a write
+                is_knowing = verb in ("undo", "artifacts") or version in self.known[source]
+                assert is_knowing or is_related(path, overwrite), f"{version} was replaced unseen"
+
+    def check_what_came(self, verb, folder):
+        if verb in ("sync", "pull"):
+            source, target = (folder, self.workspace) if verb == "sync" else (self.workspace, folder)
+            now = tree(target)
+            for path, version in unignored(tree(source)).items():
+                assert ".microvm-" not in path
+                assert version in self.known[target] or now.get(path) == version, f"{version} never arrived"
+
+    def play(self):
+        for _ in range(self.rng.randrange(4)):
+            self.edit()
+        verb = self.rng.choice(["sync", "sync", "sync", "pull", "pull", "pull", "artifacts", "undo"])
+        folder = self.rng.choice(self.folders)
+        mishaps = [None] * 4 + ["kill", "kill", "ctrl-c", "full", "cut", "edit"]
+        before = tree_with_modes(folder)
+        pulls = set(self.state.glob("patches/*/index.json"))
+        is_tidy = not list(self.state.glob("patches/*.scratch"))
+        mishap = self.rng.choice(mishaps)
+        error = self.transfer(verb, folder, mishap=mishap)
+        conflicts = getattr(error, "data", {}).get("conflicts")
+        if conflicts and verb != "artifacts" and not mishap and self.rng.random() < 0.6:
+            mishap = self.rng.choice(mishaps[:-1])
+            error = self.transfer(verb, folder, conflicts, mishap)
+        is_new_pull = verb == "pull" and set(self.state.glob("patches/*/index.json")) - pulls
+        if is_new_pull and is_tidy and not (error or mishap) and self.rng.random() < 0.3:
+            assert not self.transfer("undo", folder)
+            assert tree_with_modes(folder) == before
+
+    def follow_hints(self, verb, folder):
+        """One hint must be enough, unless it could not name every path."""
+        error = self.transfer(verb, folder)
+        while getattr(error, "data", {}).get("conflicts"):
+            hint = error.hint
+            if aside := re.search("move (.*?)( and .* more)? aside", hint):
+                for name in sorted(aside[1].split(", "), reverse=True):
+                    (folder / name).rename(folder / f"aside-{next(self.numbers)}")
+            error = self.transfer(verb, folder, ["a", "b", "d", "e"] if "--force" in hint else ())
+            assert not error or " more aside" in hint
+
+    def converge(self):
+        self.follow_hints("undo", self.folders[0])
+        for folder in [*self.folders, *self.folders, *self.folders]:
+            self.follow_hints("pull", folder)
+            assert not self.transfer("sync", folder)
+        one, *others = (unignored(tree_with_modes(side)) for side in self.sides)
+        assert others == [one, one]
+        assert [*self.state.glob("patches/incoming-*"), *self.state.glob("patches/*.scratch")] == []
+
+
+@pytest.mark.parametrize("seed", MODEL_SEEDS)
+def test_every_version_is_in_place_or_replaced_knowingly_or_kept(either_vm, mishaps, monkeypatch, seed):
+    model = EditModel(either_vm, mishaps, seed)
+    monkeypatch.setenv("MICROVM_STATE_DIR", str(model.state))
+    monkeypatch.setenv("MICROVM_WORKSPACE", str(model.workspace))
+    model.restart()
+    try:
+        for folder in model.folders:
+            assert not model.transfer("sync", folder)
+        for _ in range(20):
+            model.play()
+        model.converge()
+    finally:
+        model.session.close()
+        print("\n".join(model.story))
+
+
+def synced_then_edited(vm, files, script):
+    vm.session.sync_dir(plant(vm.project, files))
+    vm.sh(script)
+
+
+def second_folder(vm, files):
+    return plant(vm.project.with_name("second"), files)
+
+
+def test_each_of_two_folders_gets_the_vms_work_and_reverts_none_of_the_others(either_vm):
+    vm, files = either_vm, {"a": "1", "b": "1", "c": "1"}
+    other = second_folder(vm, files)
+    vm.session.sync_dir(other)
+    synced_then_edited(vm, files, "printf vm >a")
+    vm.session.pull_dir(vm.project)
+    vm.session.sync_dir(plant(vm.project, {"b": "one"}))
+    vm.session.sync_dir(plant(other, {"c": "two"}))
+    vm.session.pull_dir(other)
+    assert tree(other) == tree(vm.workspace) == {"a": "vm", "b": "one", "c": "two"}
+
+
+def test_two_folders_that_swapped_names_are_synced_though_sizes_and_times_agree(vm):
+    plant(vm.project, {"one/f": "1", "two/f": "2"})
+    for name in ("one/f", "two/f"):
+        os.utime(vm.project / name, (1e9, 1e9))
+    eventually(lambda: time.time() - (vm.project / "two/f").stat().st_ctime > 0.1, "the stamps can be trusted")
+    vm.session.sync_dir(vm.project)
+    for old, new in [("one", "spare"), ("two", "one"), ("spare", "two")]:
+        (vm.project / old).rename(vm.project / new)
+    vm.session.sync_dir(vm.project)
+    assert tree(vm.workspace) == {"one/f": "2", "two/f": "1"}
+
+
+def test_modes_go_up_exactly_and_a_refused_sync_forgets_none(either_vm):
+    vm, modes = either_vm, {"d": 0o700, "d/key": 0o600, "tool": 0o750}
+    synced_then_edited(vm, {"d/key": "1", "tool": "1", "both": "1"}, "printf vm >both; chmod 664 tool")
+    for name, mode in modes.items():
+        (vm.project / name).chmod(mode)
+    raised(microvm.SyncError, vm.session.sync_dir, plant(vm.project, {"both": "here"}))
+    vm.session.sync_dir(vm.project, force=True)
+    assert {name: mode_of(vm.workspace / name) for name in modes} == modes
+
+
+def test_a_sync_that_is_killed_at_any_point_is_finished_by_the_next(either_vm, mishaps):
+    vm = either_vm
+    for point in itertools.count():
+        shutil.rmtree(vm.project)
+        vm.session.sync_dir(plant(vm.project, {"edited": "old", "file": "1", "folder/x": "1", "link": Path("file")}))
+        shutil.rmtree(vm.project)
+        files = {
+            "edited": "new",
+            "file/x": "2",
+            "folder": "2",
+            "link": Path("edited"),
+            "new": os.fsdecode(NOISE[:9999]),
+        }
+        plant(vm.project, files)
+        with (
+            contextlib.suppress(SuddenDeath),
+            mishaps.planned("kill", point // 2, share=0.5 + point % 2),
+        ):
+            vm.session.sync_dir(vm.project)
+            break
+        vm.session.pull_dir(vm.project)
+        assert tree(vm.project) == files, point
+        vm.session.sync_dir(vm.project)
+        assert tree(vm.workspace) == files, point
+    assert point > 4
+
+
+def test_a_refused_sync_names_all_that_force_would_overwrite_and_deletes_nothing(either_vm):
+    vm = either_vm
+    synced_then_edited(vm, {"a": "1", "d/x": "1"}, "printf vm | tee a d/own")
+    shutil.rmtree(vm.project / "d")
+    error = raised(microvm.SyncError, vm.session.sync_dir, plant(vm.project, {"a": "here", "d": "here"}))
+    assert (error.data["conflicts"], tree(vm.workspace)) == (["a", "d"], {"a": "vm", "d/own": "vm", "d/x": "1"})
+
+
+@pytest.mark.parametrize("replaced", ["here", "in the VM"])
+def test_a_change_of_mode_hides_no_conflict_from_a_refused_sync(either_vm, replaced):
+    vm = either_vm
+    synced_then_edited(vm, {"a": "1", "d/x": "1"}, "printf vm >a")
+    replacing, adding = (vm.project, vm.workspace) if replaced == "here" else (vm.workspace, vm.project)
+    shutil.rmtree(replacing / "d")
+    plant(replacing, {"d": "a file now"})
+    (plant(adding, {"d/new": "1"}) / "d").chmod(0o711)
+    error = raised(microvm.SyncError, vm.session.sync_dir, plant(vm.project, {"a": "here"}))
+    assert error.data["conflicts"] == ["a", "d" if replaced == "here" else "d/new"]
+
+
+def test_a_file_that_became_a_link_here_and_was_deleted_in_the_vm_is_a_conflict(either_vm):
+    vm = either_vm
+    synced_then_edited(vm, {"a": "1"}, "rm a")
+    (vm.project / "a").unlink()
+    plant(vm.project, {"a": Path("b")})
+    for _ in range(2):
+        assert raised(microvm.SyncError, vm.session.sync_dir, vm.project).data["conflicts"] == ["a"]
+
+
+def test_an_edit_in_the_vm_during_a_large_sync_is_not_overwritten(vm, mishaps):
+    vm.session.sync_dir(plant(vm.project, {"z": "1"}))
+    plant(vm.project, {"big": NOISE * 4, "early": "1", "more": NOISE * 8, "z": "here"})
+
+    def edit_once_under_way():
+        if (vm.workspace / "early").exists():
+            plant(vm.workspace, {"z": "vm"})
+        else:
+            mishaps.left = 0
+
+    with mishaps.planned("edit", 0, edit_once_under_way):
+        error = raised(microvm.SyncError, vm.session.sync_dir, vm.project)
+    assert (error.data["conflicts"], (vm.workspace / "z").read_text()) == (["z"], "vm")
+
+
+def test_an_edit_here_during_a_pull_stops_it_with_nothing_written(vm, mishaps):
+    synced_then_edited(vm, {"a": "1", "gone": "1", "z": "1"}, "printf vm | tee a new z; rm gone")
+    with mishaps.planned("edit", 1, lambda: plant(vm.project, {"z": "here"})):
+        error = raised(microvm.SyncError, vm.session.pull_dir, vm.project)
+    assert error.data["conflicts"] == ["z"]
+    assert tree(vm.project) == {"a": "1", "gone": "1", "z": "here"}
+    raised(microvm.PreconditionError, microvm.undo_pull, vm.project)
+
+
+def test_a_pulls_hint_names_the_file_that_stands_where_a_folder_must_go(vm):
+    synced_then_edited(vm, {"d/x": "1"}, "printf vm >d/x")
+    shutil.rmtree(vm.project / "d")
+    error = raised(microvm.SyncError, vm.session.pull_dir, plant(vm.project, {"d": "here"}))
+    assert error.hint.endswith("move d aside, and add --force")
+    (vm.project / "d").rename(vm.project / "mine")
+    vm.session.pull_dir(vm.project, force=True)
+    assert tree(vm.project) == {"d/x": "vm", "mine": "here"}
+
+
+def test_a_syncs_hint_for_a_file_that_both_sides_added_can_be_followed(vm):
+    synced_then_edited(vm, {"a": "1"}, "printf vm >new")
+    error = raised(microvm.SyncError, vm.session.sync_dir, plant(vm.project, {"new": "here"}))
+    assert error.hint.endswith("move new aside and take them with `microvm pull --force`")
+    (vm.project / "new").rename(vm.project / "mine")
+    vm.session.pull_dir(vm.project, force=True)
+    assert tree(vm.project) == {"a": "1", "new": "vm", "mine": "here"}
+
+
+@pytest.mark.parametrize("name", ["source.c", "out.log", "new.txt"], ids=["sent", "ignored", "new"])
+def test_an_artifact_leaves_a_file_that_was_edited_here_during_the_run(vm, name):
+    synced_then_edited(vm, {".gitignore": "*.log\n", "source.c": "1", "out.log": "1"}, f"printf vm | tee {name} calm")
+    plant(vm.project, {name: "here"})
+    error = raised(microvm.SyncError, vm.session.collect_artifacts, vm.project, ["*"])
+    assert (error.data["conflicts"], tree(error.data["saved"])) == ([name], {name: "vm"})
+    has(tree(vm.project), **{name: "here", "calm": "vm"})
+
+
+@pytest.mark.parametrize("into", ["", "results"])
+def test_artifacts_replace_an_earlier_runs(vm, into):
+    plant(vm.project, {".gitignore": "*.log\nresults/\n", os.path.join(into, "out.log"): "built here before"})
+    for text in ("first", "second"):
+        synced_then_edited(vm, {}, f"printf {text} >out.log")
+        vm.session.collect_artifacts(vm.project, ["*.log"], into)
+        assert (vm.project / into / "out.log").read_text() == text
+
+
+def test_a_pull_and_the_artifacts_after_it_are_undone_together(vm):
+    synced_then_edited(vm, {"a": "1", "b": "1"}, "printf vm >a")
+    vm.session.pull_dir(vm.project)
+    vm.sh("printf vm >b")
+    vm.session.collect_artifacts(vm.project, ["b"])
+    assert tree(vm.project) == {"a": "vm", "b": "vm"}
+    raised(microvm.SyncError, microvm.undo_pull, plant(vm.project, {"b": "later"}))
+    assert tree(vm.project) == {"a": "1", "b": "later"}
+    microvm.undo_pull(vm.project, force=True)
+    assert tree(vm.project) == {"a": "1", "b": "1"}
+
+
+def test_undo_needs_no_vm_and_goes_back_one_pull_at_a_time(start_daemon, shell, monkeypatch):
+    vm = DirectVm(start_daemon(), shell)
+    monkeypatch.setenv("MICROVM_WORKSPACE", str(vm.workspace))
+    vm.session.sync_dir(plant(vm.project, {"a": "1", "d/b": "1", "l": Path("a")}))
+    earlier = []
+    for script in ("printf 2 >a; chmod 700 d/b; ln -sf d l", "rm -r a d; mkdir a; printf 3 | tee d a/x"):
+        earlier.append(tree_with_modes(vm.project))
+        vm.sh(script)
+        vm.session.pull_dir(vm.project)
+    vm.daemon.stop()
+    shutil.rmtree(shell.state / "sync")
+    for files in reversed(earlier):
+        shell.data("pull", vm.project, "--undo")
+        assert tree_with_modes(vm.project) == files
+    shell.refusal("ERR_PRECONDITION", "pull", vm.project, "--undo")
+
+
+def test_after_an_undo_the_vms_work_survives_a_sync_and_can_be_pulled_again(vm):
+    synced_then_edited(vm, {"a": "1"}, "printf vm | tee a new")
+    vm.session.pull_dir(vm.project)
+    microvm.undo_pull(vm.project)
+    assert vm.session.sync_dir(vm.project).unchanged
+    vm.session.pull_dir(vm.project)
+    assert tree(vm.project) == {"a": "vm", "new": "vm"}
+
+
+def test_undo_leaves_later_edits_and_by_force_keeps_them(vm):
+    files = {"calm": "1", "edited": "1", "linked": "1"}
+    synced_then_edited(vm, files, "printf vm | tee calm edited linked added")
+    vm.session.pull_dir(vm.project)
+    (vm.project / "linked").unlink()
+    plant(vm.project, later := {"added": "later", "edited": "later", "linked": Path("calm")})
+    assert vm.cli.refusal("ERR_SYNC", "pull", vm.project, "--undo")["data"]["conflicts"] == list(later)
+    assert tree(vm.project) == {"calm": "1", **later}
+    kept = vm.cli.data("pull", vm.project, "--undo", "--force")["keptIn"]
+    assert (tree(vm.project), tree(kept)) == (files, later)
+
+
+def test_a_forced_undo_finishes_what_a_later_edit_deep_in_a_new_folder_stopped(vm):
+    synced_then_edited(vm, {"d": "1"}, "rm d; mkdir -p d/e; printf vm >d/e/f")
+    vm.session.pull_dir(vm.project)
+    assert "--force puts" in raised(microvm.SyncError, microvm.undo_pull, plant(vm.project, {"d/e/f": "later"})).hint
+    kept = microvm.undo_pull(vm.project, force=True).kept_in
+    assert (tree(vm.project), tree(kept)) == ({"d": "1"}, {"d/e/f": "later"})
+
+
+def pull_a_new_version(vm, text):
+    plant(vm.workspace, {"a": text})
+    return Path(vm.session.pull_dir(vm.project).kept_in)
+
+
+def test_only_the_last_twenty_pulls_of_each_folder_are_kept(vm):
+    other = second_folder(vm, {"a": "first"})
+    vm.session.sync_dir(other)
+    synced_then_edited(vm, {"a": "first"}, "rm a")
+    vm.session.pull_dir(other)
+    kept = [pull_a_new_version(vm, str(number)) for number in range(22)]
+    assert [path.exists() for path in kept] == [False] * 2 + [True] * 20
+    microvm.undo_pull(other)
+    assert tree(other) == {"a": "first"}
+
+
+def test_what_is_kept_is_bounded_in_size_but_the_last_pull_can_always_be_undone(vm, monkeypatch):
+    monkeypatch.setattr(microvm, "MAX_KEPT_BYTES", 100)
+    vm.session.sync_dir(plant(vm.project, {"a": "1" * 40, "b": "1"}))
+    kept = [pull_a_new_version(vm, text) for text in ("2" * 40, "3" * 40, "4" * 500)]
+    assert [path.exists() for path in kept] == [False, True, True]
+    kept.append(pull_a_new_version(vm, "5"))
+    plant(vm.workspace, {"b": "vm"})
+    raised(microvm.SyncError, vm.session.collect_artifacts, plant(vm.project, {"b": "here"}), ["b"])
+    assert [path.exists() for path in kept] == [False, False, False, True]
+    microvm.undo_pull(vm.project)
+    assert tree(vm.project)["a"] == "4" * 500
+
+
+def test_what_is_kept_goes_after_thirty_days(vm, monkeypatch):
+    vm.session.sync_dir(plant(vm.project, {"a": "1"}))
+    kept, now = [], time.time_ns
+    for days in (0, 2, 31):
+        monkeypatch.setattr(time, "time_ns", lambda days=days: now() + days * 86400 * 10**9)
+        kept.append(pull_a_new_version(vm, f"day {days}"))
+    assert [path.exists() for path in kept] == [False, True, True]
+
+
+def test_a_pull_that_ctrl_c_took_back_is_not_the_one_that_undo_takes_back(vm, monkeypatch):
+    vm.session.sync_dir(plant(vm.project, {"a": "1"}))
+    pull_a_new_version(vm, "2")
+    vm.sh("printf 3 >a; ln -s a l")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "symlink", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        raised(KeyboardInterrupt, vm.session.pull_dir, vm.project)
+    microvm.undo_pull(vm.project)
+    assert tree(vm.project) == {"a": "1"}
+
+
+# Dies just before the nth time that it renames, makes or removes something whose path has this in it.
+KILLED_AT = """
+import itertools, os, sys
+def watch(event, arguments, count=itertools.count()):
+    if event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir") and {where!r} in repr(arguments):
+        if next(count) == {point}:
+            os.kill(os.getpid(), 9)
+sys.addaudithook(watch)
+"""
+
+
+def was_killed_in_a_pull(vm, where, point):
+    script = KILLED_AT.format(where=str(where), point=point) + MAIN
+    process = vm.cli.spawn([sys.executable, "-c", script, "pull", str(vm.project), *vm.cli.flags])
+    return finish(process, status=None).returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("then", ["pull", "undo"])
+def test_a_pull_that_is_killed_at_any_point_can_be_repeated_or_undone(vm, shell, then):
+    old = {"edited": "old", "file": "old", "folder/x": "old", "gone": "old"}
+    new = {"edited": "new", "file/x": "new", "folder": "new"}
+    for point in range(8):
+        shutil.rmtree(vm.project)
+        vm.session.sync_dir(plant(vm.project, old), full=True)
+        shutil.rmtree(vm.workspace)
+        plant(vm.workspace, new)
+        assert was_killed_in_a_pull(vm, f"{vm.project}/", point), point
+        here = {name: text for name, text in tree(vm.project).items() if ".microvm-" not in name}
+        assert here.items() <= old.items() | new.items()
+        assert "gone" in here
+        if then == "undo":
+            microvm.undo_pull(vm.project)
+            assert tree(vm.project) == old, point
+        assert vm.session.sync_dir(vm.project).unchanged
+        vm.session.pull_dir(vm.project)
+        assert tree(vm.project) == tree(vm.workspace) == new
+        assert [*shell.state.glob("patches/incoming-*"), *shell.state.glob("patches/*.scratch")] == []
+
+
+def test_undoing_a_killed_pull_leaves_a_file_that_it_never_reached(vm):
+    synced_then_edited(vm, {"a": "1", "z": "1"}, "printf vm | tee a z")
+    assert was_killed_in_a_pull(vm, f"{vm.project}/", 1)
+    microvm.undo_pull(plant(vm.project, {"z": "later"}), force=True)
+    assert tree(vm.project) == {"a": "1", "z": "later"}
+
+
+def test_a_killed_pulls_downloads_are_deleted_by_any_later_transfer_but_a_live_ones_are_not(
+    vm, shell, mishaps, daemon_without_expect
+):
+    synced_then_edited(vm, {"a": "1"}, "printf vm >a")
+    assert was_killed_in_a_pull(vm, f"{vm.project}/", 0)
+    assert len(list(shell.state.glob("patches/incoming-*/*"))) == 1
+    unrelated = second_folder(vm, {"b": "1"})
+    with microvm.Session.direct(daemon_without_expect.url, daemon_without_expect.token) as other:
+        other.needs_sync(microvm.Project(unrelated))
+        assert list(shell.state.glob("patches/incoming-*")) == []
+        with mishaps.planned("edit", 1, lambda: other.needs_sync(microvm.Project(unrelated))):
+            vm.session.pull_dir(vm.project)
+    assert tree(vm.project) == {"a": "vm"}
+
+
+MOUNT_TROUBLES = {  # what the VM does; how the trouble is made and mended here; and the cause that the error names
+    "full disk": ("head -c 400000 /dev/urandom >z", ":", "mount -o remount,size=2m project", "No space"),
+    "mounted file": ("printf vm >z", "mount --bind project/z project/z", "umount project/z", "busy"),
+    "mounted folder": ("rm -r d; printf vm >d", "mount --bind project/d project/d", "umount project/d", "busy"),
+}
+
+
+@needs_namespaces
+@pytest.mark.parametrize("trouble", MOUNT_TROUBLES)
+def test_a_pull_that_cannot_finish_changes_nothing_and_can_be_repeated(vm, shell, trouble):
+    edit, make, mend, cause = MOUNT_TROUBLES[trouble]
+    files = {"a": "1", "d/x": "1", "gone": "1", "z": "1"}
+    synced_then_edited(vm, files, f"printf vm | tee a new; rm gone; {edit}")
+    script = f"""
+        cp -a project copy; mount -t tmpfs -o size=256k tmpfs project; cp -a copy/. project; {make}
+        "$@" 2>refusal && exit 1
+        cp -a project refused; {mend}; "$@"; cp -a project repeated
+    """
+    finish(vm.cli.spawn([*UNSHARE, "sh", "-ec", script, "sh", *shell.argv, "pull", "project", *vm.cli.flags]))
+    assert cause in (shell.folder / "refusal").read_text()
+    assert tree(shell.folder / "refused") == files
+    assert tree(shell.folder / "repeated") == tree(vm.workspace)
+
+
+# What release 0.1.0 wrote after it synced a, d/b and the link l, with `--exclude secret`.
+RELEASED_BASELINE = """{
+    "version": 1, "instance": "96bbe9b21a364688",
+    "manifest": "c9e57119c630a41320a29f9f73b108aca62f62f79e3b625d427df8c1ee406715",
+    "uploaded": {
+        "a": "644:6b86b273ff34fce19d6b804eff5a3f5747ada4eaa22f1d49c01e52ddb7875b4b",
+        "d/b": "644:6b86b273ff34fce19d6b804eff5a3f5747ada4eaa22f1d49c01e52ddb7875b4b", "l": "l:a", "d": "d"
+    },
+    "exclude": ["secret"], "stamps": [8486063191882044587, -1126980593886358495, -3954660876708124994, 0]
+}"""
+
+
+def test_a_baseline_that_the_released_client_wrote_still_holds(either_vm, shell):
+    vm = either_vm
+    vm.cli("sync", vm.project)
+    (path,) = shell.state.glob("sync/*/*.json")
+    instance = json.loads(path.read_text())["instance"]
+    shutil.rmtree(path.parent)
+    name = hashlib.sha256(f"{vm.workspace}\0{vm.project}".encode()).hexdigest()[:16]
+    plant(path.parent, {f"{name}.json": RELEASED_BASELINE.replace("96bbe9b21a364688", instance)})
+    plant(vm.workspace, {"a": "vm", "d/b": "1", SYNC_MANIFEST: '{"version":1}'})
+    plant(vm.project, {"a": "1", "d/b": "here", "l": Path("a"), "secret": "1"})
+    vm.cli("sync", vm.project)
+    assert tree(vm.workspace) == {"a": "vm", "d/b": "here"}
+    has(
+        vm.cli.data("pull", vm.project),
+        changes=[{"path": "a", "change": "modified"}, {"path": "l", "change": "deleted"}],
+    )
+    assert tree(vm.project) == {"a": "vm", "d/b": "here", "secret": "1"}
 
 
 # ── Names ───────────────────────────────────────────────────────────────────────────────────────
@@ -1911,7 +3203,9 @@ def own_state(host, name):
 
 
 def leftovers(state):
-    return [path for path in state.rglob("*") if not path.is_dir() and path.parent.name != "history"]
+    """The state's files, but for those that outlive a VM on purpose: its history, and what a pull or a patch saved."""
+    lasting = re.compile(r"history/[^/]+|patches/(?!incoming-).+").fullmatch
+    return [path for path in state.rglob("*") if not (path.is_dir() or lasting(str(path.relative_to(state))))]
 
 
 def ancestors(pid):
@@ -1976,13 +3270,13 @@ def test_a_sandbox_has_a_network_only_with_egress(host, serve):
 def test_a_command_can_run_as_another_user_who_owns_the_project(host):
     project = host_project(host, {"d/file": "1"})
     done = host("run", project, "--local", "--user", "1000", "--pull", "--exec", "echo 2 >d/file; id -u; echo $HOME")
-    assert (done.stdout, tree(project)) == (b"1000\n/workspace\n", {"d/file": "2\n"})
+    assert (done.stdout, tree(project)) == (b"1000\n/home/agent\n", {"d/file": "2\n"})
 
 
 @needs_namespaces
 def test_run_uploads_runs_pulls_and_leaves_nothing_even_from_a_deep_state_directory(host):
     deep, project = own_state(host, "deep/" * 40), host_project(host, {"a": "1", "b": "1", ".env": "secret"})
-    script = r"ls -A | grep -v manifest; printf '\377' >&2; echo 2 >a; rm b; exit 3"
+    script = r"ls -A; printf '\377' >&2; echo 2 >a; rm b; exit 3"
     done = deep.having(MICROVM_BACKEND="local")("run", project, "--pull", "--quiet", "--exec", script, status=13)
     assert (done.stdout, done.stderr) == (b"a\nb\n", b"\xff")
     assert (tree(project), leftovers(deep.state)) == ({"a": "2\n", ".env": "secret"}, [])
@@ -2245,6 +3539,412 @@ def test_a_project_and_a_socket_under_a_system_folder_are_hidden_too(shell):
     assert done.stdout == b"tool\n", done.stderr
 
 
+# ── Git history ─────────────────────────────────────────────────────────────────────────────────
+
+TEN_LINES = "".join(f"{number}\n" for number in range(10))
+
+
+class Checkout:
+    """A repository with two commits on `main`, and the VM that it is sent to."""
+
+    def __init__(self, vm):
+        self.vm = vm
+        self.root = vm.project
+        self.git("init", "-b", "main")
+        self.commit({"a": TEN_LINES, ".gitignore": "*.log\nprivate/\n"}, "first")
+        self.commit({"b": "b\n", "d/c": "c\n"}, "second")
+
+    def git(self, *words, **options):
+        return git_in(self.root, *words, **options)
+
+    def sh(self, script):
+        """Run a script here, as the user."""
+        done = subprocess.run(["sh", "-ec", script], cwd=self.root, capture_output=True, text=True, timeout=PATIENCE)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def commit(self, files, message="at home"):
+        plant(self.root, files)
+        self.git("add", "-f", "--", *(f":(literal){name}" for name in files))
+        self.git("commit", "-m", message)
+
+    def send(self, **options):
+        return self.vm.session.sync_dir(self.root, git=True, **options)
+
+    def refs(self):
+        return dict(
+            row.split() for row in self.git("for-each-ref", "--format=%(refname:short) %(subject)").splitlines()
+        )
+
+    def pull(self, **options):
+        return self.vm.session.pull_dir(self.root, **options)
+
+    def take(self, **options):
+        """Pull, and run the printed command, which must change no file. Returns `git status` after it."""
+        report = self.pull(**options)
+        pulled = self.files()
+        self.sh(report.take_command)
+        assert self.files() == pulled
+        self.git("merge-base", "--is-ancestor", report.commits.branch, "HEAD")
+        self.git("fsck", "--strict")
+        return self.git("status", "--porcelain").splitlines()
+
+    def files(self):
+        return {name: content for name, content in tree(self.root).items() if not name.startswith(".git/")}
+
+
+@pytest.fixture
+def checkout(vm, shell, monkeypatch, tmp_path_factory):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    # This machine is the VM, and as root a sync writes to the git settings in the VM's home.
+    assert Path(vm.sh("cd && pwd -P").strip()).is_relative_to(tmp_path_factory.getbasetemp())
+    for name in [name for name in os.environ if name.startswith(("GIT_", "XDG_"))]:
+        monkeypatch.delenv(name)
+    plant(shell.env["HOME"], {".gitconfig": "[user]\nname = Me\nemail = host-secret@home.invalid\n"})
+    return Checkout(vm)
+
+
+def test_status_log_and_commit_work_in_the_vm(vm, checkout):
+    checkout.commit({"node_modules/tracked": "stays home", "forced.log": "goes"}, "third")
+    plant(checkout.root, {"b": "edited\n", "new": "new\n"})
+    checkout.send()
+    assert (
+        vm.sh("git status --porcelain --branch; git log --format=%s") == "## main\n M b\n?? new\nthird\nsecond\nfirst\n"
+    )
+    assert vm.sh("git add -A && git commit -qm work && git show --format= --name-only && git fsck") == "b\nnew\n"
+
+
+def test_nothing_of_the_hosts_repository_goes_but_the_current_branch(vm, checkout):
+    checkout.sh("""git checkout -qb host-secret; echo host-secret >b; git commit -qam other; git checkout -q main
+    echo host-secret stashed >b; git stash -q; git tag -am host-secret tag; git notes add -m host-secret
+    git remote add origin https://me:host-secret@home.invalid/x; git config credential.helper host-secret; git gc -q""")
+    plant(checkout.root, {".git/hooks/pre-commit": "host-secret", ".git/info/exclude": "host-secret"})
+    checkout.send()
+    assert [name for name, content in tree(vm.workspace).items() if "host-secret" in name + content] == []
+    assert "host-secret" not in vm.sh("git cat-file --batch-all-objects --batch | tr -cd a-z-")
+    assert vm.sh("git for-each-ref --format='%(refname)'; git remote; ls .git/hooks") == "refs/heads/main\n"
+
+
+CHECKOUT_KINDS = {  # what makes ../other, and the branch and the commits that the VM then has
+    "worktree": ("git worktree add -qb side ../other", "side\nsecond\nfirst\n"),
+    "shallow": ('git clone -q --depth 1 "file://$PWD" ../other', "main\nsecond\n"),
+    "borrowed objects": ("git clone -q --shared . ../other", "main\nsecond\nfirst\n"),
+    "detached": ("git clone -q . ../other; git -C ../other checkout -q HEAD~", "first\n"),
+    "unborn": ("git init -qb fresh ../other; echo 1 >../other/a", "fresh\n"),
+    "with a submodule": (
+        "git clone -q . ../other; cd ../other; git -c protocol.file.allow=always submodule -q add ./ sub"
+        "; git commit -qm third",
+        "main\nthird\nsecond\nfirst\n",
+    ),
+    "sparse": ("git clone -q --sparse . ../other", "main\nsecond\nfirst\n"),
+    "crlf": ("git clone -qc core.autocrlf=true . ../other", "main\nsecond\nfirst\n"),
+    "sha256": (
+        "git init -qb main --object-format=sha256 ../other; git fast-export main | git -C ../other fast-import --quiet"
+        "; git -C ../other reset -q --hard",
+        "main\nsecond\nfirst\n",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CHECKOUT_KINDS)
+def test_each_kind_of_checkout_goes_and_takes_a_commit_back(vm, checkout, kind):
+    script, history = CHECKOUT_KINDS[kind]
+    checkout.sh(script)
+    checkout.root = checkout.root.with_name("other")
+    checkout.send()
+    assert vm.sh("git branch --show-current; git log --format=%s || true") == history
+    assert vm.sh("echo 2 >a; git add -A; git commit -qm work; git show --format= --name-only") == "a\n"
+    checkout.take()
+    assert checkout.git("diff", "HEAD") == ""
+    assert checkout.git("rev-parse", "HEAD") == vm.sh("git rev-parse HEAD").strip()
+
+
+@pytest.mark.parametrize(
+    ("path", "flags"),
+    [
+        (".env", []),
+        ("app/[id]/it's */.env.local", []),
+        ("back\\slash/.env", []),
+        ("tmp/.env", []),
+        ("secrets/key", ["--exclude", "secrets/"]),
+        ("d/key.txt", ["--exclude", "*.txt"]),
+    ],
+)
+def test_a_history_that_ever_held_what_must_stay_home_is_refused_until_that_is_included(vm, checkout, path, flags):
+    checkout.commit({path: "secret"})
+    checkout.git("rm", f":(literal){path}")
+    checkout.git("commit", "-m", "removed")
+    error = raised(microvm.InvalidArgError, checkout.send, exclude=flags[1:])
+    assert (path in str(error), error.data["paths"], tree(vm.workspace)) == (True, [path], {})
+    hinted = [word.removeprefix("--include=") for word in shlex.split(error.hint.partition(", add ")[2])]
+    checkout.send(exclude=flags[1:], include=hinted)
+    assert vm.sh("git log -1 --format=%s") == "removed\n"
+
+
+@pytest.mark.parametrize("merge", ["-s ours side", "--no-commit --no-ff side; echo 2 >.env; git add .env; git commit"])
+def test_a_file_that_only_a_merged_branch_or_a_merge_held_is_refused(checkout, merge):
+    checkout.git("checkout", "-b", "side")
+    checkout.commit({".env" if "ours" in merge else "plain": "1"})
+    checkout.sh(f"git checkout -q main; git merge -q {merge} -m merged; git rm -q --ignore-unmatch .env")
+    checkout.commit({"later": "1"})
+    assert raised(microvm.InvalidArgError, checkout.send).data["paths"] == [".env"]
+
+
+def test_a_subfolder_is_refused_before_any_launch_and_the_top_is_named(vm, checkout, shell):
+    refusal = shell.refusal("ERR_INVALID_ARG", "run", checkout.root / "d", "--git", "--local", "--exec", "true")
+    assert f"name {checkout.root} as the project" in refusal["suggestions"][0]
+    assert list(shell.state.glob("local/*")) == []
+
+
+UNSENDABLE = {  # what makes ../other
+    "no repository": "mkdir ../other",
+    "a branch named microvm": "git clone -q . ../other; git -C ../other branch microvm",
+    "partial clone": """git rm -q b; git commit -qm third; git config uploadpack.allowFilter true
+    git clone -q --filter=blob:none "file://$PWD" ../other""",
+}
+
+
+@pytest.mark.parametrize("kind", UNSENDABLE)
+def test_a_folder_whose_history_cannot_go_is_refused_with_a_command_that_mends_it(vm, checkout, kind):
+    checkout.sh(UNSENDABLE[kind])
+    checkout.root = checkout.root.with_name("other")
+    error = raised((microvm.InvalidArgError, microvm.PreconditionError), checkout.send)
+    assert tree(vm.workspace) == {}
+    checkout.sh(error.hint.split("`")[1])
+    checkout.send()
+    assert vm.sh("git fsck && git status --porcelain") == ""
+
+
+def test_a_repository_that_the_vm_has_already_is_not_replaced(vm, checkout):
+    vm.sh("git init -q && echo mine >.git/description")
+    assert "mv " in raised(microvm.PreconditionError, checkout.send).hint
+    assert vm.sh("cat .git/description && mv .git ../old.git") == "mine\n"
+    checkout.send()
+    assert vm.sh("git log -1 --format=%s") == "second\n"
+
+
+@pytest.mark.parametrize("path", ["node_modules/patched.js", ".env"])
+def test_a_tracked_file_that_is_included_shows_its_edits_in_the_vm(vm, checkout, path):
+    checkout.commit({path: "1\n"})
+    checkout.send(include=[path])
+    assert vm.sh(f"echo 2 >{path}; git status --porcelain; git commit -qam work") == f" M {path}\n"
+    assert (checkout.take(), checkout.files()[path]) == ([], "2\n")
+
+
+def test_pull_makes_the_vms_branch_moves_no_other_ref_and_runs_no_hook(vm, checkout):
+    checkout.send()
+    assert checkout.pull().commits is None
+    plant(checkout.root, {".git/hooks/reference-transaction": "#!/bin/sh\n: >hooked\n"})
+    (checkout.root / ".git/hooks/reference-transaction").chmod(0o755)
+    vm.sh("echo 2 >b; git commit -qam one; git tag v1; echo 1 >x.log; git add -f x.log; git commit -qm two")
+    index = checkout.git("ls-files", "--stage")
+    data = vm.cli.data("pull", checkout.root)
+    has(data, branch="microvm/box", commits=2)
+    assert (checkout.refs(), checkout.git("ls-files", "--stage")) == ({"main": "second", "microvm/box": "two"}, index)
+    assert (checkout.files()["x.log"], "hooked" in checkout.files()) == ("1\n", False)
+    assert f"`{data['takeCommand']}`".encode() in vm.cli("pull", checkout.root).stderr
+
+
+TAKINGS = {  # what the VM does, what is done here meanwhile, and `git status` once the commits are taken
+    "fast-forward": ("echo 2 >b; git rm -q a; echo 1 >n; git add n; git commit -qam work", "", []),
+    "kinds and modes": ("rm -r b d; mkdir b; echo 1 >b/x; ln -s a d; chmod +x a; git add -A; git commit -qm w", "", []),
+    "home has moved on": ("echo 2 >b; git commit -qam work", "echo 2 >a; git rm -q d/c; git commit -qam home", []),
+    "the same edit": ("echo 2 >b; git commit -qam work", "echo 2 >b; git commit -qam home", []),
+    "uncommitted on both sides": (
+        "echo 2 >b; git commit -qam work; echo 3 >b; echo 1 >theirs",
+        "echo 2 >a; echo 2 >d/c; git add d/c; echo 1 >mine",
+        [" M a", " M b", "M  d/c", "?? mine", "?? theirs"],
+    ),
+    "uncommitted, and a merge": (
+        "echo 2 >b; git commit -qam work; echo 3 >b",
+        "echo 2 >a; git commit -qam home; echo 3 >a",
+        [" M a", " M b"],
+    ),
+    "what was sent is amended": ("echo 2 >b; git rm -q d/c; git commit -qa --amend -m amended", "", []),
+    "an empty commit": ("git commit -q --allow-empty -m work", "", []),
+}
+
+
+@pytest.mark.parametrize("case", TAKINGS)
+def test_the_printed_command_takes_the_commits_in_the_folder_as_pull_left_it(vm, checkout, case):
+    in_vm, at_home, status = TAKINGS[case]
+    checkout.send()
+    vm.sh(in_vm)
+    checkout.sh(at_home)
+    assert checkout.take() == status
+    is_merge = "commit" in at_home or "amend" in in_vm
+    assert len(checkout.git("log", "-1", "--format=%P").split()) == 1 + is_merge
+    assert checkout.pull().commits is None
+
+
+@pytest.mark.parametrize("takes_first", [False, True])
+@pytest.mark.parametrize("how", ["", "--amend"])
+def test_a_second_pull_moves_the_same_branch_and_what_an_amend_took_out_stays_out(vm, checkout, takes_first, how):
+    checkout.send()
+    vm.sh("sed -i s/1/mistake/ a; echo 1 >stray; git add -A; git commit -qm one")
+    command = checkout.pull().take_command
+    if takes_first:
+        checkout.sh(command)
+    vm.sh(f"sed -i 's/mistake/1/; s/8/eight/' a; rm stray; git commit -qam two {how}")
+    assert checkout.take() == []
+    assert checkout.git("log", "--walk-reflogs", "--format=%s", "microvm/box") == "two\none"
+
+
+def test_taking_a_second_branch_of_the_vms_keeps_the_work_of_the_first(vm, checkout):
+    checkout.send()
+    vm.sh("echo 2 >b; git commit -qam one")
+    checkout.take()
+    vm.sh("git checkout -qb side HEAD~; echo 2 >a; git commit -qam two")
+    checkout.take()
+    assert checkout.git("show", "HEAD:a", "HEAD:b") == "2\n2"
+
+
+def test_on_another_branch_here_the_command_also_writes_the_files_of_the_one_that_was_sent(vm, checkout):
+    checkout.send()
+    checkout.git("checkout", "-b", "older", "HEAD~")
+    vm.sh("echo 2 >a; git commit -qam work")
+    checkout.sh(checkout.pull().take_command)
+    has(checkout.files(), a="2\n", b="b\n")
+    assert (checkout.git("status", "--porcelain"), checkout.refs()["main"]) == ("", "second")
+
+
+def test_the_command_writes_no_file_that_the_pull_left_in_the_vm(vm, checkout):
+    checkout.send()
+    vm.sh("echo 'egress = true' >microvm.toml; ln -s /etc out; echo 1 >.env; git add -A; git commit -qm work")
+    assert checkout.take() == [" D .env", " D microvm.toml", " D out"]
+
+
+def test_after_a_forced_pull_the_command_merges_what_was_committed_on_both_sides(vm, checkout):
+    checkout.send()
+    vm.sh("sed -i s/1/vm/ a; echo vm >b; git commit -qam work")
+    checkout.commit({"a": TEN_LINES.replace("8", "home"), "b": "home\n"})
+    said = checkout.sh(checkout.pull(force=True).take_command)
+    has(checkout.files(), a=TEN_LINES.replace("1", "vm").replace("8", "home"), b="vm\n")
+    assert (re.findall("\t(.*)", said), checkout.git("status", "--porcelain")) == (["b"], "")
+
+
+def test_a_staged_version_that_the_commits_replace_goes_to_the_stash(vm, checkout):
+    checkout.sh("echo staged >b; git add b; echo edited >b")
+    checkout.send()
+    vm.sh("git commit -qam work")
+    assert (checkout.take(), checkout.git("show", "stash:b")) == ([], "staged")
+
+
+def test_the_command_changes_nothing_once_the_branch_has_moved(vm, checkout):
+    checkout.send()
+    vm.sh("echo 2 >b; git commit -qam work")
+    command = checkout.pull().take_command
+    checkout.commit({"a": "later\n"}, "later")
+    assert checkout.sh(f"{command} || git status --porcelain") == " M b\n"
+    assert (checkout.refs()["main"], checkout.take()) == ("later", [])
+
+
+@pytest.mark.parametrize(
+    "at_home",
+    [
+        "git branch microvm/box $(git commit-tree -m mine -p HEAD HEAD^{tree})",
+        "git worktree add -qb microvm/box ../other",
+        "git branch microvm/box/inner",
+    ],
+)
+def test_a_branch_of_the_same_name_that_is_the_users_is_left_alone(vm, checkout, at_home):
+    checkout.send()
+    checkout.sh(at_home)
+    before = checkout.refs()
+    vm.sh("echo 2 >b; git commit -qam work")
+    assert checkout.pull().commits.branch == "microvm/box.2"
+    assert checkout.refs() == before | {"microvm/box.2": "work"}
+
+
+def commit_of_tree(rows):
+    """A script that commits a tree of these rows, in which $inner is a tree and $blob a file."""
+    return f"""blob=$(git rev-parse HEAD:a) inner=$(git rev-parse HEAD:d)
+    git update-ref HEAD $(git commit-tree -m bad -p HEAD $(printf "{rows}" | git mktree))"""
+
+
+UNSOUND_COMMITS = {
+    **{name: commit_of_tree(rf"040000 tree $inner\t{name}\n") for name in (".git", ".GIT", "git~1", "..")},
+    "one name twice": commit_of_tree(r"120000 blob $blob\tx\n040000 tree $inner\tx\n"),
+    "a link as .gitmodules": commit_of_tree(r"120000 blob $blob\t.gitmodules\n"),
+    "a lost object": "git commit -qam bad; rm -f .git/objects/$(git rev-parse HEAD:b | sed 's,..,&/,')",
+    "an object that is another": """git commit -qam bad; place() { echo .git/objects/$(echo $1 | sed 's,..,&/,'); }
+    cp -f $(place $(echo other | git hash-object -w --stdin)) $(place $(git rev-parse HEAD:b))""",
+    "a hidden parent": """git commit -qam one; git commit -q --allow-empty -m two; git rev-parse HEAD >.git/shallow""",
+}
+
+
+@pytest.mark.parametrize("case", UNSOUND_COMMITS)
+def test_unsound_commits_are_refused_and_leave_no_trace_while_the_files_come_home(vm, checkout, case):
+    checkout.send()
+    vm.sh(f"echo 2 >b; {UNSOUND_COMMITS[case]}")
+    repository = tree(checkout.root / ".git")
+    error = raised(microvm.SyncError, checkout.pull)
+    assert "the files were pulled, and the VM's commits were not" in str(error)
+    assert (checkout.files()["b"], tree(checkout.root / ".git")) == ("2\n", repository)
+    vm.sh(f"git reset --soft {checkout.git('rev-parse', 'HEAD')}")
+    assert checkout.pull().commits is None
+
+
+def test_a_vm_whose_repository_is_gone_still_gives_its_files(vm, checkout):
+    checkout.send()
+    vm.sh("echo 2 >b; rm -rf .git")
+    assert (checkout.pull().commits, checkout.files()["b"]) == (None, "2\n")
+
+
+def test_commits_on_another_branch_or_the_stash_are_warned_of_until_they_are_fetched(vm, checkout):
+    checkout.send()
+    vm.sh("""git branch idle; git checkout -qb side; echo 2 >a; git commit -qam aside; git checkout -q main
+    echo 2 >b; git commit -qam work; echo 2 >d/c; git stash -q""")
+    done = vm.cli("pull", checkout.root, "--json")
+    assert json.loads(done.stdout)["data"]["leftBehind"] == ["side", "refs/stash"]
+    assert re.search(b"side.*stash.* stayed in the VM", done.stderr)
+    vm.sh("git checkout -q side; git stash pop")
+    assert checkout.pull().commits.left_behind == []
+    assert checkout.refs() == {"main": "second", "microvm/box": "work", "microvm/box.2": "aside"}
+    assert checkout.files()["d/c"] == "2\n"
+
+
+EXPOSING_COMMITS = {  # what stays home, and what the VM commits
+    "an ignored file": ("x.log", "echo vm >x.log; git add -f x.log; git commit -qm w; rm x.log"),
+    "a credential": (".npmrc", "echo vm >.npmrc; git add .npmrc; git commit -qm w; rm .npmrc"),
+    "the rules": ("x.log", "cp .gitignore ..; : >.gitignore; git commit -qam w; cp ../.gitignore ."),
+    "a file in an ignored clone": ("private/key", "mkdir private; : >private/x; git add -f private; git commit -qm w"),
+    "an ignored clone as a submodule": (
+        "private/key",
+        "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),private; git commit -qm w",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EXPOSING_COMMITS)
+def test_taking_commits_makes_nothing_travel_that_stayed_home(vm, checkout, case):
+    path, script = EXPOSING_COMMITS[case]
+    checkout.git("init", "private")
+    plant(checkout.root, {path: "host-secret"})
+    checkout.send()
+    vm.sh(script)
+    checkout.sh(checkout.pull().take_command)
+    checkout.git("checkout", ".gitignore")
+    checkout.send()
+    assert checkout.files()[path] == "host-secret"
+    assert "host-secret" not in tree(vm.workspace).values()
+
+
+@needs_namespaces
+@pytest.mark.skipif(not shutil.which("git", path="/usr/bin"), reason="a local sandbox has only the git in /usr")
+@pytest.mark.parametrize(
+    "ending", ["true", "git checkout -qb side; git commit -qm aside --allow-empty; git checkout -q -"]
+)
+def test_run_brings_commits_home_by_the_vms_id_and_keeps_a_vm_that_holds_others(checkout, shell, monkeypatch, ending):
+    monkeypatch.delenv("MICROVM_WORKSPACE")
+    script = f"echo 2 >b; git commit -qam work; {ending}"
+    data = shell.data("run", checkout.root, "--local", "--git", "--pull", "--user", "1000", "--exec", script)
+    assert checkout.refs() == {"main": "second", f"microvm/{data['microvmId']}": "work"}
+    holds_others = ending != "true"
+    assert (data["kept"], (shell.state / "local" / data["microvmId"]).exists()) == (holds_others, holds_others)
+
+
 # ── Project file ────────────────────────────────────────────────────────────────────────────────
 
 
@@ -2298,6 +3998,28 @@ def test_sync_takes_its_filters_from_the_projects_own_file(vm):
     assert set(tree(vm.workspace)) == {"microvm.toml", "c", ".env"}
 
 
+@needs_tomllib
+@by_both_doors
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('excludes = ["secret"]', "no such key"),
+        ('Exclude = ["secret"]', "no such key"),
+        ('exclude = "secret"', "list"),
+        ('[env]\nA = "1"\nexclude = ["secret"]', "above every table"),
+        ('[sync]\nexclude = ["secret"]', "above every table"),
+        ('git = "yes"', "git"),
+    ],
+)
+def test_a_project_file_whose_exclusion_would_do_nothing_stops_a_sync(vm, door, text, said):
+    plant(vm.project, {"microvm.toml": text, "secret": "x"})
+    if isinstance(door, CliDoor):
+        assert said in vm.cli.refusal("ERR_CONFIG", "sync", vm.project)["error"]
+    else:
+        assert said in str(raised(microvm.ConfigError, door.project, "sync"))
+    assert tree(vm.workspace) == {}
+
+
 def test_artifacts_replace_neither_our_later_edits_nor_what_stayed_home(vm):
     vm.session.sync_dir(plant(vm.project, {"source": "1", ".env": "mine"}))
     plant(vm.project, {"source": "2"})
@@ -2339,11 +4061,11 @@ STUB_AGENT = """#!/usr/bin/env python3
 import json, os, sys
 task = sys.stdin.read()
 if "edit" in sys.argv:
-    os.system("echo edited >a/b/c.txt && rm -r a/old && mkdir -p .claude && echo x >.claude/notes && echo new >a/new")
+    os.system("echo edited >a/b/c.txt && rm -r a/old && mkdir ~/.claude && echo x >~/.claude/notes && echo new >a/new")
 print(json.dumps({"argv": sys.argv, "stdin": task, "env": dict(os.environ), "uid": os.getuid(), "cwd": os.getcwd()}))
 """
 INSTALL_STUBS = f"""mkdir -p /tmp/stubs; printf %s {shlex.quote(STUB_AGENT)} | tee /tmp/stubs/claude >/tmp/stubs/codex
-chmod 755 /tmp/stubs/*; echo "export PATH=/tmp/stubs:$PATH" >>/workspace/.agent-env"""
+chmod 755 /tmp/stubs/*; echo "export PATH=/tmp/stubs:$PATH" >>/home/agent/.agent-env"""
 
 
 @needs_namespaces
@@ -2358,14 +4080,14 @@ def test_an_agent_edits_a_project_whose_changes_come_home_without_its_credential
     named("exec", INSTALL_STUBS)
     has(reply := named.data("agent-prompt", "edit"), agent="claude-code", exitCode=0, stderr="")
     has(seen := json.loads(reply["stdout"]), uid=1000, cwd="/workspace")
-    has(seen["env"], ANTHROPIC_MODEL="my.model", CLAUDE_CODE_USE_BEDROCK="1", HOME="/workspace")
+    has(seen["env"], ANTHROPIC_MODEL="my.model", CLAUDE_CODE_USE_BEDROCK="1", HOME="/home/agent")
     assert DUMMY_KEYS["AWS_SECRET_ACCESS_KEY"] not in reply["stdout"]
     assert (token := seen["env"]["AWS_BEARER_TOKEN_BEDROCK"]) not in str([up, renewed])
     named("pull", project)
     assert tree(project) == {"a/b/c.txt": "edited\n", "a/new": "new\n"}
     named("cp", "vm:/workspace/.", copy := host_project(host, {}))
     assert ("a/new" in tree(copy), token in str(tree(copy))) == (True, False)
-    assert b"Bedrock token" in named("cp", "--tar", "vm:/workspace", copy / "all.tar").stderr
+    assert b"Bedrock token" in named("cp", "--tar", "vm:/home/agent", copy / "all.tar").stderr
     assert mode_of(copy / "all.tar") == 0o600
     assert "agent-up" in str(named.refusal("ERR_PRECONDITION", "agent-prompt", "hi", "--agent", "codex"))
     host("terminate", "agent")
@@ -2388,7 +4110,7 @@ def test_any_task_reaches_either_agent_unchanged(shell, main, monkeypatch):
         flags = ["--name", "two", "--agent", "claude-code", "--permission-mode", "unrestricted"]
         seen = json.loads(main("agent-prompt", "x" * 300_000, *flags)[1])
         assert (len(seen["stdin"]), "--dangerously-skip-permissions" in seen["argv"]) == (300_000, True)
-        assert session.stat("/workspace/.agent-env").mode.endswith("600")
+        assert session.stat("/home/agent/.agent-env").mode.endswith("600")
         raised(microvm.InvalidArgError, vm.prompt, "codex", " ")
 
 
@@ -2403,6 +4125,64 @@ def test_an_agent_vm_has_a_network_unless_it_is_told_not_to(shell, serve, option
 def test_agent_up_without_credentials_launches_nothing(shell):
     shell.refusal("ERR_CREDENTIALS", "agent-up", "--local", "--vm-name", "agent")
     assert leftovers(shell.state) == []
+
+
+@needs_git
+@needs_namespaces
+def test_nothing_of_ours_or_an_agents_lies_in_the_workspace(host):
+    project = host_project(host, {"a/b/c.txt": "1", "a/old/file": "1"})
+    named = host.having("--name", "tidy")
+    host("agent-up", "--local", "--vm-name", "tidy", "--project", project, "--agent", "codex", "--agent", "claude-code")
+    named("exec", INSTALL_STUBS)
+    seen = json.loads(named("agent-prompt", "edit", "--agent", "codex").stdout)
+    assert seen["env"]["OPENAI_API_KEY"]
+    script = "ls -A; git init -q; git add -A; git ls-files; git clean -fdxq"
+    assert named("exec", script, "--user", 1000).stdout == b"a\na/b/c.txt\na/new\n"
+    named("pull", project)
+    assert tree(project) == {"a/b/c.txt": "edited\n", "a/new": "new\n"}
+    host("terminate", "tidy")
+
+
+OLD_AGENT_HOME = {
+    ".agent-env": "export HOME=/workspace PATH=/tmp/stubs:/usr/local/bin:/usr/bin:/bin OPENAI_API_KEY=old-token\n",
+    ".agent-vm.json": json.dumps({"version": 1, "agents": [{"agent": "codex", "model": "old.model"}]}),
+    ".codex/config.toml": 'name = "Amazon Bedrock"\n',
+    ".codex/shell_snapshots/1.sh": "export OPENAI_API_KEY=old-token\n",
+    ".codex/state_5.sqlite": "rows",
+    ".claude.json": "{}",
+    ".claude/projects/-workspace/1.jsonl": "old-token",
+    ".cache/claude-cli-nodejs/-workspace/errors/1.txt": "a log",
+    ".npm/_logs/1.log": "a log",
+}
+
+
+@needs_namespaces
+@pytest.mark.parametrize("in_new_home", [[], [".codex/shell_snapshots/2.sh"]])
+def test_an_old_vms_agent_files_are_not_pulled_and_agent_up_moves_them_out(shell, in_new_home):
+    shell.env |= DUMMY_KEYS
+    files = {".claude/settings.json": "the project's own", "code": "1\n"}
+    project = plant(shell.folder / "project", files)
+    named = shell.having("--name", "old")
+    shell("run", project, "--local", "--keep", "--vm-name", "old")
+    with contextlib.closing(microvm.Sandbox.from_name(None, "old").session) as session:
+        for path, text in OLD_AGENT_HOME.items():
+            session.upload_file(f"/workspace/{path}", text.encode(), mode="600")
+        for path in in_new_home:
+            session.upload_file(f"/home/agent/{path}", b"newer")
+    named("exec", INSTALL_STUBS.replace("/home/agent/.agent-env", "/dev/null"))
+    named("exec", "echo 2 >code; chown -R 1000:1000 /workspace /home/agent; true")
+    has(json.loads(named("agent-prompt", "hi").stdout)["env"], HOME="/workspace", OPENAI_API_KEY="old-token")
+    has(named.data("pull", project), skipped=[])
+    assert tree(project) == files | {"code": "2\n"}
+
+    [agent] = shell.data("agent-up", "--vm-name", "old")["agents"]
+    has(agent, agent="codex", model="old.model")
+    assert named("exec", "find . -mindepth 1 | sort").stdout == b"./.claude\n./.claude/settings.json\n./code\n"
+    assert named("exec", "cat /home/agent/.codex/state_5.sqlite").stdout == b"rows"
+    has(named.data("pull", project), changes=[], skipped=[])
+    named("exec", INSTALL_STUBS)
+    has(env := json.loads(named("agent-prompt", "hi").stdout)["env"], HOME="/home/agent")
+    assert env["OPENAI_API_KEY"] != "old-token"
 
 
 # ── MCP server ──────────────────────────────────────────────────────────────────────────────────
@@ -3600,16 +5380,16 @@ def stopped_at(aws, operation, *words):
 
 
 @pytest.mark.parametrize(
-    ("number", "operation"),
+    ("number", "operation", "words"),
     [
-        *((number, "RunMicrovm") for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)),
-        (signal.SIGINT, "CreateMicrovmAuthToken"),
-        (signal.SIGTERM, "POST /v1/run"),
+        *((number, "RunMicrovm", (*KEEP_AS, "box")) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)),
+        (signal.SIGINT, "CreateMicrovmAuthToken", (*KEEP_AS, "box")),
+        (signal.SIGTERM, "POST /v1/run", RUN_IMG),  # by then, --keep would have kept it
     ],
 )
-def test_a_signal_in_an_aws_launch_and_again_in_teardown_leaks_nothing(aws, number, operation):
+def test_a_signal_in_an_aws_launch_and_again_in_teardown_leaks_nothing(aws, number, operation, words):
     aws.inject("delay", "TerminateMicrovm")
-    child = stopped_at(aws, operation, *KEEP_AS, "box", "--exec", "echo up; sleep 600")
+    child = stopped_at(aws, operation, *words, "--exec", "echo up; sleep 600")
     child.send_signal(number)
     aws.await_answered("TerminateMicrovm")
     child.send_signal(number)
@@ -3693,6 +5473,415 @@ def test_twenty_processes_share_a_state_directory_and_a_raced_name_leaves_one_aw
     assert [event["seq"] for event in events] == list(range(len(events)))
     assert sum(event["event"] == "exec" for event in events) == 13
     assert aws.ledger() == aws.alive() == [microvm.NameRegistry().require("box").microvm_id]
+
+
+# ── Keeping the work ────────────────────────────────────────────────────────────────────────────
+
+BEFORE_WORK = {"edited": "1\n", "deleted": "1\n"}
+WORK_SCRIPT = r"echo 2 >edited; rm deleted; mkdir new; printf '\0\377' >new/binary"
+AFTER_WORK = {"edited": "2\n", "new/binary": os.fsdecode(b"\0\xff")}
+CLI_ENDINGS = ["SIGINT", "SIGTERM", "SIGHUP", "closed stdout"]
+EIGHT_HOURS = 8 * 3600
+
+
+@pytest.fixture
+def work_folder(shell):
+    """A project, whose name a hint must quote."""
+    return plant(shell.folder / "my project's", BEFORE_WORK)
+
+
+class BusyRun:
+    """A local `run` whose command has done `script`, and goes on printing until it is let go."""
+
+    def __init__(self, shell, *words, script=WORK_SCRIPT):
+        self.sleep = unique_sleep()
+        chatter = "while [ ! -e /tmp/done ]; do echo; sleep .02; done"
+        command = f"{script}; ({self.sleep}; touch /tmp/done) 2>/dev/null & {chatter}"
+        self.process = shell.start("run", "--local", *words, "--exec", command)
+        self.sleeper = wait_for_process(self.sleep)
+
+    def let_go(self, status):
+        """Have the command end by itself, and return what the CLI printed."""
+        os.kill(self.sleeper, signal.SIGTERM)
+        return finish(self.process, status)
+
+    def interrupt(self, ending):
+        """End the CLI in one of CLI_ENDINGS, and return its stderr."""
+        if ending == "closed stdout":
+            self.process.stdout.close()
+            self.process.stdout = None
+        else:
+            self.process.send_signal(getattr(signal, ending))
+        return finish(self.process, 11).stderr
+
+
+def follow_printed(shell, printed, start, status=0):
+    """Paste into a shell, in an empty folder of its own, the last command in backticks that begins with `start`."""
+    text = printed.decode() if isinstance(printed, bytes) else printed
+    commands = [command for command in re.findall("`([^`]+)`", text) if command.startswith(start)]
+    assert commands, text
+    script = f'mkdir -p pasted; cd pasted; microvm() {{ {shlex.join(shell.argv)} "$@"; }}; {commands[-1]}'
+    return finish(shell.spawn(["sh", "-c", script]), status)
+
+
+def work_git(shell, folder, *words):
+    author = ["-c", "user.name=Me", "-c", "user.email=me@example.com"]
+    return finish(shell.spawn(["git", "-C", folder, *author, *words])).stdout.decode()
+
+
+def commit_work_folder(shell, folder):
+    work_git(shell, folder, "init", "-q")
+    work_git(shell, folder, "add", "-A")
+    work_git(shell, folder, "commit", "-qm", "first")
+
+
+def without_git(folder):
+    return {path: content for path, content in tree(folder).items() if not path.startswith(".git/")}
+
+
+@needs_git
+@needs_namespaces
+@pytest.mark.parametrize("ending", CLI_ENDINGS)
+def test_an_interrupted_run_pull_leaves_the_folder_and_saves_a_patch_that_applies(shell, work_folder, ending):
+    run = BusyRun(shell, work_folder, "--pull", "--quiet")
+    said = run.interrupt(ending)
+    wait_for_no_process(run.sleep)
+    assert (tree(work_folder), leftovers(shell.state)) == (BEFORE_WORK, [])
+    follow_printed(shell, said, "git")
+    assert tree(work_folder) == AFTER_WORK
+
+
+@needs_git
+@needs_namespaces
+def test_a_run_pull_whose_terminal_has_gone_names_its_patch_in_the_history(shell, work_folder):
+    sleep = unique_sleep()
+    near, far = pty.openpty()
+    words = [work_folder, "--local", "--pull", "--exec", f"{WORK_SCRIPT}; {sleep}; true"]
+    process = shell.start("run", *words, stdin=far, stdout=far, stderr=far)
+    os.close(far)
+    wait_for_process(sleep)
+    [run] = shell.data("ls")["runs"]
+    os.close(near)
+    process.send_signal(signal.SIGHUP)
+    assert process.wait(PATIENCE) == 11
+    events = shell.data("history", run["microvmId"])["events"]
+    [patch] = [event["path"] for event in events if event["event"] == "patchSaved"]
+    work_git(shell, work_folder, "apply", patch)
+    assert (tree(work_folder), mode_of(Path(patch))) == (AFTER_WORK, 0o600)
+
+
+@needs_namespaces
+def test_after_kill_9_of_run_pull_gc_spares_the_vm_and_ls_says_how_to_pull(shell, work_folder):
+    elsewhere = ["--state-dir", shell.state / "else where"]
+    run = BusyRun(shell, work_folder.name, "--pull", *elsewhere)
+    run.process.kill()
+    run.process.wait()
+    has(shell.data("gc", "--yes", *elsewhere), deleted=[])
+    follow_printed(shell, shell("ls", *elsewhere).stdout, "microvm pull")
+    assert tree(work_folder) == AFTER_WORK
+    shell("gc", "--yes", "--all", *elsewhere)
+    wait_for_no_process(run.sleep)
+    assert leftovers(elsewhere[1]) == []
+
+
+@needs_git
+def test_an_interrupted_run_pull_on_aws_saves_its_patch_and_then_bills_no_more(aws, work_folder):
+    sleep = unique_sleep()
+    process = aws.cli.start(*RUN_IMG, work_folder, "--pull", "--json", "--exec", f"{WORK_SCRIPT}; {sleep}; true")
+    wait_for_process(sleep)
+    process.send_signal(signal.SIGINT)
+    failure = json.loads(finish(process, 11).stdout)
+    has(failure["data"], kept=False, leaked=[])
+    assert (aws.billing(), Path(failure["data"]["patch"]).is_file()) == ([], True)
+    follow_printed(aws.cli, failure["suggestions"][0], "git")
+    assert tree(work_folder) == AFTER_WORK
+
+
+@needs_namespaces
+def test_a_run_pull_that_can_write_no_patch_keeps_its_vm_and_says_how_to_pull(shell, work_folder):
+    run = BusyRun(shell, work_folder, "--pull")
+    blocker = shell.state / "patches"
+    shutil.rmtree(blocker, ignore_errors=True)
+    blocker.write_text("not a folder")
+    said = run.interrupt("SIGTERM")
+    blocker.unlink()
+    follow_printed(shell, said, "microvm pull")
+    follow_printed(shell, said, "microvm terminate")
+    assert (tree(work_folder), leftovers(shell.state)) == (AFTER_WORK, [])
+
+
+@needs_namespaces
+def test_a_run_pull_that_times_out_brings_home_what_was_done(shell, work_folder):
+    script = f"{WORK_SCRIPT}; {unique_sleep()}"
+    failure = shell.refusal("ERR_TIMEOUT", "run", work_folder, "--local", "--pull", "--timeout", 2, "--exec", script)
+    assert "--timeout" in failure["suggestions"][0]
+    assert (tree(work_folder), leftovers(shell.state)) == (AFTER_WORK, [])
+
+
+@needs_namespaces
+def test_work_comes_home_before_the_vm_reaches_its_maximum_age(shell, work_folder):
+    script = f"{WORK_SCRIPT}; {unique_sleep()}"
+    words = [work_folder, "--local", "--pull", "--max-duration-sec", 9, "--exec", script]
+    failure = shell.refusal("ERR_TIMEOUT", "run", *words)
+    assert ("maximum age" in failure["error"], "--max-duration-sec" in failure["suggestions"][0]) == (True, True)
+    assert (tree(work_folder), leftovers(shell.state)) == (AFTER_WORK, [])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["--timeout", 3601], ["--timeout", 61, "--max-duration-sec", 60], ["--timeout", EIGHT_HOURS + 1, "--keep"]],
+)
+def test_a_timeout_past_the_maximum_age_is_refused_before_any_call_and_its_hint_works(aws, work_folder, words):
+    run = [*RUN_IMG, work_folder, "--pull", "--exec", "true"]
+    failure = aws.cli.envelope(*run, *words, status=2)
+    assert ("maximum age" in failure["error"], aws.calls) == (True, [])
+    suggested = re.findall(r"(--[a-z-]+) (\d+)", failure["suggestions"][0])
+    aws.cli(*run, *words, *itertools.chain(*suggested))
+
+
+@needs_git
+@needs_namespaces
+@pytest.mark.parametrize("is_in_a_repository", [False, True])
+def test_after_a_conflict_run_pull_prints_a_command_that_takes_the_vms_side(shell, work_folder, is_in_a_repository):
+    if is_in_a_repository:
+        work_git(shell, shell.folder, "init", "-q")
+    run = BusyRun(shell, work_folder.name, "--pull")
+    mine = tree(plant(work_folder, {"edited": "mine\n"}))
+    said = run.let_go(16).stderr
+    assert (tree(work_folder), leftovers(shell.state)) == (mine, [])
+    follow_printed(shell, said, "git")
+    assert tree(work_folder) == AFTER_WORK
+
+
+@needs_namespaces
+def test_after_a_conflict_in_a_kept_vm_the_printed_pull_takes_its_side(shell, work_folder):
+    run = BusyRun(shell, work_folder.name, "--pull", "--keep", "--vm-name", "box")
+    plant(work_folder, {"edited": "mine\n"})
+    pulled = follow_printed(shell, run.let_go(16).stderr, "microvm pull")
+    assert tree(work_folder) == AFTER_WORK
+    follow_printed(shell, pulled.stderr, "microvm pull")
+    assert tree(work_folder) == BEFORE_WORK | {"edited": "mine\n"}
+
+
+@needs_git
+@needs_namespaces
+@pytest.mark.parametrize(
+    ("script", "skipped"),
+    [
+        ("echo '# new' >microvm.toml", {"microvm.toml": "# new\n"}),
+        ("ln -s /etc/hosts away", {"away": Path("/etc/hosts")}),
+    ],
+)
+def test_what_run_pull_skips_is_saved_in_a_patch_that_applies_after_the_pull(shell, work_folder, script, skipped):
+    said = shell("run", work_folder, "--local", "--pull", "--quiet", "--exec", f"{WORK_SCRIPT}; {script}").stderr
+    assert (tree(work_folder), leftovers(shell.state)) == (AFTER_WORK, [])
+    follow_printed(shell, said, "git")
+    assert tree(work_folder) == AFTER_WORK | skipped
+
+
+@needs_namespaces
+def test_what_run_pull_skips_in_a_kept_vm_is_saved_by_the_printed_copy(shell, work_folder):
+    words = [work_folder, "--local", "--pull", "--keep", "--vm-name", "box", "--exec", "echo '# new' >microvm.toml"]
+    follow_printed(shell, shell("run", *words).stderr, "microvm cp")
+    [archive] = (shell.folder / "pasted").iterdir()
+    with tarfile.open(archive) as saved:
+        assert "microvm.toml" in map(os.path.normpath, saved.getnames())
+
+
+@needs_git
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_while_run_pull_downloads_loses_no_work(aws, work_folder, number):
+    sleep = unique_sleep()
+    process = aws.cli.start(*RUN_IMG, work_folder, "--pull", "--exec", f"{WORK_SCRIPT}; {sleep}; true")
+    sleeper = wait_for_process(sleep)
+    aws.calls.clear()
+    aws.inject("delay", "/v1/fs/")
+    os.kill(sleeper, signal.SIGTERM)
+    aws.await_answered("/v1/fs/")
+    process.send_signal(number)
+    said = finish(process, None).stderr
+    aws.release()
+    assert tree(work_folder) == BEFORE_WORK
+    if number == signal.SIGKILL:
+        follow_printed(aws.cli, aws.cli("ls").stdout, "microvm pull")
+    else:
+        follow_printed(aws.cli, said, "git")
+    assert tree(work_folder) == AFTER_WORK
+
+
+@needs_git
+@needs_namespaces
+def test_commits_that_run_pull_leaves_on_another_branch_keep_their_vm(shell, work_folder):
+    commit_work_folder(shell, work_folder)
+    script = f"git checkout -qb side; {WORK_SCRIPT}; git add -A; git commit -qm work; git checkout -q -"
+    said = shell("run", work_folder, "--local", "--git", "--pull", "--exec", script).stderr
+    assert b"commits on side stayed in the VM" in said
+    name = re.search(r"unpulled-\w+", said.decode())[0]
+    shell("exec", "git checkout -q side", "--name", name)
+    follow_printed(shell, said, "microvm pull")
+    assert without_git(work_folder) == AFTER_WORK
+    assert "work\n" in work_git(shell, work_folder, "log", "--all", "--format=%s")
+
+
+@needs_git
+@needs_namespaces
+def test_an_interrupted_run_pull_brings_its_commits_to_the_branch_that_it_names(shell, work_folder):
+    commit_work_folder(shell, work_folder)
+    run = BusyRun(shell, work_folder, "--git", "--pull", script=f"{WORK_SCRIPT}; git add -A; git commit -qm work")
+    branch = re.search(r"the branch (microvm/[\w-]+)", run.interrupt("SIGINT").decode())[1]
+    work_git(shell, work_folder, "merge", "-q", branch)
+    assert without_git(work_folder) == AFTER_WORK
+
+
+@needs_namespaces
+def test_what_a_failed_command_deleted_comes_back_by_the_printed_undo(shell, work_folder):
+    before = tree(plant(work_folder, {"src/deep/code": "precious"}))
+    words = [work_folder.name, "--local", "--pull", "--state-dir", "state/relative"]
+    said = shell("run", *words, "--exec", "rm -rf ./*; exit 1", status=13).stderr
+    assert tree(work_folder) == {}
+    follow_printed(shell, said, "microvm pull")
+    assert tree(work_folder) == before
+
+
+@needs_tomllib
+@needs_namespaces
+@pytest.mark.parametrize("flags", [[], ["--pull"]])
+def test_artifacts_never_replace_a_file_that_was_edited_here_during_the_run(shell, work_folder, flags):
+    plant(shell.folder, {"microvm.toml": 'artifacts = ["edited", "out/*"]\n'})
+    plant(work_folder, {".gitignore": "out/\n", "out/old": "earlier", "out/touched": "earlier"})
+    script = "mkdir out; for name in edited out/old out/touched; do echo vm >$name; done"
+    run = BusyRun(shell, work_folder, "--json", *flags, script=script)
+    plant(work_folder, {"edited": "mine", "out/touched": "mine"})
+    saved = json.loads(run.let_go(16).stdout)["data"]["saved"]
+    has(tree(work_folder), **{"edited": "mine", "out/touched": "mine", "out/old": "vm\n"})
+    assert tree(saved) == {"edited": "vm\n", "out/touched": "vm\n"}
+
+
+def life_asked_for(aws):
+    """The maximum age, the time until it suspends, how long it may stay so, and whether a request wakes it."""
+    launch = aws.sent("RunMicrovm")[0]
+    policy = launch.params["idlePolicy"]
+    keys = ("maxIdleDurationSeconds", "suspendedDurationSeconds", "autoResumeEnabled")
+    return (launch.params["maximumDurationInSeconds"], *(policy[key] for key in keys))
+
+
+@pytest.mark.parametrize(
+    ("words", "life"),
+    [
+        ([], (3600, 600, 600, False)),
+        (["."], (EIGHT_HOURS, 600, EIGHT_HOURS, True)),
+        ([".", "--max-duration-sec", 3600], (3600, 600, EIGHT_HOURS, True)),
+        ([".", "--max-idle-sec", 120, "--suspended-sec", 600], (EIGHT_HOURS, 120, 600, True)),
+    ],
+)
+def test_a_vm_kept_with_a_project_lives_eight_hours_unless_flags_say_otherwise(aws, work_folder, words, life):
+    began = time.time()
+    done = aws.cli(*KEEP_AS, "box", *(work_folder if word == "." else word for word in words), "--json")
+    assert life_asked_for(aws) == life
+    ends_at = json.loads(done.stdout)["data"]["endsAt"]
+    assert began - 1 <= ends_at - life[0] <= time.time()
+    assert [run["endsAt"] for run in aws.cli.data("ls")["runs"]] == [ends_at]
+    for text in (done.stderr.decode(), aws.cli("ls").stdout.decode()):
+        assert time.strftime("ends %Y-%m-%d %H:%M UTC", time.gmtime(ends_at)) in text
+        assert ("after its last request" in text) == (life[2] < EIGHT_HOURS)
+
+
+def test_an_agents_vm_with_a_project_asks_for_eight_hours_too(aws, work_folder):
+    child = stopped_at(aws, "RunMicrovm", "agent-up", "--vm-name", "box", "--project", work_folder)
+    child.send_signal(signal.SIGTERM)
+    finish(child, 11)
+    assert life_asked_for(aws) == (EIGHT_HOURS, 600, EIGHT_HOURS, True)
+
+
+@needs_tomllib
+@pytest.mark.parametrize("words", [[*KEEP_AS, "box"], ["agent-up", "--vm-name", "box", "--project"]])
+def test_the_file_can_shorten_a_kept_vms_life_and_a_flag_wins_over_it(aws, work_folder, words):
+    plant(work_folder, {"microvm.toml": "auto-resume = false\nmax-duration-sec = 900\nsuspended-sec = 60\n"})
+    flags = ["--config", work_folder / "microvm.toml", "--suspended-sec", 120]
+    child = stopped_at(aws, "RunMicrovm", *words, work_folder, *flags)
+    child.send_signal(signal.SIGTERM)
+    finish(child, 11)
+    assert life_asked_for(aws) == (900, 600, 120, False)
+
+
+def test_a_kept_vm_that_idled_into_suspension_wakes_for_a_pull(aws, work_folder):
+    kept = aws.cli.data(*KEEP_AS, "box", work_folder, "--exec", WORK_SCRIPT)
+    aws.vms[kept["microvmId"]].suspend(idled=True)
+    aws.cli("pull", work_folder, "--name", "box")
+    assert tree(work_folder) == AFTER_WORK
+
+
+@needs_namespaces
+@pytest.mark.parametrize("with_project", [True, False])
+def test_a_kept_local_sandbox_has_no_deadline(shell, work_folder, with_project):
+    folders = [work_folder] if with_project else []
+    words = [*folders, "--local", "--keep", "--timeout", 10 * EIGHT_HOURS, "--json"]
+    done = shell("run", *words)
+    assert json.loads(done.stdout)["data"]["endsAt"] is None
+    assert (b"kept: no deadline" in done.stderr, b"no deadline" in shell("ls").stdout) == (True, True)
+
+
+@needs_namespaces
+@pytest.mark.parametrize("ending", CLI_ENDINGS)
+def test_a_kept_vm_outlives_an_interrupted_run_and_a_gc(shell, work_folder, ending):
+    run = BusyRun(shell, work_folder, "--keep", "--vm-name", "box")
+    said = run.interrupt(ending)
+    has(shell.data("gc", "--yes"), deleted=[])
+    assert shell("exec", "cat edited", "--name", "box").stdout == b"2\n"
+    is_still_wanted = ending in ("SIGTERM", "SIGHUP")
+    assert (b"left running" in said) == is_still_wanted
+    if is_still_wanted:
+        os.kill(run.sleeper, signal.SIGTERM)
+        follow_printed(shell, said, "microvm exec --stream")
+    wait_for_no_process(run.sleep)
+    follow_printed(shell, said, "microvm terminate")
+    assert leftovers(shell.state) == []
+
+
+def test_a_nameless_kept_vm_on_aws_outlives_ctrl_c_and_gc_and_is_reached_as_printed(aws, work_folder):
+    sleep = unique_sleep()
+    process = aws.cli.start(*RUN_IMG, work_folder, "--keep", "--pull", "--exec", f"{WORK_SCRIPT}; {sleep}; true")
+    wait_for_process(sleep)
+    process.send_signal(signal.SIGINT)
+    said = finish(process, 11).stderr.decode()
+    has(aws.cli.data("gc", "--yes"), deleted=[])
+    token = re.search(r"agentToken: (\S+)", said)[1]
+    follow_printed(aws.cli.having(MICROVM_AGENT_TOKEN=token), said, "microvm pull")
+    assert tree(work_folder) == AFTER_WORK
+    aws.cli("gc", "--yes", "--all")
+    assert aws.billing() == []
+
+
+def left_at_home(said):
+    return "\n".join(line for line in said.decode().splitlines() if "left at home" in line)
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["run", "--exec", "true"],
+        ["run", "--each", "items", "--exec", "true"],
+        ["agent-up", "--vm-name", "box", "--project"],
+    ],
+)
+def test_a_launch_names_each_path_that_stays_home_once_held_ones_too(shell, work_folder, words):
+    plant(shell.folder, {"items": "a\nb\n"})
+    plant(work_folder, {".gitignore": "notes\n", "notes": "private", ".env": "secret"})
+    shell = shell.having("--local", "--state-dir", work_folder / "vm-state", **DUMMY_KEYS)
+    shell("run", work_folder, "--pull", "--exec", ": >.gitignore")
+    try:
+        said = left_at_home(shell(*words, work_folder).stderr)
+    finally:
+        shell("gc", "--yes", "--all")
+    assert [said.count(path) for path in (".env", "notes (held back", "vm-state")] == [1, 1, 1], said
+
+
+@needs_namespaces
+def test_work_under_a_name_that_no_patch_can_hold_keeps_its_vm(shell, work_folder):
+    said = shell("run", work_folder, "--local", "--pull", "--exec", f"{WORK_SCRIPT}; echo work >git~1").stderr
+    name = re.search(r"unpulled-\w+", said.decode())[0]
+    assert (tree(work_folder), shell("exec", "cat git~1", "--name", name).stdout) == (AFTER_WORK, b"work\n")
 
 
 # ── Chaos ────────────────────────────────────────────────────────────────────────────────────────
@@ -3865,22 +6054,24 @@ def test_stream_parsers_give_the_same_events_for_any_split_and_refuse_damage_cle
 
 def test_globs_match_as_fnmatch_does_and_any_text_is_a_glob_or_is_refused(shell):
     def chosen(glob, name):
-        return microvm.Project(shell.folder, exclude=[glob]).leaves_out(name, False)
+        return microvm.PathGlobs(microvm.Project(shell.folder, exclude=[glob]).options.exclude, "/project").matches(
+            name
+        )
 
     for seed in FUZZ_SEEDS:
         rng = random.Random(seed)
         glob = "".join(rng.choices(["a", "b", "+", "(", "*", "?", "[ab]", "[!a]", "[a-c]", "[]a]", "$", "\n"], k=3))
         for name in ("".join(rng.choices("aabbc+(]$\n", k=rng.randint(1, 4))) for _ in range(10)):
-            assert chosen(glob, name) == fnmatch.fnmatchcase(name, glob), (glob, name)
+            assert chosen(glob, name) == (name == glob or fnmatch.fnmatchcase(name, glob)), (glob, name)
         with contextlib.suppress(microvm.InvalidArgError), warnings.catch_warnings():
             warnings.simplefilter("error")
             chosen("".join(rng.choices("[]{},*?!^-\\/a&|~", k=rng.randint(1, 8))), "a")
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_glob_class_with_two_dashes_is_a_range_and_prints_no_warning(shell):
-    project = microvm.Project(shell.folder, exclude=["[+--]"])
-    assert [name for name in "*+,-a" if project.leaves_out(name, False)] == ["+", ",", "-"]
+def test_a_glob_class_with_two_dashes_is_a_range_and_prints_no_warning():
+    globs = microvm.PathGlobs(["[+--]"], "/project")
+    assert [name for name in "*+,-a" if globs.matches(name)] == ["+", ",", "-"]
 
 
 def test_every_mcp_request_gets_one_answer_whatever_lies_between_them():
@@ -3904,7 +6095,7 @@ def test_every_mcp_request_gets_one_answer_whatever_lies_between_them():
 
 # ── Hostile daemon ───────────────────────────────────────────────────────────────────────────────
 
-FEATURES = "run,acks,login,gzip,pieces,owner,offset,fs,pack,sync,stdin-offset,pty"
+FEATURES = "run,acks,login,gzip,pieces,owner,offset,fs,pack,sync,expect,stdin-offset,pty"
 HEALTH = {"version": "1", "bootstrapped": True, "disk": {"available_bytes": 1}}
 FILE_INFO = {"name": "a", "type": "file", "size": 1, "mode": "644", "mtime": 1.0, "uid": 0, "gid": 0}
 
@@ -4036,26 +6227,27 @@ def test_a_broken_reply_ends_every_call_in_a_microvm_error(hostile, reply):
     assert {name for name in SESSION_CALLS if not isinstance(outcomes.get(name), microvm.MicrovmError)} == set()
 
 
-def test_json_of_the_wrong_types_raises_only_microvm_errors(hostile_without_pauses):
+@pytest.mark.parametrize("features", [FEATURES, FEATURES.replace("expect,", "")], ids=["ours", "released"])
+def test_json_of_the_wrong_types_raises_only_microvm_errors(hostile_without_pauses, features):
     group = {"exec_id": "x", "pgid": 1, "started_at": 1, "child_exited": True, "reap": True, "pids": [1]}
     plausible = {**HEALTH, **FILE_INFO, "hooks": [{"hook": "run", "fired_at": 1}], "killed": True}
     plausible |= {"exec_id": "x", "phase": "exited", "exit_code": 0, "stdout": "a", "procs": [group], "offset": 0}
-    plausible |= {"entries": [FILE_INFO], "instance": "i", "manifest": "", "differs": {"a": "d"}, "from": 0, "to": 1}
+    plausible |= {"entries": [FILE_INFO], "instance": "i", "manifest": "", "found": {"a": "d:755"}, "from": 0, "to": 1}
     plausible |= {"changed": {"b": "l:a", "c": "d"}, "error": "sync_conflict", "detail": "d", "conflicts": ["a"]}
-    plausible |= {"files": {"a": "0" * 64}, "symlinks": {"b": "a"}, "dirs": ["c"], "modes": {"a": "644"}}
+    plausible |= {"folders": {"": {"a": "644:" + "0" * 64, "b": "l:a", "c": "d:755"}, "c": {"e": "?"}}}
 
     def answer(line):
         body = {key: retyped(rng, value) for key, value in plausible.items()}
         if rng.random() < 0.02:
             return http_reply(b"[" * 100_000)
         if "/v1/run" in line or "/stream" in line:
-            return http_reply(raw_frame(3, body) + raw_frame(4, body), content_type=microvm.FRAMES_TYPE)
-        absent = microvm.MANIFEST in line and rng.random() < 0.7
-        return http_reply(body, 404 if absent else rng.choice([200] * 9 + [400, 409, 507]))
+            frames = raw_frame(3, body) + raw_frame(4, body)
+            return http_reply(frames, content_type=microvm.FRAMES_TYPE, features=features)
+        return http_reply(body, rng.choice([200] * 9 + [400, 404, 409, 507]), features=features)
 
     for seed in FUZZ_SEEDS[::5]:
         rng = random.Random(seed)
-        with hostile_without_pauses.session(answer) as session:
+        with hostile_without_pauses.session(answer, features=features) as session:
             for name, call in SESSION_CALLS.items():
                 try:
                     call(session)
@@ -4181,14 +6373,53 @@ def test_an_archive_of_enormous_names_is_read_in_bounded_memory(hostile):
         assert session.download_dir("/", "out") == []
 
 
-@pytest.mark.parametrize("call", ["sync", "pull"])
-def test_an_enormously_deep_path_is_judged_in_bounded_memory(hostile, call):
-    deep = "a/" * 10_000 + "a"
-    fields = {**FILE_INFO, "instance": "i", "manifest": "", "changed": {deep: "d"}, "differs": {}}
-    manifest = http_reply({"files": {}, "symlinks": {}, "dirs": [deep]}, 200 if call == "sync" else 404)
-    session = hostile.session(lambda line: manifest if microvm.MANIFEST in line else http_reply(fields))
-    with memory_limit(15), contextlib.suppress(microvm.ProtocolError):
+def answering_with(fields, archive=bytes(1024), features=FEATURES):
+    """A daemon that refuses every sync, and describes its workspace with these fields."""
+
+    def answer(line):
+        if "/v1/sync?" in line:
+            return http_reply({"error": "sync_conflict", "detail": "d", "conflicts": ["a"]}, 409, features=features)
+        if "/v1/fs/" in line and "DELETE" not in line:
+            return http_reply(archive, features=features)
+        return http_reply({"instance": "i", **fields}, features=features)
+
+    return answer
+
+
+@pytest.mark.parametrize(("call", "field"), [("sync", "found"), ("pull", "folders"), ("pull", "changed")])
+def test_an_enormously_deep_path_is_refused_in_bounded_memory(hostile, call, field):
+    deep = {"a/" * 10_000 + "a": "d:755"}
+    features = FEATURES.replace("expect,", "") if field == "changed" else FEATURES
+    fields = {field: {"": deep} if field == "folders" else deep}
+    session = hostile.session(answering_with(fields, features=features), features=features)
+    with memory_limit(15), pytest.raises(microvm.ProtocolError, match="makes no sense"):
         SESSION_CALLS[call](session)
+
+
+def test_folders_nested_past_the_longest_path_are_refused(hostile):
+    name = "n" * 200
+    folders = {"/".join([name] * depth): {name: "d:755"} for depth in range(40)}
+    with pytest.raises(microvm.ProtocolError, match="makes no sense"):
+        SESSION_CALLS["pull"](hostile.session(answering_with({"folders": folders})))
+
+
+@pytest.mark.parametrize("code", ["", "x", "4755:" + "0" * 64, "644:short", "d:0", "d:999", "l:", "l:a\0b", 7, []])
+@pytest.mark.parametrize("call", ["sync", "pull"])
+def test_an_entry_that_makes_no_sense_is_refused(hostile, call, code):
+    session = hostile.session(answering_with({"found": {"a": code}, "folders": {"": {"a": code}}}))
+    with pytest.raises(microvm.ProtocolError, match="makes no sense"):
+        SESSION_CALLS[call](session)
+
+
+@pytest.mark.parametrize("name", ["..", ".", "", "../out", "/", "a\0b", ".git", "\ud800", "x" * 300], ids=ascii)
+def test_no_name_in_a_listing_makes_a_pull_write_outside_its_folder(hostile, tmp_path, name):
+    entry = "644:" + hashlib.sha256(b"evil").hexdigest()
+    fields = {"folders": {"": {name: "d:755"}, **({name: {"x": entry, "l": "l:x"}} if name else {})}}
+    archive = unpadded_tar((f"{name}/x".encode(errors="replace").decode(), b"evil"))
+    project = plant(tmp_path / "deep/project", {"a": "1"})
+    with contextlib.suppress(microvm.MicrovmError):
+        hostile.session(answering_with(fields, archive)).pull_dir(project, force=True)
+    assert tree(tmp_path / "deep") == {"project/a": "1"}
 
 
 @pytest.mark.parametrize("frame", [raw_frame(0, b""), raw_frame(1, b"x"), raw_frame(3, {"from": 0, "to": 0})])
