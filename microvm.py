@@ -499,10 +499,12 @@ if not TYPE_CHECKING:
         return dataclasses.make_dataclass(cls.__name__, rows)
 
     def _values(self):
-        return tuple(getattr(self, name) for name in fields_of(type(self)))
+        return tuple([getattr(self, name) for name in fields_of(type(self))])
 
     def _equals(self, other):
-        return type(other) is type(self) and _values(self) == _values(other)
+        if type(other) is not type(self):
+            return False
+        return self.__dict__ == other.__dict__ or _values(self) == _values(other)  # one may spell out a default
 
     def _hash(self):
         return hash(_values(self))
@@ -8088,11 +8090,11 @@ class Unpacked:
 class Destination:
     """A local folder that the VM's files are written into, never through a link.
 
-    It remembers the folders that it has checked, so it serves for one transfer.
+    It remembers the folders that it has checked, so it serves for one transfer. `root` has no link in it.
     """
 
-    def __init__(self, root: PathLike) -> None:
-        self.root = os.path.realpath(root)
+    def __init__(self, root: str) -> None:
+        self.root = root
         self._real_folders = {""}
 
     def path(self, name: str) -> str:
@@ -8266,7 +8268,7 @@ class Trees:
 
         def unpack(members: Members) -> Unpacked:
             os.makedirs(local_dir, exist_ok=True)
-            return Destination(local_dir).unpack(wanted_members(members, match))
+            return Destination(os.path.realpath(local_dir)).unpack(wanted_members(members, match))
 
         selection = {"skip": ANY_GIT + "/.*"}  # .git itself still comes, so that the warning can name it
         if match:
@@ -9475,6 +9477,7 @@ _SUSPECT_ENDINGS = (
     "target",
     ".backup",
 )
+_SUSPECT_ENDINGS_BACKWARDS = "/(?:" + "|".join(ending[::-1].replace(".", r"\.") for ending in _SUSPECT_ENDINGS) + ")"
 _OUR_OWN_FILE = rf"\.microvm-[0-9a-f]{{16}}\.part|{MANIFEST}|\.agent-env|\.agent-vm\.json"
 
 
@@ -9586,6 +9589,14 @@ class Selection:
             return reason
         return HELD if path in self._held else None
 
+    def sends_all(self, scope: Scope, names: Sequence[str]) -> bool:
+        """True only if `reason_in` would let each of these names travel. It is far quicker than asking."""
+        is_special = scope.reason or scope.is_credential or scope.is_ignored or scope.is_in_dot_folder
+        if is_special or scope.rules or self._has_globs or self._held:
+            return False
+        backwards = f"/{'/'.join(names)}/".lower()[::-1]  # so that the search has a slash to start each try from
+        return "./" not in backwards and not re.search(_SUSPECT_ENDINGS_BACKWARDS, backwards)
+
     def sends_private_key(self, path: str) -> bool:
         """Whether a file that travels by its name still does, now that it has been found to hold a private key."""
         scope = self.scope(path.rpartition("/")[0])
@@ -9646,8 +9657,8 @@ class Selection:
         if not folder:
             scope = self._top_scope()
         else:
-            for parent in parent_names(folder):  # from the top down, so that a deep path needs no deep recursion
-                if parent not in self._scopes:
+            if folder.rpartition("/")[0] not in self._scopes:
+                for parent in parent_names(folder):  # from the top down, so that a deep path needs no deep recursion
                     self.scope(parent)
             may_be_repository = names is None or ".git" in names
             scope = self._inner_scope(folder, may_be_repository)
@@ -9663,7 +9674,10 @@ class Selection:
     def _inner_scope(self, folder: str, may_be_repository: bool) -> Scope:
         above, _, name = folder.rpartition("/")
         outer = self.scope(above)
-        scope = replace(outer, prefix=folder + "/", reason=self.reason_in(outer, name, is_folder=True))
+        scope = replace(outer, prefix=folder + "/")
+        if not may_be_repository and self.sends_all(outer, [name]):
+            return scope
+        scope.reason = self.reason_in(outer, name, is_folder=True)
         scope.is_in_dot_folder = outer.is_in_dot_folder or name.startswith(".")
         scope.is_credential = outer.is_credential or self._holds_credential(outer, name, is_folder=True)
         scope.is_ignored = outer.is_ignored or self._is_ignored(outer, name, is_folder=True)
@@ -10725,17 +10739,6 @@ class Snapshot:
     left_out: dict[str, str]
 
 
-@contextlib.contextmanager
-def _open_folder(folder: str) -> Iterator[list[os.DirEntry[str]]]:
-    """A folder's items, by descriptor where possible, so that each stat looks up one name and not a whole path."""
-    with contextlib.ExitStack() as stack:
-        where: str | int = folder
-        if sys.platform != "win32":
-            where = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, where)
-        yield list(stack.enter_context(os.scandir(where)))
-
-
 class _Walk:
     """One pass over a project's folders, which reads no file. Raises SyncError as soon as it passes a limit."""
 
@@ -10762,8 +10765,7 @@ class _Walk:
 
     def _visit(self, folder: str) -> None:
         try:
-            with _open_folder(f"{self._selection.root}/{folder}") as items:
-                self._take(self._selection.scope(folder, [item.name for item in items]), items)
+            self._list(folder)
         except FileNotFoundError:
             if not folder:
                 raise
@@ -10771,38 +10773,62 @@ class _Walk:
             if not self._selection.scope(folder).reason:  # in one that stays home, we only hoped to find something
                 raise
 
-    def _take(self, scope: Scope, items: Sequence[os.DirEntry[str]]) -> None:
-        reason_in = self._selection.reason_in
-        count_before = len(self.stamps)
-        for item in items:
-            path = scope.prefix + item.name
-            is_folder = is_folder_entry(item)
-            reason = reason_in(scope, item.name, is_folder)
-            if is_folder and (not reason or self._selection.may_hold_included(path, reason)):
-                self._pending.append(path)
-            if reason:
-                self.left_out[path] = reason
-            else:
-                self._stamp(path, item)
-        if scope.reason and len(self.stamps) > count_before:  # an included path needs its folders
+    def _list(self, folder: str) -> None:
+        """By descriptor where possible, so that each stat looks up one name and not a whole path."""
+        path = f"{self._selection.root}/{folder}"
+        if sys.platform == "win32":
+            self._take(folder, list(os.scandir(path)))
+        else:
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                self._take(folder, list(os.scandir(descriptor)))
+            finally:
+                os.close(descriptor)
+
+    def _take(self, folder: str, items: Sequence[os.DirEntry[str]]) -> None:
+        names = [item.name for item in items]
+        scope = self._selection.scope(folder, names)
+        sends_all = self._selection.sends_all(scope, names)
+        travelling = [
+            item for item in items if (sends_all and not item.is_dir(follow_symlinks=False)) or self._admit(scope, item)
+        ]
+        self._stamp(scope.prefix, travelling)
+        if scope.reason and travelling:  # an included path needs its folders
             for parent in parent_names(scope.prefix):
                 self.stamps[parent] = os.lstat(f"{self._selection.root}/{parent}").st_mode
 
-    def _stamp(self, path: str, item: os.DirEntry[str]) -> None:
-        try:
-            found = item.stat(follow_symlinks=False)
-        except FileNotFoundError:
-            return
-        if stat.S_ISDIR(found.st_mode):
-            self.stamps[path] = found.st_mode
-            return
-        self._total_bytes += found.st_size
-        changed_ns = found.st_ctime_ns
-        wait_ns = _SETTLED_NS if changed_ns % 1_000_000 else _SETTLED_COARSELY_NS
-        if self._began_ns - changed_ns > wait_ns:
-            self.stamps[path] = hash((found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, changed_ns))
-        else:  # a further change might not show, so this stamp must never match
-            self.stamps[path] = self._began_ns
+    def _admit(self, scope: Scope, item: os.DirEntry[str]) -> bool:
+        """Whether an item travels. A folder that may hold something which does is put down for a visit."""
+        is_folder = is_folder_entry(item)
+        reason = self._selection.reason_in(scope, item.name, is_folder)
+        if is_folder and (not reason or self._selection.may_hold_included(scope.prefix + item.name, reason)):
+            self._pending.append(scope.prefix + item.name)
+        if reason:
+            self.left_out[scope.prefix + item.name] = reason
+        return not reason
+
+    def _stamp(self, prefix: str, items: Sequence[os.DirEntry[str]]) -> None:
+        stamps = self.stamps
+        settled_ns = self._began_ns - _SETTLED_NS
+        settled_coarsely_ns = self._began_ns - _SETTLED_COARSELY_NS
+        total_bytes = 0
+        for item in items:
+            try:
+                found = item.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            mode = found.st_mode
+            if stat.S_ISDIR(mode):
+                stamps[prefix + item.name] = mode
+                continue
+            size = found.st_size
+            total_bytes += size
+            changed_ns = found.st_ctime_ns
+            if changed_ns < settled_coarsely_ns or (changed_ns < settled_ns and changed_ns % 1_000_000):
+                stamps[prefix + item.name] = hash((found.st_ino, mode, size, found.st_mtime_ns, changed_ns))
+            else:  # a further change might not show, so this stamp must never match
+                stamps[prefix + item.name] = self._began_ns
+        self._total_bytes += total_bytes
 
 
 def refuse_git_folder(selection: Selection) -> None:
@@ -11144,17 +11170,17 @@ class Holds:
 # emptied to turn a file into a folder or the reverse. A journal lets the next writer put a folder in that gap.
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _try_link(source: str, target: str) -> bool:
     """A hard link costs no space, and also catches what a program that has the file open writes to it later."""
     try:
         if os.stat(source).st_nlink == 1:  # or a write under another name would change our copy
             os.link(source, target)
-            return
+            return True
     except FileExistsError:
         raise
     except OSError:  # it is another file system, or one that has no links
         pass
-    shutil.copy2(source, target)
+    return False
 
 
 def _fingerprint(path: str) -> tuple[int, ...] | None:
@@ -11250,7 +11276,8 @@ class FolderWriter:
 
     def _write_journal(self, steps: Sequence[Step]) -> None:
         """It names a scratch file for taking each step back too, since by then the disk may be full."""
-        self._scratch = {step.path: scratch_beside(self._nearest_place(step.path)) for step in steps}
+        real_folders: set[str] = set()
+        self._scratch = {step.path: scratch_beside(self._nearest_place(step.path, real_folders)) for step in steps}
         gaps = {}
         for step in filter(_swaps_folder_and_file, steps):
             folder = step.found if is_a(step.found, FOLDER) else step.wanted
@@ -11265,14 +11292,17 @@ class FolderWriter:
         if step.wanted.kind == LINK:
             os.symlink(step.wanted.content, scratch)
         elif step.wanted.kind == FILE:
-            _link_or_copy(contents[step.path], scratch)
+            if not _try_link(contents[step.path], scratch):
+                shutil.copy2(contents[step.path], scratch)
             os.chmod(scratch, step.wanted.mode or 0o600)
 
-    def _nearest_place(self, path: str) -> str:
+    def _nearest_place(self, path: str, real_folders: set[str]) -> str:
         """A path, or the first of its parents that is not a real folder yet: what is beside it is on its disk."""
         for parent in parent_names(path):
-            if not os.path.isdir(f"{self.root}/{parent}") or os.path.islink(f"{self.root}/{parent}"):
-                return f"{self.root}/{parent}"
+            if parent not in real_folders:
+                if not os.path.isdir(f"{self.root}/{parent}") or os.path.islink(f"{self.root}/{parent}"):
+                    return f"{self.root}/{parent}"
+                real_folders.add(parent)
         return f"{self.root}/{path}"
 
     def _do(self, step: Step, keep_in: str | None) -> None:
@@ -11299,13 +11329,14 @@ class FolderWriter:
 
     def _keep(self, path: str, entry: Entry, keep_in: str) -> None:
         kept = os.path.join(keep_in, path)
-        os.makedirs(os.path.dirname(kept), 0o700, exist_ok=True)
+        if not os.path.isdir(os.path.dirname(kept)):
+            os.makedirs(os.path.dirname(kept), 0o700)
         if entry.kind == LINK:
             os.symlink(entry.content, kept)
-            return
-        scratch = scratch_beside(keep_in)  # or an undo could put back half of a copy
-        _link_or_copy(f"{self.root}/{path}", scratch)
-        os.replace(scratch, kept)
+        elif not _try_link(f"{self.root}/{path}", kept):
+            scratch = scratch_beside(keep_in)  # or an undo could put back half of a copy
+            shutil.copy2(f"{self.root}/{path}", scratch)
+            os.replace(scratch, kept)
 
     def _remove(self, step: Step) -> None:
         path = f"{self.root}/{step.path}"
