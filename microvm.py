@@ -7758,24 +7758,24 @@ class Files:
 
     def file_exists(self, path: str) -> bool:
         """Whether a path leads to anything, a folder included. A dangling link does not."""
+        if not self._dialect.has_file_routes:
+            return self._passes_test("-e", path)
         try:
-            if self._dialect.has_file_routes:
-                self.stat(path, follow_symlinks=True)
-            else:
-                self.download_file(path, end_line=1)
+            self.stat(path, follow_symlinks=True)
         except ProtocolError as error:
-            if error.status == 400 and "is a directory" in str(error).lower():
-                return True
             if error.status == 404 or error.slug == "bad_path":
                 return False
             raise
         return True
 
+    def _passes_test(self, operator: str, path: str) -> bool:
+        argv = ["/bin/sh", "-c", f'test {operator} "$1"', "sh", check_remote_path(path)]
+        return self._commands.run_sync(RunSyncOptions(argv)).exit_code == 0
+
     def is_dir(self, path: str) -> bool:
         """Whether a path leads to a folder."""
         if not self._dialect.has_file_routes:
-            test = RunSyncOptions(["test", "-d", check_remote_path(path)])
-            return self._commands.run_sync(test).exit_code == 0
+            return self._passes_test("-d", path)
         try:
             return self.stat(path, follow_symlinks=True).type == "directory"
         except ProtocolError:

@@ -104,6 +104,7 @@ MIB, PATIENCE, NOBODY = 1 << 20, conformance.PATIENCE, 65534
 # SIGHUP is reset because a suite that runs under nohup would pass it on as ignored.
 MAIN = "import _signal, microvm, sys; _signal.signal(_signal.SIGHUP, _signal.SIG_DFL); sys.exit(microvm.main())"
 ERROR_KEYS = {"status", "apiVersion", "error", "code", "exitCode", "finding", "suggestions", "data"}
+PLAIN_DAEMON = HERE / "dev" / "plain_daemon.py"
 SYNC_MANIFEST = ".microvm-sync-manifest.json"
 DESCRIBED = {command.name: command.describe() for command in microvm.COMMANDS}
 NOISE = random.Random(0).randbytes(3 * MIB + 17)
@@ -296,8 +297,8 @@ def shell(kit, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def shared_daemons(tmp_path_factory):
-    """Ours, whose linger only the client can shorten, and one that lists no additions, as upstream's."""
-    settings = {"ours": {"output_linger_secs": 600}, "plain": {"features": "", "output_linger_secs": 0.5}}
+    """Ours, whose linger only the client can shorten, and the stand-in for upstream's."""
+    settings = {"ours": {"output_linger_secs": 600}, "plain": {"program": PLAIN_DAEMON, "output_linger_secs": 0.5}}
     with contextlib.ExitStack() as stack:
         daemons, env = {}, {"FROM_IMAGE": "yes", "HOME": str(tmp_path_factory.mktemp("guest-home"))}
         for name, own in settings.items():
@@ -1017,7 +1018,7 @@ def test_a_finished_command_is_acked_even_if_the_client_exits_at_once(vm):
 @on_both_daemons
 @pytest.mark.parametrize("fault", ["silent", "cut"])
 def test_a_command_outlives_its_connection_and_runs_once(vm, shell, serve, fault):
-    marker = b"done" if vm.daemon.call("GET /v1/health").headers["agentd-features"] else base64.b64encode(b"done\n")
+    marker = b"done" if vm.daemon.call("GET /v1/health").headers.get("agentd-features") else base64.b64encode(b"done\n")
     faulty, script = (
         FaultyLink(serve, vm.daemon, marker, silent=fault == "silent"),
         f"echo x >>{vm.workspace}/f; echo done",
