@@ -4507,6 +4507,8 @@ if TYPE_CHECKING:
         listen_fd: int  # agentd.sock, for the daemon
         control_fd: int  # control.sock, for the supervisor
         lifetime_sec: float | None  # None for no deadline
+        launcher_pid: int  # the sandbox ends with this process, unless it is kept or named
+        names_folder: str  # a record here that mentions the last part of `folder` gives the sandbox a name
         egress: bool  # share the host's network; without it there is only a loopback
         system_folders: list[str]  # shown read-only at the same paths, as far as they exist
         hidden: list[str]  # files and folders within those, or within /etc, that are covered up
@@ -4905,11 +4907,18 @@ def _shut_out_abstract_sockets() -> None:
 
 
 # ── Supervisor ──────────────────────────────────────────────────────────────────────────────────
-# A caller connects to control.sock and sends one word: suspend, resume, terminate or state. The answer is the state
-# that follows. Sandboxes outlive upgrades of the client, so the words and the sockets' names must not change.
+# A caller connects to control.sock and sends one word: suspend, resume, terminate, keep, unkeep or state. The answer is
+# the state that follows, also to an unknown word. Sandboxes outlive upgrades of the client, so the words and the
+# sockets' names must not change.
+#
+# The launcher is watched in /proc. A pipe would stay open in its forked workers, and a parent-death signal would come
+# when the launching thread ends.
 
 _STOPPED = b"T"  # a process's state in /proc
+_DEAD = (b"Z", b"X")
+_START_TIME_FIELD = 19  # of those that follow a process's name in /proc/PID/stat
 _FOLDER_CHECK_SEC = 2
+_LAUNCHER_CHECK_SEC = 0.2
 _CALLER_TIMEOUT_SEC = 2
 _LOG_READ_BYTES = 1 << 16
 
@@ -4930,11 +4939,24 @@ def _fork(work: Callable[[], object]) -> int:
         os._exit(1)
 
 
+def _stat_fields(pid: int) -> list[bytes]:
+    """What /proc says of a process, from its state and its parent on. Empty if there is no such process."""
+    return read_or_empty(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def _start_time(pid: int) -> bytes | None:
+    """When a living process began, which tells it from a later one with its pid. None if it is dead."""
+    fields = _stat_fields(pid)
+    if not fields or fields[0] in _DEAD:
+        return None
+    return fields[_START_TIME_FIELD]
+
+
 def _descendants(ancestor: int) -> dict[int, bytes]:
     """Each process below this one and its state letter, parents first."""
     children: dict[int, list[tuple[int, bytes]]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        fields = read_or_empty(f"/proc/{name}/stat").rpartition(b")")[2].split()
+        fields = _stat_fields(int(name))
         if fields:
             state, parent = fields[:2]
             children.setdefault(int(parent), []).append((int(name), state))
@@ -4959,11 +4981,13 @@ def _daemon_bytecode(path: str) -> bytes:
 
 
 class Supervisor:
-    """Owns one sandbox: starts it, answers its control socket, and ends it on request or at its deadline."""
+    """Owns one sandbox: starts it, answers its control socket, and ends it when `serve` returns."""
 
     def __init__(self, plan: SandboxPlan) -> None:
         self._plan = plan
         self._state = "RUNNING"
+        self._is_kept = False
+        self._launcher_start_time = _start_time(plan["launcher_pid"])
         self._child = 0  # the parent of the sandbox's PID 1
         self._log = -1  # the read end of the daemon's stdout and stderr
         self._frozen: list[int] = []  # the processes that a suspend stopped, parents first
@@ -5012,7 +5036,7 @@ class Supervisor:
         return b""
 
     def serve(self) -> None:
-        """Answer callers until one terminates the sandbox, its time is up, its folder is gone or its daemon exits."""
+        """Answer callers until the sandbox is terminated or abandoned, its time is up or its daemon exits."""
         import selectors
         import socket
 
@@ -5023,12 +5047,33 @@ class Supervisor:
         with selectors.DefaultSelector() as selector:
             selector.register(control, selectors.EVENT_READ)
             selector.register(self._log, selectors.EVENT_READ)
-            while self._state != "TERMINATED" and time.time() < deadline and os.path.isdir(self._plan["folder"]):
-                for key, _ in selector.select(min(deadline - time.time(), _FOLDER_CHECK_SEC)):
+            while self._state != "TERMINATED" and time.time() < deadline:
+                pause = _FOLDER_CHECK_SEC if self._is_kept else _LAUNCHER_CHECK_SEC
+                ready = selector.select(min(deadline - time.time(), pause))
+                if self._is_abandoned():  # first, so that no caller is told that such a sandbox runs
+                    return
+                for key, _ in ready:
                     if key.fileobj is control:
                         self._answer(control)
                     elif not os.read(self._log, _LOG_READ_BYTES):  # read and dropped, so the daemon never blocks on it
                         return
+
+    def _is_abandoned(self) -> bool:
+        """Whether its folder is gone, or its launcher has died and left it neither kept nor named."""
+        if not os.path.isdir(self._plan["folder"]):
+            return True
+        if self._is_kept or _start_time(self._plan["launcher_pid"]) == self._launcher_start_time:
+            return False
+        self._is_kept = self._has_name()  # for good, since a VM whose name is deleted runs on
+        return not self._is_kept
+
+    def _has_name(self) -> bool:
+        folder = self._plan["names_folder"]
+        own_id = os.path.basename(self._plan["folder"]).encode()
+        try:
+            return any(own_id in read_or_empty(f"{folder}/{name}") for name in os.listdir(folder))
+        except OSError:
+            return False
 
     def _answer(self, control: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -5042,6 +5087,8 @@ class Supervisor:
                     self.resume()
                 elif word == b"terminate":
                     self.terminate()
+                elif word in (b"keep", b"unkeep"):
+                    self._is_kept = word == b"keep"
                 caller.sendall(self._state.encode())
 
     def suspend(self) -> None:

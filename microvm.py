@@ -4490,8 +4490,21 @@ class Platform:
         raise self.unsupported("launch")
 
     def launch(self, launch: Launch) -> Microvm:
-        """Start a VM of a resolved image. Repeating the client token returns the same VM."""
+        """Start a VM of a resolved image. Repeating the client token returns the same VM.
+
+        A backend that can do so ends the VM when this process ends, unless by then it is kept or has a name.
+        """
         raise self.unsupported("launch")
+
+    def set_kept(self, microvm_id: str, is_kept: bool) -> None:
+        """Say whether a VM is to outlive the process that launched it. Any process may. One that has ended is fine.
+
+        There is nothing to do on a backend whose VMs all do.
+        """
+
+    def is_known_gone(self, microvm_id: str) -> bool:
+        """Whether this machine can see, without a call, that a VM has ended and left nothing."""
+        return False
 
     def find_launched(self, receipt: Json, age: float) -> str | None:
         """The id of the VM from a launch that went unanswered `age` seconds ago, or None if there is no such VM."""
@@ -5320,11 +5333,12 @@ def _spawn_supervisor(inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
 
 
 def start_local_sandbox(
-    folder: str, *, egress: bool, lifetime_sec: float | None, private_folders: Sequence[str]
+    folder: str, *, egress: bool, lifetime_sec: float | None, private_folders: Sequence[str], names_folder: str
 ) -> None:
     """Start a sandbox with its two sockets in `folder`, and return once its daemon listens.
 
     It sees nothing of `private_folders`, the home or the current folder. With no lifetime it has no deadline.
+    It ends with this process, unless its supervisor is told to keep it or a record in `names_folder` names it.
     """
     import marshal
 
@@ -5338,6 +5352,8 @@ def start_local_sandbox(
             "listen_fd": listen_fd,
             "control_fd": control_fd,
             "lifetime_sec": lifetime_sec,
+            "launcher_pid": os.getpid(),
+            "names_folder": names_folder,
             "egress": egress,
             "system_folders": list(_SYSTEM_FOLDERS),
             "hidden": hidden,
@@ -5477,7 +5493,16 @@ class LocalPlatform(Platform):
             egress=options.egress,
             lifetime_sec=self.max_age(options),
             private_folders=[self.root, *self.private],
+            names_folder=NameRegistry(self.root).directory,
         )
+
+    def set_kept(self, microvm_id: str, is_kept: bool) -> None:
+        """Tell a sandbox's supervisor whether to let it outlive its launcher. One that has ended is fine."""
+        self._tell_supervisor(microvm_id, "keep" if is_kept else "unkeep")
+
+    def is_known_gone(self, microvm_id: str) -> bool:
+        """Whether its folder is gone, which a sandbox does not outlast."""
+        return not os.path.lexists(self._folder(microvm_id))
 
     def link(self, microvm_id: str, endpoint: str, port: int | None = None) -> Link:
         """The way to a sandbox's daemon. Making one calls nothing."""
@@ -14436,7 +14461,8 @@ class Sandbox:
 
     `region` is an AWS region or a `Platform`; $MICROVM_BACKEND=local makes any region mean this machine. What a
     sandbox makes is in its ledger from before the call that makes it, so `microvm ls` can name it even after a
-    kill -9. Any thread may use it.
+    kill -9. A VM on this machine ends with the process that launched it, unless it is kept, named or detached.
+    Any thread may use it.
     """
 
     def __init__(
@@ -14462,6 +14488,8 @@ class Sandbox:
         self._may_be_repeat = False  # the caller's own client token may have found an earlier launch's VM
         self._is_image_shelved = False
         self._holding_name: str | None = None
+        self._is_kept_only_for_work = False
+        self._entered_in_pid: int | None = None
 
     def __repr__(self) -> str:
         return f"Sandbox({self.platform.place!r}, {self.microvm_id!r}, {self.lifecycle})"
@@ -14882,13 +14910,19 @@ class Sandbox:
     # Letting go
 
     def keep(self) -> None:
-        """Note in the ledger that the VM is meant to stay, so that `gc` spares it.
+        """Let the VM outlive this process, and note in the ledger that it is meant to, so that `gc` spares it.
 
         To leave a `with` block without ending it, `detach`.
         """
         with self._lock:
-            self.ledger.note(kept=True)
+            self._set_kept(True)
+            self._is_kept_only_for_work = False
             self.ledger.lock.release()
+
+    def _set_kept(self, is_kept: bool) -> None:
+        if self.microvm_id:
+            self.platform.set_kept(self.microvm_id, is_kept)
+        self.ledger.note(kept=is_kept)
 
     def hold_work(self, folder: PathLike) -> str:
         """Until `release_work`, let the VM outlive this process, since it may have the only copy of a folder's work.
@@ -14899,14 +14933,20 @@ class Sandbox:
             name = self._holding_name or UNPULLED_PREFIX + fresh_id()[:6]
             self._holding_name = name
             NameRegistry(self.platform.root).put(self.name_record(name))
-            self.ledger.note(kept=True, unpulledFolder=os.path.abspath(folder))
+            self.ledger.note(unpulledFolder=os.path.abspath(folder))
+            if not (self.ledger.is_kept or self.adopted):
+                self._is_kept_only_for_work = True
+            self._set_kept(True)
         return name
 
     def release_work(self) -> None:
-        """Undo `hold_work`, if it was called, now that the work is safe."""
+        """Undo `hold_work`, if it was called, now that the work is safe. A VM that is kept anyway stays so."""
         with self._lock:
+            if self._is_kept_only_for_work:
+                self._set_kept(False)
+                self._is_kept_only_for_work = False
             if self._holding_name:
-                self.ledger.note(kept=False, unpulledFolder=None)
+                self.ledger.note(unpulledFolder=None)
                 NameRegistry(self.platform.root).delete(self._holding_name)
                 self._holding_name = None
 
@@ -14988,10 +15028,12 @@ class Sandbox:
         return []
 
     def __enter__(self) -> Self:
+        self._entered_in_pid = os.getpid()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.terminate()
+        if self._entered_in_pid in (None, os.getpid()):  # a forked worker's `sys.exit` leaves the block too
+            self.terminate()
 
 
 class OnDemandSandbox:
@@ -16984,6 +17026,16 @@ def prune_ledger(runs: Sequence[Ledger], audit: LedgerAudit) -> list[str]:
             if run.microvm_id:
                 NameRegistry(run.root).release_by_vm(run.microvm_id)
     return pruned
+
+
+def has_ended_by_itself(run: Ledger) -> bool:
+    """Whether all that a run names is a VM that is known to be gone. It makes no call."""
+    if not run.microvm_id or run.leaked != [run.microvm_id]:
+        return False
+    try:
+        return platform_for(run.place, state_dir=run.root).is_known_gone(run.microvm_id)
+    except InvalidArgError:  # a place or an id that this client does not know
+        return False
 
 
 def may_bill(run: Ledger) -> bool:
@@ -19406,6 +19458,7 @@ def _attach(arguments: AttachArguments, console: Console) -> Reply[AttachData]:
         _adopt_identity(arguments.identity, session)
         named = session.name_record(name)
         replaced = registry.import_record(named, session, verify_identity=verify)
+        session.platform.set_kept(session.microvm_id, True)
         registry.refresh(session.name_record(name))  # with the proxy token and the features that it has now learned
     data = AttachData(
         name=name,
@@ -21666,6 +21719,8 @@ def _run_status(run: Ledger, audit: LedgerAudit | None) -> str:
         return "unreadable"
     if run.in_use():
         return "in use"
+    if has_ended_by_itself(run):
+        return "ended"
     if run.is_kept:
         return "kept"
     return "LEAKED"

@@ -18,6 +18,7 @@ Sections, each using only those above it:
     Names            attach, names, history, keepalive
     Relays           tunnel, port-forward and shell
     Local sandboxes  isolation and lifecycle, for root and for an ordinary user
+    Outliving the client  which local sandboxes end with the process that launched them
     Git history      --git: what goes to the VM, what is refused, and the commits that come home
     Project file     microvm.toml
     Coding agents    stub agents in a local sandbox
@@ -3340,17 +3341,6 @@ def test_run_tears_down_however_it_is_ended(shell, ending):
 
 
 @needs_namespaces
-def test_after_kill_nine_the_ledger_names_the_sandbox_and_gc_ends_it(shell):
-    process = shell.start("run", "--local", "--exec", sleep := unique_sleep())
-    pids = ancestors(wait_for_process(sleep))
-    process.kill()
-    process.wait()
-    [run] = shell.data("ls")["runs"]
-    has(shell.data("gc", "--yes"), deleted=[run["microvmId"]], leaked=[])
-    wait_until_gone(pids)
-
-
-@needs_namespaces
 def test_a_conflict_after_run_saves_the_vms_work_as_a_patch(shell):
     project = plant(shell.folder / "project", {"a": "1\n"})
     script = f"echo vm >a; {(sleep := unique_sleep())}"
@@ -3538,6 +3528,82 @@ def test_a_project_and_a_socket_under_a_system_folder_are_hidden_too(shell):
         pytest.skip("this Python is in /opt, which the test covers")
     done = finish(shell.spawn(argv, umask=0o022), 13)
     assert done.stdout == b"tool\n", done.stderr
+
+
+# ── Outliving the client ────────────────────────────────────────────────────────────────────────
+
+SDK_CLIENT = """
+import microvm, os, subprocess, sys, threading
+with microvm.Sandbox.local() as vm:
+    launcher = threading.Thread(target=vm.run)
+    launcher.start()
+    launcher.join()
+    vm.session.run(sys.argv[1], shell=True)
+    sys.stdin.readline()
+    exec(sys.argv[2])
+    print(vm.microvm_id, flush=True)
+    sys.stdin.readline()
+"""
+
+
+def state_after_killing_an_sdk_client(shell, step):
+    """The state of a sandbox whose client took this step and was killed, and the sandbox's processes."""
+    client = shell.spawn([sys.executable, "-c", SDK_CLIENT, sleep := unique_sleep(), step])
+    pids = ancestors(wait_for_process(sleep))
+    client.stdin.write(b"\n")
+    microvm_id = read_until(client.stdout, rb"(microvm-\S+)\n")[1].decode()
+    assert microvm.LocalPlatform().state_of(microvm_id) != "TERMINATED"
+    client.kill()
+    os.waitid(os.P_PID, client.pid, os.WEXITED | os.WNOWAIT)  # it stays a zombie
+    return microvm.LocalPlatform().state_of(microvm_id), pids
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    "step",
+    [
+        "vm.suspend()",
+        "os.fork() or (os.read(0, 1), os._exit(0))",
+        "subprocess.Popen(['cat'], close_fds=False)",
+        "os.wait() if os.fork() else sys.exit()",
+        "vm.hold_work('.'); vm.release_work()",
+    ],
+)
+def test_a_sandbox_that_nobody_kept_lives_as_long_as_its_client_and_no_longer(shell, step):
+    state, pids = state_after_killing_an_sdk_client(shell, step)
+    assert state == "TERMINATED"
+    wait_until_gone(pids)
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    "step",
+    [
+        "vm.keep()",
+        "vm.detach()",
+        "microvm.NameRegistry('elsewhere').register('box', vm)",
+        "microvm.NameRegistry().put(vm.name_record('box'))",
+        "vm.hold_work('.')",
+        "vm.hold_work('.'); vm.keep(); vm.release_work()",
+    ],
+)
+def test_a_sandbox_that_was_kept_named_or_detached_outlives_its_client(shell, step):
+    assert state_after_killing_an_sdk_client(shell, step)[0] == "RUNNING"
+
+
+@needs_namespaces
+@pytest.mark.parametrize("flags", [[], ["--each", "items"]])
+def test_after_kill_nine_of_run_its_sandbox_ends_and_ls_and_gc_agree(shell, flags):
+    plant(shell.folder, {"items": "a\n"})
+    process = shell.start("run", "--local", *flags, "--exec", sleep := unique_sleep())
+    pids = ancestors(wait_for_process(sleep))
+    process.kill()
+    process.wait()
+    wait_until_gone(pids)
+    [run] = shell.data("ls")["runs"]
+    assert shell("ls", "--dense").stdout.split(b"\t")[2] == b"ended"
+    has(shell.data("gc", "--yes"), deleted=[run["microvmId"]], leaked=[])
+    assert leftovers(shell.state) == []
 
 
 # ── Git history ─────────────────────────────────────────────────────────────────────────────────
