@@ -18,6 +18,7 @@ Base
     Checks                   of numbers, text and variables
     Options                  a row that declares an option once; `@takes`
     Text and files           printable text, atomic writes, small helpers
+    Forks                    what a child process leaves to its parent
     Threads                  `Task`, the only way that one is started
     Globs                    patterns as regular expressions
 
@@ -156,6 +157,7 @@ import stat
 import sys
 import threading
 import time
+from _weakrefset import WeakSet  # which `threading` has loaded already, unlike `weakref`
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
@@ -914,6 +916,63 @@ def local_files(action: str) -> Iterator[None]:
         raise SyncError(f"cannot {action}: {printable(error)}") from error
 
 
+# ── Forks ───────────────────────────────────────────────────────────────────────────────────────
+# A forked child has copies of its parent's objects, but none of its threads. Whatever stands for a connection, a
+# thread's work or a duty of the parent's is listed here when it is made, and is dropped before the child runs on.
+
+_LOCKS: WeakSet[threading.Lock] = WeakSet()
+_SOCKETS: WeakSet[socket.socket] = WeakSet()
+_FORK_AWARE: WeakSet[ForkAware] = WeakSet()
+
+
+def fork_safe(lock: threading.Lock) -> threading.Lock:
+    """The same lock, which no thread of the parent's will hold in a forked child."""
+    _LOCKS.add(lock)
+    return lock
+
+
+def unshared(sock: socket.socket) -> socket.socket:
+    """The same socket, whose copy a forked child closes. That sends nothing, so the parent's goes on working."""
+    _SOCKETS.add(sock)
+    return sock
+
+
+class ForkAware:
+    """An object with state that is true of one process only."""
+
+    def watch_for_forks(self) -> None:
+        """Have `after_fork` called in each child. Call it once the object is whole."""
+        _FORK_AWARE.add(self)
+
+    def after_fork(self) -> None:
+        """Forget what is the parent's. It runs while the child has one thread, and must not wait or send."""
+        raise NotImplementedError
+
+
+def _renew_cached_property_locks() -> None:
+    """Before Python 3.12, each `cached_property` has one lock for all its instances."""
+    classes = [value for value in globals().values() if type(value) is type]
+    for member in [member for each in classes for member in vars(each).values()]:
+        if type(member) is functools.cached_property and hasattr(member, "lock"):
+            member.lock = threading.RLock()
+
+
+def _leave_the_parent() -> None:
+    _renew_cached_property_locks()
+    for lock in list(_LOCKS):
+        if lock.locked():
+            lock.release()
+    for sock in list(_SOCKETS):
+        with contextlib.suppress(OSError):
+            sock.close()
+    for owner in list(_FORK_AWARE):
+        owner.after_fork()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_the_parent)
+
+
 # ── Threads ─────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -921,11 +980,13 @@ def do_nothing(*_: object) -> None:
     """The default listener."""
 
 
-class Task(Generic[T]):
+class Task(ForkAware, Generic[T]):
     """A call on a thread of its own. Every thread in this file is one, and its starter owns it.
 
     The owner either takes `result()`, which raises what the call raised, or says with `abandon` who is to hear of
     a failure. An error that met neither is printed when the task is collected, so none is ever dropped.
+
+    In a forked child it `is_inherited`, and a call that was under way has failed with PreconditionError.
     """
 
     def __init__(self, work: Callable[[], T]) -> None:
@@ -934,7 +995,20 @@ class Task(Generic[T]):
         self._on_error: Callable[[BaseException], object] | None = None
         self._lock = threading.Lock()
         self._done = threading.Event()
+        self.is_inherited = False
+        self.watch_for_forks()
         threading.Thread(target=self._run, args=(work,), daemon=True).start()
+
+    def after_fork(self) -> None:
+        """The thread stayed in the parent, which is also the one to hear of its failure."""
+        if not self._done.is_set():
+            hint = "start another in this process"
+            self._error = PreconditionError("this runs in the process that started it, not in a forked child", hint)
+        self.is_inherited = True
+        self._is_heard = True
+        self._lock = threading.Lock()
+        self._done = threading.Event()
+        self._done.set()
 
     def _run(self, work: Callable[[], T]) -> None:
         try:
@@ -1762,8 +1836,8 @@ class Origin:
         """
         try:
             if self.url.startswith("unix:"):
-                return unix_socket(self.url.removeprefix("unix:"))
-            return self._dial_tcp(min(seconds, _MAX_CONNECT_SEC))
+                return unshared(unix_socket(self.url.removeprefix("unix:")))
+            return unshared(self._dial_tcp(min(seconds, _MAX_CONNECT_SEC)))
         except (OSError, UnicodeError) as error:
             raise connection_lost(f"cannot connect to {self.url}: {error}", maybe_done=False) from error
 
@@ -1843,7 +1917,7 @@ class Pool:
         self.keep = keep
         self.max_idle = max_idle
         self.idle: list[Wire] = []  # oldest first
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     def take(self, seconds: float) -> Wire:
         """The newest sound idle connection, or one dialled within `seconds`. The caller releases or closes it."""
@@ -1853,7 +1927,8 @@ class Pool:
             if not wire:
                 return Wire(self.dial(seconds))
             is_recent = time.monotonic() - wire.idle_since < self.max_idle
-            if is_recent and not socket_ready(wire.sock, 0):  # an idle connection is readable once its peer has left
+            is_open = wire.sock.fileno() >= 0  # a fork closes the child's copy
+            if is_recent and is_open and not socket_ready(wire.sock, 0):  # it is readable once its peer has left
                 return wire
             wire.sock.close()
 
@@ -3521,12 +3596,19 @@ def json_files(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names if name.endswith(".json")]
 
 
-class FileLock:
+class FileLock(ForkAware):
     """A named lock between the processes and threads that share a state directory."""
 
     def __init__(self, root: str, name: str) -> None:
         self.path = os.path.join(root, "locks", name)
         self._file: IO[bytes] | None = None
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """The lock stays the parent's alone, and so still dies with it."""
+        if self._file:
+            self._file.close()
+            self._file = None
 
     @property
     def is_held(self) -> bool:
@@ -5764,7 +5846,7 @@ def keep_awake_interval(idle_window: float) -> float:
     return min(idle_window / 3, 20)
 
 
-class Transport:
+class Transport(ForkAware):
     """Requests to one daemon, over its link. Any thread may use it.
 
     `features` is the daemon's list of them as its last reply gave it, or None before the first; only `Dialect` reads
@@ -5793,12 +5875,21 @@ class Transport:
         self._pool = Pool(link.origin.dial, link.origin.host, keep=link.idle_connections, max_idle=30)
         self._last_request_at = time.monotonic()
 
+        self._start_with_no_work()
+        self.watch_for_forks()
+
+    def _start_with_no_work(self) -> None:
         self._lock = threading.Lock()  # over changes to all that follows
         self._acks: list[str] = []  # quoted ids of commands whose output the daemon may now release
         self._acks_are_pressing = False  # whether they are worth a request of their own
-        self._waiters = 0
+        self._waiters: set[object] = set()
         self._awake_until = 0.0
         self._is_tending = False
+
+    def after_fork(self) -> None:
+        """The acks, the waits and the background thread are the parent's."""
+        self._start_with_no_work()
+        _TENDED.discard(self)
 
     @property
     def vm_is_up(self) -> bool:
@@ -5988,14 +6079,15 @@ class Transport:
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
         """Keep the VM from being suspended during the block. An open stream would not: only requests count."""
+        waiter = object()
         with self._lock:
-            self._waiters += 1
+            self._waiters.add(waiter)
         try:
             self._start_tending()
             yield
         finally:
             with self._lock:
-                self._waiters -= 1
+                self._waiters.discard(waiter)
 
     def stay_awake(self, seconds: float) -> None:
         """Keep the VM from being suspended for this long from now, in place of any earlier such wish."""
@@ -6009,7 +6101,7 @@ class Transport:
                 return
             self._is_tending = True
             _TENDED.add(self)
-        _close_tended_at_exit()
+        _close_tended_at_exit(os.getpid())
         Task(self._tend).abandon(self._on_tending_bug)
 
     def _on_tending_bug(self, error: BaseException) -> None:
@@ -6022,7 +6114,7 @@ class Transport:
             time.sleep(_TENDING_PAUSE_SEC)
             self._pool.sweep()
             with self._lock:
-                is_awaited = self._waiters > 0 or time.monotonic() < self._awake_until
+                is_awaited = bool(self._waiters) or time.monotonic() < self._awake_until
                 has_acks = self._acks_are_pressing and bool(self._acks)
                 if not (is_awaited or has_acks or self._pool.idle):
                     self._is_tending = False
@@ -6075,10 +6167,13 @@ def _close_tended() -> None:
 
 
 @functools.cache
-def _close_tended_at_exit() -> None:
+def _close_tended_at_exit(_pid: int) -> None:
+    """Once in each process."""
     import atexit
 
     atexit.register(_close_tended)
+    if "multiprocessing.util" in sys.modules:  # its workers end without running what `atexit` holds
+        sys.modules["multiprocessing.util"].Finalize(None, _close_tended, exitpriority=0)
 
 
 # ── Keep-awake ──────────────────────────────────────────────────────────────────────────────────
@@ -6170,13 +6265,16 @@ class KeepAwake:
 
     def stop(self) -> KeepAwakeReport:
         """End it, after any poll that is under way, and return its report."""
-        self._stopping.set()
+        if self.running:
+            self._stopping.set()
         return self._task.result()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_class: object, *_: object) -> None:
+        if self._task.is_inherited:
+            return
         try:
             self.stop()
         except MicrovmError:
@@ -13061,10 +13159,11 @@ CLOSE_RELAY_FAILED = 4500
 CLOSE_PORT_UNREACHABLE = 4502
 
 SWITCHING_PROTOCOLS = 101
+PING_SEC = 20.0  # AWS's proxy cuts a WebSocket that has carried no frame for 60 s
 _TCP_KEEPALIVE_SEC = 20
 
 
-class Duplex:
+class Duplex(ForkAware):
     """A connection that one thread reads while another writes, which OpenSSL alone does not allow.
 
     Reads and writes raise ConnectionError once it is closed, or once `deadline`, a monotonic time, has passed.
@@ -13074,19 +13173,25 @@ class Duplex:
         self.deadline = FOREVER
         self._sock: socket.socket = wire.sock
         self._read_early = wire.buffer  # what came in with the reply's head
-        self._lock = threading.Lock()
-        self._is_closed = False
+        self._lock = fork_safe(threading.Lock())
+        self._closed = threading.Event()
+        self.watch_for_forks()
         self._sock.setblocking(False)
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):  # or a NAT forgets an idle shell
             with contextlib.suppress(AttributeError, OSError):  # not every system has them
                 self._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_KEEPALIVE_SEC)
 
+    def after_fork(self) -> None:
+        """To a child it is closed."""
+        self._closed = threading.Event()
+        self._closed.set()
+
     def _when_ready(self, call: Callable[[S], T], argument: S, *, write: bool) -> T:
         """Make a socket call under the lock, and do all waiting outside it."""
         while time.monotonic() < self.deadline:
             with self._lock, contextlib.suppress(BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
-                if self._is_closed:
+                if self._closed.is_set():
                     break
                 return call(argument)
             with contextlib.suppress(ValueError):  # closed meanwhile
@@ -13109,13 +13214,27 @@ class Duplex:
             unsent = unsent[sent:]
 
     def websocket(self) -> agentd.WebSocket:
-        """The client's side of a WebSocket over this connection. Make only one."""
-        return agentd.WebSocket(self.recv, self.sendall, client=True)
+        """The client's side of a WebSocket over this connection. Make only one.
+
+        A thread keeps it from falling quiet, until `close`.
+        """
+        websocket = agentd.WebSocket(self.recv, self.sendall, client=True)
+        fork_safe(websocket.sending)
+        Task(lambda: self._keep_pinging(websocket)).abandon(report_bug)
+        return websocket
+
+    def _keep_pinging(self, websocket: agentd.WebSocket) -> None:
+        with contextlib.suppress(agentd.Closed, OSError, ValueError):  # whoever reads it learns of its end
+            while not self._closed.wait(PING_SEC):
+                # A peer whose output we are not taking could not answer a ping, and would stop reading until it had.
+                # A pong needs no answer (RFC 6455, 5.5.3).
+                is_backed_up = socket_ready(self._sock, 0)
+                websocket.send(b"", agentd.PONG if is_backed_up else agentd.PING)
 
     def close(self) -> None:
         """Close it, which ends any other thread's wait."""
         with self._lock:
-            self._is_closed = True
+            self._closed.set()
             self._sock.close()
 
 
@@ -13282,7 +13401,7 @@ class Relay:
         if max_connections is not None:
             self._limit = check_whole("max_connections", max_connections, 1, 2**31)
         host, port = parse_bind(bind)
-        self._listener = _listen(host, port)
+        self._listener = unshared(_listen(host, port))
         self.local_port: int = self._listener.getsockname()[1]
         self.local_address = f"{host}:{self.local_port}"
 
@@ -13316,7 +13435,7 @@ class Relay:
         except OSError:  # the client has left already, or we are out of descriptors for now
             return False
         peer = f"{address[0]}:{address[1]}"
-        self._open.add(local)
+        self._open.add(unshared(local))
         Task(lambda: self._serve(local, peer)).abandon(report_bug)
         return True
 
@@ -13373,7 +13492,7 @@ class Relay:
         """Stop accepting, give open connections `timeout` seconds (5 by default) to end, and then cut them."""
         if self.running:
             self._report.stopped = "stopped"
-        self._stopping.set()
+            self._stopping.set()
         if not self._acceptor.wait(_STOP_GRACE_SEC if timeout is None else timeout):
             self._cut_connections()
         return self.wait()
@@ -13389,7 +13508,8 @@ class Relay:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        if not self._acceptor.is_inherited:
+            self.stop()
 
 
 # ── Tunnels ─────────────────────────────────────────────────────────────────────────────────────
@@ -13541,7 +13661,7 @@ class _HttpCarrier(Carrier):
         """A new stream for the pool. The transport's own timeouts bound the wait."""
         with contextlib.ExitStack() as undo:
             stream = undo.enter_context(guest_stream(self._transport, self._port))
-            ours, theirs = socket.socketpair()
+            ours, theirs = map(unshared, socket.socketpair())
             cleanup = undo.pop_all()
 
         def bridge() -> None:
@@ -13650,7 +13770,7 @@ def _connect_to_platform_shell(transport: Transport) -> Duplex:
 class Terminal:
     """An interactive shell in the VM, which is held awake until `close`. `Session.shell` makes one.
 
-    It starts no thread: one of yours reads, while others write or resize. `session_id` is the far end's name for
+    One thread of yours reads, while others write or resize. `session_id` is the far end's name for
     the shell, once `read` has met it. `close_code` is 0 until `read` has met the end; then it and `close_reason` are
     the WebSocket's.
     """
