@@ -20,6 +20,7 @@ Base
     Text and files           printable text, atomic writes, small helpers
     Forks                    what a child process leaves to its parent
     Threads                  `Task`, the only way that one is started
+    Spooled output           output that waits on disk, and JSON that is written a piece at a time
     Globs                    patterns as regular expressions
 
 HTTP and AWS
@@ -137,6 +138,7 @@ CLI
     Run arguments            from flags and file to a checked plan
     Run jobs                 the upload, the command and the artifacts, in one VM
     Keeping the work         what `run --pull` does on every way out
+    Results folder           where `run --each` puts artifacts, and where an earlier run's go
     Run command              run, quickstart
     Agent-up command         agent-up
     MCP command              mcp
@@ -1054,6 +1056,106 @@ def report_bug(error: BaseException) -> None:
     """For `Task.abandon`, where a call's failure no longer matters to anyone: print it only if it is a bug."""
     if not isinstance(error, (MicrovmError, OSError)):
         sys.excepthook(type(error), error, error.__traceback__)
+
+
+# ── Spooled output ──────────────────────────────────────────────────────────────────────────────
+
+_SPOOL_BLOCK_BYTES = 256 * 1024
+
+
+class SpoolFile:
+    """A file with no name in a folder, so that not even a kill -9 leaves it behind. Any thread may use it.
+
+    It is made at the first write, and goes at `close` or with the last reference to this object.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def append(self, data: bytes) -> int:
+        """Store some bytes, and return their offset. Raises SyncError."""
+        with self._lock, local_files(f"hold output in {self._folder}"):
+            if not self._file:
+                self._file = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+            offset = self._file.seek(0, os.SEEK_END)
+            while data:
+                data = data[self._file.write(data) :]
+            return offset
+
+    def read(self, offset: int, size: int) -> bytes:
+        """What one `append` stored."""
+        assert self._file
+        with self._lock, local_files(f"read the output held in {self._folder}"):
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    def close(self) -> None:
+        """Give back its disk space. Nothing can be read afterwards."""
+        if self._file:
+            self._file.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class SpooledOutput:
+    """One stream's bytes, in a file that many may share. Any thread may use it."""
+
+    def __init__(self, file: SpoolFile) -> None:
+        self._file = file
+        self._blocks: list[tuple[int, int]] = []  # each one's offset and size
+        self._pending = bytearray()
+        self._lock = threading.RLock()
+
+    def write(self, data: bytes) -> None:
+        """Add some bytes. Raises SyncError if the disk will not take them, though they can still be read."""
+        with self._lock:
+            self._pending += data
+            if len(self._pending) >= _SPOOL_BLOCK_BYTES:
+                self.flush()
+
+    def flush(self) -> None:
+        """Move to the disk what is still in memory. Raises SyncError."""
+        with self._lock:
+            if self._pending:
+                self._blocks.append((self._file.append(bytes(self._pending)), len(self._pending)))
+                self._pending = bytearray()
+
+    def chunks(self) -> Iterator[bytes]:
+        """All that has been written so far, in order."""
+        with self._lock:
+            blocks = list(self._blocks)
+            pending = bytes(self._pending)
+        for offset, size in blocks:
+            yield self._file.read(offset, size)
+        yield pending
+
+
+def json_line(value: Json, *, compact: bool) -> Iterator[bytes]:
+    """An object as JSON and a line break, in pieces. A `SpooledOutput` in it is a string, and is never held whole."""
+    import codecs
+
+    outputs: list[SpooledOutput] = []
+    mark = fresh_id()
+
+    def stand_in(output: object) -> str:
+        if not isinstance(output, SpooledOutput):
+            raise TypeError(f"a {type(output).__name__} is not JSON data")
+        outputs.append(output)
+        return mark
+
+    if compact:
+        outline = json.dumps(value, default=stand_in, separators=(",", ":"))
+    else:
+        outline = json.dumps(value, default=stand_in, indent=2)
+    first, *between = f"{outline}\n".encode().split(mark.encode())
+    yield first
+    for output, following in zip(outputs, between):
+        for text in codecs.iterdecode(output.chunks(), "utf-8", "replace"):
+            yield json.dumps(text)[1:-1].encode()
+        yield following
 
 
 # ── Globs ───────────────────────────────────────────────────────────────────────────────────────
@@ -9559,6 +9661,7 @@ class PathGlobs:
 # ── Selection ───────────────────────────────────────────────────────────────────────────────────
 # Which of a project's paths travel, in either direction. The first row that fits a path decides.
 #
+#   the results of --each, unless an `include` spells their folder REBUILT
 #   named by the caller's `include`                                it travels
 #   named by the caller's `exclude`, or one used on this VM        EXCLUDED
 #   named by microvm.toml's `include`, and not held                it travels
@@ -9577,6 +9680,9 @@ IGNORED = "ignored"
 HELD = "held back since a VM changed the rules"
 
 NEVER_SENT = (".git", "node_modules", ".venv")
+RESULTS_FOLDER = "microvm-results"
+EARLIER_RESULTS_FOLDER = "microvm-results-earlier"
+_RESULTS_FOLDERS = (RESULTS_FOLDER, EARLIER_RESULTS_FOLDER)
 BUILD_MARKERS = ("Cargo.toml", "pom.xml")  # beside which `target` is a build folder
 _CREDENTIAL_NAMES = {
     *(".ssh", ".gnupg", ".password-store", ".aws", ".azure", ".kube", ".oci", ".terraform", ".terraform.d", ".microvm"),
@@ -9598,6 +9704,7 @@ _SUSPECT_ENDINGS = (
     *_CREDENTIAL_ENDINGS,
     *(name for name in _CREDENTIAL_NAMES if name[0] != "."),
     *NEVER_SENT,
+    *_RESULTS_FOLDERS,
     "target",
     ".backup",
 )
@@ -9665,6 +9772,8 @@ class Selection:
         self._file_include = PathGlobs(() if options.include else from_files.include, root, follows_links=False)
         self._file_exclude = PathGlobs(from_files.exclude, root)
         self._has_globs = any((self.include, self._exclude, self._file_include, self._file_exclude))
+        includes = " ".join([*self.include.globs, *self._file_include.globs])
+        self._unwanted_results = {name for name in _RESULTS_FOLDERS if name not in includes}
         self._reads_ignore_files = not options.no_ignore
         self._held = dict(held or {})
         if options.no_ignore:
@@ -9685,6 +9794,8 @@ class Selection:
 
     def reason_in(self, scope: Scope, name: str, is_folder: bool) -> str | None:
         """The same as `reason`, for a name in a folder whose scope is at hand."""
+        if name in self._unwanted_results:
+            return REBUILT
         path = scope.prefix + name
         if self._has_globs:
             if self.include.matches(path) and not scope.is_closed:
@@ -9742,6 +9853,8 @@ class Selection:
 
     def may_hold_included(self, folder: str, reason: str) -> bool:
         """Whether to look for included paths in a folder that stays home for this reason."""
+        if folder.rpartition("/")[2] in self._unwanted_results:
+            return False
         if reason == IGNORED and (self.include or self._file_include):
             return True
         return self.include.reaches_into(folder) or self._file_include.reaches_into(folder)
@@ -9753,7 +9866,7 @@ class Selection:
     def _is_never_sent(self, scope: Scope, name: str, is_folder: bool) -> bool:
         if name == "target" and is_folder:
             return any(os.path.isfile(f"{self.root}/{scope.prefix}{marker}") for marker in BUILD_MARKERS)
-        return name in NEVER_SENT or re.fullmatch(_OUR_OWN_FILE, name) is not None
+        return name in NEVER_SENT or name in _RESULTS_FOLDERS or re.fullmatch(_OUR_OWN_FILE, name) is not None
 
     @staticmethod
     def _holds_credential(scope: Scope, name: str, is_folder: bool) -> bool:
@@ -15187,6 +15300,8 @@ class OnDemandSandbox:
 
 # ── Fan-out ─────────────────────────────────────────────────────────────────────────────────────
 
+_HAND_OVER_POLL_SEC = 0.2
+
 
 @record
 class ItemOutcome:
@@ -15216,8 +15331,7 @@ class FanOutOptions(_Items, LaunchOptions):
 class FanOut:
     """Runs `work(session, item)` for each item in a fresh VM. AWS is the scheduler: a full quota is waited out.
 
-    `outcomes` has one row per item, in order, and is complete even after `run` is interrupted. `run` owns the
-    workers' threads, and ends every VM before it returns or raises.
+    It is used once, by `run` or by `as_completed`. Each owns the workers' threads, and ends every VM before it ends.
     """
 
     quota_patience_sec = 300.0  # with none of our own VMs running
@@ -15226,7 +15340,9 @@ class FanOut:
     def __init__(self, options: FanOutOptions) -> None:
         if options.client_token:
             raise InvalidArgError("client_token names one VM, so a fan-out cannot take it")
-        self.outcomes = [ItemOutcome(item, error=InterruptedError("not run")) for item in options.items]
+        rows = [ItemOutcome(item, error=InterruptedError("not run")) for item in options.items]
+        self._outcomes = dict(enumerate(rows))
+        self._has_started = False
         self.parallel = options.parallel
         self.platform = Sandbox(options.region).platform
         self._launch = narrowed(options, LaunchOptions)
@@ -15235,31 +15351,80 @@ class FanOut:
         self._live: dict[Sandbox, ItemOutcome] = {}
         self._last_running = time.monotonic()
 
+    @property
+    def outcomes(self) -> list[ItemOutcome]:
+        """A row for each item, in order, even after an interrupt. `as_completed` takes away those that it yields."""
+        return list(self._outcomes.values())
+
     def run(
         self, work: Callable[[Session, Any], object], on_done: Callable[[ItemOutcome], object] = do_nothing
     ) -> list[ItemOutcome]:
         """Do every item, and return `outcomes`. `on_done` hears of each as it ends, on a worker's thread."""
+        with self._working(work, lambda index: on_done(self._outcomes[index])) as workers:
+            for worker in workers:
+                worker.result()
+        return self.outcomes
+
+    def as_completed(self, work: Callable[[Session, Any], object]) -> Generator[ItemOutcome, None, None]:
+        """Do every item, and yield each outcome as it ends. None is kept, and a slow caller holds back later items.
+
+        Closing the iterator, as leaving a `for` loop over it does, stops the rest.
+        """
+        ended: queue.Queue[int] = queue.Queue(1)
+
+        def hand_over(index: int) -> None:
+            while not self._stopping.is_set():
+                with contextlib.suppress(queue.Full):
+                    return ended.put(index, timeout=_HAND_OVER_POLL_SEC)
+
+        with self._working(work, hand_over) as workers:
+            while self._outcomes:
+                try:
+                    index = ended.get(timeout=_HAND_OVER_POLL_SEC)
+                except queue.Empty:
+                    for worker in workers:
+                        if worker.wait(0):
+                            worker.result()
+                else:
+                    yield self._take(index)
+
+    def _take(self, index: int) -> ItemOutcome:
+        """A copy, since an error's traceback leads back to the row, and such a cycle is not freed at once."""
+        row = self._outcomes.pop(index)
+        taken = replace(row)
+        row.value = row.error = None
+        return taken
+
+    @contextlib.contextmanager
+    def _working(
+        self, work: Callable[[Session, Any], object], on_done: Callable[[int], object]
+    ) -> Iterator[list[Task[None]]]:
+        """The workers, which pass on the index of each item that ends. No VM outlasts the block."""
+        if self._has_started:
+            raise PreconditionError("this fan-out has already run", "make a new FanOut for each run")
         Sandbox(self.platform).check(self._launch)
         if image := self._launch.image_identifier:  # once, and not for each VM
             self._launch = replace(self._launch, image_identifier=self.platform.resolve_image(image))
-        pending = iter(self.outcomes)
+        self._has_started = True
+        count = len(self._outcomes)
+        pending = iter(range(count))
 
         def take_items() -> None:
-            for outcome in pending:
-                self._run_item(outcome, work)
+            for index in pending:
+                self._run_item(self._outcomes[index], work)
                 if self._stopping.is_set():
                     return
-                on_done(outcome)
+                on_done(index)
 
-        workers = [Task(take_items) for _ in range(min(self.parallel, len(self.outcomes)))]
+        workers: list[Task[None]] = []
         try:
-            for worker in workers:
-                worker.result()
+            for _ in range(min(self.parallel, count)):
+                workers.append(Task(take_items))
+            yield workers
         finally:
             self._end_all()
             for worker in workers:
                 worker.abandon(report_bug)
-        return self.outcomes
 
     def _end_all(self) -> None:
         with self._lock:
@@ -17863,10 +18028,8 @@ class Console:
 
     def emit(self, value: Json) -> None:
         """Print one JSON object."""
-        if self.compact:
-            self.print(json.dumps(value, separators=(",", ":")))
-        else:
-            self.print(json.dumps(value, indent=2))
+        for piece in json_line(value, compact=self.compact):
+            self.write(STDOUT, piece)
 
     def succeed(self, response_type: str, reply: Reply[Any]) -> None:
         """Print a reply, in the form that the global flags ask for."""
@@ -20315,7 +20478,6 @@ BUILD_COMMAND = Command(
 # ── Run arguments ───────────────────────────────────────────────────────────────────────────────
 # From `run`'s flags and microvm.toml to one checked plan, before anything is billed.
 
-RESULTS_FOLDER = "microvm-results"
 _SPARE_AGE_SEC = 300  # what a suggested maximum age leaves for the launch, the upload and the way home
 
 
@@ -20389,7 +20551,7 @@ class RunPlan:
             self._check_timeout()
         refuse_flags(self.platform, self.launch)
         Sandbox(self.platform).check(self.launch)
-        self.project_options = self._project_options(typed.filters)
+        self.project_options = replace(typed.filters, config=self.config_path)
         self.left_out = LeftOutNotice(console)
         self.project = checked_project(self.project_options, self.folder, self.left_out)
         if self.folder:
@@ -20445,12 +20607,6 @@ class RunPlan:
             enough = min(int(timeout) + _SPARE_AGE_SEC, MAX_DURATION_SEC)
             hint = f"pass --max-duration-sec {enough}, or a shorter --timeout"
         raise InvalidArgError(f"--timeout {timeout:g} is past the VM's maximum age of {self.max_age} s", hint)
-
-    def _project_options(self, typed: ProjectOptions) -> ProjectOptions:
-        options = replace(typed, config=self.config_path)
-        if self.arguments.each and self.arguments.settings.artifacts:
-            return replace(options, exclude=[*options.exclude, RESULTS_FOLDER])
-        return options
 
     def _recipe(self, typed: RunArguments) -> Recipe | None:
         """What is to be built, if anything is."""
@@ -20578,8 +20734,8 @@ class RunData:
     endpoint: str | None = None
     agent_token: str | None = None
     exec_exit_code: int | None = None
-    stdout: str = ""
-    stderr: str = ""
+    stdout: str | SpooledOutput = ""
+    stderr: str | SpooledOutput = ""
     truncated: bool = False
     build_seconds: float = 0.0
     running_seconds: float = 0.0
@@ -20984,6 +21140,63 @@ class Homecoming:
             branch = f"microvm/{self._arguments.vm_name or self._job.session.microvm_id}"
             note += f"; any commits are on the branch {branch}"
         return note
+
+
+# ── Results folder ──────────────────────────────────────────────────────────────────────────────
+
+
+def item_folder(index: int) -> str:
+    """Where the artifacts of the item with this index go, within the project."""
+    return f"{RESULTS_FOLDER}/{index + 1}"
+
+
+@contextlib.contextmanager
+def fresh_results(plan: RunPlan, console: Console) -> Iterator[None]:
+    """Leave no item's folder in the project, and let no other run write one until the block ends.
+
+    Raises PreconditionError if another run is doing so, and this one has artifacts too.
+    """
+    with contextlib.ExitStack() as stack:
+        if plan.folder:
+            project = os.path.realpath(plan.folder)
+            lock = FileLock(plan.platform.root, f"results-{folder_key(project)}")
+            stack.callback(lock.release)
+            if lock.acquire(patience=0.5):
+                _set_results_aside(project, console)
+            elif plan.brings_files_home:
+                message = f"another `run --each` is writing to {os.path.join(project, RESULTS_FOLDER)}"
+                raise PreconditionError(message, "wait for it to end, or run in a copy of the project")
+            if not plan.brings_files_home:
+                lock.release()
+        yield
+
+
+def _own_folder(project: str, name: str) -> str:
+    """The path of a folder that need not exist. A link is refused, since a cloned project could point it anywhere."""
+    path = os.path.join(project, name)
+    if os.path.islink(path) or os.path.isfile(path):
+        raise PreconditionError(f"{path} is a link or a file, and --each keeps its results there", "rename it")
+    return path
+
+
+def _set_results_aside(project: str, console: Console) -> None:
+    """Move every numbered entry, whoever made it, to a new folder. Nothing is deleted."""
+    results = _own_folder(project, RESULTS_FOLDER)
+    if not os.path.isdir(results):
+        return
+    with local_files(f"move the earlier results out of {results}"):
+        numbered = [name for name in os.listdir(results) if re.fullmatch(r"[1-9][0-9]*", name)]
+        if not numbered:
+            return
+        earlier = _own_folder(project, EARLIER_RESULTS_FOLDER)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(earlier)
+            with open(os.path.join(earlier, IGNORE_FILE), "x") as file:
+                file.write("*\n")
+        aside = tempfile.mkdtemp(prefix=time.strftime("%Y%m%dT%H%M%SZ-", time.gmtime()), dir=earlier)
+        for name in numbered:
+            shutil.move(os.path.join(results, name), aside)
+    console.say(f"the earlier results are now in {aside}")
 
 
 # ── Run command ─────────────────────────────────────────────────────────────────────────────────
