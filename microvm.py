@@ -68,6 +68,7 @@ Daemon client
     Dialect                  the one place that knows a daemon's features
     Following a command      each byte once, across dropped connections
     Commands                 handles, stdin, and the ways to run one
+    File commands            what sh and coreutils can say of files, where a daemon has no route for it
     Files                    single files and archives
     Local paths              which names from a VM are safe here
     Archives                 packing a tree, and reading an untrusted tar
@@ -7768,15 +7769,31 @@ class Commands:
         return groups
 
 
-# ── Files ───────────────────────────────────────────────────────────────────────────────────────
+# ── File commands ───────────────────────────────────────────────────────────────────────────────
+# Minimal images have no `find`, `tar` or Python. Home folders need only sh; the rest needs GNU coreutils too.
 
-MAX_DOWNLOAD_BYTES = GIB  # into memory; a download to disk has no limit
-FILE_ROUTE = "/v1/fs/file"
-TAR_ROUTE = "/v1/fs/tar"
-_LAST_LINE = 2**62
-
-if TYPE_CHECKING:
-    Content = bytes | IO[bytes] | os.PathLike[str] | Iterable[bytes]
+_ARGUMENT_BYTES = 100_000  # of the paths in one command, which is well under the kernel's limit
+_FILE_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+_STAT_FORMAT = r"%f %s %Y %u %g %n\0"
+_STAT_ROW = r"(?s)([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}) (\d{1,10}) (\d{1,10}) (.+)"
+_PROBE_SCRIPT = "sha256sum -z /dev/null && stat --printf=%f / && readlink -zf / && cp --version"
+_CHILDREN_SCRIPT = r"""for d do
+    [ -e "$d" ] || continue
+    [ -d "$d" ] && [ -r "$d" ] && [ -x "$d" ] || { printf '%s is not a folder that can be read' "$d" >&2; exit 1; }
+    for p in "$d"/* "$d"/.[!.]* "$d"/..?*; do
+        if [ -L "$p" ]; then k=-; elif [ -d "$p" ]; then k=d; elif [ -e "$p" ]; then k=-; else continue; fi
+        printf '%s%s\0' "$k" "$p"
+    done
+done"""
+_HOME_SCRIPT = """case $1:$HOME in :/*) printf %s "$HOME"; exit;; esac
+who=${1:-$(id -u)}
+{ getent passwd -- "$who"; cat /etc/passwd; } 2>/dev/null | {
+    while IFS=: read -r name _ uid _ _ home _ || [ -n "$name" ]; do
+        if [ "$name" = "$who" ]; then found=$home; break; fi
+        if [ "$uid" = "$who" ]; then found=${found:-$home}; fi
+    done
+    printf %s "$found"
+}"""
 
 
 @record
@@ -7798,6 +7815,149 @@ def check_remote_path(path: str) -> str:
     if not isinstance(path, str) or not path or "\0" in path:
         raise InvalidArgError(f"a path in the VM must be a string that is not empty and has no NUL, not {path!r:.80}")
     return path
+
+
+def _only_missed_paths(result: ExecResult) -> bool:
+    complaints = result.stderr.splitlines()
+    return bool(complaints) and all(line.endswith(": No such file or directory") for line in complaints)
+
+
+def _senseless_output(program: str) -> ProtocolError:
+    return ProtocolError(f"`{program}` in the VM printed what makes no sense")
+
+
+class FileCommands:
+    """Runs commands on any number of paths, of which the relative ones start at `folder`. Any thread may use it.
+
+    A command that fails, or whose output is not whole, raises ProtocolError: no answer is ever a part.
+    """
+
+    def __init__(self, commands: Commands, folder: str | None = None, timeout: float | None = None) -> None:
+        self._commands = commands
+        self._folder = folder
+        self._timeout = timeout
+
+    def _run_once(self, argv: Sequence[str]) -> ExecResult:
+        env = {"LC_ALL": "C"}
+        return self._commands.run_sync(RunSyncOptions(argv, cwd=self._folder, env=env, timeout=self._timeout))
+
+    def run(self, argv: Sequence[str], paths: Sequence[str]) -> Iterator[ExecResult]:
+        """Run a command as often as it takes to give it every path. The results are not judged."""
+        batch: list[str] = []
+        size = 0
+        for number, path in enumerate(paths, 1):
+            batch.append(path if path.startswith("/") else f"./{path}")
+            size += len(os.fsencode(path)) + 3
+            if size > _ARGUMENT_BYTES or number == len(paths):
+                yield self._run_once([*argv, *batch])
+                batch = []
+                size = 0
+
+    def output(self, argv: Sequence[str], paths: Sequence[str], may_be_gone: bool = False) -> bytes:
+        """All that the command prints for these paths. With `may_be_gone`, one that is missing is no failure."""
+        parts = []
+        for result in self.run(argv, paths):
+            if not (result.ok or (may_be_gone and _only_missed_paths(result))):
+                raise ProtocolError(f"`{argv[0]}` failed in the VM: {printable(result.stderr[-500:])}")
+            if result.truncated:
+                raise ProtocolError(f"`{argv[0]}` printed more than this VM's daemon keeps", wire_kind="TooLarge")
+            parts.append(result.stdout_bytes)
+        return b"".join(parts)
+
+    def _rows(self, argv: Sequence[str], paths: Sequence[str], may_be_gone: bool = False) -> list[str]:
+        return os.fsdecode(self.output(argv, paths, may_be_gone)).split("\0")[:-1]
+
+    def are_available(self) -> bool:
+        """Whether the image has the programs that the other methods run."""
+        return self._run_once(["/bin/sh", "-c", _PROBE_SCRIPT]).ok
+
+    def passes_test(self, operator: str, path: str) -> bool:
+        """Whether `test OPERATOR PATH` holds."""
+        return self._run_once(["/bin/sh", "-c", f'test {operator} "$1"', "sh", path]).ok
+
+    def children(self, folders: Sequence[str]) -> dict[str, bool]:
+        """Each path directly in these folders, and whether it is a real folder. A missing folder holds nothing."""
+        rows = self._rows(["/bin/sh", "-c", _CHILDREN_SCRIPT, "sh"], folders)
+        return {row[1:].removeprefix("./"): row.startswith("d") for row in rows}
+
+    def descendants(self, folders: Sequence[str], skip: Callable[[str], object] = do_nothing) -> list[str]:
+        """Each path below these relative folders, without following links.
+
+        `skip` is asked of each, a folder's with a final slash. What it takes is left out, with all in it.
+        """
+        paths: list[str] = []
+        while folders:
+            level = {path.removeprefix("./"): is_folder for path, is_folder in self.children(folders).items()}
+            kept = [path for path in level if not skip(f"{path}/" if level[path] else path)]
+            paths += kept
+            if len(paths) > MAX_MEMBERS:
+                raise ProtocolError(f"the folder has over {MAX_MEMBERS} paths", wire_kind="TooLarge")
+            folders = [path for path in kept if level[path]]
+        return paths
+
+    def describe(self, paths: Sequence[str], follow_symlinks: bool = False) -> dict[str, FileInfo]:
+        """What is at each of these paths that exists, with its time in whole seconds."""
+        argv = ["stat", "--printf", _STAT_FORMAT]
+        if follow_symlinks:
+            argv.append("-L")
+        found = {}
+        for row in self._rows(argv, paths, may_be_gone=True):
+            fields = re.fullmatch(_STAT_ROW, row)
+            if not fields:
+                raise _senseless_output("stat")
+            mode = int(fields[1], 16)
+            size, mtime, uid, gid = map(int, fields.group(2, 3, 4, 5))
+            path = fields[6].removeprefix("./")
+            name = path.rstrip("/").rpartition("/")[2]
+            kind = _FILE_TYPES.get(mode & 0o170000, "other")
+            found[path] = FileInfo(name, kind, size, f"{mode & 0o7777:04o}", float(mtime), uid, gid)
+        links = [path for path, info in found.items() if info.type == "symlink"]
+        for path, target in self.link_targets(links).items():
+            found[path].target = target
+        return found
+
+    def link_targets(self, links: Sequence[str]) -> dict[str, str]:
+        """Where each of these links points."""
+        targets = self._rows(["readlink", "-z"], links)
+        if len(targets) != len(links):
+            raise _senseless_output("readlink")
+        return dict(zip(links, targets))
+
+    def digests(self, files: Sequence[str]) -> dict[str, str]:
+        """The SHA-256 of each of these files that still exists."""
+        rows = self._rows(["sha256sum", "-z"], files, may_be_gone=True)
+        return {row[66:].removeprefix("./"): row[:64] for row in rows}
+
+
+def expand_home(commands: Commands, path: str, user: int | str | None) -> str:
+    """A path with its leading `~` or `~name` replaced by that home folder, at the cost of one command.
+
+    `~` is that of `user`, which may be "user:group", or with None the $HOME that a command gets. Any other path is
+    returned as it is, at no cost.
+    """
+    if not check_remote_path(path).startswith("~"):
+        return path
+    name, slash, rest = path[1:].partition("/")
+    if not name and user is not None:
+        name = str(user).partition(":")[0]
+    result = commands.run_sync(RunSyncOptions(["/bin/sh", "-c", _HOME_SCRIPT, "sh", name], cwd="/"))
+    home = os.fsdecode(result.stdout_bytes)
+    if not (result.ok and home.startswith("/")):
+        whom = f"the user {name!r:.80}" if name else "the user that commands run as"
+        hint = "give an absolute path, or put ./ before a name that really starts with ~"
+        raise InvalidArgError(f"{path!r:.80} needs a home folder, and the VM has none for {whom}", hint)
+    return home.rstrip("/") + slash + rest or "/"
+
+
+# ── Files ───────────────────────────────────────────────────────────────────────────────────────
+
+MAX_DOWNLOAD_BYTES = GIB  # into memory; a download to disk has no limit
+FILE_ROUTE = "/v1/fs/file"
+TAR_ROUTE = "/v1/fs/tar"
+_LAST_LINE = 2**62
+
+if TYPE_CHECKING:
+    Content = bytes | IO[bytes] | os.PathLike[str] | Iterable[bytes]
 
 
 def _content_chunks(data: Content) -> Iterator[bytes]:
@@ -7842,7 +8002,7 @@ class Files:
     def __init__(self, transport: Transport, dialect: Dialect, commands: Commands) -> None:
         self._transport = transport
         self._dialect = dialect
-        self._commands = commands
+        self._by_commands = FileCommands(commands)
 
     # Uploads
 
@@ -7977,30 +8137,34 @@ class Files:
 
     def stat(self, path: str, *, follow_symlinks: bool = False) -> FileInfo:
         """What is at a path."""
-        self._dialect.require_file_routes("describe files")
+        if not self._dialect.has_file_routes:
+            for found in self._by_commands.describe([check_remote_path(path)], follow_symlinks).values():
+                return found
+            raise ProtocolError(f"{path}: No such file or directory", wire_kind="NotFound")
         query = {"path": check_remote_path(path), "follow": follow_symlinks}
         return from_json(FileInfo, self._transport.call("GET", "/v1/fs/stat", query))
 
     def file_exists(self, path: str) -> bool:
         """Whether a path leads to anything, a folder included. A dangling link does not."""
-        if not self._dialect.has_file_routes:
-            return self._passes_test("-e", path)
         try:
-            self.stat(path, follow_symlinks=True)
+            if self._dialect.has_file_routes:
+                self.stat(path, follow_symlinks=True)
+            else:
+                self.download_start(path, 0, end_line=1)
         except ProtocolError as error:
-            if error.status == 404 or error.slug == "bad_path":
+            if error.status == 404:
+                return False
+            if error.status in (400, 500) and not self._dialect.has_file_routes:  # a folder, or a path under a file
+                return self._by_commands.passes_test("-e", path)
+            if error.slug == "bad_path":
                 return False
             raise
         return True
 
-    def _passes_test(self, operator: str, path: str) -> bool:
-        argv = ["/bin/sh", "-c", f'test {operator} "$1"', "sh", check_remote_path(path)]
-        return self._commands.run_sync(RunSyncOptions(argv)).exit_code == 0
-
     def is_dir(self, path: str) -> bool:
         """Whether a path leads to a folder."""
         if not self._dialect.has_file_routes:
-            return self._passes_test("-d", path)
+            return self._by_commands.passes_test("-d", check_remote_path(path))
         try:
             return self.stat(path, follow_symlinks=True).type == "directory"
         except ProtocolError:
@@ -8008,7 +8172,11 @@ class Files:
 
     def list_dir(self, path: str) -> list[FileInfo]:
         """What a folder holds."""
-        self._dialect.require_file_routes("list folders")
+        if not self._dialect.has_file_routes:
+            paths = sorted(self._by_commands.children([check_remote_path(path)]))
+            if not paths:
+                self.stat(path, follow_symlinks=True)  # which tells a missing folder from an empty one
+            return list(self._by_commands.describe(paths).values())
         listing = self._transport.call("GET", "/v1/fs/list", {"path": check_remote_path(path)})
         entries: list[FileInfo] = conform(listing.get("entries"), "list[FileInfo]", "entries")
         return entries
@@ -8127,6 +8295,7 @@ def local_names(root: str) -> list[str]:
 
 _TAR_BLOCK_BYTES = 512
 _MAX_HEADER_BYTES = 64 * KIB
+_MAX_MEMBER_HEADERS_BYTES = 4 * MIB  # all that precedes one member, such as a map of its holes
 _MAX_NAMES_LENGTH = 32 * MIB  # of all the names in one archive
 
 if TYPE_CHECKING:
@@ -8210,6 +8379,7 @@ class _ForwardReader:
         self._chunk = b""
         self._used = 0  # of that chunk
         self._position = 0
+        self.header_room = _MAX_MEMBER_HEADERS_BYTES
 
     def pieces(self, size: int) -> Iterator[bytes]:
         """The next `size` bytes, as they arrive."""
@@ -8228,7 +8398,8 @@ class _ForwardReader:
 
     def read(self, size: int) -> bytes:
         """Exactly `size` bytes of a header."""
-        if not 0 <= size <= _MAX_HEADER_BYTES:
+        self.header_room -= size
+        if not 0 <= size <= _MAX_HEADER_BYTES or self.header_room < 0:
             raise ProtocolError("the archive has an oversized header")
         return b"".join(self.pieces(size))
 
@@ -8265,29 +8436,74 @@ def _tar_headers(reader: _ForwardReader) -> Iterator[tarfile.TarInfo]:
         for info in iter(archive.next, None):
             archive.members.clear()  # tarfile would keep both without bound
             archive.pax_headers.clear()
+            reader.header_room = _MAX_MEMBER_HEADERS_BYTES
+            info.name = info.pax_headers.get("GNU.sparse.name", info.name)  # tarfile may prefer a long placeholder
             yield info
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ProtocolError(f"the archive is damaged: {error}") from error
 
 
-def tar_members(chunks: Iterator[bytes]) -> Members:
+def _data_extents(info: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """The offset and length of each part of a file that the archive holds. The rest of it is holes."""
+    sparse: Any = info.sparse
+    if sparse is None:
+        return [(0, info.size)]
+    extents = [(start, length) for start, length in sparse if length]
+    end = 0
+    for start, length in extents:
+        if not end <= start < start + length <= info.size:
+            raise ProtocolError("the archive is damaged: a sparse member's parts overlap, or lie outside it")
+        end = start + length
+    return extents
+
+
+def _file_content(reader: _ForwardReader, extents: Sequence[tuple[int, int]], size: int) -> Iterator[bytes]:
+    end = 0
+    for start, length in [*extents, (size, 0)]:
+        for offset in range(end, start, MIB):
+            yield bytes(min(start - offset, MIB))
+        yield from reader.pieces(length)
+        end = start + length
+
+
+def _linked_content(read_again: Callable[[str], Iterator[bytes]], name: str, size: int) -> Iterator[bytes]:
+    for chunk in read_again(name):
+        size -= len(chunk)
+        if size < 0:
+            break
+        yield chunk
+    if size:
+        raise connection_lost(f"{printable(name)} changed during its download")
+
+
+def tar_members(chunks: Iterator[bytes], read_again: Callable[[str], Iterator[bytes]] | None = None) -> Members:
     """Each member of an untrusted tar, with its content, which can be read only until the next is taken.
+
+    A sparse file comes whole. Given `read_again`, which fetches a file by name, a hard link to an earlier file comes
+    as a file too. Both count against the limit at their full size.
 
     Raises ProtocolError if the archive is damaged or past a limit. The names are not judged: see `is_safe_name`.
     """
     reader = _ForwardReader(chunks)
     total_size = 0
     names_length = 0
+    file_sizes: dict[str, int] = {}
     for count, info in enumerate(_tar_headers(reader)):
+        content: Iterator[bytes] = iter(())
+        if info.isreg():
+            content = _file_content(reader, _data_extents(info), info.size)
+            file_sizes[info.name] = info.size
+        elif info.islnk() and info.linkname in file_sizes and read_again:
+            info.type = tarfile.REGTYPE
+            info.size = file_sizes[info.linkname]
+            content = _linked_content(read_again, info.name, info.size)
         total_size += info.size
-        if count > MAX_MEMBERS or total_size > MAX_TREE_BYTES or info.size < 0 or info.issparse():
-            message = "the archive is past 100,000 members or 8 GiB, or has a sparse member"
-            raise ProtocolError(message, wire_kind="TooLarge")
+        if count > MAX_MEMBERS or total_size > MAX_TREE_BYTES or info.size < 0:
+            raise ProtocolError("the archive is past 100,000 members or 8 GiB", wire_kind="TooLarge")
         names_length += len(info.name) + len(info.linkname)
         if len(info.name) >= MAX_PATH or names_length > _MAX_NAMES_LENGTH:
             raise ProtocolError("the archive's names are too long", wire_kind="TooLarge")
-        content_size = info.size if info.isreg() else 0
-        yield info, reader.pieces(content_size)
+        yield info, content
     for _ in itertools.islice(chunks, 64):  # to the body's end, which saves the connection
         pass
 
@@ -8475,9 +8691,14 @@ class Trees:
         """
         open_archive = self._dialect.archive_opener(check_remote_path(remote), selection)
 
+        def read_again(name: str) -> Iterator[bytes]:
+            response = self._transport.send("GET", FILE_ROUTE, {"path": f"{remote}/{name}"})
+            with contextlib.closing(response):
+                yield from response.chunks(steady=True)
+
         def attempt(_: Backoff) -> T:
             with contextlib.closing(open_archive().chunks(steady=True)) as chunks:
-                return use(tar_members(chunks))
+                return use(tar_members(chunks, read_again))
 
         with self._transport.awake():
             return self._transport.retrying(attempt)
@@ -11943,6 +12164,16 @@ class GuestWorkspace:
         self._commands = commands
         self._files = files
 
+    @property
+    def can_list(self) -> bool:
+        """Whether `listing` works in this VM."""
+        return True
+
+    @contextlib.contextmanager
+    def holding(self, paths: Sequence[str]) -> Iterator[str]:
+        """The folder in the VM whose archive is the cheapest way to these files, for the length of a `with` block."""
+        yield self.path
+
     def _ask(self, question: Json) -> Json | None:
         try:
             return self._transport.call("POST", "/v1/sync/changes", {"path": self.path}, question)
@@ -11992,10 +12223,8 @@ _KIND_SCRIPT = """for p do
     if [ -L "$p" ]; then printf l; elif [ -d "$p" ]; then printf d; elif [ -f "$p" ]; then printf f
     elif [ -e "$p" ]; then printf o; else printf -- -; fi
 done"""
-_CONTENTS_SCRIPT = 'find "$@" -mindepth 1 -print0'
 # The daemon's start time, in the twenty-second field of its stat, tells one of its lives from another.
 _INSTANCE_SCRIPT = '[ -d "$1" ] || exit 0; read -r s </proc/$PPID/stat; set -- ${s##*) }; echo "$PPID-${20}"'
-_ARGUMENT_BYTES = 100_000  # of the paths in one command, which is well under the kernel's limit
 
 
 class _PlainWorkspace(GuestWorkspace):
@@ -12005,30 +12234,33 @@ class _PlainWorkspace(GuestWorkspace):
     """
 
     dates_edits = False
-    takes_ignore_rules = False
     command_timeout = 60.0
     _may_have_manifest = True
 
-    def _run(self, argv: Sequence[str], paths: Sequence[str]) -> Iterator[ExecResult]:
-        """Run a command in the workspace, as often as it takes to give it every path."""
-        batch: list[str] = []
-        size = 0
-        for number, path in enumerate(paths, 1):
-            batch.append(f"./{path}")
-            size += len(path) + 3
-            if size > _ARGUMENT_BYTES or number == len(paths):
-                options = RunSyncOptions([*argv, *batch], cwd=self.path, timeout=self.command_timeout)
-                yield self._commands.run_sync(options)
-                batch = []
-                size = 0
+    @property
+    def _shell(self) -> FileCommands:
+        return FileCommands(self._commands, self.path, self.command_timeout)
 
-    def _output(self, argv: Sequence[str], paths: Sequence[str]) -> bytes:
-        output = b""
-        for result in self._run(argv, paths):
-            if not result.ok:
-                raise ProtocolError(f"`{argv[0]}` failed in the VM: {printable(result.stderr[-500:])}")
-            output += result.stdout_bytes
-        return output
+    @property
+    def can_list(self) -> bool:
+        """Upstream's daemon cannot, so the image must have the programs for it."""
+        return self._dialect.has_sync_routes or FileCommands(self._commands, "/").are_available()
+
+    @contextlib.contextmanager
+    def holding(self, paths: Sequence[str]) -> Iterator[str]:
+        """Upstream's daemon packs only whole folders, so the files are copied into one of their own."""
+        if self._dialect.has_sync_routes:
+            yield self.path
+            return
+        folder = f"/tmp/.microvm-pull-{fresh_id()}"
+        shell = FileCommands(self._commands, self.path)
+        try:
+            shell.output(["mkdir", "-m", "700"], [folder])
+            shell.output(["cp", "-RP", "--preserve=mode", "--parents", "-t", folder], paths, may_be_gone=True)
+            yield folder
+        finally:
+            with contextlib.suppress(MicrovmError):
+                shell.output(["rm", "-rf"], [folder])
 
     def _ask_earlier_daemon(self, skip: str) -> Json | None:
         """It lists how the workspace differs from a manifest there. With that removed, it lists everything."""
@@ -12056,7 +12288,9 @@ class _PlainWorkspace(GuestWorkspace):
     def _entries(self, paths: Sequence[str]) -> dict[str, Entry | None]:
         """Of these paths, and of their parents."""
         names = sorted({name for path in paths for name in (*parent_names(path), path)})
-        kinds = dict(zip(names, self._output(["/bin/sh", "-c", _KIND_SCRIPT, "sh"], names).decode(errors="replace")))
+        kinds = dict(
+            zip(names, self._shell.output(["/bin/sh", "-c", _KIND_SCRIPT, "sh"], names).decode(errors="replace"))
+        )
         for name in names:  # which come after their parents
             if kinds.get(name.rpartition("/")[0], "d") != "d":
                 kinds[name] = "-"
@@ -12064,16 +12298,15 @@ class _PlainWorkspace(GuestWorkspace):
         entries.update({name: Entry(FOLDER) for name in names if kinds.get(name) == "d"})
         entries.update({name: Entry(OTHER) for name in names if kinds.get(name) == "o"})
         files = [name for name in names if kinds.get(name) == "f"]
-        for name, row in zip(files, self._output(["sha256sum", "-z"], files).split(b"\0")):
-            entries[name] = Entry(FILE, row[:64].decode(errors="replace"))
+        entries.update({name: Entry(FILE, digest) for name, digest in self._shell.digests(files).items()})
         links = [name for name in names if kinds.get(name) == "l"]
-        for name, target in zip(links, self._output(["readlink", "-z"], links).split(b"\0")):
-            entries[name] = Entry(LINK, os.fsdecode(target))
+        entries.update({name: Entry(LINK, target) for name, target in self._shell.link_targets(links).items()})
         return entries
 
     def listing(self, base: Listing, skip: str, sender: str) -> tuple[str | None, Listing]:
-        """The instance, and all that `skip` does not match. Upstream's daemon cannot say."""
-        self._dialect.require_sync_routes("list what changed in its workspace")
+        """The instance, and all that `skip` does not match."""
+        if not self._dialect.has_sync_routes:
+            return self._list_by_commands(skip)
         self._may_have_manifest = True  # an earlier client may have written it again
         answer = self._ask_earlier_daemon(skip)
         if answer is None:
@@ -12082,6 +12315,30 @@ class _PlainWorkspace(GuestWorkspace):
             raise RetryableError("another sync changed the workspace meanwhile", "run the command again")
         codes = _checked_codes(without_none(**conform(answer.get("changed"), "Json", "changed")))
         return conform(answer.get("instance"), "str", "instance"), _with_folder_modes(Listing(codes), base)
+
+    def _list_by_commands(self, skip: str) -> tuple[str | None, Listing]:
+        if not self.can_list:
+            hint = "build the image with this project's agentd.py, or add GNU coreutils to it"
+            raise PreconditionError("neither this VM's daemon nor its programs can list the workspace", hint)
+        instance = self._instance()
+        if instance is None:
+            return None, Listing()
+        shell = FileCommands(self._commands, self.path)
+        is_skipped = re.compile(f"{re.escape(MANIFEST)}|{skip}", re.DOTALL).fullmatch
+        found = shell.describe(shell.descendants(["."], is_skipped))
+        digests = shell.digests([path for path, info in found.items() if info.type == "file"])
+        listing = Listing()
+        for path, info in found.items():
+            mode = int(info.mode, 8) & 0o777
+            if info.type == "directory":
+                listing.put(path, Entry(FOLDER, "", mode | 0o700))
+            elif info.target:
+                listing.put(path, Entry(LINK, info.target))
+            elif info.type != "file":
+                listing.put(path, Entry(OTHER))
+            elif path in digests:
+                listing.put(path, Entry(FILE, digests[path], mode))
+        return instance, Listing(_checked_codes(listing))
 
     def write(self, steps: Sequence[Step], archive: Iterable[bytes], instance: str | None, sender: str) -> str | None:
         """Check every step, and then do them all."""
@@ -12103,7 +12360,7 @@ class _PlainWorkspace(GuestWorkspace):
             if step.wanted and (is_masked or not step.needs_content):
                 by_mode.setdefault(step.wanted.mode, []).append(step.path)
         for mode, paths in by_mode.items():
-            self._output(["chmod", f"{mode:o}"], paths)
+            self._shell.output(["chmod", f"{mode:o}"], paths)
         return actual or self._instance()
 
     def _check(self, steps: Sequence[Step], found: Mapping[str, Entry | None]) -> None:
@@ -12112,8 +12369,7 @@ class _PlainWorkspace(GuestWorkspace):
         to_empty = {
             step.path for step in steps if is_a(found[step.path], FOLDER) and step.wanted and step.wanted.kind != FOLDER
         }
-        listed = self._output(["/bin/sh", "-c", _CONTENTS_SCRIPT, "sh"], sorted(to_empty))
-        inside = [os.fsdecode(path).removeprefix("./") for path in listed.split(b"\0")[:-1]]
+        inside = self._shell.descendants(sorted(to_empty))
         in_use = {parent for path in inside if path not in wanted for parent in parent_names(path)}
 
         def is_blocked(path: str) -> bool:
@@ -12143,14 +12399,14 @@ class _PlainWorkspace(GuestWorkspace):
             if there and not is_replaced_in_place:
                 removed = folders if there.kind == FOLDER else files
                 removed.append(step.path)
-        self._output(["rm", "-f"], list(dict.fromkeys(files)))
-        list(self._run(["rmdir"], folders))  # one that holds the VM's own files stays
+        self._shell.output(["rm", "-f"], list(dict.fromkeys(files)))
+        list(self._shell.run(["rmdir"], folders))  # one that holds the VM's own files stays
 
         in_the_way = [step for step in steps if step.wanted and step.path in folders]
         still_there = self._entries([step.path for step in in_the_way])
         if conflicts := [step.path for step in in_the_way if still_there[step.path] and not step.is_conflict]:
             raise refused_write(conflicts)
-        self._output(["rm", "-rf"], [step.path for step in in_the_way if still_there[step.path]])
+        self._shell.output(["rm", "-rf"], [step.path for step in in_the_way if still_there[step.path]])
 
 
 def guest_workspace(
@@ -12161,6 +12417,7 @@ def guest_workspace(
         return GuestWorkspace(transport, dialect, commands, files, path)
     plain = _PlainWorkspace(transport, dialect, commands, files, path)
     plain.command_timeout = command_timeout
+    plain.takes_ignore_rules = not dialect.has_sync_routes  # a listing by commands does, and the earlier daemon's not
     return plain
 
 
@@ -12544,7 +12801,7 @@ class Staging:
         self.paths: dict[str, str] = {}  # where each is held, by its path in the workspace
         self.entries: dict[str, Entry] = {}
         self.sizes: dict[str, int] = {}
-        self._workspace = pairing.guest.path
+        self._guest = pairing.guest
         self._trees = trees
         self._folder = pairing.baseline.staging_folder
         self._numbers = itertools.count()
@@ -12562,12 +12819,17 @@ class Staging:
     def fetch(self, paths: Iterable[str]) -> None:
         """Download those of these files that are not here yet. One that is no longer a file is passed over."""
         wanted = set(paths) - self.paths.keys()
-        if wanted:
-            self.fetch_selection({"paths": sorted(wanted)}, lambda members: (m for m in members if m[0].name in wanted))
+        if not wanted:
+            return
+        names = sorted(wanted)
+        with self._guest.holding(names) as folder:
+            self._fetch_from(folder, {"paths": names}, lambda members: (m for m in members if m[0].name in wanted))
 
     def fetch_selection(self, selection: Json, choose: Callable[[Members], Members]) -> None:
         """Download the regular files that the daemon selects, and `choose` then lets through."""
+        self._fetch_from(self._guest.path, selection, choose)
 
+    def _fetch_from(self, folder: str, selection: Json, choose: Callable[[Members], Members]) -> None:
         def store(members: Members) -> None:
             for member, content in choose(members):
                 if member.isreg():
@@ -12575,7 +12837,7 @@ class Staging:
 
         with local_files("store the VM's files"):
             os.makedirs(self._folder, 0o700, exist_ok=True)
-            self._trees.read_archive(self._workspace, selection, store)
+            self._trees.read_archive(folder, selection, store)
 
     def _store(self, member: tarfile.TarInfo, content: Iterable[bytes]) -> None:
         path = os.path.join(self._folder, str(next(self._numbers)))
@@ -13087,12 +13349,20 @@ class Workspace:
         """The workspace's path in the VM."""
         return os.environ.get("MICROVM_WORKSPACE") or WORKSPACE
 
+    @property
+    def can_pull(self) -> bool:
+        """Whether the VM can list the workspace."""
+        return self._guest().can_list
+
+    def _guest(self, command_timeout: float = 60) -> GuestWorkspace:
+        return guest_workspace(self._transport, self._dialect, self._commands, self._files, self.path, command_timeout)
+
     @contextlib.contextmanager
     def _paired(self, project: Project, command_timeout: float = 60) -> Iterator[Pairing]:
         path = self.path
         fresh = Baseline(self._state, self._microvm_id, path, project.root)
         baseline = self._baselines.setdefault((path, project.root), fresh)
-        guest = guest_workspace(self._transport, self._dialect, self._commands, self._files, path, command_timeout)
+        guest = self._guest(command_timeout)
         discard_abandoned_staging(self._state)
         with baseline.opened():
             FolderWriter(self._state, project.root).tidy()
@@ -13966,6 +14236,9 @@ class Terminal:
 
 _LONGEST_DEFAULT_POLL_SEC = 20
 
+if TYPE_CHECKING:
+    _AnyRunOptions = TypeVar("_AnyRunOptions", bound=RunOptions)
+
 
 class Session:
     """One running VM: commands, files, its workspace, and connections into it. Any thread may use it.
@@ -14215,6 +14488,12 @@ class Session:
 
     # Commands
 
+    def _with_home_expanded(self, options: _AnyRunOptions) -> _AnyRunOptions:
+        cwd = os.fspath(options.cwd) if isinstance(options.cwd, os.PathLike) else options.cwd
+        if not (isinstance(cwd, str) and cwd.startswith("~")):
+            return options
+        return replace(options, cwd=self.expand_home(cwd, user=options.user))
+
     @takes(RunOptions)
     def run(self, options: RunOptions) -> ExecHandle:
         """Start a command and return at once. The VM holds its output until the handle acks it.
@@ -14222,12 +14501,12 @@ class Session:
         The command is an argv, or with `shell` a script. `ExecOptions` describes the options. Repeating an `exec_id`
         starts nothing, and gives a handle for the first command.
         """
-        return self._commands.start(options)
+        return self._commands.start(self._with_home_expanded(options))
 
     @takes(RunOptions)
     def prepare(self, options: RunOptions) -> ExecHandle:
         """Like `run`, for a handle that is followed at once: the command may start only then, to save a round trip."""
-        return self._commands.prepare(options)
+        return self._commands.prepare(self._with_home_expanded(options))
 
     @takes(RunSyncOptions)
     def run_sync(self, options: RunSyncOptions) -> ExecResult:
@@ -14235,7 +14514,7 @@ class Session:
 
         `timeout_sec` stops the command. `timeout` ends only our wait, with TimeoutError, and the command runs on.
         """
-        return self._commands.run_sync(options)
+        return self._commands.run_sync(self._with_home_expanded(options))
 
     @takes(CompletionOptions)
     def run_to_completion(self, options: CompletionOptions) -> ExecResult:
@@ -14243,7 +14522,7 @@ class Session:
 
         If it outlasts `timeout_sec` by `client_grace_sec`, it is killed from this side, so there is always a result.
         """
-        return self._commands.run_to_completion(options)
+        return self._commands.run_to_completion(self._with_home_expanded(options))
 
     @takes(SpawnOptions)
     def spawn(self, options: SpawnOptions) -> ExecProcess:
@@ -14251,7 +14530,7 @@ class Session:
 
         It takes the options of `run` and of `ExecHandle.stream`. Lost output raises, unless `gap_policy` is "event".
         """
-        return self._commands.spawn(options)
+        return self._commands.spawn(self._with_home_expanded(options))
 
     def exec(self, exec_id: str) -> ExecHandle:
         """A handle for a command that was started earlier, by any process. It makes no request."""
@@ -14265,7 +14544,15 @@ class Session:
         """The process group of each command that the daemon knows."""
         return self._commands.procs()
 
-    # Files. Upstream's daemon cannot stat, list, make, move, remove or set an owner: those raise PreconditionError.
+    # Files. Upstream's daemon cannot make, move, remove or set an owner: those raise PreconditionError.
+
+    def expand_home(self, path: str, *, user: int | str | None = None) -> str:
+        """A path in the VM with its leading `~` or `~name` replaced by that home folder. Only that costs a request.
+
+        `~` is `user`'s, and by default that of the user that commands run as. A user with no home raises
+        InvalidArgError. Every call does this to its paths and its `cwd`, for its `owner` or `user`.
+        """
+        return expand_home(self._commands, path, user)
 
     def upload_file(self, path: str, data: Content, *, mode: str | None = None, owner: str | None = None) -> None:
         """Write a file whole or not at all, creating its parents.
@@ -14273,15 +14560,15 @@ class Session:
         `data` is bytes, a binary file, a `pathlib.Path` or an iterable of bytes. `mode` is octal text such as "644".
         `owner` is "user[:group]", and by default whoever owns the folder that the file lands in.
         """
-        self._files.upload_file(path, data, mode=mode, owner=owner)
+        self._files.upload_file(self.expand_home(path, user=owner), data, mode=mode, owner=owner)
 
     def upload_tar(self, remote: str, archive: Content, *, owner: str | None = None) -> None:
         """Extract an uncompressed tar under `remote`. It takes its data and `owner` as `upload_file` does."""
-        self._files.upload_tar(remote, archive, owner=owner)
+        self._files.upload_tar(self.expand_home(remote, user=owner), archive, owner=owner)
 
     def upload_dir(self, local_dir: PathLike, remote: str, *, owner: str | None = None) -> int:
         """Copy everything in a folder into `remote`, links as links, and return the archive's size."""
-        return self._trees.upload_dir(local_dir, remote, owner=owner)
+        return self._trees.upload_dir(local_dir, self.expand_home(remote, user=owner), owner=owner)
 
     def download_file(
         self,
@@ -14295,17 +14582,19 @@ class Session:
 
         Past `max_bytes` it raises a ProtocolError whose `wire_kind` is TooLarge, and never returns a part.
         """
-        return self._files.download_file(path, start_line=start_line, end_line=end_line, max_bytes=max_bytes)
+        return self._files.download_file(
+            self.expand_home(path), start_line=start_line, end_line=end_line, max_bytes=max_bytes
+        )
 
     def download_start(
         self, path: str, max_bytes: int, *, start_line: int | None = None, end_line: int | None = None
     ) -> bytes:
         """Like `download_file`, but it stops soon after `max_bytes`. A result longer than that may not be the whole."""
-        return self._files.download_start(path, max_bytes, start_line=start_line, end_line=end_line)
+        return self._files.download_start(self.expand_home(path), max_bytes, start_line=start_line, end_line=end_line)
 
     def download_tar(self, remote: str) -> bytes:
         """A folder as an uncompressed tar, of up to 1 GiB."""
-        return self._files.download_tar(remote)
+        return self._files.download_tar(self.expand_home(remote))
 
     def download_to(
         self,
@@ -14321,7 +14610,9 @@ class Session:
         An old file stays until the new one is whole, and passes on its mode.
         """
         with self._workspace.guarding_rules(local, is_folder=False):
-            return self._files.download_to(path, local, start_line=start_line, end_line=end_line, tar=tar)
+            return self._files.download_to(
+                self.expand_home(path), local, start_line=start_line, end_line=end_line, tar=tar
+            )
 
     def download_dir(
         self, remote: str, local_dir: PathLike, globs: Iterable[str] | None = None
@@ -14332,35 +14623,35 @@ class Session:
         credentials stay in the VM.
         """
         with self._workspace.guarding_rules(local_dir, is_folder=True):
-            return self._trees.download_dir(remote, local_dir, globs)
+            return self._trees.download_dir(self.expand_home(remote), local_dir, globs)
 
     def stat(self, path: str, *, follow_symlinks: bool = False) -> FileInfo:
         """What is at a path. If nothing is, it raises a ProtocolError whose `wire_kind` is NotFound."""
-        return self._files.stat(path, follow_symlinks=follow_symlinks)
+        return self._files.stat(self.expand_home(path), follow_symlinks=follow_symlinks)
 
     def file_exists(self, path: str) -> bool:
         """Whether a path leads to anything, a folder included. A dangling link does not."""
-        return self._files.file_exists(path)
+        return self._files.file_exists(self.expand_home(path))
 
     def is_dir(self, path: str) -> bool:
         """Whether a path leads to a folder."""
-        return self._files.is_dir(path)
+        return self._files.is_dir(self.expand_home(path))
 
     def list_dir(self, path: str) -> list[FileInfo]:
         """What a folder holds, without descending."""
-        return self._files.list_dir(path)
+        return self._files.list_dir(self.expand_home(path))
 
     def make_dir(self, path: str, *, mode: str | None = None, owner: str | None = None) -> None:
         """Make a folder and its parents. One that is there already is fine. `mode` and `owner` are as for a file."""
-        self._files.make_dir(path, mode=mode, owner=owner)
+        self._files.make_dir(self.expand_home(path, user=owner), mode=mode, owner=owner)
 
     def move(self, source: str, target: str, *, overwrite: bool = False) -> None:
         """Rename a file or a folder. Without `overwrite`, a target that exists is refused."""
-        self._files.move(source, target, overwrite=overwrite)
+        self._files.move(self.expand_home(source), self.expand_home(target), overwrite=overwrite)
 
     def remove(self, path: str, *, recursive: bool = False) -> None:
         """Remove a file, a link or an empty folder; with `recursive`, a folder and all in it."""
-        self._files.remove(path, recursive=recursive)
+        self._files.remove(self.expand_home(path), recursive=recursive)
 
     # The workspace
 
@@ -14379,8 +14670,8 @@ class Session:
 
     @property
     def can_pull(self) -> bool:
-        """Whether the daemon can list its workspace, which `diff_dir` and `pull_dir` need. Upstream's cannot."""
-        return self._dialect.has_sync_routes
+        """Whether `diff_dir` and `pull_dir` work. With upstream's daemon, the image must have GNU coreutils."""
+        return self._workspace.can_pull
 
     @takes(FolderOptions)
     def diff_dir(self, options: FolderOptions) -> PullReport:
@@ -14458,6 +14749,8 @@ class Session:
         With upstream's daemon this is the platform's own shell, which needs a launch with `shell=True`, refuses `user`
         and `cwd`, and chooses its own $TERM.
         """
+        if cwd:
+            cwd = self.expand_home(cwd, user=user)
         return Terminal(self._transport, self._dialect, columns, rows, user=user, cwd=cwd, term=term)
 
     def verify_identity(self, identity: TunnelIdentity) -> None:
@@ -19642,6 +19935,7 @@ def _copy(arguments: CopyArguments, console: Console) -> Reply[CopyData]:
     remote = check_remote_path(vm_side.removeprefix(_IN_VM))
 
     with attached(arguments.vm, console) as session:
+        remote = session.expand_home(remote, user=arguments.owner)
         if is_upload:
             data = _copy_in(arguments, console, session, remote)
         else:

@@ -59,6 +59,7 @@ import itertools
 import json
 import os
 import pty
+import pwd
 import random
 import re
 import select
@@ -1228,8 +1229,6 @@ def test_files_are_listed_moved_and_removed(vm):
 @pytest.mark.parametrize("vm", ["plain"], indirect=True)
 def test_what_upstreams_daemon_cannot_do_is_refused_with_the_remedy(vm):
     for words in (
-        ["pull", vm.project],
-        ["diff", vm.project],
         ["cp", "/dev/null", f"vm:{vm.workspace}/x", "--owner", "0"],
         ["shell"],
     ):
@@ -1244,6 +1243,87 @@ def test_an_upload_belongs_to_its_folders_owner_unless_one_is_given(vm):
     vm.cli("cp", "-", f"vm:{vm.workspace}/given", "--owner", "7:8")
     assert {path.stat().st_uid for path in vm.workspace.glob("a/**/*")} == {1000}
     assert (vm.workspace / "given").stat()[4:6] == (7, 8)
+
+
+# ── Home folders ────────────────────────────────────────────────────────────────────────────────
+
+
+@pytest.fixture
+def guest_home(vm):
+    """An empty folder `~/NAME` in the VM, as its path there and as a user would type it."""
+    home = Path(vm.sh('printf %s "$HOME"'))
+    with tempfile.TemporaryDirectory(dir=home) as folder:
+        yield Path(folder), f"~/{Path(folder).name}"
+    assert not (vm.daemon.folder / "~").exists()
+
+
+@on_both_daemons
+def test_a_tilde_is_the_home_folder_on_the_command_line(vm, guest_home):
+    folder, typed = guest_home
+    plant(vm.project, {"f": "1", "d/x": "2"})
+    has(vm.cli.data("cp", vm.project / "f", f"vm:{typed}/f"), remote=f"{folder}/f")
+    vm.cli("cp", vm.project / "d", f"vm:{typed}")
+    vm.cli("cp", f"vm:{typed}", "back")
+    assert tree(folder) == tree("back") == tree(vm.project)
+    assert vm.cli("exec", "pwd", "--cwd", "~").stdout == f"{folder.parent}\n".encode()
+
+
+@on_both_daemons
+def test_a_tilde_is_the_home_folder_in_every_call_of_the_sdk(vm, guest_home, tmp_path):
+    (folder, typed), session = guest_home, vm.session
+    session.upload_file(f"{typed}/f", b"1")
+    session.upload_tar(typed, tar_of(member("t", b"2")))
+    session.upload_dir(plant(vm.project, {"x": "3"}), f"{typed}/d")
+    session.download_dir(typed, tmp_path / "back")
+    assert tree(folder) == tree(tmp_path / "back") == {"f": "1", "t": "2", "d/x": "3"}
+    assert session.download_file(f"{typed}/f") == session.download_start(f"{typed}/f", 9) == b"1"
+    assert session.download_to(f"{typed}/f", tmp_path / "f") == session.stat(f"{typed}/f").size == 1
+    assert b"3" in untar(session.download_tar(typed)).values()
+    assert (session.is_dir("~"), session.file_exists(f"{typed}/f"), len(session.list_dir(typed))) == (True, True, 3)
+    results = [
+        session.run_sync(["pwd"], cwd=Path(typed)),
+        session.run_to_completion(["pwd"], cwd=typed),
+        session.run(["pwd"], cwd=typed).wait_and_ack(),
+        session.prepare(["pwd"], cwd=typed).wait_and_ack(),
+    ]
+    assert {result.stdout for result in results} == {f"{folder}\n"}
+    assert b"".join(session.spawn(["pwd"], cwd=typed).stdout) == f"{folder}\n".encode()
+
+
+def test_a_tilde_is_the_home_folder_in_the_calls_that_only_our_daemon_has(vm, guest_home):
+    folder, typed = guest_home
+    vm.session.make_dir(f"{typed}/a/b")
+    vm.session.move(f"{typed}/a", f"{typed}/c")
+    vm.session.remove(f"{typed}/c/b")
+    assert list(folder.rglob("*")) == [folder / "c"]
+    with vm.session.shell(cwd=typed) as terminal:
+        terminal.write(b": >made; exit\n")
+        b"".join(iter(terminal.read, b""))
+    assert (folder / "made").exists()
+
+
+@on_both_daemons
+def test_a_named_users_tilde_is_that_users_home_or_is_refused(vm):
+    row, expand = pwd.getpwuid(1), vm.session.expand_home
+    assert expand(f"~{row.pw_name}", user=0) == expand("~", user=row.pw_name) == expand("~", user=1) == row.pw_dir
+    assert expand("~/", user=0) == pwd.getpwuid(0).pw_dir + "/"
+    for words in (["vm:~no-such-user/f"], ["vm:~/f", "--owner", "no-such-user:0"]):
+        assert "'no-such-user'" in vm.cli.refusal("ERR_INVALID_ARG", "cp", "/dev/null", *words)["error"]
+    error = raised(microvm.InvalidArgError, vm.session.upload_file, "~/f", b"", owner="no-such-user:0")
+    assert "'no-such-user'" in str(error)
+    raised(microvm.InvalidArgError, vm.session.run, ["true"], cwd="~", user=54321)
+
+
+def test_without_a_home_variable_a_tilde_is_the_home_in_the_passwd_file(start_daemon):
+    daemon = start_daemon(features="")
+    with microvm.Session.direct(daemon.url, daemon.token) as session:
+        assert session.expand_home("~/f") == os.path.join(pwd.getpwuid(os.geteuid()).pw_dir, "f")
+
+
+def test_any_other_path_is_literal_and_costs_no_request():
+    session = microvm.Session.direct(f"http://127.0.0.1:{closed_port()}", "token")
+    paths = ["./~", "./~/f", "/a/~/b", "a~"]
+    assert list(map(session.expand_home, paths)) == paths
 
 
 # ── Syncing ─────────────────────────────────────────────────────────────────────────────────────
@@ -1853,6 +1933,7 @@ def executables(root):
 
 
 @needs_git
+@on_both_daemons
 @pytest.mark.parametrize("edit", EDITS)
 def test_git_applies_the_diff_and_pull_makes_the_same_changes(vm, door, tmp_path, edit):
     files, script = EDITS[edit]
@@ -2214,9 +2295,9 @@ def daemon_without_expect():
         yield daemon
 
 
-@pytest.fixture(params=["ours", "released"])
+@pytest.fixture(params=["ours", "released", "plain"])
 def either_vm(request, shell, monkeypatch, shared_daemons, daemon_without_expect):
-    vm = DirectVm(shared_daemons["ours"] if request.param == "ours" else daemon_without_expect, shell)
+    vm = DirectVm(shared_daemons.get(request.param, daemon_without_expect), shell)
     vm.checks_each_write = request.param == "ours"
     monkeypatch.setenv("MICROVM_WORKSPACE", str(vm.workspace))
     return vm
@@ -2842,6 +2923,201 @@ def test_a_baseline_that_the_released_client_wrote_still_holds(either_vm, shell)
         changes=[{"path": "a", "change": "modified"}, {"path": "l", "change": "deleted"}],
     )
     assert tree(vm.project) == {"a": "vm", "d/b": "here", "secret": "1"}
+
+
+# ── Upstream's daemon ───────────────────────────────────────────────────────────────────────────
+
+on_plain_daemon = pytest.mark.parametrize("vm", ["plain"], indirect=True)
+needs_gnu_tar = pytest.mark.skipif(
+    not shutil.which("tar") or b"GNU" not in subprocess.run(["tar", "--version"], capture_output=True).stdout,
+    reason="needs GNU tar",
+)
+KINDS_OF_ENTRY = {
+    "file": {"": "1"},
+    "link": {"": Path("target")},
+    "folder link": {"": Path("folder")},
+    "dangling link": {"": Path("nowhere")},
+    "folder": {"/inner": "2"},
+}
+
+
+def plant_sparse(path, parts=30):
+    """A file that starts and ends with a hole, and has more parts than one tar header holds. Returns its bytes."""
+    with path.open("wb") as file:
+        for number in range(1, parts + 1):
+            file.seek(number * 65536)
+            file.write(b"part %d" % number)
+        file.truncate((parts + 20) * 65536 + 1)
+    return path.read_bytes()
+
+
+@on_plain_daemon
+def test_the_stand_in_has_upstreams_limits(vm):
+    def call(method, route, path, body=None):
+        return vm.daemon.call(f"{method} /v1/fs/{route}?path={path}", body)
+
+    plant(vm.workspace, {"file": "1", "link": Path("file")})
+    content = plant_sparse(vm.workspace / "holes")
+    assert not [name for name in vm.daemon.call("GET /v1/health").headers if name.startswith("agentd-")]
+    assert call("GET", "list", vm.workspace).status == 404
+    assert call("GET", "file", vm.workspace / "file/x").status == 500
+    assert call("PUT", "tar", vm.workspace, tar_of(member("link", b"2"))).status == 400
+    with tarfile.open(fileobj=io.BytesIO(vm.session.download_tar(str(vm.workspace)))) as archive:
+        has_holes = (vm.workspace / "holes").stat().st_blocks * 512 < len(content)
+        assert (archive.getmember("holes").issparse(), archive.extractfile("holes").read()) == (has_holes, content)
+    handle = vm.session.run(["head", "-c", str(3 * MIB), "/dev/zero"])
+    eventually(lambda: handle.poll().phase == "exited", "the command ends")
+    stream = vm.daemon.call(f"GET /v1/exec/{handle.exec_id}/stream").body
+    assert stream.startswith(b'event: gap\ndata: {"from":0,"to":%d}' % (2 * MIB))
+
+
+@on_both_daemons
+def test_an_artifact_that_the_vm_never_touched_replaces_no_local_edit(vm):
+    plant(vm.project, {"edited.txt": "1", "deleted.txt": "1", "built.txt": "1"})
+    vm.session.sync_dir(vm.project)
+    vm.sh("printf 2 >built.txt; touch edited.txt")
+    plant(vm.project, {"edited.txt": "mine"})
+    (vm.project / "deleted.txt").unlink()
+    assert [file.path for file in vm.session.collect_artifacts(vm.project, ["*.txt"])] == ["built.txt"]
+    assert tree(vm.project) == {"edited.txt": "mine", "built.txt": "2"}
+
+
+@on_both_daemons
+@pytest.mark.parametrize("verb", ["sync", "pull"])
+def test_every_change_of_kind_travels(vm, verb):
+    pairs = list(itertools.permutations(KINDS_OF_ENTRY, 2))
+    fixed = {"target": "kept", "folder/inner": "kept"}
+
+    def files(side):
+        return fixed | {
+            " to ".join(pair) + suffix: content
+            for pair in pairs
+            for suffix, content in KINDS_OF_ENTRY[pair[side]].items()
+        }
+
+    vm.session.sync_dir(plant(vm.project, files(0)))
+    changed = vm.project if verb == "sync" else vm.workspace
+    shutil.rmtree(changed)
+    plant(changed, files(1))
+    getattr(vm.session, f"{verb}_dir")(vm.project)
+    assert tree(vm.project) == tree(vm.workspace) == files(1)
+    assert vm.session.sync_dir(vm.project).unchanged
+
+
+@on_both_daemons
+def test_a_sparse_file_comes_home_whole_by_every_way(vm, tmp_path):
+    vm.session.sync_dir(vm.project)
+    name = "long" * 50
+    expected = {name: os.fsdecode(plant_sparse(vm.workspace / name)), "hole": "\0" * 70_000, "z": "last"}
+    vm.sh("truncate -s 70000 hole; printf last >z")
+    vm.session.download_dir(str(vm.workspace), tmp_path / "copy")
+    vm.session.collect_artifacts(vm.project, ["*"], "artifacts")
+    assert tree(tmp_path / "copy") == tree(vm.project / "artifacts") == expected
+    shutil.rmtree(vm.project / "artifacts")
+    vm.session.pull_dir(vm.project)
+    assert tree(vm.project) == expected
+
+
+@needs_gnu_tar
+@pytest.mark.parametrize("form", ["gnu", "oldgnu", "pax -0.0", "pax -0.1", "pax -1.0"])
+def test_sparse_members_hard_links_and_long_names_unpack_in_every_format(hostile, tmp_path, form):
+    deep = "/".join(["é" * 60] * 3)
+    source = plant(tmp_path / "source", {"a": "shared", f"{deep}/x": "1", "link": Path(f"{deep}/x")})
+    plant_sparse(source / deep / ("holes" * 30))
+    os.link(source / "a", source / "twin")
+    kind, _, version = form.partition(" -")
+    flags = [f"--format={kind}", *([f"--sparse-version={version}"] if version else [])]
+    archive = subprocess.check_output(["tar", "-cS", "--sort=name", *flags, "-C", source, "."])
+    session = hostile.session(
+        lambda line: http_reply(archive if "/tar" in line else b"shared", features=""), features=""
+    )
+    session.download_dir("/w", tmp_path / "all")
+    assert tree(tmp_path / "all") == tree(source)
+    assert session.download_dir("/w", tmp_path / "one", ["twin"]) == [microvm.DownloadedFile("twin", 6)]
+    assert tree(tmp_path / "one") == {"twin": "shared"}
+
+
+@pytest.mark.parametrize(
+    ("size", "extents", "cause"),
+    [(9 << 30, "0,1", "8 GiB"), (9, "4,2,5,1", "overlap"), (9, "8,2", "outside"), (9, "2,-1", "outside")],
+)
+def test_a_sparse_member_that_is_too_large_or_senseless_writes_nothing(hostile, tmp_path, size, extents, cause):
+    info = tarfile.TarInfo("holes")
+    info.size, info.pax_headers = 3, {"GNU.sparse.map": extents, "GNU.sparse.realsize": str(size)}
+    archive = info.tobuf(tarfile.PAX_FORMAT) + bytes(3 * 512)
+    session = hostile.session(lambda line: http_reply(archive))
+    assert cause in str(raised(microvm.ProtocolError, session.download_dir, "/w", tmp_path / "out"))
+    assert tree(tmp_path / "out") == {}
+
+
+@on_plain_daemon
+def test_a_pull_by_commands_fetches_only_what_changed_and_leaves_nothing_behind(vm):
+    plant(vm.project, {"big": "x" * MIB, ".gitignore": "ignored/\n", "..dots": "1", "*": "1", "both": "1"})
+    vm.session.sync_dir(vm.project)
+    vm.sh("printf 22 >..dots; rm './*'; mkdir ignored .git; truncate -s 9G ignored/huge .git/huge; mkfifo fifo")
+    before = set(Path("/tmp").glob(".microvm-pull-*"))
+    has(
+        vm.cli.data("pull", vm.project),
+        changes=[{"path": "*", "change": "deleted"}, {"path": "..dots", "change": "modified"}],
+        downloadedBytes=2,
+    )
+    eventually(lambda: set(Path("/tmp").glob(".microvm-pull-*")) <= before, "the copies are removed")
+    vm.sh("printf theirs >both")
+    plant(vm.project, {"both": "mine"})
+    assert vm.cli.refusal("ERR_SYNC", "pull", vm.project)["data"]["conflicts"] == ["both"]
+
+
+@on_both_daemons
+def test_a_folder_is_listed_alike_on_both_daemons(vm):
+    plant(vm.workspace, dict.fromkeys([*ODD_NAMES, ".hidden", "d/x"], "123") | {"link": Path("d"), "no": Path("a\n")})
+    (vm.workspace / "empty").mkdir()
+    os.mkfifo(vm.workspace / "fifo")
+    listed = [dataclasses.asdict(entry) for entry in vm.session.list_dir(str(vm.workspace))]
+    expected = [agentd.describe(f"{vm.workspace}/{name}") for name in sorted(os.listdir(vm.workspace))]
+    for entry in (*listed, *expected):
+        entry["mtime"] = int(entry["mtime"])
+    assert listed == expected
+    assert vm.session.list_dir(f"{vm.workspace}/empty") == []
+    assert vm.session.stat(f"{vm.workspace}/link", follow_symlinks=True).type == "directory"
+    assert raised(microvm.ProtocolError, vm.session.list_dir, f"{vm.workspace}/absent").wire_kind == "NotFound"
+    raised(microvm.ProtocolError, vm.session.list_dir, f"{vm.workspace}/.hidden")
+    paths = ["link", "empty", "no", ".hidden/x", ".hidden/x/y"]
+    assert [vm.session.file_exists(f"{vm.workspace}/{path}") for path in paths] == [True, True, False, False, False]
+    assert McpClient(vm.cli).tool("list_files", path="link") == "x  (3 bytes)"
+
+
+@pytest.fixture
+def daemon_with_programs(shell, monkeypatch):
+    """Makes a `DirectVm` on upstream's daemon, whose PATH has only these programs."""
+
+    def start(*names):
+        folder = plant(shell.folder / "bin", {name: Path(shutil.which(name)) for name in names})
+        daemon = conformance.Daemon(PLAIN_DAEMON, env={"PATH": str(folder)})
+        stack.callback(daemon.stop)
+        stack.callback(daemon.cleanup.close)
+        daemon.bootstrap()
+        vm = DirectVm(daemon, shell)
+        monkeypatch.setenv("MICROVM_WORKSPACE", str(vm.workspace))
+        return vm
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def test_coreutils_are_all_that_sync_and_pull_need(daemon_with_programs):
+    vm = daemon_with_programs("sha256sum", "stat", "readlink", "cp", "mkdir", "rm", "rmdir", "chmod")
+    vm.session.sync_dir(plant(vm.project, {"d/x": "1"}))
+    shutil.rmtree(vm.project / "d")
+    vm.session.sync_dir(plant(vm.project, {"d": "2"}))
+    plant(vm.workspace, {"new/y": "3"})
+    vm.session.pull_dir(vm.project)
+    assert tree(vm.project) == tree(vm.workspace) == {"d": "2", "new/y": "3"}
+
+
+def test_an_image_without_coreutils_cannot_pull_and_says_so(daemon_with_programs):
+    vm = daemon_with_programs("rm")
+    assert not vm.session.can_pull
+    assert "coreutils" in vm.cli.refusal("ERR_PRECONDITION", "diff", vm.project)["suggestions"][0]
 
 
 # ── Names ───────────────────────────────────────────────────────────────────────────────────────
