@@ -817,6 +817,10 @@ def _signature_text(cls: Any) -> str:
 # ── Text and files ──────────────────────────────────────────────────────────────────────────────
 
 _STEERS_A_TERMINAL = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+HIDDEN = "***"  # what a message shows in place of a secret
+_SHORTEST_SECRET = 8  # anything shorter may be an ordinary word of the message
+# As in `TOKEN=x`, `"Token": "x"` and `token:x`, but not in prose such as "bad token: it has expired".
+_LABELLED_SECRET = r"""(?i)((?:secret|token|password|access_?key|seed)(?:\\?["']?\s*=\s*|\\?["']\s*:\s*|:))[^\s,]+"""
 
 
 def printable(text: object, keep: str = "\n\t") -> str:
@@ -826,6 +830,15 @@ def printable(text: object, keep: str = "\n\t") -> str:
         return found[0] if found[0] in keep else ascii(found[0])[1:-1]
 
     return re.sub(_STEERS_A_TERMINAL, spell, str(text))
+
+
+def without_secrets(text: str, *known: str | None) -> str:
+    """Another program's words, without the `known` secrets, a URL's password, or a value that is labelled as secret."""
+    for secret in known:
+        if secret and len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    text = re.sub(r"(?<=://)[^\s/]*@", f"{HIDDEN}@", text)
+    return re.sub(_LABELLED_SECRET, rf"\1{HIDDEN}", text)
 
 
 def some_of(names: Sequence[str], most: int = 8) -> str:
@@ -1233,11 +1246,16 @@ def is_env_file(name: str) -> bool:
 
 
 # ── AWS config ──────────────────────────────────────────────────────────────────────────────────
+# The files are read as botocore reads them, since any other reading could pick another identity than `aws` does.
 
 
-def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
-    """The sections of the file that this environment variable names, or else of `default`. It may be absent."""
-    path = os.path.expanduser(os.path.expandvars(os.environ.get(variable) or default))
+def _aws_file(variable: str, default: str) -> str:
+    """The path that this environment variable names, or else `default`. An empty variable names no file."""
+    return os.path.expanduser(os.path.expandvars(os.environ.get(variable, default)))
+
+
+def _read_ini(path: str) -> dict[str, dict[str, str]]:
+    """A file's sections, by their exact headings. It may be absent."""
     if not os.path.isfile(path):
         return {}
     import configparser
@@ -1245,44 +1263,58 @@ def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
     parser = configparser.RawConfigParser()
     try:
         parser.read_string(read_text(path, CredentialsError))
-    except configparser.Error as error:  # its message would quote the line, which may hold a key
-        line = getattr(error, "lineno", "?")
-        if type(error) is configparser.ParsingError:
-            line, _ = error.errors[0]
-        raise CredentialsError(f"{path} cannot be parsed at line {line}: {type(error).__name__}") from None
+        return {heading: dict(parser[heading]) for heading in parser.sections()}
+    except (configparser.DuplicateSectionError, configparser.DuplicateOptionError) as error:
+        fault = f"line {error.lineno} repeats a section or a setting"
+    except configparser.MissingSectionHeaderError as error:
+        fault = f"line {error.lineno} comes before any [section]"
+    except configparser.ParsingError as error:
+        fault = f"line {error.errors[0][0]} is neither a [section] nor `name = value`"
+    # Raised out here, to have no context: the parser's error quotes the line, which may hold a key.
+    raise CredentialsError(f"{path} cannot be parsed: {fault}", "correct that line")
 
-    sections = {}
-    for heading in parser.sections():
-        words = heading.replace('"', " ").replace("'", " ").split()  # [profile "a b"] is [profile a b]
-        sections[" ".join(words)] = dict(parser[heading])
-    return sections
+
+def _sections_of_kind(kind: str, sections: Mapping[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    """The config file's `[KIND NAME]` sections by name, which is quoted as in a shell. A later one replaces another."""
+    found = {}
+    for heading, settings in sections.items():
+        if kind == "profile" and heading == "default":
+            found[heading] = settings
+        elif heading.startswith(kind):
+            with contextlib.suppress(ValueError):  # an open quote, or not two words
+                _, name = shlex.split(heading)
+                found[name] = settings
+    return found
 
 
 class AwsConfig:
-    """The shared AWS files as they were when this was made, with the environment's overrides.
+    """The shared AWS files as they were last read, with the environment's overrides.
 
-    `sections` is ~/.aws/config and `keys` is ~/.aws/credentials. `name` is the profile in use, and `chosen` is the
-    same if the environment named it. Raises CredentialsError for a file that cannot be parsed.
+    `profiles`, `sso_sessions` and `services` are from ~/.aws/config, and `keys` is ~/.aws/credentials. `name` is the
+    profile in use. Raises CredentialsError for a file that cannot be parsed.
     """
 
     def __init__(self) -> None:
-        self.sections = _read_ini("AWS_CONFIG_FILE", "~/.aws/config")
-        self.keys = _read_ini("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-        self.chosen = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE")
-        self.name = self.chosen or "default"
+        self.name = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE") or "default"
+        self._config_path = _aws_file("AWS_CONFIG_FILE", "~/.aws/config")
+        self._keys_path = _aws_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+        self.read()
+
+    def read(self) -> None:
+        """Take in what the same two files hold now."""
+        sections = _read_ini(self._config_path)
+        self.keys = _read_ini(self._keys_path)
+        self.profiles = _sections_of_kind("profile", sections)
+        self.sso_sessions = _sections_of_kind("sso-session", sections)
+        self.services = _sections_of_kind("services", sections)
 
     def has_profile(self, name: str) -> bool:
         """Whether either file has this profile. The default one needs no section."""
-        return name == "default" or name in self.keys or f"profile {name}" in self.sections
+        return name == "default" or name in self.keys or name in self.profiles
 
     def profile(self, name: str) -> dict[str, str]:
         """One profile's settings from both files. The credentials file wins."""
-        settings: dict[str, str] = {}
-        if name == "default":
-            settings |= self.sections.get("default", {})
-        settings |= self.sections.get(f"profile {name}", {})
-        settings |= self.keys.get(name, {})
-        return settings
+        return self.profiles.get(name, {}) | self.keys.get(name, {})
 
     def setting(self, name: str) -> str | None:
         """$AWS_<NAME>, or else that key of the profile in use. An empty value counts as none."""
@@ -1306,12 +1338,14 @@ class AwsConfig:
         if from_environment:
             return from_environment
         profile = self.profile(self.name)
-        services = self.sections.get(f"services {profile.get('services')}", {})
-        nested_settings = services.get(service.lower())
-        if nested_settings:
-            found = re.search(r"endpoint_url\s*=\s*(\S+)", nested_settings)
-            if found:
-                return found[1]
+        if "services" in profile:
+            services = self.services.get(profile["services"])
+            if not services:
+                message = f"the profile {self.name!r} names a [services] section that is missing or empty"
+                raise CredentialsError(message, "add the section to ~/.aws/config, or remove `services`")
+            nested = re.findall(r"\nendpoint_url *= *(\S+)", services.get(service.lower(), "").expandtabs())
+            if nested:
+                return str(nested[-1])
         return profile.get("endpoint_url")
 
 
@@ -2185,7 +2219,17 @@ class Credentials:
     secret: str
     token: str | None = None
     expires_at: float = FOREVER
-    source: str = ""
+    source: str = "the caller"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[^\s\"'#;/,]+", self.key_id):
+            message = f"the access key id from {self.source} holds quotes, spaces or a comment"
+            raise CredentialsError(message, "remove them")
+        parts = {"access key id": self.key_id, "secret key": self.secret, "session token": self.token or ""}
+        for name, text in parts.items():
+            if not re.fullmatch(r"[!-~]*", text) or text.startswith(("'", '"')):
+                message = f"the {name} from {self.source} holds quotes, spaces, a second line or text that is not ASCII"
+                raise CredentialsError(message, "copy it again; in a file, do not indent the line after it")
 
 
 def _canonical_request(method: str, target: str, headers: Mapping[str, str], digest: str, service: str) -> str:
@@ -2257,10 +2301,9 @@ _SERVICES = {  # by the name in AWS_ENDPOINT_URL_<NAME>
 _THROTTLES = {"ThrottlingException", "Throttling", "TooManyRequestsException", "SlowDown", "RequestLimitExceeded"}
 _PASSING_FAULTS = {"RequestTimeout", "IDPCommunicationError"}
 _BAD_BUCKET = {"NoSuchBucket", "AuthorizationHeaderMalformed"}
+EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 _BAD_IDENTITY = {
     "AccessDeniedException",
-    "ExpiredToken",
-    "ExpiredTokenException",
     "InvalidClientTokenId",
     "InvalidGrantException",
     "InvalidIdentityToken",
@@ -2311,13 +2354,17 @@ def _aws_error(action: str, response: Response, body: bytes) -> MicrovmError:
     code, message = _code_and_message(response, body)
     text = f"{action} failed with HTTP {status} {code}".strip()
     if message:
-        text += f": {message}"
+        # AWS quotes a member that it finds invalid, and the whole of a request whose signature is wrong.
+        message = re.sub(r"(?is)(?<=Value ')((?!' at ').)*(?=' at '\w*(payload|token)')", HIDDEN, message)
+        text += f": {without_secrets(message)}"
     text = printable(text)[:1000]
     is_throttle = status == 429 or code in _THROTTLES
 
     error: MicrovmError
     if is_throttle or status >= 500 or code in _PASSING_FAULTS:
         error = RetryableError(text, "run the command again")
+    elif code in EXPIRED_CODES:
+        error = CredentialsError(text, "renew the credentials; `microvm doctor` says where they come from")
     elif status in (401, 403) or code in _BAD_IDENTITY:
         hint = "check the identity with `microvm doctor`; `microvm setup --dry-run` prints the policy that it needs"
         if not message:
@@ -2336,6 +2383,11 @@ def _aws_error(action: str, response: Response, body: bytes) -> MicrovmError:
     return error
 
 
+def _may_have_expired(refusal: MicrovmError, method: str) -> bool:
+    """Whether AWS calls the credentials expired. A reply to HEAD has no body to say so, only S3's status for it."""
+    return refusal.slug in EXPIRED_CODES or (method == "HEAD" and refusal.status == 400)
+
+
 @record
 class _Endpoint:
     pool: Pool
@@ -2346,13 +2398,21 @@ class AwsClient:
     """Signed, retried calls to the services of one region. Any thread may use it.
 
     A service is named as in AWS_ENDPOINT_URL_<NAME>. `identity` gives the credentials for each attempt; without
-    it, nothing is signed. A call gives up after `attempts` failures, or `patience` seconds after its first.
+    it, nothing is signed. `renew` is told of credentials that AWS calls expired, and says whether `identity` now has
+    others. A call gives up after `attempts` failures, or `patience` seconds after its first.
     """
 
-    def __init__(self, region: Region, config: AwsConfig, identity: Callable[[], Credentials] | None = None) -> None:
+    def __init__(
+        self,
+        region: Region,
+        config: AwsConfig,
+        identity: Callable[[], Credentials] | None = None,
+        renew: Callable[[Credentials], bool] | None = None,
+    ) -> None:
         self.region = region
         self.config = config
         self.identity = identity
+        self.renew = renew
         self.attempts = 12
         self.patience = 300.0
         self.skew = 0.0  # how many seconds AWS's clock is ahead of ours
@@ -2387,11 +2447,13 @@ class AwsClient:
 
         backoff = Backoff(self.attempts, self.patience)
         failed_dials = 0
+        renew = self.renew
         error: MicrovmError
         while True:
             # Each attempt is signed afresh, since the time, the skew and the credentials all move.
             skew = self.skew
-            signed = self._sign(service, method, target, unsigned, digest)
+            credentials = self.identity() if self.identity and _SERVICES[service].signing_name else None
+            signed = self._sign(service, method, target, unsigned, digest, credentials)
             sent = {**signed, "User-Agent": f"microvm/{__version__}"}
             try:
                 response = endpoint.pool.request(method, target, sent, body, silence=_AWS_SILENCE_SEC)
@@ -2407,6 +2469,15 @@ class AwsClient:
                     return content, response.headers
                 # A refusal: retry a throttle, a fault of AWS's own, or a signature that our clock spoiled.
                 error = _aws_error(action, response, content)
+                if renew and credentials and _may_have_expired(error, method):
+                    try:
+                        has_others = renew(credentials)
+                    except MicrovmError as failure:
+                        failure.maybe_done = backoff.maybe_done
+                        raise
+                    renew = None  # once for each call
+                    if has_others:
+                        continue
                 is_worth_retrying = error.retryable or self._correct_skew(response, signed_with=skew)
 
             if not is_worth_retrying:
@@ -2467,12 +2538,13 @@ class AwsClient:
             self._endpoints[url] = _Endpoint(Pool(origin.dial, origin.host, keep=16), origin.path)
         return self._endpoints[url]
 
-    def _sign(self, service: str, method: str, target: str, headers: Json, digest: str) -> Json:
+    def _sign(
+        self, service: str, method: str, target: str, headers: Json, digest: str, credentials: Credentials | None
+    ) -> Json:
         """These headers, with a signature if the call takes one."""
         signing_name = _SERVICES[service].signing_name
-        if not self.identity or not signing_name:
+        if not credentials or not signing_name:
             return headers
-        credentials = self.identity()
         signed = without_none(**headers)
         signed["X-Amz-Date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + self.skew))
         if credentials.token is not None:
@@ -2538,6 +2610,8 @@ _METADATA_TOKEN_SEC = 21600
 _LEAST_LIFE_SEC = 60  # keys or a token with less than this left are not relied on
 _REFRESH_AHEAD_SEC = 900
 _LOOK_AGAIN_SEC = 300  # for keys that name no expiry
+_FIRST_CLI_WITH_LOGIN = (2, 32)
+_PROCESS_TRAIL = "MICROVM_CREDENTIAL_PROCESSES"  # marks each credential_process that this process runs under
 
 
 def parse_expiry(text: object) -> float:
@@ -2547,13 +2621,12 @@ def parse_expiry(text: object) -> float:
     # Python 3.9 reads neither a zone's name nor every length of fraction.
     plain = re.sub(r"(Z|UTC)$", "+00:00", str(text))
     plain = re.sub(r"\.\d+", "", plain)
-    try:
+    with contextlib.suppress(ValueError):
         moment = datetime.datetime.fromisoformat(plain)
-    except ValueError:
-        raise CredentialsError(f"{text!r:.60} is not an ISO 8601 expiry time") from None
-    if not moment.tzinfo:
-        moment = moment.replace(tzinfo=datetime.timezone.utc)
-    return moment.timestamp()
+        if not moment.tzinfo:
+            moment = moment.replace(tzinfo=datetime.timezone.utc)
+        return moment.timestamp()
+    raise CredentialsError("the credentials' expiry is not an ISO 8601 time, such as 2030-01-31T12:00:00Z")
 
 
 def _checked_credentials(
@@ -2562,11 +2635,8 @@ def _checked_credentials(
     """Credentials from whatever a provider gave. `expiry` is ISO 8601 text or, from SSO, Unix milliseconds."""
     if not (key_id and secret and isinstance(key_id, str) and isinstance(secret, str)):
         raise CredentialsError(f"{source} gave an access key id without its secret, or no key at all")
-    if not re.fullmatch(r"[^\s\"'#;/,]+", key_id.strip()):
-        raise CredentialsError(f"the access key id from {source} holds quotes, spaces or a comment", "remove them")
     expires_at = expiry / 1000 if isinstance(expiry, int) else parse_expiry(expiry)
-    session_token = str(token or "").strip()
-    return Credentials(key_id.strip(), secret.strip(), session_token or None, expires_at, source)
+    return Credentials(key_id.strip(), secret.strip(), str(token or "").strip() or None, expires_at, source)
 
 
 def _document_credentials(source: str, document: bytes) -> Credentials:
@@ -2620,22 +2690,71 @@ def _from_keys(name: str, profile: Mapping[str, str]) -> Credentials | None:
     )
 
 
-def _from_process(profile: Mapping[str, str]) -> Credentials | None:
+def _complaint(done: subprocess.CompletedProcess[bytes]) -> str:
+    """The end of what a program that handles keys wrote to stderr, without whatever looks like one."""
+    text = without_secrets(done.stderr.decode(errors="replace"))
+    text = re.sub(r"(?<![\w/+.-])(?=[\w/+]*[A-Z])[A-Za-z0-9/+]{40,}=*(?![\w/+.-])", HIDDEN, text)
+    return printable(text.strip())[-500:] or f"exit status {done.returncode}"
+
+
+def _from_process(name: str, profile: Mapping[str, str]) -> Credentials | None:
     command = profile.get("credential_process")
-    if not command:
+    if command is None:
         return None
+    if not command:
+        raise CredentialsError(f"the credential_process of the profile {name!r} is empty", "remove that line")
+    mark = sha256_hex(ascii((name, command)).encode())
+    trail = os.environ.get(_PROCESS_TRAIL, "")
+    if mark in trail:
+        message = f"the credential_process of the profile {name!r} needs that same profile, which is a loop"
+        raise CredentialsError(message, "have it use another profile")
     try:
         arguments = command if os.name == "nt" else shlex.split(command)  # on Windows, a program splits its own
-        done = subprocess.run(arguments, capture_output=True, check=False)
+        environ = {**os.environ, _PROCESS_TRAIL: trail + mark}
+        done = subprocess.run(arguments, capture_output=True, check=False, env=environ)
     except (OSError, ValueError) as error:
         raise CredentialsError(f"cannot run credential_process: {error}") from error
     if done.returncode:
-        complaint = printable(done.stderr.decode(errors="replace"))
-        raise CredentialsError(f"credential_process failed: {complaint[-500:]}")
+        raise CredentialsError(f"credential_process failed: {_complaint(done)}")
     found = _document_credentials("credential_process", done.stdout)
     if parse_json(done.stdout).get("Version") != 1:
         raise CredentialsError('credential_process must print "Version": 1')
     return found
+
+
+def _run_aws_cli(program: str, *words: str) -> subprocess.CompletedProcess[bytes]:
+    environ = {**os.environ, "AWS_CLI_AUTO_PROMPT": "off"}
+    try:
+        return subprocess.run(
+            [program, *words], stdin=subprocess.DEVNULL, capture_output=True, check=False, env=environ
+        )
+    except OSError as error:
+        raise CredentialsError(f"cannot run {program}: {error.strerror}", "install the AWS CLI again") from error
+
+
+def _from_login(name: str, profile: Mapping[str, str]) -> Credentials | None:
+    """The AWS CLI keeps the session of `aws login`, and renews it."""
+    if "login_session" not in profile:
+        return None
+    needs = f"the profile {name!r} uses `aws login`, which needs the AWS CLI 2.32 or later"
+    program = shutil.which("aws")
+    if not program:
+        raise CredentialsError(f"{needs}, and there is no `aws` on PATH", "install it, or add its folder to PATH")
+
+    # An older CLI would pass over the login, and export whichever identity it found next.
+    said = _run_aws_cli(program, "--version")
+    version = re.search(rb"aws-cli/(\d+)\.(\d+)", said.stdout + said.stderr)
+    if not version:
+        raise CredentialsError(f"{needs}, and {program} gave no version: {_complaint(said)}", "install it again")
+    major, minor = map(int, version.groups())
+    if (major, minor) < _FIRST_CLI_WITH_LOGIN:
+        raise CredentialsError(f"{needs}, and {program} is {major}.{minor}", "upgrade it")
+
+    done = _run_aws_cli(program, "configure", "export-credentials", "--profile", name, "--format", "process")
+    if done.returncode:
+        message = f"the login of the profile {name!r} has expired or cannot be used: {_complaint(done)}"
+        raise CredentialsError(message, f"run `aws login --profile {shlex.quote(name)}`")
+    return _document_credentials(f"the login of the profile {name!r}", done.stdout)
 
 
 def _from_sso(config: AwsConfig, name: str) -> Credentials | None:
@@ -2643,7 +2762,15 @@ def _from_sso(config: AwsConfig, name: str) -> Credentials | None:
     if "sso_role_name" not in profile and "sso_account_id" not in profile:
         return None
     session = profile.get("sso_session")
-    settings = profile | config.sections.get(f"sso-session {session}", {})
+    shared = {} if session is None else config.sso_sessions.get(session)
+    if shared is None:
+        message = f"the profile {name!r} names no [sso-session] that exists, so it has no sso_start_url"
+        raise CredentialsError(message, "run `aws configure sso`")
+    disputed = [key for key, value in shared.items() if profile.get(key, value) != value]
+    if disputed:
+        message = f"the profile {name!r} and its [sso-session] disagree on {', '.join(disputed)}"
+        raise CredentialsError(message, "remove that from the profile")
+    settings = profile | shared
     missing = [key for key in _SSO_SETTINGS if key not in settings]
     if missing:
         raise CredentialsError(f"the SSO profile {name!r} lacks {', '.join(missing)}", "run `aws configure sso`")
@@ -2656,7 +2783,7 @@ def _from_sso(config: AwsConfig, name: str) -> Credentials | None:
         reply = aws.json("GetRoleCredentials", "SSO", "GET", target, body=None, **headers)
     except (CredentialsError, ProtocolError, PlatformError) as error:
         message = f"the SSO login for the profile {name!r} is missing or has expired ({error}); run `aws sso login`"
-        raise CredentialsError(message, f"run `aws sso login --profile {name}`") from error
+        raise CredentialsError(message, f"run `aws sso login --profile {shlex.quote(name)}`") from error
     role = conform(reply.get("roleCredentials"), "Json", "roleCredentials")
     return _checked_credentials(
         "SSO",
@@ -2780,29 +2907,58 @@ class CredentialChain:
         self._lock = threading.Lock()
         self._current: Credentials | None = None
         self._refresh_at = 0.0
+        self._is_from_profile = False
 
     def __call__(self) -> Credentials:
         with self._lock:
             if self._current and time.time() < self._refresh_at:
                 return self._current
             try:
-                self._current = self._resolve()
+                return self._keep(self._resolve())
             except MicrovmError:  # a failed refresh can be tried again later, while the old keys last
                 if not self._current or self._current.expires_at < time.time() + _LEAST_LIFE_SEC:
                     raise
-            life = self._current.expires_at - time.time()
-            if life == FOREVER:
-                self._refresh_at = time.time() + _LOOK_AGAIN_SEC
-            else:
-                self._refresh_at = time.time() + max(life - _REFRESH_AHEAD_SEC, life / 2)
-            return self._current
+                return self._keep(self._current)
+
+    def renew(self, expired: Credentials) -> bool:
+        """Look for others in place of credentials that AWS calls expired, and say whether there are any."""
+        with self._lock:
+            if self._current is expired:  # or else another thread has looked
+                self.config.read()
+                self._keep(self._resolve())
+            return self._current != expired
+
+    def _keep(self, found: Credentials) -> Credentials:
+        self._current = found
+        life = found.expires_at - time.time()
+        if life == FOREVER:
+            self._refresh_at = time.time() + _LOOK_AGAIN_SEC
+        else:
+            self._refresh_at = time.time() + max(life - _REFRESH_AHEAD_SEC, life / 2)
+        return found
 
     def _resolve(self) -> Credentials:
+        try:
+            return self._search()
+        except CredentialsError as error:
+            if error.slug not in EXPIRED_CODES:
+                raise
+        self.config.read()  # STS called a role's source expired, and another tool may have replaced it
+        return self._search()
+
+    def _search(self) -> Credentials:
         name = self.config.name
         if not self.config.has_profile(name):
-            hint = "check AWS_PROFILE against ~/.aws/config"
+            heading = f"[profile {shlex.quote(name)}]"
+            hint = f"check AWS_PROFILE: it needs {heading} in ~/.aws/config, or [{name}] in ~/.aws/credentials"
             raise CredentialsError(f"the AWS profile {name!r} does not exist", hint)
-        found = _from_environment() or self._from_profile(name) or _from_container() or _from_instance(self.config)
+        found = _from_environment()
+        if not found:
+            found = self._from_profile(name)
+            if self._is_from_profile and not found:  # its file may be half written, and what follows is someone else
+                raise CredentialsError(f"the profile {name!r} no longer has credentials", "renew them")
+            self._is_from_profile = bool(found)
+        found = found or _from_container() or _from_instance(self.config)
         if not found:
             hint = "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; --local needs no AWS account"
             raise CredentialsError("no AWS credentials were found", hint)
@@ -2813,28 +2969,30 @@ class CredentialChain:
     def _from_profile(self, name: str, visited: Sequence[str] = ()) -> Credentials | None:
         """`visited` are the profiles whose `source_profile` led to this one."""
         profile = self.config.profile(name)
-        if visited and "aws_access_key_id" in profile:  # a source profile's own keys come before its role
-            return _from_keys(name, profile)
         if "role_arn" in profile and "web_identity_token_file" not in profile:
-            return self._assume_role(name, visited)
+            has_keys = "aws_access_key_id" in profile or "aws_secret_access_key" in profile
+            if not (visited and has_keys):  # a source profile with keys of its own does not assume its role
+                return self._assume_role(name, visited)
+            if "login_session" in profile and "aws_access_key_id" not in self.config.keys.get(name, {}):
+                # The CLI would export the role, where the login is meant.
+                message = f"the source profile {name!r} has a login, a role and keys"
+                raise CredentialsError(message, "give the login a profile of its own")
 
         environ: Mapping[str, str] = {} if visited else os.environ  # the variables speak only for the first profile
-        found = (
+        return (
             self._from_web_identity(profile, environ)
             or _from_sso(self.config, name)
             or _from_keys(name, self.config.keys.get(name, {}))
+            or _from_login(name, profile)
+            or _from_process(name, profile)
+            or _from_keys(name, self.config.profiles.get(name, {}))
         )
-        if found:
-            return found
-        if "login_session" in profile:
-            hint = "add a profile whose credential_process is `aws configure export-credentials --profile NAME`"
-            raise CredentialsError(f"the profile {name!r} uses `aws login`, which this client cannot renew", hint)
-        return _from_process(profile) or _from_keys(name, profile)  # keys in the config file come last
 
     def _assume_role(self, name: str, visited: Sequence[str]) -> Credentials:
         profile = self.config.profile(name)
         if "mfa_serial" in profile:
-            hint = f"run `aws configure export-credentials --profile {name} --format env`, and export its output"
+            command = f"aws configure export-credentials --profile {shlex.quote(name)} --format env"
+            hint = f"run `{command}`, and export its output"
             raise CredentialsError(f"the profile {name!r} needs an MFA code, which this client does not ask for", hint)
         source = self._role_source(name, visited)
         return _role_credentials(
@@ -2858,9 +3016,9 @@ class CredentialChain:
         kind = profile.get("credential_source", "").lower()
         provider = providers.get(kind)
         is_loop = name in visited
-        if parent and not provider and not is_loop:
+        if parent and "credential_source" not in profile and not is_loop:
             source = self._from_profile(parent, [*visited, name])
-        elif provider and not parent and not is_loop:
+        elif provider and parent is None and not is_loop:
             source = provider()
         else:
             raise CredentialsError(f"the profile {name!r} needs one source_profile or credential_source, and no loop")
@@ -2870,7 +3028,7 @@ class CredentialChain:
 
     def _from_web_identity(self, profile: Mapping[str, str], environ: Mapping[str, str]) -> Credentials | None:
         def setting(name: str) -> str | None:
-            return environ.get("AWS_" + name.upper()) or profile.get(name)
+            return environ.get("AWS_" + name.upper(), profile.get(name))
 
         token_path = setting("web_identity_token_file")
         if not token_path:
@@ -2890,7 +3048,8 @@ class CredentialChain:
 def connect_aws(region: Region) -> AwsClient:
     """A client with this machine's AWS settings. It looks for credentials at its first call."""
     config = AwsConfig()
-    return AwsClient(region, config, CredentialChain(region, config))
+    chain = CredentialChain(region, config)
+    return AwsClient(region, config, identity=chain, renew=chain.renew)
 
 
 # ── Dockerfiles ─────────────────────────────────────────────────────────────────────────────────

@@ -5019,6 +5019,10 @@ def test_a_failed_renewal_keeps_credentials_that_are_still_good(aws_container, m
         (f"role_arn = {ROLE_PREFIX}r\nsource_profile = absent", "absent"),
         (f"role_arn = {ROLE_PREFIX}r\nsource_profile = default\nmfa_serial = m", "MFA"),
         ("web_identity_token_file = jwt", "role"),
+        ("credential_process =", "empty"),
+        ("aws_access_key_id = A\naws_secret_access_key = hunter2\n  aws_session_token = t", "second line"),
+        (f"role_arn = {ROLE_PREFIX}r\nsource_profile = b\ncredential_source = Typo\n[profile b]", "one source_profile"),
+        ("sso_role_name = Dev\nsso_session = s\nsso_region = a-1\n[sso-session s]\nsso_region = b-1", "disagree"),
         ("sso_role_name = Dev\nsso_session = absent", "sso_start_url"),
     ],
 )
@@ -5037,6 +5041,193 @@ def test_a_wrong_aws_identity_exits_4_with_a_next_step_and_is_not_retried(aws, e
     assert failure["suggestions"]
     assert len(aws.calls) <= 1
     assert failure["data"]["leaked"] == []
+
+
+def aws_keys_of(issued):
+    keys = f"aws_access_key_id = {issued['AccessKeyId']}\naws_secret_access_key = {issued['SecretAccessKey']}\n"
+    return f"{keys}aws_session_token = {issued['SessionToken']}\n"
+
+
+# Each answer is botocore's. A lone capital stands for the keys of the user of that name.
+@pytest.mark.parametrize(
+    ("profile", "config", "credentials", "signer"),
+    [
+        ("", "[profile default]|A|[default]|B", "", "B"),
+        ("", "[default]|A|[profile default]|B", "", "B"),
+        ("", "[default]|A|[profile default]|output = json", "", None),
+        ("", "[ default ]|A|[Default]|B", "[ default ]|C", None),
+        ("team's", "", "[team's]|A|[team s]|B", "A"),
+        ("team's", "[profile \"team's\"]|A|[profile team's]|B", "", "A"),
+        ("a  b", "[profile 'a  b']|A|[profile 'a b']|B|[profile a  b]|C", "", "A"),
+        ("work", "[profile work]|A|[profile  'work']|output = json", "", None),
+        ("work", "[work]|A", '[work]|["work"]|B|[profile work]|C', None),
+        ("work", "[profile work]|A", "[work]|aws_secret_access_key = stray|aws_session_token = stray", "A"),
+        ("work", "[DEFAULT]|A|[profile work]", "", "A"),
+    ],
+)
+def test_profile_sections_give_the_identity_that_botocore_finds(
+    aws_container, monkeypatch, profile, config, credentials, signer
+):
+    def spelled(text):
+        return re.sub(r"\b[A-C]\b", lambda found: new_user(aws_container, found[0]), text).replace("|", "\n")
+
+    plant(aws_container.scratch, {"aws-config": spelled(config), "aws-credentials": spelled(credentials)})
+    monkeypatch.setenv("AWS_PROFILE", profile)
+    assert next_signer(aws_container) == (signer or "assumed-role/container/fake")
+
+
+def test_a_later_section_of_a_profile_replaces_the_earlier_ones_region(aws, monkeypatch):
+    for name in ("AWS_REGION", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name, raising=False)
+    plant(aws.scratch, {"aws-config": "[profile default]\nregion = eu-west-1\n[default]\nregion = us-west-2\n"})
+    assert microvm.Region.default().name == "us-west-2"
+
+
+def test_an_empty_file_variable_names_no_file(aws_container, monkeypatch):
+    plant(aws_container.scratch, {"home/.aws/credentials": "[default]\n" + new_user(aws_container, "home")})
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "")
+    assert next_signer(aws_container) == "assumed-role/container/fake"
+
+
+def test_a_source_profiles_process_comes_before_its_keys_in_the_config_file(aws_keyless):
+    issued = aws_keyless.issue("process")
+    config = f"[default]\nrole_arn = {ROLE_PREFIX}r\nsource_profile = base\n"
+    config += "[profile base]\ncredential_process = cat document\n" + new_user(aws_keyless, "keys")
+    plant(aws_keyless.scratch, {"aws-config": config, "document": json.dumps({"Version": 1, **issued})})
+    next_signer(aws_keyless)
+    assert aws_keyless.sent("AssumeRole")[0].access_key == issued["AccessKeyId"]
+
+
+STUB_AWS_CLI = """#!/bin/sh
+case "$*" in
+--version) echo "aws-cli/$STUB_VERSION Python/3.13.9 Linux/6.1" ;;
+"configure export-credentials --profile my login --format process")
+    [ -f exported ] || { echo "Your session has expired." >&2; exit 253; }
+    read -r document < exported; echo "$document" ;;
+*) exit 252 ;;
+esac
+"""
+
+
+@pytest.fixture
+def aws_login(aws_container, monkeypatch):
+    """A profile from `aws login`, a stub of the CLI, and other identities that must not be reached."""
+    config = "[profile 'my login']\nlogin_session = arn:aws:iam::1:user/me\n" + new_user(aws_container, "other")
+    config += f"[profile role]\nrole_arn = {ROLE_PREFIX}r\nsource_profile = my login\nrole_session_name = s\n"
+    exported = json.dumps({"Version": 1, **aws_container.issue("login")})
+    plant(aws_container.scratch, {"aws-config": config, "bin/aws": STUB_AWS_CLI, "exported": exported})
+    os.chmod("bin/aws", 0o755)
+    monkeypatch.setenv("PATH", os.path.abspath("bin"))
+    monkeypatch.setenv("STUB_VERSION", "2.32.0")
+    monkeypatch.setenv("AWS_PROFILE", "my login")
+    return aws_container
+
+
+def test_an_aws_login_profile_signs_and_can_be_a_roles_source(aws_login, monkeypatch):
+    assert next_signer(aws_login) == "assumed-role/login/fake"
+    monkeypatch.setenv("AWS_PROFILE", "role")
+    assert next_signer(aws_login) == "assumed-role/r/s"
+    assert aws_login.sent("AssumeRole")[0].access_key == aws_login.calls[0].access_key
+
+
+@pytest.mark.parametrize("profile", ["my login", "role"])
+@pytest.mark.parametrize(
+    ("version", "removed", "cause", "remedy"),
+    [
+        ("2.32.0", "bin/aws", "no `aws` on PATH", "install"),
+        ("2.9.1", "", "2.32 or later, and .* is 2.9", "upgrade"),
+        ("1.44.0", "", "is 1.44", "upgrade"),
+        ("", "", "gave no version", "install"),
+        ("2.100.0", "exported", "Your session has expired", "aws login --profile 'my login'"),
+    ],
+)
+def test_an_unusable_aws_login_names_the_remedy_and_never_becomes_another_identity(
+    aws_login, monkeypatch, profile, version, removed, cause, remedy
+):
+    monkeypatch.setenv("AWS_PROFILE", profile)
+    monkeypatch.setenv("STUB_VERSION", version)
+    if removed:
+        os.unlink(removed)
+    error = raised(microvm.CredentialsError, next_signer, aws_login)
+    assert re.search(cause, str(error))
+    assert remedy in error.hint
+    assert aws_login.calls == []
+
+
+def test_a_credential_process_that_needs_its_own_profile_is_called_a_loop(aws_container):
+    # The count ends the recursion, should the client not.
+    script = f'[ "${{DEPTH:-0}}" -lt 3 ] && DEPTH=$((DEPTH + 1)) {shlex.join(aws_container.cli.argv)} ls --remote'
+    plant(aws_container.scratch, {"aws-config": "[default]\ncredential_process = sh again\n", "again": script})
+    assert "which is a loop" in aws_container.cli.refusal("ERR_CREDENTIALS", "ls", "--remote")["error"]
+    assert aws_container.calls == []
+
+
+def expire_every_identity(aws):
+    for key, identity in list(aws.identities.items()):
+        aws.identities[key] = fake_aws.Identity(identity.secret, identity.token, 0, identity.arn)
+
+
+@pytest.mark.parametrize("provider", ["file", "role", "process", "login", "sso", "container"])
+def test_credentials_that_aws_calls_expired_are_replaced(aws_login, monkeypatch, provider):
+    def issue():
+        issued = aws_login.issue("fresh")
+        files = {"exported": json.dumps({"Version": 1, **issued}), "aws-credentials": f"[file]\n{aws_keys_of(issued)}"}
+        plant(aws_login.scratch, files)
+
+    config = {
+        "role": f"[default]\nrole_arn = {ROLE_PREFIX}r\nsource_profile = file\n",
+        "process": "[default]\ncredential_process = /bin/cat exported\n",
+    }
+    monkeypatch.setenv("AWS_PROFILE", {"file": "file", "login": "my login"}.get(provider, ""))
+    if provider in config:
+        plant(aws_login.scratch, {"aws-config": config[provider]})
+    if provider == "sso":
+        sso_login(aws_login, "corp", 3600)
+    issue()
+    platform = microvm.AwsPlatform(fake_aws.REGION)
+    for _ in range(2):
+        platform.list()
+        expire_every_identity(aws_login)
+        issue()
+    assert [call.status for call in aws_login.sent("ListMicrovms")] == [200, 403, 200]
+
+
+def test_a_role_is_renewed_from_source_keys_that_another_tool_has_replaced(aws_keyless, monkeypatch):
+    plant(aws_keyless.scratch, {"aws-config": f"[default]\nrole_arn = {ROLE_PREFIX}r\nsource_profile = file\n"})
+    plant(aws_keyless.scratch, {"aws-credentials": "[file]\n" + aws_keys_of(aws_keyless.issue("old"))})
+    platform = microvm.AwsPlatform(fake_aws.REGION)
+    expire_every_identity(aws_keyless)
+    plant(aws_keyless.scratch, {"aws-credentials": "[file]\n" + aws_keys_of(aws_keyless.issue("new"))})
+    assert next_signer(aws_keyless, platform).startswith("assumed-role/r/")
+
+
+def test_expired_credentials_that_cannot_be_replaced_are_sent_once(aws):
+    expire_every_identity(aws)
+    assert "renew" in raised(microvm.CredentialsError, next_signer, aws).hint
+    assert len(aws.calls) == 1
+
+
+def test_credentials_are_replaced_only_once_for_a_call(aws_container):
+    issue = aws_container.issue
+
+    def issue_expired(*names):
+        issued = issue(*names)
+        expire_every_identity(aws_container)
+        return issued
+
+    aws_container.issue = issue_expired
+    raised(microvm.CredentialsError, next_signer, aws_container)
+    assert len(aws_container.sent("ListMicrovms")) == 2
+
+
+def test_a_file_that_is_emptied_under_expired_keys_never_becomes_another_identity(aws_container):
+    plant(aws_container.scratch, {"aws-credentials": "[default]\n" + aws_keys_of(aws_container.issue("file"))})
+    platform = microvm.AwsPlatform(fake_aws.REGION)
+    platform.list()
+    expire_every_identity(aws_container)
+    plant(aws_container.scratch, {"aws-credentials": ""})
+    assert "no longer" in str(raised(microvm.CredentialsError, platform.list))
+    assert aws_container.sent("GetContainerCredentials") == []
 
 
 # ── Corporate proxy ──────────────────────────────────────────────────────────────────────────────
