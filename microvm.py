@@ -4389,12 +4389,10 @@ class History:
 # To add one: a row here, and the code that acts on it, in `Launch` below or in a platform's `launch`.
 # A platform that cannot honour it says so in its `refusals`.
 
-MAX_CONNECTORS = 10
-
 
 def _check_connectors(name: str, connectors: Sequence[str]) -> None:
-    if len(connectors) > MAX_CONNECTORS:
-        raise InvalidArgError(f"{name} takes at most {MAX_CONNECTORS} connectors")
+    if len(connectors) > 1:  # the service's model allows ten, but the service does not
+        raise InvalidArgError(f"{name} has {len(connectors)} connectors, and AWS takes one egress connector")
     for connector in connectors:
         check_shape("connector", connector)
 
@@ -4444,7 +4442,7 @@ class LaunchOptions:
     )
     egress_network_connectors: Option[Sequence[str]] = Option(
         (),
-        "Route through this VPC connector instead",
+        "Route through this VPC connector instead; AWS takes only one",
         _check_connectors,
         flag="egress-network-connector",
         value="ARN",
@@ -4725,6 +4723,8 @@ class Link:
         self.state = VmState()
         self.proxy_token: ProxyToken | None = None  # the latest, which a name record keeps for the next process
         self.mint_count = 0
+        self.is_starting = False  # from a launch until the daemon serves a request, others may answer in its place
+        self.last_failure = ""
         is_plain = endpoint.startswith(("unix:", "http:"))
         self.origin = Origin(endpoint, None if is_plain else AwsConfig().ca_bundle)
 
@@ -4752,6 +4752,7 @@ class Link:
 
     def note_failure(self, error: MicrovmError, min_token_age: float = 0) -> None:
         """Hear of a failed request. If it blames a token that is at least this old, the next one gets a new one."""
+        self.last_failure = str(error)
 
     def check_on_silent_vm(self) -> str:
         """The state of the VM, whose daemon does not answer, or UNKNOWN. Wakes it, where that is left to us."""
@@ -5002,13 +5003,32 @@ API = "/2025-09-09"
 MADE_BY = "microvm-sandbox-kit"
 
 
-def until_accepted(call: Callable[[], T], is_passing: Callable[[PlatformError], bool], patience: float = 60) -> T:
+def own_role_name(use: Literal["build", "execution"], region: Region) -> str:
+    """The name of one of the two roles that `setup` makes."""
+    return f"microvm-{use}-{region}"
+
+
+def logging_obstacle(group: str, role_arn: str | None, region: Region) -> str | None:
+    """Why a build or a VM with this role will write nothing to a log group, if that is known without a call."""
+    if not role_arn:
+        return f"a VM with no execution role cannot write to the log group {group}"
+    role = role_arn.rpartition("/")[2]
+    is_ours = role in (own_role_name("build", region), own_role_name("execution", region))
+    if not is_ours or group.startswith(LOG_GROUP_PREFIX):
+        return None
+    return (
+        f"`microvm setup` did not let the role {role} write to the log group {group};"
+        f" use a group under {LOG_GROUP_PREFIX}, or a role of your own"
+    )
+
+
+def until_accepted(call: Callable[[], T], is_passing: Callable[[MicrovmError], bool], patience: float = 60) -> T:
     """Repeat a call for as long as AWS refuses it for a reason that time will remove."""
     backoff = Backoff(FOREVER, patience, longest=2)
     while True:
         try:
             return call()
-        except PlatformError as error:
+        except MicrovmError as error:
             if not is_passing(error):
                 raise
             if error.status == 409:  # the conflict may be with our own earlier attempt
@@ -5016,15 +5036,112 @@ def until_accepted(call: Callable[[], T], is_passing: Callable[[PlatformError], 
             backoff.pause(error)
 
 
+def is_role_refusal(error: MicrovmError) -> bool:
+    """Whether a build or a launch was refused, at any status, because AWS could not assume the role that it names."""
+    text = str(error)
+    if not text.startswith(("CreateMicrovmImage ", "RunMicrovm ")):  # a profile's own role is another matter
+        return False
+    return bool(re.search(r"(?i)(?<![\w/-])assume(d|role)?(?![\w/-])", text))  # not within an ARN's "assumed-role"
+
+
+def until_assumable(call: Callable[[], T], patience: float) -> T:
+    """Repeat a build or a launch for as long as its role may be too new for AWS to assume."""
+    try:
+        return until_accepted(call, is_role_refusal, patience)
+    except MicrovmError as error:
+        if is_role_refusal(error):
+            error.hint = (
+                f"AWS said so for {patience:g} s. The role must exist, and let lambda.amazonaws.com call"
+                " sts:AssumeRole and sts:TagSession with no condition; `microvm setup` makes such roles"
+            )
+        raise
+
+
+class Newcomers:
+    """What was made in a region so lately that AWS may still deny that it exists. Any thread may use it.
+
+    A bucket, role, image or log group goes by its name, and a VM by its id. Each is new for `lag_sec` seconds, so a
+    call about anything else fails at once.
+    """
+
+    lag_sec = 60.0
+
+    def __init__(self, root: str, region: Region) -> None:
+        self._path = os.path.join(root, "new", f"{region}.json")
+        self._made_at: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def add(self, *names: str, is_shared: bool = True) -> None:
+        """Note that these have just been made. The state directory tells the next process of shared ones."""
+        news = dict.fromkeys(names, time.time())
+        with self._lock:
+            self._made_at = self._still_new(self._made_at) | news
+            if is_shared:
+                self._share(self._shared() | news)
+
+    def forget(self, name: str) -> None:
+        """Note that this has been deleted, so that its absence is no lag."""
+        self._unshare(name)
+        with self._lock:
+            self._made_at.pop(name, None)
+
+    def _unshare(self, name: str) -> None:
+        with self._lock:
+            shared = self._shared()
+            if name in shared:
+                self._made_at[name] = shared.pop(name)
+                self._share(shared)
+
+    def __contains__(self, name: str) -> bool:
+        with self._lock:
+            return name in self._still_new(self._made_at) or name in self._shared()
+
+    def until_visible(self, name: str, call: Callable[[], T], *, deletes: bool = False) -> T:
+        """Make a call about one thing, repeating it while AWS does not find the thing, and it is new.
+
+        If the call `deletes` it, its absence after a lost reply is the call's own doing, and is raised at once.
+        """
+
+        def is_lag(error: MicrovmError) -> bool:
+            if deletes and error.maybe_done:
+                return False
+            is_absent = error.status == 404 or error.slug == "ResourceNotFoundException"
+            return is_absent and name in self
+
+        if deletes:
+            self._unshare(name)  # if this process is killed now, the next must not wait for what is gone
+        return until_accepted(call, is_lag, self.lag_sec)
+
+    def _still_new(self, made_at: Json) -> dict[str, float]:
+        now = time.time()
+        return {name: at for name, at in made_at.items() if isinstance(at, float) and 0 <= now - at < self.lag_sec}
+
+    def _shared(self) -> dict[str, float]:
+        return self._still_new(saved_json(self._path) or {})
+
+    def _share(self, made_at: Json) -> None:
+        with contextlib.suppress(PreconditionError):  # at worst, the next process is less patient
+            if made_at:
+                save_json(self._path, made_at)
+            else:
+                remove_file(self._path)
+
+
 class MicrovmsApi:
     """The lambda-microvms service's operations. In a path, each `{}` takes one of `names`, quoted."""
 
-    def __init__(self, aws: AwsClient) -> None:
+    def __init__(self, aws: AwsClient, newcomers: Newcomers) -> None:
         self.aws = aws
+        self.newcomers = newcomers
 
     def call(self, action: str, method: str, path: str, *names: str, body: Json | None = None) -> Json:
         """One operation's answer."""
         return self.aws.json(action, "LAMBDA_MICROVMS", method, self._path(path, names), body)
+
+    def call_on_vm(self, action: str, method: str, microvm_id: str, path: str = "", body: Json | None = None) -> Json:
+        """The answer of an operation on one VM, which may be too new to be known. `path` is below the VM's own."""
+        call = functools.partial(self.call, action, method, "/microvms/{}" + path, microvm_id, body=body)
+        return self.newcomers.until_visible(microvm_id, call)
 
     def items(self, action: str, path: str, *names: str, **query: object) -> Iterator[Json]:
         """Every item of a listing, page after page."""
@@ -5077,6 +5194,13 @@ class MicrovmsApi:
 
 # ── AWS images ──────────────────────────────────────────────────────────────────────────────────
 
+_LATE_LOG_SEC = 20  # a build's log comes in one piece after its end, if at all
+_SHOWN_LOG_LINES = 30
+_BUILD_QUOTA_HINT = (
+    "this is the quota on builds at once, or on images: wait for a build to end, delete an image with"
+    " `microvm gc --image NAME --yes`, or ask AWS for a higher quota"
+)
+
 
 def s3_location(uri: str) -> tuple[str, str]:
     """The bucket in an s3:// URI, and the request target of its key."""
@@ -5086,30 +5210,35 @@ def s3_location(uri: str) -> tuple[str, str]:
 
 def delete_aws_image(api: MicrovmsApi, arn: str, patience: float, hurry: threading.Event) -> None:
     """Delete an image, waiting out AWS's refusals while it is building or a VM of it is still ending."""
+    name = arn.rpartition(":")[2]
     backoff = Backoff(FOREVER, patience, longest=3)
     while True:
         try:
-            _request_deletion(api, arn)
+            _request_deletion(api, arn, name)
             return
         except PlatformError as error:
             if error.status not in (400, 409) or hurry.is_set():
                 raise
             image = api.image(arn)
-            if not image or image.state == "DELETING":
+            if image and image.state == "DELETING":
                 return
-            if image.state == "CREATING" and backoff.elapsed > 3:
+            if not image and name not in api.newcomers:
+                return
+            if image and image.state == "CREATING" and backoff.elapsed > 3:
                 raise PlatformError(f"{arn} cannot be deleted until its build ends") from error
             if backoff.count == 4 and _has_live_vm(api, arn):
                 backoff.seconds = min(backoff.seconds, 15)  # it is in use, unless the listing lags
             backoff.pause(error)
 
 
-def _request_deletion(api: MicrovmsApi, arn: str) -> None:
-    for version in api.image_versions(arn)[1:]:  # the last one goes with the image
+def _request_deletion(api: MicrovmsApi, arn: str, name: str) -> None:
+    versions = api.newcomers.until_visible(name, lambda: api.image_versions(arn))
+    for version in versions[1:]:  # the last one goes with the image
         with unless_absent():
             number = str(version.get("imageVersion"))
             api.call("DeleteMicrovmImageVersion", "DELETE", "/microvm-images/{}/versions/{}", arn, number)
-    answer = api.call("DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn)
+    delete = functools.partial(api.call, "DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn)
+    answer = api.newcomers.until_visible(name, delete, deletes=True)
     if "FAILED" in str(answer.get("state")):
         raise PlatformError(f"AWS failed to delete {arn}")
 
@@ -5129,11 +5258,15 @@ class AwsBuild:
         self._arn = image_arn(api.aws.region, role.split(":")[4], order.name)
         self._log_group = recipe.options.log_group or LOG_GROUP_PREFIX + order.name
         self._request = create_image_request(recipe, order, api.aws.region, artifact_uri, role)
+        self._started_at: float | None = None  # by AWS's clock, if this object started the build
+        self.logging_obstacle = logging_obstacle(self._log_group, role, api.aws.region)
 
     def run(self, ledger: Ledger, hurry: threading.Event, wedge_after_sec: float) -> EnsuredImage:
         """Build the image, or with `reuse` take the one that exists, and wait until it is ready."""
         is_new = not self._find_reusable(hurry) and self._create(ledger)
         ready = self._await_ready(wedge_after_sec)
+        if is_new:
+            self._api.newcomers.add(self._order.name, self._log_group)
         log_stream = None
         if is_new and "logging" in self._request:
             log_stream = self._request["logging"]["cloudWatch"].get("logStream")
@@ -5162,6 +5295,7 @@ class AwsBuild:
             return True
         with unless_absent():
             delete_aws_image(self._api, self._arn, 300, hurry)
+        self._api.newcomers.forget(name)
         backoff = Backoff(FOREVER, 300)
         while self._api.image(self._arn):
             backoff.pause(TimeoutError(f"{self._arn} is still being deleted", "run the command again in a minute"))
@@ -5188,6 +5322,8 @@ class AwsBuild:
         try:
             self._request_build()
         except MicrovmError as error:
+            if error.status == 402:
+                error.hint = _BUILD_QUOTA_HINT
             if isinstance(error, PlatformError) and self._api.image(self._arn):
                 strike_out([*image_parts, *uploads])  # all of it is the other builder's, the zip's key included
                 if self._order.reuse:
@@ -5201,36 +5337,50 @@ class AwsBuild:
         bucket, target = s3_location(self._artifact_uri)
         with tempfile.SpooledTemporaryFile(8 * MIB) as file:
             self._recipe.write_zip(file)
-            file.seek(0)
             headers = {"Content-Type": "application/zip", "x-amz-meta-made-by": MADE_BY}
-            self._api.aws.s3("PutObject", "PUT", bucket, target, file, **headers)
+
+            def put() -> None:
+                file.seek(0)
+                self._api.aws.s3("PutObject", "PUT", bucket, target, file, **headers)
+
+            self._api.newcomers.until_visible(bucket, put)
 
     def _request_build(self) -> None:
         def create() -> Json:
             return self._api.call("CreateMicrovmImage", "POST", "/microvm-images", body=self._request)
 
-        def is_passing(error: PlatformError) -> bool:
-            if "assume" in str(error).lower():  # a new role takes some seconds to become usable
-                return True
+        def name_is_coming_free(error: MicrovmError) -> bool:
+            if is_role_refusal(error):
+                return False
             is_taken = error.status == 409 or "already exists" in str(error)
-            return is_taken and not self._api.image(self._arn)  # a deleted image's name takes a minute to come free
+            return is_taken and not self._api.image(self._arn)  # a deleted image's name takes a minute
 
-        until_accepted(create, is_passing, patience=90)
+        newcomers = self._api.newcomers
+        answer = until_accepted(lambda: until_assumable(create, newcomers.lag_sec), name_is_coming_free, patience=90)
+        newcomers.add(self._order.name)
+        if isinstance(answer.get("createdAt"), (int, float)):
+            self._started_at = answer["createdAt"]
 
     def _await_ready(self, wedge_after_sec: float) -> ImageSummary:
         began = time.monotonic()
         pause = 0.05
-        has_checked_wedge = False
+        seen_after = 0.0
+        check_after = wedge_after_sec
         while True:
             image = self._api.image(self._arn)
             waited = time.monotonic() - began
             if image and image.state in IMAGE_READY:
                 return image
-            if (image and "FAILED" in image.state) or (not image and waited > 30):
+            if image and "FAILED" in image.state:
                 raise self._failure()
-            if waited > wedge_after_sec and not has_checked_wedge:
-                has_checked_wedge = True
-                if all(build.get("buildState") == "PENDING" for build in self._api.builds(self._arn)):
+            if image:
+                seen_after = waited
+            elif waited - seen_after > self._api.newcomers.lag_sec:
+                message = f"AWS accepted the build of {self._arn}, but has not shown it for {waited - seen_after:.0f} s"
+                raise PlatformError(message, "someone may have deleted it; `microvm ls --remote` lists the images")
+            if waited > check_after:
+                check_after = waited + wedge_after_sec / 10
+                if self._is_unscheduled():
                     message = f"AWS has not started building {self._arn} after {waited:.0f} s"
                     raise BuildWedgedError(message, "build again under another --name")
             if waited > self._order.timeout:
@@ -5239,20 +5389,43 @@ class AwsBuild:
             pause = min(pause * 1.3, 3)
             time.sleep(pause)
 
+    def _listed_builds(self) -> list[Json]:
+        """The image's builds, or none if they cannot be listed."""
+        try:
+            return self._api.builds(self._arn)
+        except MicrovmError:
+            return []
+
+    def _is_unscheduled(self) -> bool:
+        """Whether AWS says that no build has started. It may list none at all while a healthy one runs."""
+        return {build.get("buildState") for build in self._listed_builds()} == {"PENDING"}
+
+    def _log_tail(self) -> list[str]:
+        """The last lines of this build's log, which may come late. An earlier build may have used the same group."""
+        deadline = time.monotonic() + min(_LATE_LOG_SEC, self._api.newcomers.lag_sec)
+        pause = 0.05
+        while True:
+            lines: list[str] = []
+            with unless_absent():
+                for event in self._api.log_events(self._log_group, self._started_at):
+                    lines += str(event.get("message")).splitlines()
+                    del lines[:-_SHOWN_LOG_LINES]
+            if lines or self.logging_obstacle or time.monotonic() > deadline:
+                return lines
+            pause = min(pause * 1.5, 2)
+            time.sleep(pause)
+
     def _failure(self) -> PlatformError:
         """AWS's reasons and the end of the build's log, as far as they can be read."""
-        reasons: set[str] = set()
-        with contextlib.suppress(MicrovmError):
-            reasons = {str(build["stateReason"]) for build in self._api.builds(self._arn) if build.get("stateReason")}
         lines: list[str] = []
-        with contextlib.suppress(MicrovmError):
-            for event in self._api.log_events(self._log_group):
-                lines += str(event.get("message")).splitlines()
-                del lines[:-30]
+        why_no_log = self.logging_obstacle or "it may yet come, or the build role may not be allowed to write one"
+        try:
+            lines = self._log_tail()
+        except MicrovmError as error:
+            why_no_log = str(error)
+        log = "".join(f"\n  | {line}" for line in lines) or f"\nThere is no log to show: {why_no_log}"
+        reasons = {str(build["stateReason"]) for build in self._listed_builds() if build.get("stateReason")}
         cause = "; ".join(sorted(reasons)) or "AWS gave no reason"
-        log = "".join(f"\n  | {line}" for line in lines)
-        if not log:
-            log = "\nThe build left no log; the build role may not be allowed to write one."
         return PlatformError(
             printable(f"the build of {self._arn} failed: {cause}{log}"),
             f"`microvm logs {self._log_group}` prints the whole log",
@@ -5315,24 +5488,37 @@ class _ProxyLink(Link):
         return ["lambda-microvms", f"lambda-microvms.authentication.{self._mint(None)}"]
 
     def note_failure(self, error: MicrovmError, min_token_age: float = 0) -> None:
+        super().note_failure(error, min_token_age)
         held = self.proxy_token
-        if error.status == 403 and held and abs(time.time() - held.minted_at) >= min_token_age:
+        blames_token = error.status in (401, 403) and error.retryable  # the daemon's own 401 is not retryable
+        if blames_token and held and abs(time.time() - held.minted_at) >= min_token_age:
             self.proxy_token = None
 
 
+def _warn_through_python(text: str) -> None:
+    import warnings
+
+    warnings.warn(text, stacklevel=2)
+
+
 class AwsPlatform(Platform):
-    """The Lambda MicroVMs control plane of one region. `retry` is each call's attempts and seconds."""
+    """The Lambda MicroVMs control plane of one region. `retry` is each call's attempts and seconds.
+
+    `on_warning` is told of what is amiss without failing a call. By default that becomes a Python warning.
+    """
 
     builds_images = True
     longest_life_sec = MAX_DURATION_SEC
     state_after_terminate = "TERMINATING"
-    wedge_after_sec = 240.0  # a build that AWS has not started by then never will be
+    wedge_after_sec = 600.0  # a build that is not started by then never will be; healthy ones have taken 351 s in all
 
     def __init__(
         self, region: Region | str, *, state_dir: PathLike | None = None, retry: tuple[int, float] | None = None
     ) -> None:
         super().__init__(Region.parse(region), state_dir)
         self.place = self.region.name
+        self.newcomers = Newcomers(self.root, self.region)
+        self.on_warning: Callable[[str], object] = _warn_through_python
         self._retry = retry
 
     @functools.cached_property
@@ -5345,7 +5531,7 @@ class AwsPlatform(Platform):
 
     @functools.cached_property
     def _api(self) -> MicrovmsApi:
-        return MicrovmsApi(self.aws)
+        return MicrovmsApi(self.aws, self.newcomers)
 
     @functools.cached_property
     def account(self) -> str:
@@ -5381,16 +5567,51 @@ class AwsPlatform(Platform):
 
     def launch(self, launch: Launch) -> Microvm:
         """Start a VM, which is PENDING at first. Repeating the client token returns the same VM."""
-        return self._run_microvm(self.receipt(launch))
+        request = self.receipt(launch)
+        if group := launch.options.log_group:
+            obstacle = logging_obstacle(group, request.get("executionRoleArn"), self.region)
+            if obstacle:
+                self.on_warning(obstacle)
+
+        def run() -> Microvm:
+            return until_assumable(lambda: self._run_microvm(request), self.newcomers.lag_sec)
+
+        def image_is_lagging(error: MicrovmError) -> bool:
+            if error.status != 404 or is_role_refusal(error):
+                return False
+            return self._should_launch(request["imageIdentifier"], launch.options.image_version)
+
+        try:
+            return until_accepted(run, image_is_lagging, self.newcomers.lag_sec)
+        except PlatformError as error:
+            if error.status == 404 and not error.hint:
+                error.hint = "the image must be built, with that version active; `microvm ls --remote` shows its state"
+            raise
+
+    def _should_launch(self, arn: str, version: str | None) -> bool:
+        """Whether an image that RunMicrovm does not find is there all the same, by AWS's listing or our own record."""
+        is_new = self.image_name(arn) in self.newcomers
+        versions = []
+        with contextlib.suppress(MicrovmError):
+            versions = self._api.image_versions(arn)
+        if not versions:
+            return is_new
+        for item in versions:
+            is_wanted = version in (None, item.get("imageVersion")) and item.get("status") == "ACTIVE"
+            if is_wanted and item.get("state") == "SUCCESSFUL":
+                return True
+        return False
 
     def _run_microvm(self, request: Json) -> Microvm:
         def run() -> Json:
             return self._api.call("RunMicrovm", "POST", "/microvms", body=request)
 
-        def token_is_in_flight(error: PlatformError) -> bool:
-            return error.status == 409
+        def token_is_in_flight(error: MicrovmError) -> bool:
+            return error.status == 409 and not is_role_refusal(error)
 
-        return from_json(Microvm, until_accepted(run, token_is_in_flight, patience=15))
+        vm = from_json(Microvm, until_accepted(run, token_is_in_flight, patience=15))
+        self.newcomers.add(vm.id, is_shared=False)  # a launch is too frequent to write a file for
+        return vm
 
     def find_launched(self, receipt: Json, age: float) -> str | None:
         """Send the launch again. AWS answers with the VM that it made then, or makes it now."""
@@ -5399,7 +5620,8 @@ class AwsPlatform(Platform):
         try:
             return self._run_microvm(receipt).id
         except MicrovmError as error:
-            if error.retryable or error.status not in (400, 402, 404):
+            is_refused = error.status in (400, 402, 404) or is_role_refusal(error)
+            if error.retryable or not is_refused:
                 raise
             return None  # a launch that had worked would be returned, not refused
 
@@ -5412,18 +5634,18 @@ class AwsPlatform(Platform):
         body: Json = {"expirationInMinutes": 60}
         if ports is None:
             action = "CreateMicrovmShellAuthToken"
-            path = "/microvms/{}/shell-auth-token"
+            path = "/shell-auth-token"
         else:
             action = "CreateMicrovmAuthToken"
-            path = "/microvms/{}/auth-token"
+            path = "/auth-token"
             body["allowedPorts"] = [{"port": port} for port in sorted(ports)]
-        answer = self._api.call(action, "POST", path, microvm_id, body=body)
+        answer = self._api.call_on_vm(action, "POST", microvm_id, path, body)
         headers = conform(answer.get("authToken"), "Json", "authToken")
         return str(conform(headers.get("X-aws-proxy-auth"), "str", "the token"))
 
     def get(self, microvm_id: str) -> Microvm:
         """One VM as the control plane has it, which can lag its endpoint by seconds."""
-        return from_json(Microvm, self._api.call("GetMicrovm", "GET", "/microvms/{}", microvm_id))
+        return from_json(Microvm, self._api.call_on_vm("GetMicrovm", "GET", microvm_id))
 
     def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
         """The account's VMs in this region, or only those of one image."""
@@ -5441,9 +5663,11 @@ class AwsPlatform(Platform):
         """The control plane lags the endpoint, and refuses a change while it still shows the last one."""
 
         def request() -> Json:
-            return self._api.call(f"{verb.title()}Microvm", "POST", "/microvms/{}/" + verb, microvm_id, body={})
+            return self._api.call_on_vm(f"{verb.title()}Microvm", "POST", microvm_id, f"/{verb}", {})
 
-        def is_passing(error: PlatformError) -> bool:
+        def is_passing(error: MicrovmError) -> bool:
+            if not isinstance(error, PlatformError):
+                return False
             state = self.state_of(microvm_id)
             if state in ENDED:
                 hint = "its suspended window or maximum duration passed; launch a new VM"
@@ -5457,12 +5681,13 @@ class AwsPlatform(Platform):
 
         def request() -> None:
             try:
-                self._api.call("TerminateMicrovm", "DELETE", "/microvms/{}", microvm_id)
+                self._api.call_on_vm("TerminateMicrovm", "DELETE", microvm_id)
             except PlatformError as error:
                 if error.status not in (400, 409) or self.state_of(microvm_id) not in ENDED:
                     raise
 
         until_accepted(request, lambda error: error.status == 409)
+        self.newcomers.forget(microvm_id)
 
     def list_images(self, name: str | None = None) -> Sequence[ImageSummary]:
         """The account's images in this region, or those whose names hold `name`."""
@@ -5496,6 +5721,8 @@ class AwsPlatform(Platform):
             return identifier
         if found := self.find_image(identifier):
             return found.image_arn
+        if identifier in self.newcomers:  # which the listing may not have yet
+            return image_arn(self.region, self.account, identifier)
         hint = "`microvm build` makes one; `microvm ls --remote` lists them"
         if similar := [image.name for image in self.list_images(identifier)]:
             hint = f"did you mean {some_of(similar, 3)}?"
@@ -5521,7 +5748,10 @@ class AwsPlatform(Platform):
         """Upload a recipe's zip, have AWS build it, and wait. Whatever that makes is put in the ledger first."""
         role = self.required_setting("build_role_arn", order.build_role_arn)
         artifact_uri = order.artifact_uri or self._artifact_uri(order)
-        return AwsBuild(self._api, recipe, order, role, artifact_uri).run(ledger, self.hurry, self.wedge_after_sec)
+        build = AwsBuild(self._api, recipe, order, role, artifact_uri)
+        if build.logging_obstacle:
+            self.on_warning(build.logging_obstacle)
+        return build.run(ledger, self.hurry, self.wedge_after_sec)
 
     def _artifact_uri(self, order: BuildOrder) -> str:
         key = f"{order.name}/artifact.zip" if order.reuse else f"{order.name}.zip"
@@ -5540,17 +5770,21 @@ class AwsPlatform(Platform):
     def delete(self, identifier: str, patience: float) -> bool:
         """Remove a VM, an image, a zip or a log group. False if it was not there."""
         kind = resource_kind(identifier)
+        was_there = False
         with unless_absent():
             if kind == "image":
                 delete_aws_image(self._api, identifier, patience, self.hurry)
             elif kind == "artifact":
-                self.aws.s3("DeleteObject", "DELETE", *s3_location(identifier))
+                bucket, target = s3_location(identifier)
+                self.newcomers.until_visible(bucket, lambda: self.aws.s3("DeleteObject", "DELETE", bucket, target))
             elif kind == "log-group":
-                self.aws.logs("DeleteLogGroup", logGroupName=identifier)
+                delete_group = functools.partial(self.aws.logs, "DeleteLogGroup", logGroupName=identifier)
+                self.newcomers.until_visible(identifier, delete_group, deletes=True)
             else:
                 self.terminate(identifier)
-            return True
-        return False
+            was_there = True
+        self.newcomers.forget(self.image_name(identifier) if kind == "image" else identifier)
+        return was_there
 
     def delete_image(self, identifier: str, *, attempts: int | None = None, backoff: float | None = None) -> bool:
         """Delete an image by name or ARN, waiting up to `attempts` times `backoff` seconds. False if AWS refuses."""
@@ -6057,8 +6291,8 @@ def _refusal_by_daemon(status: int, slug: str, detail: str, action: str) -> Micr
     return error_class(message, hint, wire_kind=meaning.wire_kind)
 
 
-def _refusal_on_the_way(status: int, detail: str, action: str) -> MicrovmError:
-    if status in (403, 408, 429) or status >= 500:
+def _refusal_on_the_way(status: int, detail: str, action: str, is_starting: bool) -> MicrovmError:
+    if is_starting or status in (401, 403, 408, 429) or status >= 500:
         message = f"the endpoint answered {action} with HTTP {status}: {detail[:80]}"
         error = RetryableError(message, wire_kind="ServerError")
         error.maybe_done = status >= 500
@@ -6067,8 +6301,11 @@ def _refusal_on_the_way(status: int, detail: str, action: str) -> MicrovmError:
     return ProtocolError(message, "check the endpoint and --port")
 
 
-def daemon_error(response: Response, action: str) -> MicrovmError:
-    """The error that an unsuccessful reply stands for. Its class says whether `Transport` tries again."""
+def daemon_error(response: Response, action: str, is_starting: bool = False) -> MicrovmError:
+    """The error that an unsuccessful reply stands for. Its class says whether `Transport` tries again.
+
+    While the VM `is_starting`, whatever is not its daemon's answer means "not yet".
+    """
     status = response.status
     body = response.read(32 * MIB)
     try:
@@ -6082,7 +6319,7 @@ def daemon_error(response: Response, action: str) -> MicrovmError:
     if VERSION_HEADER in response.headers:
         error = _refusal_by_daemon(status, slug, detail, action)
     else:
-        error = _refusal_on_the_way(status, detail, action)
+        error = _refusal_on_the_way(status, detail, action, is_starting)
     error.status = status
     error.slug = slug
     error.throttled = status == 429
@@ -6195,15 +6432,19 @@ class Transport(ForkAware):
         self._last_request_at = asked_at
         silence = silence or self.request_timeout
         response = self._pool.request(method, link.origin.path + target, fields, body, silence, deadline)
-        if VERSION_HEADER in response.headers:
+        is_from_daemon = VERSION_HEADER in response.headers
+        if is_from_daemon:
             self.features = response.headers.get("agentd-features", "")
             link.state.note_answer(asked_at)
+            if path != "/v1/health":  # which is answered before the launch is complete
+                link.is_starting = False
             if acks:
                 self._forget_acks(acks)
         if link.is_rationed and not self._is_tending:
             self._start_tending()
-        if response.status >= 300:
-            raise daemon_error(response, f"{method} {path}")
+        is_too_early = link.is_starting and not is_from_daemon and response.status != 101
+        if response.status >= 300 or is_too_early:
+            raise daemon_error(response, f"{method} {path}", link.is_starting)
         return response
 
     def health_once(self, seconds: float = 0) -> Health:
@@ -15489,6 +15730,7 @@ class Sandbox:
                 egress_posture=self.platform.egress_posture(launch.options),
                 tunnel_identity=launch.identity,
             )
+            session.link.is_starting = True
             self._hold(session)
             self._observe(vm)
             if self._may_be_repeat and vm.started_at:
@@ -15512,6 +15754,7 @@ class Sandbox:
         began = time.monotonic()
         deadline = began + check_seconds("timeout", LaunchOptions().ready_timeout if timeout is None else timeout)
         next_look = began + 0.5
+        session.link.is_starting = True  # as it may be for a VM that another process launched
         # The endpoint knows first, so it is asked as often as its quota allows; the platform now and then, for a death.
         while not self.was_terminated:
             asked_at = time.monotonic()
@@ -15525,6 +15768,8 @@ class Sandbox:
                 self._check_launch_lives()
             if asked_at > deadline:
                 message = f"{self.microvm_id} is {self.lifecycle}, and its daemon did not answer in time"
+                if session.link.last_failure:
+                    message += f": {session.link.last_failure}"
                 raise TimeoutError(message, "check that the image's CMD is the daemon, and that --port is its port")
             interval = 0.04 if asked_at - began < 6 else 0.25
             time.sleep(max(asked_at + interval - time.monotonic(), 0))
@@ -16964,16 +17209,18 @@ def run_report(
     suspend_resume_cycles: int = 0,
     snapshot_gb: float | None = None,
     launched: bool | None = None,
+    launches: int = 1,
     label: str | None = None,
     rates: RateTable | None = None,
 ) -> CostReport:
     """What each phase of one VM's life cost, at its baseline. Use above that is billed too, and is not known here.
 
     An image of `image_gb` is stored for `image_retained`, by default a week. A suspended VM's snapshot is of
-    `snapshot_gb`, by default its baseline memory. A launch reads the image, or else such a snapshot; one is counted
-    if the VM ran or has an image, unless `launched` says otherwise.
+    `snapshot_gb`, by default its baseline memory. A launch reads the image, or else such a snapshot; `launches` of
+    them are counted if the VM ran or has an image, unless `launched` says otherwise.
     """
     cycles = check_whole("cycles", suspend_resume_cycles, 0, int(MAX_NUMBER))
+    check_whole("launches", launches, 0, int(MAX_NUMBER))
     image = None
     if image_gb is not None:
         image = _exact(check_number("image_gb", image_gb))
@@ -16990,7 +17237,7 @@ def run_report(
         bill.add_storage("image-storage", image, image_retained or Duration.projected(MINIMUM_RETENTION_SEC))
     if launched:
         read = snapshot if image is None else image
-        bill.add("launch", "snapshot-read", read, "read at launch")
+        bill.add("launch", "snapshot-read", read * launches, "read at launch")
     if running:
         bill.add_running(size, running)
     if suspended:
@@ -17266,11 +17513,24 @@ class SetupPlan:
 
 
 @record
+class BilledResource:
+    """A "microvm", "image" or "log-group" that costs money. `gc --all` deletes it only if it is `in_ledger`."""
+
+    kind: str
+    identifier: str
+    in_ledger: bool
+
+
+@record
 class SetupRemoval:
-    """The names of the bucket and roles that were removed, and a sentence for each that was left."""
+    """The names of the bucket and roles that were removed, and a sentence for each that was left.
+
+    `billing` has the VMs, images and logs that go on costing money without them.
+    """
 
     removed: list[str]
     left: list[str]
+    billing: Sequence[BilledResource] = ()
 
 
 class AccountSetup:
@@ -17284,10 +17544,12 @@ class AccountSetup:
         region = platform.region
         self.account = platform.account
         self.bucket = f"microvm-{self.account}-{region}"
-        self.build_role = f"microvm-build-{region}"
-        self.execution_role = f"microvm-execution-{region}"
+        self.build_role = own_role_name("build", region)
+        self.execution_role = own_role_name("execution", region)
 
+        self._platform = platform
         self._aws = platform.aws
+        self._newcomers = platform.newcomers
         self._region = region
         self._path = setup_path(platform.root, region)
         self._arn = f"arn:{region.partition.name}"
@@ -17343,6 +17605,7 @@ class AccountSetup:
                 _allow("s3", _BUCKET_ACTIONS, self._bucket_arn),
                 _allow("s3", ["GetObject", "DeleteObject"], objects),
                 _allow("iam", _ROLE_ACTIONS, role_arns),
+                _allow("lambda", ["ListMicrovms", "ListMicrovmImages"], "*"),
             ),
             agent_policy=_policy(_allow("bedrock", _BEDROCK_ACTIONS, "*")),
         )
@@ -17352,10 +17615,15 @@ class AccountSetup:
     def _remembered(self) -> Json:
         return saved_json(self._path) or {}
 
+    def _call_role(self, action: str, name: str, **fields: object) -> bytes:
+        call = functools.partial(self._aws.query, "IAM", action, RoleName=name, **fields)
+        return self._newcomers.until_visible(name, call, deletes=action.startswith("Delete"))
+
     def _call_bucket(self, action: str, method: str, target: str, body: bytes = b"") -> bytes:
         """S3 refuses this call if the bucket is another account's."""
         owner = {"x-amz-expected-bucket-owner": self.account}
-        reply, _ = self._aws.s3(action, method, self.bucket, target, body, **owner)
+        call = functools.partial(self._aws.s3, action, method, self.bucket, target, body, **owner)
+        reply, _ = self._newcomers.until_visible(self.bucket, call, deletes=method == "DELETE")
         return reply
 
     def _bucket_owner(self) -> _Owner:
@@ -17371,7 +17639,7 @@ class AccountSetup:
 
     def _role_owner(self, name: str) -> _Owner:
         with unless_absent():
-            return _owner_by_tags(self._aws.query("IAM", "GetRole", RoleName=name))
+            return _owner_by_tags(self._call_role("GetRole", name))
         return "absent"
 
     def _owners(self) -> dict[str, _Owner]:
@@ -17403,10 +17671,7 @@ class AccountSetup:
         for name, policy in self._role_policies.items():
             if name in missing:
                 self._create_role(name)
-            document = json.dumps(policy)
-            self._aws.query(
-                "IAM", "PutRolePolicy", RoleName=name, PolicyName=_ROLE_POLICY_NAME, PolicyDocument=document
-            )
+            self._put_role_policy(name, policy)
 
         settings = {
             "version": 1,
@@ -17425,21 +17690,44 @@ class AccountSetup:
             body = _s3_document("CreateBucketConfiguration", f"<LocationConstraint>{self._region}</LocationConstraint>")
         with _unless_made("BucketAlreadyOwnedByYou"):
             self._aws.s3("CreateBucket", "PUT", self.bucket, "/", body)
+        self._newcomers.add(self.bucket)
+
+    @contextlib.contextmanager
+    def _finishing(self, name: str) -> Iterator[None]:
+        """If the block fails, the next setup must not wait for the tags or the policy that it was to add."""
+        try:
+            yield
+        except BaseException as error:
+            self._newcomers.forget(name)
+            if isinstance(error, MicrovmError) and error.status == 404:
+                error.hint = f"AWS does not show {name} yet; run `microvm setup` again in a minute"
+            raise
+
+    def _put_role_policy(self, name: str, policy: Json) -> None:
+        with self._finishing(name):
+            self._call_role("PutRolePolicy", name, PolicyName=_ROLE_POLICY_NAME, PolicyDocument=json.dumps(policy))
 
     def _tag_bucket(self) -> None:
         tags = f"<TagSet><Tag><Key>made-by</Key><Value>{MADE_BY}</Value></Tag></TagSet>"
-        self._call_bucket("PutBucketTagging", "PUT", "/?tagging=", _s3_document("Tagging", tags))
+        with self._finishing(self.bucket):
+            self._call_bucket("PutBucketTagging", "PUT", "/?tagging=", _s3_document("Tagging", tags))
 
     def _block_public_access(self) -> None:
         blocks = "".join(f"<{name}>true</{name}>" for name in _PUBLIC_ACCESS_BLOCKS)
         body = _s3_document("PublicAccessBlockConfiguration", blocks)
-        self._call_bucket("PutPublicAccessBlock", "PUT", "/?publicAccessBlock=", body)
+        try:
+            self._call_bucket("PutPublicAccessBlock", "PUT", "/?publicAccessBlock=", body)
+        except CredentialsError as error:
+            if error.slug != "AccessDenied":  # which is how an organization keeps the block from being changed
+                raise
+            self._platform.on_warning(f"{error}; the bucket keeps its settings, and a new one blocks public access")
 
     def _create_role(self, name: str) -> None:
         trust = json.dumps(_trust_policy())
         tag = {"Tags.member.1.Key": "made-by", "Tags.member.1.Value": MADE_BY}
         with _unless_made("EntityAlreadyExists"):
             self._aws.query("IAM", "CreateRole", RoleName=name, AssumeRolePolicyDocument=trust, **tag)
+        self._newcomers.add(name)
 
     # Removing it
 
@@ -17448,8 +17736,9 @@ class AccountSetup:
         owners = self._owners()
         ours = [name for name, owner in owners.items() if owner == "ours"]
         left = [f"{name}: setup did not make it" for name, owner in owners.items() if owner == "foreign"]
+        billing = self._still_billing()
         if dry_run:
-            return SetupRemoval(ours, left)
+            return SetupRemoval(ours, left, billing)
 
         removed = []
         for name in ours:
@@ -17462,21 +17751,40 @@ class AccountSetup:
                 left.append(f"{name}: it holds something that this tool did not put there ({error})")
             else:
                 removed.append(name)
+            self._newcomers.forget(name)
         if self._remembered().get("account") in (None, self.account):
             remove_file(self._path)
-        return SetupRemoval(removed, left)
+        return SetupRemoval(removed, left, billing)
+
+    def _still_billing(self) -> list[BilledResource]:
+        """The region's live VMs and images, and our ledgers' logs. If a listing fails, all that the ledgers name."""
+        platform = self._platform
+        recorded = []
+        for ledger in (*Ledger.read_all(platform.root), *Ledger.shelved(platform.root)):
+            if ledger.place == platform.place and platform.owns(ledger.image_identifier):
+                recorded += ledger.of("microvm", "image", "log-group")
+        try:
+            found = [vm.id for vm in platform.list() if vm.state not in ENDED]
+            found += [image.image_arn for image in platform.list_images() if image.state not in ("DELETING", "DELETED")]
+        except MicrovmError as error:
+            platform.on_warning(f"{error}; so of what still bills, only what the ledger knows is named")
+            found = list(recorded)
+        for item in recorded:
+            if resource_kind(item) == "log-group" or platform.image_name(item) in self._newcomers:
+                found.append(item)
+        return [BilledResource(resource_kind(item), item, item in recorded) for item in dict.fromkeys(found)]
 
     def _destroy_role(self, name: str) -> None:
         with unless_absent():
-            self._aws.query("IAM", "DeleteRolePolicy", RoleName=name, PolicyName=_ROLE_POLICY_NAME)
+            self._call_role("DeleteRolePolicy", name, PolicyName=_ROLE_POLICY_NAME)
         with unless_absent():
-            self._aws.query("IAM", "DeleteRole", RoleName=name)
+            self._call_role("DeleteRole", name)
 
     def _object_keys(self) -> Iterator[str]:
         token = None
         while True:
             target = request_target("/", {"list-type": 2, "continuation-token": token})
-            listing, _ = self._aws.s3("ListObjectsV2", "GET", self.bucket, target)
+            listing = self._call_bucket("ListObjectsV2", "GET", target)
             yield from xml_values(listing, "Key")
             token = xml_value(listing, "NextContinuationToken")
             if not token:
@@ -17487,9 +17795,10 @@ class AccountSetup:
         for key in self._object_keys():
             target = "/" + url_quote(key, "/")
             with unless_absent():
-                _, headers = self._aws.s3("HeadObject", "HEAD", self.bucket, target)
+                head = functools.partial(self._aws.s3, "HeadObject", "HEAD", self.bucket, target)
+                _, headers = self._newcomers.until_visible(self.bucket, head)
                 if headers.get("x-amz-meta-made-by") == MADE_BY:
-                    self._aws.s3("DeleteObject", "DELETE", self.bucket, target)
+                    self._call_bucket("DeleteObject", "DELETE", target)
         with unless_absent():
             self._call_bucket("DeleteBucket", "DELETE", "/")
 
@@ -17576,7 +17885,7 @@ def _probe_bucket(platform: AwsPlatform, given_name: str | None, is_reachable: b
     if not is_reachable:
         return name
     try:
-        _, headers = platform.aws.s3("HeadBucket", "HEAD", name)
+        _, headers = platform.newcomers.until_visible(name, lambda: platform.aws.s3("HeadBucket", "HEAD", name))
     except CredentialsError:  # a caller may be allowed to upload and not to list
         return f"{name} (this identity may not look at it)"
     except PlatformError as error:
@@ -17822,12 +18131,18 @@ def read_log(platform: AwsPlatform, group: str, *, since: float | None = None, f
 
 
 def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_absent: bool) -> Iterator[Json]:
-    with unless_absent():
-        yield from platform.log_events(group, since)
-        return
-    if not may_be_absent:
+    backoff = Backoff(FOREVER, FOREVER, longest=_LOG_POLL_SEC)
+    while True:
+        with unless_absent():
+            yield from platform.log_events(group, since)
+            return
+        if may_be_absent:
+            return
         hint = "check the image's full name and --region; a build role without log permissions writes none"
-        raise PreconditionError(f"there is no log group {group} in {platform.place}", hint)
+        absence = PreconditionError(f"there is no log group {group} in {platform.place}", hint)
+        if group not in platform.newcomers:
+            raise absence
+        backoff.pause(absence)
 
 
 # ── MCP tools ───────────────────────────────────────────────────────────────────────────────────
@@ -19237,6 +19552,7 @@ def chosen_platform(flags: PlaceFlags, console: Console) -> Platform:
 def aws_platform(flags: RegionFlags, console: Console) -> AwsPlatform:
     """AWS, in the region of the flags or the default one, with a warning if MicroVMs may not run there."""
     platform = AwsPlatform(flags.region or Region.default(), state_dir=flags.state_dir)
+    platform.on_warning = console.warn
     _warn_of_unknown_region(platform, console)
     return platform
 
@@ -21684,7 +22000,8 @@ class _RunBill:
             size,
             running=Duration.measured(running_seconds) if running_seconds else None,
             image_build=Duration.measured(build_seconds) if build_seconds else None,
-            snapshot_gb=size.baseline_gb * launches,
+            image_gb=size.baseline_gb if build_seconds else None,  # taken to be the size of its memory
+            launches=launches,
             rates=RateTable(region, self._plan.arguments.image.arch),
         )
         return report.to_dict()
@@ -22819,6 +23136,7 @@ class SetupData:
     created: Sequence[str]
     removed: Sequence[str]
     left: Sequence[str]
+    billing: Sequence[BilledResource]
     roles: Json
     caller_policy: Json
     setup_policy: Json
@@ -22830,6 +23148,19 @@ def _removal_text(removal: SetupRemoval, dry_run: bool) -> str:
     lines = [f"{verb} {name}" for name in removal.removed]
     lines += [f"left {reason}" for reason in removal.left]
     return "\n".join(lines) or "there was nothing to remove"
+
+
+def _billing_warning(resource: BilledResource, platform: AwsPlatform) -> str:
+    if resource.in_ledger:
+        command = pasteable(platform.root, "gc", "--all", "--yes")
+        remedy = f"{command} deletes it, with all else in the ledger"
+    elif resource.kind == "microvm":
+        command = pasteable(platform.root, "terminate", resource.identifier, "--region", platform.place)
+        remedy = f"it was launched elsewhere, and {command} ends it"
+    else:
+        command = f"aws lambda-microvms delete-microvm-image --image-identifier {resource.identifier}"
+        remedy = f"it was built elsewhere, and `{command} --region {platform.place}` deletes it"
+    return printable(f"the {resource.kind} {resource.identifier} still bills; {remedy}")
 
 
 def _plan_text(bucket: str, plan: SetupPlan) -> str:
@@ -22864,6 +23195,8 @@ def _setup(arguments: SetupArguments, console: Console) -> Reply[SetupData]:
     if arguments.destroy:
         removal = setup.destroy(arguments.dry_run)
         text = _removal_text(removal, arguments.dry_run)
+        for resource in removal.billing:
+            console.warn(_billing_warning(resource, platform))
     elif arguments.dry_run:
         text = _plan_text(setup.bucket, plan)
     else:
@@ -22880,6 +23213,7 @@ def _setup(arguments: SetupArguments, console: Console) -> Reply[SetupData]:
         created=created,
         removed=removal.removed,
         left=removal.left,
+        billing=removal.billing,
         roles=plan.roles,
         caller_policy=plan.caller_policy,
         setup_policy=plan.setup_policy,

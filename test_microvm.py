@@ -5864,6 +5864,207 @@ def test_a_run_is_priced_at_its_images_size_and_a_fan_out_at_every_launch(aws):
     assert [item["quantity"] for item in cost["items"] if item["phase"] == "launch"] == ["1.5"]
 
 
+# ── A new account's first day ───────────────────────────────────────────────────────────────────
+
+NEVER = 10**9  # as `lag_calls`: the thing is really absent
+
+
+def impatient_sandbox():
+    sandbox = microvm.Sandbox()
+    sandbox.platform.newcomers.lag_sec = 0.2
+    return sandbox
+
+
+def test_every_command_waits_for_what_the_one_before_it_made(aws_empty):
+    aws = aws_empty
+    aws.lag_calls = 2
+    assert len(aws.cli.data("setup")["created"]) == 3
+    assert aws.cli.data("setup")["created"] == []
+    assert aws.cli.data("doctor")["ok"]
+    aws.cli("build", "--name", "tools")
+    assert "Build finished." in aws.cli.data("logs", "tools")["lines"]
+    assert aws.cli("run", "--image", "tools", "--exec", "echo hello").stdout == b"hello\n"
+    aws.cli("gc", "--all", "--yes")
+    assert len(aws.cli.data("setup", "--destroy")["removed"]) == 3
+    assert (aws.alive(), aws.built(), aws.buckets, aws.roles) == ([], [], {}, {})
+    denied = {call.operation for call in aws.calls if call.status == 404}
+    assert {"PutBucketTagging", "PutRolePolicy", "PutObject", "RunMicrovm", "TerminateMicrovm"} <= denied
+
+
+@pytest.mark.parametrize("status", [400, 403, 404, 409, 500])
+def test_a_role_that_cannot_be_assumed_yet_is_waited_for_at_any_status(aws, status):
+    aws.role_refusal_status = status
+    aws.lag_calls = 1
+    aws.note_new("build")
+    aws.note_new("execution")
+    with microvm.Sandbox() as sandbox:
+        sandbox.build_image(name="tools")
+        sandbox.run(image_identifier=aws.image, wait=False)
+    assert [call.status for call in aws.sent("CreateMicrovmImage")] == [status, 201]
+    assert [call.status for call in aws.sent("RunMicrovm")] == [status, 200]
+
+
+@pytest.mark.parametrize("status", [400, 403])
+def test_a_role_that_can_never_be_assumed_is_an_error_that_names_its_trust(aws, status):
+    aws.role_refusal_status = status
+    aws.lag_calls = NEVER
+    aws.note_new("build")
+    aws.note_new("execution")
+    build = raised(microvm.MicrovmError, impatient_sandbox().build_image)
+    launcher = impatient_sandbox()
+    launch = raised(microvm.MicrovmError, launcher.run, image_identifier=aws.image)
+    assert "sts:TagSession" in build.hint
+    assert "sts:TagSession" in launch.hint
+    assert launcher.leaked == []
+
+
+def test_a_denial_that_names_the_callers_assumed_role_is_not_waited_out(aws, monkeypatch):
+    def deny(_, call):
+        caller = "arn:aws:sts::123456789012:assumed-role/assume-me/x"
+        raise fake_aws.Refusal(403, "AccessDeniedException", f"{caller} is not authorized to perform: iam:PassRole")
+
+    monkeypatch.setattr(fake_aws.ControlPlane, "RunMicrovm", deny)
+    raised(microvm.CredentialsError, microvm.Sandbox().run, image_identifier=aws.image)
+    assert len(aws.sent("RunMicrovm")) == 1
+
+
+def test_an_image_that_is_absent_deleted_or_lacks_the_version_is_refused_at_once(aws):
+    sandbox = microvm.Sandbox()
+    deleted = sandbox.build_image(name="deleted").identifier
+    sandbox.terminate(delete_image=True)
+    fresh = microvm.Sandbox().build_image(name="fresh").identifier
+    for image, version in [(aws.image + "-typo", None), (deleted, None), (fresh, "2.0")]:
+        error = raised(microvm.PlatformError, microvm.Sandbox().run, image_identifier=image, image_version=version)
+        assert "ls --remote" in error.hint
+    assert len(aws.sent("RunMicrovm")) == 3
+
+
+def test_the_wait_for_something_that_never_appears_ends_and_says_so(aws):
+    aws.lag_calls = NEVER
+    assert "has not shown it" in str(raised(microvm.PlatformError, impatient_sandbox().build_image))
+    setup = microvm.AccountSetup(impatient_sandbox().platform)
+    assert "`microvm setup` again" in raised(microvm.PreconditionError, setup.create).hint
+    aws.lag_calls = 0
+    assert setup.create() == [setup.build_role, setup.execution_role]
+
+
+def test_a_vm_too_new_to_be_known_takes_commands_and_is_really_terminated(aws):
+    aws.lag_calls = 2
+    with microvm.Sandbox() as sandbox:
+        assert sandbox.run(image_identifier=aws.image, wait=False).run_sync(["true"]).ok
+        assert sandbox.suspend() == "SUSPENDED"
+    assert aws.alive() == []
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_during_a_launch_whatever_is_not_the_daemons_answer_means_not_yet(aws, wait):
+    aws.early_answers = [fake_aws.Reply(status, b"<html>") for status in (404, 200, 400, 401)]
+    with microvm.Sandbox() as sandbox:
+        session = sandbox.run(image_identifier=aws.image, wait=wait)
+        assert session.run_sync(["echo", "up"]).stdout == "up\n"
+        assert (aws.early_answers, len(aws.sent("CreateMicrovmAuthToken"))) == ([], 2)
+        aws.early_answers = [fake_aws.Reply(404)]
+        assert "not agentd" in str(raised(microvm.ProtocolError, session.procs))
+
+
+def test_a_launch_that_only_strangers_answer_times_out_with_their_last_word(aws):
+    aws.early_answers = [fake_aws.Reply(404, b"no route")] * 1000
+    error = raised(microvm.TimeoutError, microvm.Sandbox().run, image_identifier=aws.image, ready_timeout=0.1)
+    assert "HTTP 404: no route" in str(error)
+    assert aws.alive() == []
+
+
+def test_a_failed_build_shows_its_own_late_log_or_says_why_it_has_none(aws):
+    def failure(name):
+        return raised(microvm.PlatformError, microvm.Sandbox().build_image, name=name, dockerfile=broken)
+
+    broken = DAEMON_LINES + "RUN false\n"
+    aws.skew = -60
+    aws.log("/aws/lambda-microvms/late", "from an earlier build")
+    aws.skew = 0
+    aws.lag_calls = 2
+    late = str(failure("late"))
+    assert "did not complete successfully" in late
+    assert "earlier" not in late
+    aws.inject("deny", "FilterLogEvents")
+    assert "no log to show: FilterLogEvents failed" in str(failure("denied"))
+
+
+@pytest.mark.parametrize("listing", ["empty", "denied"])
+def test_a_listing_of_builds_that_shows_nothing_is_no_wedge(aws, listing):
+    aws.build_seconds = 0.3
+    aws.list_running_builds = False
+    if listing == "denied":
+        aws.inject("deny", "ListMicrovmImageBuilds", times=100)
+    sandbox = microvm.Sandbox()
+    assert sandbox.platform.wedge_after_sec > 351
+    sandbox.platform.wedge_after_sec = 0
+    assert sandbox.build_image().state == "CREATED"
+
+
+def test_a_402_on_a_build_is_the_build_quota(aws):
+    aws.build_quota = 0
+    hint = raised(microvm.PlatformError, microvm.Sandbox().build_image).hint
+    assert "builds at once" in hint
+    assert "terminate" not in hint
+
+
+def test_a_second_egress_connector_is_refused_before_any_call(aws):
+    launch = microvm.Sandbox().run
+    error = raised(microvm.InvalidArgError, launch, egress_network_connectors=[CONNECTOR, CONNECTOR + "2"])
+    assert "one egress connector" in str(error)
+    assert aws.calls == []
+
+
+def test_setup_goes_on_when_it_may_not_block_public_access(aws_empty):
+    aws_empty.inject("deny", "PutPublicAccessBlock")
+    assert b"PutPublicAccessBlock" in aws_empty.cli("setup").stderr
+    assert len(aws_empty.roles) == 2
+
+
+def test_a_log_group_that_setups_roles_cannot_write_is_named_beforehand(aws_empty):
+    aws = aws_empty
+    aws.cli("setup")
+    assert b"warning" not in aws.cli("build", "--log-group", "/aws/lambda-microvms/team").stderr
+    assert re.search(rb"warning: .* log group /team", aws.cli("build", "--log-group", "/team").stderr)
+    assert [group for _, group in aws.log_groups] == ["/aws/lambda-microvms/team"]
+    heard = []
+    with microvm.Sandbox() as sandbox:
+        sandbox.platform.on_warning = lambda text: heard.append(("/team" in text, len(aws.vms)))
+        sandbox.run(image_identifier=aws.image, log_group="/team", wait=False)
+    assert heard == [(True, 0)]
+    with microvm.Sandbox(state_dir="no-setup") as sandbox, pytest.warns(UserWarning, match="no execution role"):
+        sandbox.run(image_identifier=aws.image, log_group="/team", wait=False)
+
+
+def test_destroy_names_what_still_bills_with_commands_that_end_it(aws_empty):
+    aws = aws_empty
+    aws.cli("setup")
+    image = aws.cli.data("build", "--name", "tools")["imageIdentifier"]
+    stranger = microvm.Sandbox(state_dir="elsewhere").run(image_identifier=aws.image).microvm_id
+    ours = {image: True, "/aws/lambda-microvms/tools": True}
+
+    def billing():
+        rows = aws.cli.data("setup", "--destroy", "--dry-run")["billing"]
+        return {row["identifier"]: row["inLedger"] for row in rows}
+
+    assert billing() == ours | {stranger: False, aws.image: False}
+    aws.inject("deny", "ListMicrovms")
+    assert billing() == ours
+    for command in set(re.findall(r"`microvm (.*?)`", aws.cli("setup", "--destroy").stderr.decode())):
+        aws.cli(*shlex.split(command))
+    assert billing() == {aws.image: False}
+
+
+def test_a_run_that_builds_pays_for_a_week_of_its_images_storage(aws):
+    plant(aws.scratch, {"items": "a\nb\n"})
+    items = aws.cli.data("run", "--memory", 1024, "--each", "items", "--exec", "true")["cost"]["items"]
+    by_phase = {item["phase"]: item for item in items}
+    assert float(by_phase["image-storage"]["amount"]["usd"]) == pytest.approx(0.0001111111 * 24 * 7)
+    assert by_phase["launch"]["quantity"] == "2"
+    assert "image-storage" not in [item["phase"] for item in aws.cli.data(*RUN_IMG)["cost"]["items"]]
+
+
 # ── Fan-out ──────────────────────────────────────────────────────────────────────────────────────
 
 

@@ -425,10 +425,18 @@ class World(Faults):
 
     build_seconds = 0.0
     wedge_builds = False
+    list_running_builds = True
+    build_quota: int | None = None  # The most builds under way at once.
+    lag_calls = 0  # How many times each operation denies a new bucket, role, image, log group or VM.
+    role_refusal_status = 400  # Of a build or a launch whose role is too new. AWS's own is unrecorded.
     launch_seconds = 0.0
     fail_launch = False
     memory_quota: int | None = None  # The most VMs alive at once.
     max_connections = 8
+    idle_cut_seconds = 60.0  # The proxy cuts a WebSocket that has been quiet for this long.
+    meddling = ""  # One of MEDDLINGS.
+    meddled_sides: tuple[str, ...] = ("request", "reply")
+    meddles_from_bytes = 0  # A smaller request is left alone.
     skew = 0.0  # How many seconds AWS's clock is ahead of this host's.
     time_scale = 1.0  # How many seconds of idle policy and maximum duration pass in a real one.
     api_silence_seconds: float | None = None  # When the API drops a silenced connection; None leaves it to the client.
@@ -447,6 +455,8 @@ class World(Faults):
         self.guest_ports: dict[int, int] = {}  # Guest ports besides the daemon's, and the host ports behind them.
         self.log_groups: dict[tuple[str, str], list[Json]] = {}
         self.grants: dict[str, Json] = {}
+        self.denials: dict[str, dict[str, int]] = {}  # Of each thing that a call made, by operation.
+        self.early_answers: list[Reply] = []  # What the next requests to a VM get from the proxy, in place of its own.
         self.scaled_clock = 0.0
         self.tls: ssl.SSLContext | None = None
         self.listeners: list[Listener] = []
@@ -455,6 +465,18 @@ class World(Faults):
 
     def now(self) -> float:
         return time.time() + self.skew
+
+    def note_new(self, name: str) -> None:
+        self.denials[name] = {}
+
+    def lags(self, name: str, call: Call) -> bool:
+        """Whether this call is one of those that do not see a new thing yet."""
+        with self.lock:
+            counts = self.denials.get(name)
+            if counts is None or counts.get(call.operation, 0) >= self.lag_calls:
+                return False
+            counts[call.operation] = counts.get(call.operation, 0) + 1
+            return True
 
     def listen(self, serve: Callable[[Wire], None], tls: ssl.SSLContext | None) -> int:
         self.listeners.append(listener := Listener(serve, tls))
@@ -804,11 +826,18 @@ class Relay:
         if not port.isdecimal():
             self.world.violations.append(f"{request.method} {request.path}: the proxy port is {port!r}")
             return Reply(400, b"Bad Request")
+        if grant and grant.get("refused"):
+            return Reply(401, b"Unauthorized")
         if not grant or grant["vm"] != vm.id or grant["expires"] < self.world.now():
             return Reply(403, b"Forbidden")
         shell = "allowedPorts" not in grant and request.path == "/" and "Upgrade" in headers
         if not shell and not any(covers(rule, int(port)) for rule in grant.get("allowedPorts", [])):
             return Reply(403, b"Forbidden")
+        if self.world.early_answers:
+            early = self.world.early_answers.pop(0)
+            if early.status == 401:
+                grant["refused"] = True  # Only a new token helps.
+            return early
         if not self.take_slot():
             return Reply(429, b"Too Many Requests", {"Connection": "close"})
         if vm.policy.get("autoResumeEnabled") and vm.state.startswith("SUSPEND"):
@@ -996,7 +1025,7 @@ class S3(Service):
 
     def bucket(self, call: Call) -> Bucket:
         bucket = self.buckets.get(call.params["Bucket"])
-        if not bucket:
+        if not bucket or self.world.lags(call.params["Bucket"], call):
             raise Refusal(404, "NoSuchBucket", "The specified bucket does not exist")
         if bucket.region not in (None, call.region):
             where = {"x-amz-bucket-region": bucket.region}
@@ -1013,6 +1042,7 @@ class S3(Service):
         if name in self.buckets and {call.region, self.buckets[name].region or call.region} != {"us-east-1"}:
             raise Refusal(409, "BucketAlreadyOwnedByYou", "You already own this bucket.")
         self.buckets.setdefault(name, Bucket(call.region))
+        self.world.note_new(name)
 
     def HeadBucket(self, call: Call) -> Reply:
         return Reply(headers={"x-amz-bucket-region": self.bucket(call).region or call.region})
@@ -1102,7 +1132,7 @@ class Iam(Query):
         self.roles: dict[str, Json] = {}
 
     def role(self, call: Call) -> Json:
-        if (name := call.params["RoleName"]) not in self.roles:
+        if (name := call.params["RoleName"]) not in self.roles or self.world.lags(name, call):
             raise Refusal(404, "NoSuchEntity", f"The role with name {name} cannot be found.")
         return self.roles[name]
 
@@ -1110,6 +1140,7 @@ class Iam(Query):
         params, name, path = call.params, call.params["RoleName"], call.params.get("Path", "/")
         if name in self.roles:
             raise Refusal(409, "EntityAlreadyExists", f"Role with name {name} already exists.")
+        self.world.denials.pop(name, None)
         keys = [key for key in params if re.fullmatch(r"Tags\.member\.\d+\.Key", key)]
         self.roles[name] = {
             "RoleName": name,
@@ -1121,7 +1152,9 @@ class Iam(Query):
             "tags": {params[key]: params[key[:-3] + "Value"] for key in keys},
             "policies": {},
         }
-        return self.GetRole(call)
+        described = self.GetRole(call)
+        self.world.note_new(name)
+        return described
 
     def GetRole(self, call: Call) -> Json:
         role = self.role(call)
@@ -1155,7 +1188,8 @@ class Logs(Service):
         return json_reply(members, 200, "application/x-amz-json-1.1")
 
     def events(self, call: Call) -> list[Json]:
-        if (key := (call.region, call.params["logGroupName"])) not in self.world.log_groups:
+        key = (call.region, call.params["logGroupName"])
+        if key not in self.world.log_groups or self.world.lags(key[1], call):
             raise Refusal(400, "ResourceNotFoundException", "The specified log group does not exist.")
         return self.world.log_groups[key]
 
@@ -1289,7 +1323,7 @@ RULES: dict[str, Callable[[Any], object]] = {  # What a member must satisfy, whe
         and v["suspendedDurationSeconds"] >= 0
     ),
     "ingressNetworkConnectors": lambda v: all(":network-connector:" in arn for arn in v),
-    "egressNetworkConnectors": lambda v: len(v) <= 10 and RULES["ingressNetworkConnectors"](v),
+    "egressNetworkConnectors": lambda v: len(v) <= 1 and RULES["ingressNetworkConnectors"](v),
     "expirationInMinutes": lambda v: type(v) is int and 1 <= v <= 60,
     "allowedPorts": lambda v: v and all(list(rule) in (["port"], ["range"], ["allPorts"]) for rule in v),
 }
@@ -1334,9 +1368,9 @@ def unpack(artifact: bytes, daemon: Path) -> tuple[list[str], str | None]:
 class ControlPlane(Service):
     """An image has one version, "1.0", and one build."""
 
-    def __init__(self, world: World, s3: S3) -> None:
+    def __init__(self, world: World, s3: S3, iam: Iam) -> None:
         super().__init__(world)
-        self.s3 = s3
+        self.s3, self.iam = s3, iam
         self.images: dict[str, Json] = {}
         self.vms: dict[str, Vm] = {}
         self.replays: dict[tuple[str, str, str], tuple[Json, Callable[[], Json]]] = {}
@@ -1388,7 +1422,9 @@ class ControlPlane(Service):
         daemon = self.world.private / f"agentd-{image['buildId']}"
         log, failure = unpack(image.pop("artifact"), daemon)
         group = image.get("logging", {}).get("cloudWatch", {}).get("logGroup", f"/aws/lambda-microvms/{image['name']}")
-        for line in [] if "disabled" in image.get("logging", {}) else log:
+        self.world.note_new(group)
+        self.world.note_new(image["imageArn"])
+        for line in log if self.may_log(image, group) else []:
             self.world.log(group, line, image["region"])
         if failure:
             image.update(
@@ -1398,20 +1434,41 @@ class ControlPlane(Service):
             image.update(state="CREATED", buildState="SUCCESSFUL", latestActiveImageVersion="1.0")
             image["daemon"] = daemon if daemon.exists() else AGENTD
 
+    def may_log(self, image: Json, group: str) -> bool:
+        """A role that IAM here does not know may write anywhere."""
+        if "disabled" in image.get("logging", {}):
+            return False
+        role = self.iam.roles.get(image["buildRoleArn"].rpartition("/")[2])
+        if not role:
+            return True
+        prefixes = re.findall(r':log-group:([^"*]*)', json.dumps(role["policies"]))
+        return group.startswith(tuple(prefixes))
+
+    def assume(self, call: Call, member: str) -> None:
+        if self.world.lags(call.params.get(member, "").rpartition("/")[2], call):
+            status = self.world.role_refusal_status
+            code = "AccessDeniedException" if status == 403 else "ValidationException"
+            raise Refusal(status, code, "We were unable to assume the role provided")
+
     def image(self, call: Call) -> Json:
         image = self.images.get(arn := call.params["imageIdentifier"])
+        if self.world.lags(arn, call):
+            image = None
         if not image or image["region"] != call.region or call.params.get("imageVersion", "1.0") != "1.0":
             raise Refusal(404, "ResourceNotFoundException", f"No such MicroVM image or version: {arn}")
         return image
 
     def vm(self, call: Call) -> Vm:
         vm = self.vms.get(call.params["microvmIdentifier"])
-        if not vm or vm.region != call.region:
+        if not vm or vm.region != call.region or self.world.lags(vm.id, call):
             raise Refusal(404, "ResourceNotFoundException", f"No such MicroVM: {call.params['microvmIdentifier']}")
         return vm
 
     def CreateMicrovmImage(self, call: Call) -> Json:
-        params = call.params
+        params, quota = call.params, self.world.build_quota
+        self.assume(call, "buildRoleArn")
+        if quota is not None and sum(image["state"] == "CREATING" for image in self.images.values()) >= quota:
+            raise Refusal(402, "ServiceQuotaExceededException", "The quota is used up.")
         if any((image["name"], image["region"]) == (params["name"], call.region) for image in self.images.values()):
             raise Refusal(400, "ValidationException", f"An image with the name '{params['name']}' already exists")
         if params["baseImageArn"] != base_image(call.region):
@@ -1421,6 +1478,7 @@ class ControlPlane(Service):
         if not bucket or key not in bucket.objects or bucket.region not in (None, call.region):
             raise Refusal(400, "ValidationException", "The code artifact cannot be read in this region.")
         image = self.register(call.region, {**params, "artifact": bucket.objects[key], "submitted": time.monotonic()})
+        self.world.note_new(image["imageArn"])
         return self.remember(call, image, IMAGE_SUMMARY + RECIPE + "imageVersion")
 
     def GetMicrovmImage(self, call: Call) -> Json:
@@ -1429,6 +1487,7 @@ class ControlPlane(Service):
     def ListMicrovmImages(self, call: Call) -> Json:
         """The filter applies after paging, so a page can be empty and still have a successor."""
         rows = {arn: pick(i, IMAGE_SUMMARY) for arn, i in self.images.items() if i["region"] == call.region}
+        rows = {arn: row for arn, row in rows.items() if not self.world.lags(arn, call)}
         found = page(rows, call.params.get("nextToken"))
         return {**found, "items": [row for row in found["items"] if call.params.get("nameFilter", "") in row["name"]]}
 
@@ -1463,7 +1522,9 @@ class ControlPlane(Service):
         return {**build, "architecture": architecture, **chip}
 
     def ListMicrovmImageBuilds(self, call: Call) -> Json:
-        return {"items": [self.GetMicrovmImageBuild(call)]}
+        build = self.GetMicrovmImageBuild(call)
+        is_hidden = build["buildState"] in ("PENDING", "IN_PROGRESS") and not self.world.list_running_builds
+        return {"items": [] if is_hidden else [build]}
 
     def ListManagedMicrovmImages(self, call: Call) -> Json:
         return {"items": [{"imageArn": base_image(call.region), "createdAt": 1_780_000_000}]}
@@ -1475,6 +1536,7 @@ class ControlPlane(Service):
         return {"items": [{**base, "imageVersion": "1", "status": "AVAILABLE"}]}
 
     def RunMicrovm(self, call: Call) -> Json:
+        self.assume(call, "executionRoleArn")
         world, image = self.world, self.image(call)
         if (image["state"], image["status"]) != ("CREATED", "ACTIVE") or world.closed.is_set():
             raise Refusal(404, "ResourceNotFoundException", f"{image['imageArn']} has no active version.")
@@ -1484,6 +1546,7 @@ class ControlPlane(Service):
         port = world.listen(lambda client: Relay(vm, client).run(), world.tls)
         vm.info["endpoint"] = f"https://localhost:{port}" if world.tls else f"http://127.0.0.1:{port}"
         self.vms[vm.id] = vm
+        world.note_new(vm.id)
         reply = self.remember(call, vm.info, VM_DETAIL)
         background(vm.launch)
         return reply
@@ -1616,7 +1679,7 @@ class FakeAws(World):
             folder.mkdir(parents=True, exist_ok=True)
         self.tls = make_tls(self.private) if tls else None
         s3, iam = S3(self), Iam(self)
-        self._control = ControlPlane(self, s3)
+        self._control = ControlPlane(self, s3, iam)
         others = {"sts": Sts(self), "logs": Logs(self), "credentials": CredentialSources(self)}
         self._api = Api(self, {"lambda": self._control, "s3": s3, "iam": iam, **others})
         self.vms, self.images = self._control.vms, self._control.images
@@ -1705,8 +1768,8 @@ class FakeAws(World):
 
 
 SETTINGS = {
-    **dict.fromkeys(("build_seconds", "launch_seconds", "skew", "time_scale"), float),
-    **dict.fromkeys(("memory_quota", "max_connections"), int),
+    **dict.fromkeys(("build_seconds", "launch_seconds", "skew", "time_scale", "idle_cut_seconds"), float),
+    **dict.fromkeys(("memory_quota", "build_quota", "max_connections", "lag_calls"), int),
 }
 
 
@@ -1716,6 +1779,7 @@ def main() -> int:
     parser.add_argument("--tls", action="store_true", help="serve HTTPS under a throwaway CA")
     parser.add_argument("--image", action="append", default=[], metavar="NAME", help="seed a ready image")
     parser.add_argument("--chaos", type=float, default=0, metavar="RATE", help="share of requests that fail")
+    parser.add_argument("--meddling", choices=MEDDLINGS, default="", help="what the proxy does to compressed bodies")
     parser.add_argument("--seed", type=int, default=0, help="seed for --chaos")
     for name, kind in SETTINGS.items():
         default = getattr(World, name)
@@ -1727,6 +1791,7 @@ def main() -> int:
     inherited = {k: v for k, v in os.environ.items() if not re.match(r"AWS_|MICROVM_|(?i:.*_proxy$)", k)}
     with tempfile.TemporaryDirectory() as scratch, FakeAws(Path(scratch), tls=options.tls) as aws:
         vars(aws).update({name: getattr(options, name) for name in SETTINGS})
+        aws.meddling = options.meddling
         aws.chaos(options.seed, options.chaos)
         for name in options.image:
             aws.add_image(name)
