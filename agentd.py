@@ -17,6 +17,7 @@ Codecs, which the client shares
 The daemon
     Requests        one HTTP exchange: query, body, reply
     Spool           a command's output, in memory and then on disk
+    Processes       finding and stopping all that a command started
     Reactor         the thread that reads pipes, reaps children and keeps time
     Accounts        users, groups and a child's environment
     Execs           a command from start to ack, and the table of them
@@ -54,7 +55,6 @@ from __future__ import annotations
 import base64
 import bisect
 import codecs
-import collections
 import contextlib
 import errno
 import functools
@@ -81,14 +81,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
 from http.client import HTTPException
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, NamedTuple, Optional, Protocol
+from typing import Any, ClassVar, NamedTuple, Optional, Protocol
 from urllib.parse import parse_qsl, quote, unquote
 
 # ── Settings ────────────────────────────────────────────────────────────────────────────────────
 
 VERSION = "0.1.0"
 PROTOCOL_VERSION = "2"
-FEATURES = "run,gzip,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
+FEATURES = (
+    "run,gzip,gzip-members,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
+)
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -122,11 +124,15 @@ class Limits:
     max_manifest_bytes = 32 * MIB
     max_open_uploads = 64
     stream_buffer_bytes = MIB  # replay kept after an ack
+    reconnect_window_bytes = 32 * MIB  # sent already, and kept in memory; shared by the commands that need it
     disk_reserve_bytes = 256 * MIB
     header_timeout_secs = 10.0
     hook_body_timeout_secs = 5.0
     idle_timeout_secs = 75.0  # between requests, or between two bytes of a body
     send_timeout_secs = 600.0
+    stream_send_timeout_secs = 3600.0  # a person may be paging through it; TCP itself finds a dead peer sooner
+    reader_grace_secs = 10.0
+    reader_blocking_stdin_secs = 300.0
     upload_ttl_secs = 120.0
     sse_keepalive_secs = 15.0
     stdin_write_timeout_secs = 5.0
@@ -151,7 +157,6 @@ class Settings(Limits):
     def load(self, environ: Mapping[str, str]) -> None:
         """Take the AGENTD_* variables. One that is unparseable or out of range keeps its default."""
         self.repair_identity = os.getpid() == 1
-        self.spool_dir = environ.get("TMPDIR") or "/tmp"
         for name in (*vars(Limits), *vars(Settings)):
             if (text := environ.get("AGENTD_" + name.upper())) is None or name.startswith("_") or name == "load":
                 continue
@@ -977,10 +982,12 @@ def batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
 class Peer:
     """One connection. Its socket blocks; the reactor cuts it once `deadline` passes."""
 
-    def __init__(self, sock: socket.socket, reader: Any, is_local: bool) -> None:
+    def __init__(self, sock: socket.socket, reader: Any, address: str) -> None:
         self.sock = sock
         self.reader = reader
-        self.is_local = is_local
+        self.address = address
+        self.is_local = address.startswith(("127.", "::ffff:127.")) or address == "::1"
+        self.send_timeout = SETTINGS.send_timeout_secs
         self.deadline = math.inf
         self.idle_since = math.inf
         self.expired = False
@@ -1008,7 +1015,7 @@ class Peer:
     def transmit(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Make a call on the socket under the send timeout. Any OSError becomes Hangup."""
         self.writing = True
-        self.allow(SETTINGS.send_timeout_secs)
+        self.allow(self.send_timeout)
         try:
             return call(*arguments)
         except OSError as error:
@@ -1214,40 +1221,130 @@ class Cursor:
         self.offset = offset
         self.block_start = -1
         self.position = 0
+        self.active_at = CLOCK.awake  # when it last asked for more, or left
+        self.is_waiting = False  # for output that has yet to come
+        self.has_left = False
+
+
+OWN_SPOOL_FOLDER = "/var/spool/agentd"
+
+
+def spool_folder() -> str:
+    """The folder that the settings name, or else the first writable one of those that are cleaned least."""
+    preferred = SETTINGS.spool_dir or OWN_SPOOL_FOLDER
+    with contextlib.suppress(OSError):
+        os.makedirs(preferred, 0o700, exist_ok=True)
+    if SETTINGS.spool_dir:
+        return preferred
+    folders = (preferred, "/var/tmp", os.environ.get("TMPDIR", ""))
+    return next((folder for folder in folders if os.access(folder, os.W_OK)), "/tmp")
+
+
+class SpoolFile:
+    """A spool's file. While descriptors can be spared it is kept open, so that deleting it loses nothing."""
+
+    kept_open: ClassVar[set[SpoolFile]] = set()
+
+    def __init__(self, folder: str) -> None:
+        self.path = os.path.join(folder, f".agentd-{os.urandom(8).hex()}.spool")
+        self.fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self.kept_open.add(self)
+        if len(self.kept_open) > os.sysconf("SC_OPEN_MAX") // 8:
+            self.close()
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether something deleted it while it was not kept open."""
+        return self.fd < 0 and not os.path.exists(self.path)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        """A descriptor for one use."""
+        if self.fd >= 0:
+            yield self.fd
+            return
+        fd = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        """Give up the descriptor, and from now on open the file for each use."""
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+            self.kept_open.discard(self)
+
+    def remove(self) -> None:
+        """Close and delete it."""
+        self.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
 
 
 class Spool:
     """Both streams of one command, in order, under one byte counter. The caller holds the lock.
 
-    Full blocks go to a file that is opened per use, so a finished command holds no descriptor. Past
-    the cap or the disk reserve only the newest few blocks are kept, in memory: the middle is lost.
+    The first `stored` blocks are in slots of a file, and the rest in memory. Once the file may grow no more:
+
+    - With no reader, only the newest few blocks stay in memory, and the middle is lost.
+    - With readers, a block goes only when all are well past it, since what was sent may not have arrived. Its slot is
+      used again. If the readers are not that far, the spool `is_full`, and the caller must stop adding to it.
     """
 
     BLOCK, RESIDENT_BLOCKS, SMALL = 128 * KIB, 3, 8 * KIB
+    sharing_window: ClassVar[set[Spool]] = set()  # those that keep blocks in memory for their readers
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
+        self.stored = 0
         self.open = bytearray()
         self.open_start = 0
         self.end = 0
         self.totals = {STDOUT: 0, STDERR: 0}
-        self.path = ""
+        self.file: SpoolFile | None = None
         self.on_disk = 0
         self.lost = False
+        self.readers: set[Cursor] = set()
+
+    @property
+    def resident(self) -> int:
+        """How many full blocks are in memory."""
+        return len(self.blocks) - self.stored
 
     @property
     def in_memory(self) -> int:
-        """How many of its bytes are not on disk."""
-        return len(self.open) + sum(len(block.data) for block in self.blocks)
+        """How many of its bytes stay in memory when it has no reader."""
+        return len(self.open) + sum(len(block.data) for block in self.blocks[-self.RESIDENT_BLOCKS :])
+
+    @property
+    def is_full(self) -> bool:
+        """Whether more output would have to push out some that a reader has yet to get."""
+        if self.resident < self.RESIDENT_BLOCKS:
+            return False
+        slowest = self._slowest_offset()
+        return slowest is not None and slowest < self.blocks[-self.RESIDENT_BLOCKS].end
+
+    def _slowest_offset(self) -> int | None:
+        """A reader that asked for an offset past the end wants none of what is here."""
+        return min((reader.offset for reader in self.readers if reader.offset <= self.end), default=None)
+
+    def _index_at(self, offset: int) -> int:
+        return bisect.bisect_left(self.blocks, (offset + 1,))
 
     def append(self, stream: int, data: bytes) -> None:
         """Add what the command wrote to STDOUT or STDERR."""
-        self.open += FRAME.pack(stream, len(data))
-        self.open += data
-        self.end += len(data)
         self.totals[stream] += len(data)
-        if len(self.open) >= self.BLOCK:
-            self._seal()
+        rest = memoryview(data)
+        while rest:
+            part = rest[: self.BLOCK - FRAME.size - len(self.open)]
+            rest = rest[len(part) :]
+            self.open += FRAME.pack(stream, len(part))
+            self.open += part
+            self.end += len(part)
+            if len(self.open) + FRAME.size >= self.BLOCK:
+                self._seal()
 
     def finish(self) -> None:
         """Hear that no more output comes, and move what is left to disk unless it is small."""
@@ -1255,51 +1352,93 @@ class Spool:
             self._seal()
 
     def _seal(self) -> None:
-        self._store(Block(self.end, self.open_start, data=bytes(self.open)))
+        self.blocks.append(Block(self.end, self.open_start, data=bytes(self.open)))
         self.open, self.open_start = bytearray(), self.end
+        self.make_room()
 
-    def _store(self, block: Block) -> None:
-        if block.end <= SETTINGS.max_spool_bytes and self.on_disk < 2 * SETTINGS.max_spool_bytes:
-            with contextlib.suppress(OSError, Refusal):
-                written = self._written(block)
-                self.blocks.append(written)
-                return
-        self.blocks.append(block)
-        resident = (index for index in reversed(range(len(self.blocks))) if self.blocks[index].data)
-        for index in itertools.islice(resident, self.RESIDENT_BLOCKS, self.RESIDENT_BLOCKS + 1):
-            del self.blocks[index]
+    def make_room(self) -> None:
+        """Move blocks from memory to the file, or else drop those that may go."""
+        while self.resident:
+            if self._grow_file() or self._reuse_slot():
+                continue
+            if self.resident <= self.RESIDENT_BLOCKS or not self._may_drop(self.stored):
+                break
+            del self.blocks[self.stored]
             self.lost = True
+        if self.resident > self.RESIDENT_BLOCKS:
+            self.sharing_window.add(self)
+        else:
+            self.sharing_window.discard(self)
 
-    def _written(self, block: Block) -> Block:
-        require_room(SETTINGS.spool_dir, len(block.data))
-        if self.path and not os.path.exists(self.path):  # a command cleaned the folder; what follows is kept
-            self.blocks, self.path, self.on_disk, self.lost = [], "", 0, True
-        path = self.path or os.path.join(SETTINGS.spool_dir, f".agentd-{os.urandom(8).hex()}.spool")
-        fd = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | (0 if self.path else os.O_CREAT | os.O_EXCL), 0o600)
-        self.path = path
+    def _may_drop(self, index: int, margin: int = 0) -> bool:
+        """Whether every reader is past this block by the window, and by `margin` blocks."""
+        slowest = self._slowest_offset()
+        if slowest is None:
+            return True
+        window = SETTINGS.reconnect_window_bytes // max(len(self.sharing_window), 1) // self.BLOCK
+        return self._index_at(slowest) - index > max(window, margin)
+
+    def _grow_file(self) -> bool:
+        block, cap = self.blocks[self.stored], SETTINGS.max_spool_bytes
+        is_within_cap = block.end <= cap and self.on_disk < 2 * cap  # the cap counts output, without its framing
+        if not is_within_cap and self.on_disk + self.BLOCK > cap:
+            return False
+        if self.file and self.file.is_gone:  # what follows is kept
+            del self.blocks[: self.stored]
+            self.file, self.stored, self.on_disk, self.lost = None, 0, 0, True
+        position = self.stored * self.BLOCK
         try:
-            os.lseek(fd, self.on_disk, os.SEEK_SET)
-            write_all(fd, block.data)
-        finally:
-            os.close(fd)
-        self.on_disk += len(block.data)
-        return Block(block.end, block.start, self.on_disk - len(block.data), len(block.data))
+            if not self.file:
+                require_room(folder := spool_folder(), len(block.data))
+                self.file = SpoolFile(folder)
+            with self.file.opened() as fd:
+                require_room(fd, len(block.data))
+                self.blocks[self.stored] = self._write(fd, block, position)
+        except (OSError, Refusal):
+            return False
+        self.stored += 1
+        self.on_disk = position + len(block.data)
+        return True
+
+    def _reuse_slot(self) -> bool:
+        """The start is spared, for a JSON result. Half of the file stays behind the readers, as a wider window."""
+        oldest = min(self.stored // 4, 2 * SETTINGS.max_output_bytes // self.BLOCK)
+        if not (self.file and self.stored) or self._slowest_offset() is None:
+            return False
+        if not self._may_drop(oldest, margin=self.stored // 2):
+            return False
+        self.lost = True
+        given_up = self.blocks[oldest]
+        self.blocks[oldest] = given_up._replace(size=0)  # a failed write may leave the slot half new
+        try:
+            with self.file.opened() as fd:
+                self.blocks[self.stored] = self._write(fd, self.blocks[self.stored], given_up.position)
+        except OSError:
+            return False
+        del self.blocks[oldest]
+        return True
+
+    @staticmethod
+    def _write(fd: int, block: Block, position: int) -> Block:
+        os.lseek(fd, position, os.SEEK_SET)
+        write_all(fd, block.data)
+        return Block(block.end, block.start, position, len(block.data))
 
     def _load(self, block: Block, skip: int = 0) -> bytes:
-        if not block.size:
+        if not (block.size and self.file):
             return bytes(block.data[skip:])
-        try:
-            with open(self.path, "rb", buffering=0) as file:
-                return os.pread(file.fileno(), block.size - skip, block.position + skip)
-        except FileNotFoundError:  # a command cleaned the folder; readers see a gap
-            self.lost = True
-            return b""
+        with contextlib.suppress(FileNotFoundError), self.file.opened() as fd:
+            data = os.pread(fd, block.size - skip, block.position + skip)
+            if len(data) == block.size - skip:
+                return data
+        self.lost = True  # a command deleted or cut the file; readers see a gap
+        return b""
 
     def read(self, cursor: Cursor) -> list[tuple[int, int, bytes]]:
         """The next block's worth of (offset, stream, data). A jump in offsets is lost output."""
         records: list[tuple[int, int, bytes]] = []
         while not records and cursor.offset < self.end:
-            index = bisect.bisect_left(self.blocks, (cursor.offset + 1,))
+            index = self._index_at(cursor.offset)
             block = self.blocks[index] if index < len(self.blocks) else Block(self.end, self.open_start, data=self.open)
             offset, skip = (cursor.offset, cursor.position) if cursor.block_start == block.start else (block.start, 0)
             data, at = self._load(block, skip), 0
@@ -1313,20 +1452,227 @@ class Spool:
         return records
 
     def keep_last(self, size: int) -> None:
-        """Drop the blocks that lie wholly before the last `size` bytes. With 0, nothing is left, not even the file."""
-        if self.end <= size:
-            return
-        kept = [block for block in self.blocks if block.end > self.end - size]
+        """Drop the blocks that lie wholly before the last `size` bytes, and hold no descriptor. With 0, drop all."""
+        self.readers.clear()
+        try:
+            if self.end > size:
+                self._start_again_with([block for block in self.blocks if block.end > self.end - size])
+                if not size:
+                    self.open, self.open_start, self.lost = bytearray(), self.end, True
+            self.make_room()
+        finally:
+            if self.file:
+                self.file.close()
+
+    def _start_again_with(self, kept: list[Block]) -> None:
         loaded = [Block(block.end, block.start, data=self._load(block)) for block in kept]
-        if self.path:
-            with contextlib.suppress(OSError):
-                os.unlink(self.path)
-        self.lost |= len(kept) < len(self.blocks) or not size
-        self.blocks, self.path, self.on_disk = [], "", 0
-        for block in loaded:
-            self._store(block)
-        if not size:
-            self.open, self.open_start = bytearray(), self.end
+        if self.file:
+            self.file.remove()
+        self.lost |= len(kept) < len(self.blocks)
+        self.blocks, self.stored, self.file, self.on_disk = loaded, 0, None, 0
+
+
+# ── Processes ───────────────────────────────────────────────────────────────────────────────────
+
+# A child is marked with a number of its own as its soft limit on file locks, which Linux does not enforce. The mark
+# outlasts fork, exec, setsid, `env -i` and a change of user, anyone may read it, and the environment stays as asked.
+RLIMIT_LOCKS = 10
+MARK_IN_LIMITS = re.compile(rb"Max file locks +(\d+)")
+
+
+class Process(NamedTuple):
+    """A live process. Its pid and start time together are never reused."""
+
+    pid: int
+    parent: int
+    group: int
+    session: int
+    started: int
+
+    def send(self, number: int) -> bool:
+        """Send it a signal. False if it is gone, or is not ours to signal."""
+        now = find_process(self.pid)
+        if not now or now.started != self.started:
+            return False
+        try:
+            os.kill(self.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+
+def read_about(pid: int, name: str) -> bytes:
+    """One of a process's small files in /proc, or nothing if it is gone or hidden."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read(4 * KIB)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def find_process(pid: int) -> Process | None:
+    """The process with this pid. A zombie counts only while it still has threads."""
+    fields = read_about(pid, "stat").rpartition(b")")[2].split()
+    if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(pid, parent=int(fields[1]), group=int(fields[2]), session=int(fields[3]), started=int(fields[19]))
+
+
+def signal_group(group: int, number: int) -> bool:
+    """Signal a process group, and say whether it had a member that we may signal."""
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+class Census:
+    """One look at every process that could descend from this one."""
+
+    MAX_ROUNDS = 4
+
+    def __init__(self) -> None:
+        self.by_pid: dict[int, Process] = {}
+        self.by_mark: dict[int, list[Process]] = {}
+        self.by_session: dict[int, list[Process]] = {}
+        self.by_parent: dict[int, list[Process]] = {}
+        daemon = find_process(os.getpid())
+        earliest = daemon.started if daemon else 0
+        seen = {os.getpid()}
+        for _ in range(self.MAX_ROUNDS):  # one that forks and exits meanwhile leaves a child that was not listed
+            unseen = {int(name) for name in os.listdir("/proc") if name.isdigit()} - seen
+            if not unseen:
+                break
+            seen |= unseen
+            for process in map(find_process, unseen):
+                if process and process.session and process.started >= earliest:
+                    self._add(process)
+
+    def _add(self, process: Process) -> None:
+        self.by_pid[process.pid] = process
+        self.by_session.setdefault(process.session, []).append(process)
+        self.by_parent.setdefault(process.parent, []).append(process)
+        if mark := MARK_IN_LIMITS.search(read_about(process.pid, "limits")):
+            self.by_mark.setdefault(int(mark[1]), []).append(process)
+
+    def with_descendants(self, roots: Iterable[Process]) -> set[Process]:
+        """These processes, their children, and so on down."""
+        found = set(roots)
+        queue = list(found)
+        while queue:
+            children = set(self.by_parent.get(queue.pop().pid, ())) - found
+            found |= children
+            queue += children
+        return found
+
+
+def kill_all(find: Callable[[Census], Iterable[Process]]) -> None:
+    """SIGKILL what `find` picks, again and again in case it forks, until none is left or two seconds pass."""
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline:
+        reached = [process.send(signal.SIGKILL) for process in find(Census())]
+        if not any(reached):
+            return
+        time.sleep(0.005)
+
+
+class Family:
+    """A session leader and its descendants: those with its mark, those in its session, and the children of either."""
+
+    def __init__(self, leader: int, mark: int) -> None:
+        self.leader = leader
+        self.mark = mark
+        self.leader_exited = False
+        self.group_gone = False
+        self.known: set[Process] = set()  # as last seen, so that one without the mark is still found as an orphan
+
+    def has_group(self) -> bool:
+        """Whether the leader's group lives. Once it is seen empty its id may be reused, and is never trusted again."""
+        if not self.group_gone and not signal_group(self.leader, 0):
+            self.group_gone = True
+        return not self.group_gone
+
+    def signal_group(self, number: int) -> None:
+        """Signal the leader's group, which no fork can slip out of, if it is still ours."""
+        if self.has_group():
+            signal_group(self.leader, number)
+
+    def members(self, census: Census) -> set[Process]:
+        """Those that were alive at the census."""
+        roots = list(census.by_mark.get(self.mark, ()))
+        if self.leader_exited and self.leader in census.by_pid and find_process(self.leader):
+            self.group_gone = True  # its pid is another's already
+        if self.has_group():
+            roots += census.by_session.get(self.leader, ())
+        for earlier in self.known:
+            process = census.by_pid.get(earlier.pid)
+            if process and process.started == earlier.started:
+                roots.append(process)
+        self.known = members = census.with_descendants(roots)
+        return members
+
+    def _within_reach(self) -> list[Process]:
+        return [process for process in self.members(Census()) if process.send(0)]
+
+    def stop(self, grace: float) -> bool:
+        """SIGTERM, then SIGKILL for what outlives the grace. False if nothing was alive."""
+        members = self._within_reach()
+        if not members:
+            return False
+        outside_group = [process for process in members if self.group_gone or process.group != self.leader]
+        for number in (signal.SIGTERM, signal.SIGCONT):
+            self.signal_group(number)
+            for process in outside_group:
+                process.send(number)
+        deadline = CLOCK.now() + grace
+        pause = 0.001
+        while self._within_reach():
+            if CLOCK.now() >= deadline:
+                self.kill()
+                break
+            pause = min(2 * pause, 0.1)
+            time.sleep(pause)
+        return True
+
+    def kill(self) -> None:
+        """SIGKILL them all, and wait for that."""
+        self.members(Census())  # while their parents still link them
+        self.signal_group(signal.SIGKILL)
+        kill_all(self.members)
+
+
+class Marks:
+    """Hands out marks, from a range that another daemon on this machine is most unlikely to share."""
+
+    def __init__(self) -> None:
+        import resource
+
+        first = (1 << 62) + (int.from_bytes(os.urandom(3), "big") << 36)
+        self.range = range(first, first + (1 << 36))
+        self.unused = iter(self.range)
+        self.lock = threading.Lock()
+        self.own_limits = resource.getrlimit(RLIMIT_LOCKS)
+
+    @contextlib.contextmanager
+    def wearing_next(self) -> Iterator[int]:
+        """Give this process a new mark, for a child to inherit. Setting it in the child would cost a slow fork."""
+        import resource
+
+        with self.lock:
+            mark = next(self.unused)
+            with contextlib.suppress(ValueError, OSError):  # under a hard limit, sessions and parents have to do
+                resource.setrlimit(RLIMIT_LOCKS, (mark, self.own_limits[1]))
+            try:
+                yield mark
+            finally:
+                with contextlib.suppress(ValueError, OSError):
+                    resource.setrlimit(RLIMIT_LOCKS, self.own_limits)
+
+    def bearers(self, census: Census) -> set[Process]:
+        """Every process with one of these marks, and their descendants."""
+        marked = [process for mark, found in census.by_mark.items() if mark in self.range for process in found]
+        return census.with_descendants(marked)
 
 
 # ── Reactor ─────────────────────────────────────────────────────────────────────────────────────
@@ -1344,6 +1690,7 @@ class Reactor:
         self.children: dict[int, Callable[[int], object]] = {}
         self.unclaimed: dict[int, int] = {}  # exits seen while some spawn had yet to learn its pid
         self.spawns = 0
+        self.marks = Marks()
         self.alarms: dict[Callable[[], object], float] = {}
         self.woken, self.waker = os.pipe()
         os.set_blocking(self.waker, False)
@@ -1354,11 +1701,10 @@ class Reactor:
         with self.lock:
             self.selector.register(fd, selectors.EVENT_READ, callback)
 
-    def close(self, fd: int) -> None:
-        """Stop watching a descriptor, and close it."""
+    def unwatch(self, fd: int) -> None:
+        """Stop watching a descriptor. A callback that is due in this turn still comes."""
         with self.lock:
             self.selector.unregister(fd)
-        os.close(fd)
 
     def after(self, seconds: float, callback: Callable[[], object]) -> None:
         """Call back once, after this many seconds awake. Setting the same callback again moves its time."""
@@ -1367,20 +1713,21 @@ class Reactor:
             with contextlib.suppress(BlockingIOError):
                 os.write(self.waker, b"\0")
 
-    def spawn(self, argv: list[str], on_exit: Callable[[int], object], **options: Any) -> int:
+    def spawn(self, argv: list[str], on_exit: Callable[[int], object], **options: Any) -> Family:
         """Start a session leader. `on_exit` gets its exit code, negative for a signal."""
         with self.lock:
             self.spawns += 1
         blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a child inherits its thread's mask
         try:
-            child = subprocess.Popen(argv, start_new_session=True, **options)
+            with self.marks.wearing_next() as mark:
+                child = subprocess.Popen(argv, start_new_session=True, **options)
             child.returncode = 0  # or subprocess would wait for it too
             with self.lock:
                 if (code := self.unclaimed.pop(child.pid, None)) is None:
                     self.children[child.pid] = on_exit
                 else:
                     self.after(0, lambda: on_exit(code))
-            return child.pid
+            return Family(child.pid, mark)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             with self.lock:
@@ -1425,48 +1772,6 @@ class Reactor:
             callback(*arguments)
         except Exception as error:  # PID 1 outlives any one failure
             log_bug("a reactor callback failed", error)
-
-
-def live_groups() -> dict[int, list[int]]:
-    """The pids in each process group. A zombie counts only while it still has threads."""
-    groups = collections.defaultdict(list)
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError, IndexError):
-            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-                fields = file.read(KIB).rpartition(b")")[2].split()
-            if fields[0] not in b"ZX" or int(fields[17]) > 1:
-                groups[int(fields[2])].append(int(name))
-    return groups
-
-
-def signal_group(group: int, number: int) -> bool:
-    """Signal a process group, and say whether it had a member that we may signal."""
-    try:
-        os.killpg(group, number)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
-
-
-def stop_group(group: int, grace: float) -> bool:
-    """SIGTERM, then SIGKILL for what outlives the grace. False if nothing was alive."""
-
-    def gone_within(seconds: float) -> bool:
-        deadline, pause = CLOCK.now() + seconds, 0.001
-        while signal_group(group, 0) and group in live_groups():
-            if CLOCK.now() >= deadline:
-                return False
-            time.sleep(pause := min(2 * pause, 0.1))
-        return True
-
-    if gone_within(0):
-        return False
-    signal_group(group, signal.SIGTERM)
-    signal_group(group, signal.SIGCONT)
-    if not gone_within(grace):
-        signal_group(group, signal.SIGKILL)
-        gone_within(2)
-    return True
 
 
 # ── Accounts ────────────────────────────────────────────────────────────────────────────────────
@@ -1607,10 +1912,10 @@ START_FIELDS = {
     "env": Field((dict,), {}, "Set over the launch environment."),
     "user": Field((int, str), None, "A name or uid."),
     "group": Field((int, str), None, "A name or gid."),
-    "timeout_sec": Field((int, float), None, "Stop the process group after this much time awake."),
+    "timeout_sec": Field((int, float), None, "Stop it and its descendants after this much time awake."),
     "linger_sec": Field((int, float), None, "How long to keep reading pipes that outlive the command."),
     "stdin": Field((bool,), False, "Give the command a pipe rather than /dev/null."),
-    "reap_group_on_exit": Field((bool,), False, "Stop what is left of the group when the command exits."),
+    "reap_group_on_exit": Field((bool,), False, "Stop its descendants when the command exits."),
     "inherit_image_env": Field((bool,), False, "Start from the image's environment."),
     "login": Field((bool,), False, "Give PATH, HOME, USER and the user's groups, as a login would."),
     "poweroff_on_exit": Field((bool,), False, "Not supported: true is refused."),
@@ -1666,8 +1971,8 @@ class Launch(NamedTuple):
         """The same launch, with other arguments."""
         return self._replace(argv=argv)
 
-    def spawn(self, reactor: Reactor, on_exit: Callable[[int], object], **streams: int) -> int:
-        """Start the child and return its pid, or refuse with the cause. `streams` are Popen's three."""
+    def spawn(self, reactor: Reactor, on_exit: Callable[[int], object], **streams: int) -> Family:
+        """Start the child, or refuse with the cause. `streams` are Popen's three."""
         try:
             options = {**demotion(self.account), **streams, "executable": self.executable}
             return reactor.spawn(self.argv, on_exit, env=self.env, cwd=self.cwd, **options)
@@ -1716,6 +2021,7 @@ class Stdin:
         self.taken = dict[str, int]()
         self.lock = threading.Lock()
         self.ended = False
+        self.stalled_at = -math.inf  # when a write last found the pipe full
 
     def write(self, data: bytes, offset: int | None, eof: bool, writer: str) -> None:
         """Write, and with `eof` then close. Refuses if it is closed, `offset` leaves a hole, or the command stalls."""
@@ -1748,7 +2054,8 @@ class Stdin:
                 self.ended = True
                 raise Refusal(410, "stdin_closed", "the command closed its stdin") from None
             except BlockingIOError:
-                if CLOCK.now() > deadline:
+                self.stalled_at = CLOCK.now()
+                if self.stalled_at > deadline:
                     reached = self.taken[writer]
                     raise Refusal(408, "stdin_write_timeout", "the command is not reading", offset=reached) from None
                 wait_for(self.fd, selectors.EVENT_WRITE, CLOCK.TICK)
@@ -1763,8 +2070,22 @@ class Stdin:
                 os.close(fd)
 
 
+def have_no_writers(pipes: Iterable[int]) -> bool:
+    """Whether nothing more can come from these pipes than what they hold."""
+    import select
+
+    poller = select.poll()
+    waiting = set(pipes)
+    for fd in waiting:
+        poller.register(fd, select.POLLHUP)
+    return len(poller.poll(0)) == len(waiting)
+
+
 class Exec:
-    """One command. `changed` guards every field, and is notified on output and on the outcome."""
+    """One command. `changed` guards every field, and is notified on output and on the outcome.
+
+    While its spool is full it is held: its pipes are not read, so that it blocks, and its alarms stand still.
+    """
 
     def __init__(self, reactor: Reactor, spec: Json, on_finish: Callable[[Exec], object]) -> None:
         self.reactor = reactor
@@ -1776,8 +2097,12 @@ class Exec:
         self.linger = max(spec["linger_sec"] or SETTINGS.output_linger_secs, 0.05)
         self.spool = Spool()
         self.pipes = dict[int, int]()
-        self.pid = self.stoppers = self.interruptions = 0
-        self.timed_out = self.lingered = self.group_gone = self.abandoned = False
+        self.family: Family | None = None
+        self.stoppers = self.interruptions = 0
+        self.timed_out = self.lingered = self.abandoned = False
+        self.left_nothing = False  # it has ended, and a census since then found no descendant
+        self.is_held = False
+        self.held_alarms: dict[Callable[[], object], float] = {}  # and the seconds that each has left
         self.stdin: Stdin | None = None
         self.code: int | None = None
         self.outcome: Json | None = None
@@ -1804,7 +2129,7 @@ class Exec:
                     raise Refusal(429, "busy", "too many pipes are open; kill some commands, as /v1/procs lists")
                 if launch.account.uid and not os.geteuid():  # or the child could not open /dev/stdout
                     give(theirs[name], launch.account[:2])
-            self.pid = launch.spawn(self.reactor, self._exited, **{"stdin": subprocess.DEVNULL, **theirs})
+            self.family = launch.spawn(self.reactor, self._exited, **{"stdin": subprocess.DEVNULL, **theirs})
         except BaseException:
             theirs.update({f"our {name}": fd for name, fd in ours.items()})
             raise
@@ -1818,28 +2143,35 @@ class Exec:
         if timeout:
             self.reactor.after(timeout, self._expired)
 
-    def has_group(self) -> bool:
-        """Once the group is seen empty its id may be reused, so it is never signalled again."""
-        self.group_gone = self.group_gone or not self.pid or not signal_group(self.pid, 0)
-        return not self.group_gone
+    def survivors(self, census: Census) -> list[int]:
+        """The pids of the command and its descendants."""
+        if not self.family:
+            return []
+        return sorted(process.pid for process in self.family.members(census))
 
     def stop(self) -> bool:
-        """End the process group and wait for that. False if none of it was alive."""
+        """End the command and its descendants, and wait for that. False if none of them was alive."""
         with self.changed:
             self.stoppers += 1
         return self._stop()
 
     def time_out_now(self) -> None:
-        """Kill the group with no grace, and wait for no pipe that outlives it. The outcome follows shortly."""
+        """Kill it with no grace, and wait for no pipe that outlives it. The outcome follows shortly.
+
+        If it has exited and only its pipes are open, a server that it put in a group of its own is spared.
+        """
         with self.changed:
             self.timed_out = True
             self.lingered = True
-            signal_group(self.pid, signal.SIGKILL)
-            self.reactor.after(0, self._linger_over)
+        if self.family and self.code is None:
+            self.family.kill()
+        elif self.family:
+            self.family.signal_group(signal.SIGKILL)
+        self.reactor.after(0, self._linger_over)
 
     def _stop(self) -> bool:
         try:
-            return self.has_group() and stop_group(self.pid, SETTINGS.kill_grace_secs)
+            return self.family is not None and self.family.stop(SETTINGS.kill_grace_secs)
         finally:
             with self.changed:
                 self.stoppers -= 1
@@ -1849,12 +2181,89 @@ class Exec:
         in_thread(self._stop)
         self.stoppers += 1
 
-    def _readable(self, fd: int, size: int = 64 * KIB) -> None:
+    def attach(self, reader: Cursor) -> None:
+        """Keep the output for this reader. It takes the place of any that left from its offset or beyond."""
+        with self.changed:
+            self.spool.readers -= {old for old in self.spool.readers if old.has_left and old.offset >= reader.offset}
+            self.spool.readers.add(reader)
+
+    def read(self, reader: Cursor, patience: float) -> list[tuple[int, int, bytes]]:
+        """An attached reader's next records, or none after `patience` seconds. The caller holds `changed`."""
+        self.spool.readers.add(reader)  # again, if it was passed over
+        if reader.offset >= self.spool.end and not self.outcome:
+            reader.is_waiting = True
+            self.changed.wait(patience)
+            reader.is_waiting = False
+        reader.active_at = CLOCK.awake
+        records = self.spool.read(reader)
+        if self.is_held:
+            self._go_on_if_possible()
+        return records
+
+    def detach(self, reader: Cursor) -> None:
+        """Hear that a reader's stream is over. Its place is kept for a while, since it may have been cut."""
+        with self.changed:
+            reader.has_left = True
+            reader.active_at = CLOCK.awake
+            if self.outcome and self.spool.resident <= Spool.RESIDENT_BLOCKS:  # nothing more will be dropped
+                self.spool.readers.discard(reader)
+
+    def review_readers(self) -> None:
+        """Stop keeping output for readers that did not come back, or whose idleness blocks someone else."""
+        with self.changed:
+            self.spool.readers -= {reader for reader in self.spool.readers if self._has_lost_its_place(reader)}
+            self._go_on_if_possible()
+
+    def _has_lost_its_place(self, reader: Cursor) -> bool:
+        idle = CLOCK.awake - reader.active_at
+        if reader.has_left:
+            return idle > SETTINGS.reader_grace_secs
+        if reader.is_waiting or not self.is_held:
+            return False
+        if any(other.is_waiting for other in self.spool.readers):
+            return idle > SETTINGS.reader_grace_secs
+        blocks_stdin = self.stdin is not None and CLOCK.awake - self.stdin.stalled_at < 1
+        return blocks_stdin and idle > SETTINGS.reader_blocking_stdin_secs
+
+    def _must_hold(self) -> bool:
+        return not self.outcome and self.spool.is_full and not have_no_writers(self.pipes)
+
+    def _hold(self) -> None:
+        self.is_held = True
+        for fd in self.pipes:
+            self.reactor.unwatch(fd)
+        for alarm in (self._expired, self._linger_over):
+            if (due := self.reactor.alarms.pop(alarm, None)) is not None:
+                self.held_alarms[alarm] = due - CLOCK.now()
+
+    def _go_on_if_possible(self) -> None:
+        self.spool.make_room()
+        if not self.is_held or self._must_hold():
+            return
+        self.is_held = False
+        for fd in self.pipes:
+            self.reactor.watch(fd, self._readable)
+        while self.held_alarms:
+            alarm, seconds = self.held_alarms.popitem()
+            self.reactor.after(seconds, alarm)
+        self._settle()
+
+    def _readable(self, fd: int) -> None:
+        with self.changed:
+            if self.is_held:
+                return
+            if self._must_hold():
+                self._hold()
+                return
+        self._take(fd, 64 * KIB)
+
+    def _take(self, fd: int, size: int) -> None:
         data = os.read(fd, size)
         with self.changed:
             if not data:
                 del self.pipes[fd]
-                self.reactor.close(fd)
+                self.reactor.unwatch(fd)
+                os.close(fd)
                 self._settle()
             elif not self.outcome:  # later output is dropped, but read, so that its writer lives on
                 self.spool.append(self.pipes[fd], data)
@@ -1870,8 +2279,14 @@ class Exec:
         with self.changed:
             self.code = code
             self.reactor.alarms.pop(self._expired, None)
-            if self.has_group() and self.reap and not self.stoppers:
+            self.held_alarms.pop(self._expired, None)
+            if self.family:
+                self.family.leader_exited = True
+                self.family.has_group()
+            if self.reap and not self.stoppers:
                 self._stop_in_background()
+            if self.is_held:
+                self._go_on_if_possible()
             self._settle()
 
     def _linger_over(self) -> None:
@@ -1879,15 +2294,15 @@ class Exec:
         with self.changed:
             for fd in list(self.pipes):
                 if wait_for(fd, selectors.EVENT_READ, 0):
-                    self._readable(fd, MIB)  # the most that a pipe holds
+                    self._take(fd, MIB)  # the most that a pipe holds
                 if fd in self.pipes and wait_for(fd, selectors.EVENT_READ, 0):
-                    self._readable(fd)  # its end, if nobody else holds it
+                    self._take(fd, 64 * KIB)  # its end, if nobody else holds it
             self.lingered = True
             self._settle()
 
     def _settle(self) -> None:
         """Publish the outcome once the child has exited, any stop is done, and the pipes end or outstay."""
-        if self.outcome or self.code is None or self.stoppers:
+        if self.outcome or self.code is None or self.stoppers or self.is_held:
             return
         if self.pipes and not self.lingered:
             if self._linger_over not in self.reactor.alarms:
@@ -1923,6 +2338,7 @@ class Execs:
         self.unacked: dict[Exec, int] = {}  # and the bytes that each holds in memory
         self.acked: dict[Exec, int] = {}  # oldest first, and the bytes that each holds anywhere
         self.unacked_bytes = self.acked_bytes = 0
+        self.still_read: set[Exec] = set()  # acked, and to be released once their readers are through
 
     def get(self, exec_id: str) -> Exec:
         """The command with this id, or a 404."""
@@ -1932,10 +2348,15 @@ class Execs:
                     return entry
         raise Refusal(404, "unknown_exec", f"no command has the id {exec_id!r:.80}")
 
-    def start(self, body: Json) -> Exec:
-        """Check a start request and start its command. A known id gives the command that has it."""
+    def start(self, body: Json, reader: Cursor | None = None) -> Exec:
+        """Check a start request and start its command. A known id gives the command that has it.
+
+        A `reader` is attached to a new command before its first byte.
+        """
         spec = check_start(body)
         launch, fresh = plan_launch(spec, self.environment), Exec(self.reactor, spec, self._finished)
+        if reader:
+            fresh.attach(reader)
         with fresh.changed:
             if (entry := self._admit(fresh)) is fresh:
                 try:
@@ -1979,6 +2400,10 @@ class Execs:
     def release(self, entry: Exec) -> None:
         """Cut a claimed command's output down to what a replay needs, and count it as acked."""
         with entry.changed:
+            if any(reader.offset < entry.spool.end and not reader.has_left for reader in entry.spool.readers):
+                self.still_read.add(entry)
+                return
+            self.still_read.discard(entry)
             with contextlib.suppress(OSError):
                 entry.spool.keep_last(SETTINGS.stream_buffer_bytes)
             with self.lock:
@@ -1993,32 +2418,53 @@ class Execs:
             self.claim(entry := self.get(exec_id))
             self.release(entry)
 
+    def _is_due(self, entry: Exec) -> bool:
+        crowded = len(self.acked) > SETTINGS.max_acked_execs or self.acked_bytes > SETTINGS.max_acked_bytes
+        return crowded or (entry.acked_at or 0) <= CLOCK.awake - SETTINGS.exec_ttl_secs
+
     def expire(self) -> None:
-        """Forget the oldest acked commands. One whose group lives on stays listed, so that it can be killed."""
-        victims, oldest = [], CLOCK.awake - SETTINGS.exec_ttl_secs
+        """Forget the oldest acked commands. One with a live descendant stays listed, so that it can be killed."""
+        due = []
         with self.lock:
-            for _ in range(len(self.acked)):
-                entry = next(iter(self.acked))
-                crowded = len(self.acked) > SETTINGS.max_acked_execs or self.acked_bytes > SETTINGS.max_acked_bytes
-                if not crowded and (entry.acked_at or 0) > oldest:
-                    break
-                victims.append(entry)
+            while self.acked and self._is_due(entry := next(iter(self.acked))):
+                due.append(entry)
                 self.acked_bytes -= self.acked.pop(entry)
-                if entry.has_group():
-                    self.acked[entry], entry.acked_at = 0, CLOCK.awake
-                else:
-                    del self.all[entry.id]
-        for entry in victims:
-            with entry.changed:
-                entry.spool.keep_last(0)
+        try:
+            if not all(entry.left_nothing for entry in due):
+                self._note_which_left_nothing(due)
+        finally:
+            for entry in due:
+                self._forget(entry)
+
+    def _note_which_left_nothing(self, due: list[Exec]) -> None:
+        """One census serves every acked command, so that few commands pay for one."""
+        with self.lock:
+            ended = [entry for entry in (*due, *self.acked) if not entry.left_nothing]
+        with contextlib.suppress(OSError):  # with no descriptor free, they all stay listed
+            census = Census()
+            for entry in ended:
+                entry.left_nothing = not entry.survivors(census)
+
+    def _forget(self, entry: Exec) -> None:
+        with self.lock:
+            if entry.left_nothing:
+                del self.all[entry.id]
+            else:
+                self.acked[entry], entry.acked_at = 0, CLOCK.awake
+        with entry.changed:
+            entry.spool.keep_last(0)
 
     def tend(self) -> None:
-        """The periodic work: note groups that have ended, ack what was abandoned, and forget what is old."""
+        """The periodic work: review readers, note groups that have ended, ack what was abandoned, forget the old."""
         for entry in self.all.copy().values():
-            if entry.outcome and not entry.group_gone:
-                entry.has_group()
+            if entry.family and (entry.spool.readers or entry.is_held):
+                entry.review_readers()
+            if entry.family and entry.outcome:
+                entry.family.has_group()
             if entry.abandoned and entry.phase == "exited":
                 self.ack_quietly(entry.id)
+        for entry in self.still_read.copy():
+            self.release(entry)
         self.expire()
 
     def interrupt_streams(self) -> None:
@@ -2029,13 +2475,18 @@ class Execs:
                 entry.changed.notify_all()
 
     def shut_down(self) -> None:
-        """Kill every command's group and remove its spool, because the daemon is about to exit."""
-        for entry in self.all.copy().values():
+        """Remove the spools and kill all that the daemon started, terminals too, because it is about to exit."""
+        entries = self.all.copy().values()
+        for entry in entries:
             with entry.changed:
-                if entry.has_group():
-                    signal_group(entry.pid, signal.SIGKILL)
                 entry.outcome = entry.outcome or {"signal": signal.SIGKILL}
                 entry.spool.keep_last(0)
+        families = [entry.family for entry in entries if entry.family]
+
+        def everyone(census: Census) -> set[Process]:
+            return self.reactor.marks.bearers(census).union(*(family.members(census) for family in families))
+
+        kill_all(everyone)
 
 
 # ── Exec output ─────────────────────────────────────────────────────────────────────────────────
@@ -2066,7 +2517,7 @@ def result_json(entry: Exec, phase: str) -> Iterator[bytes]:
     """A finished command's result as one JSON object, in pieces, so that its output is never all in memory."""
     with entry.changed:
         fields = {"exec_id": entry.id, "phase": phase, **(entry.outcome or {})}
-        if entry.spool.lost or (entry.spool.path and not os.path.exists(entry.spool.path)):
+        if entry.spool.lost or (entry.spool.file and entry.spool.file.is_gone):
             fields["truncated"] = True  # since the exit, by an ack or by a command that cleaned the folder
     yield compact(fields)[:-1]
     for stream, name in STREAM_NAMES.items():
@@ -2079,14 +2530,12 @@ def result_json(entry: Exec, phase: str) -> Iterator[bytes]:
     yield b"}"
 
 
-def follow(entry: Exec, offset: int, heartbeat: float) -> Iterator[list[Event]]:
-    """Batches of events from an offset. The last ends with EXIT, unless a suspend interrupts."""
-    cursor, spool, interruptions = Cursor(offset), entry.spool, entry.interruptions
+def follow(entry: Exec, cursor: Cursor, heartbeat: float) -> Iterator[list[Event]]:
+    """Batches of events for an attached reader. The last ends with EXIT, unless a suspend interrupts."""
+    offset, spool, interruptions = cursor.offset, entry.spool, entry.interruptions
     while entry.interruptions == interruptions:
         with entry.changed:
-            if cursor.offset >= spool.end and not entry.outcome:
-                entry.changed.wait(heartbeat)
-            records = spool.read(cursor)
+            records = entry.read(cursor, heartbeat)
             outcome = entry.outcome if cursor.offset >= spool.end else None
         events: list[Event] = []
         if (resumes := records[0][0] if records else cursor.offset) > offset:
@@ -2120,9 +2569,19 @@ def as_sse(events: list[Event]) -> bytes:
     return b"".join(lines)
 
 
-def send_events(request: Request, entry: Exec, offset: int, heartbeat: float) -> None:
-    """Answer with a command's events from an offset: raw frames if Accept names them, and else SSE."""
-    batches, headers = follow(entry, offset, heartbeat), {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+def send_events(request: Request, entry: Exec, reader: Cursor, heartbeat: float) -> None:
+    """Answer with a command's events from the reader's offset: raw frames if Accept names them, and else SSE."""
+    entry.attach(reader)
+    request.peer.send_timeout = SETTINGS.stream_send_timeout_secs
+    try:
+        _send_batches(request, follow(entry, reader, heartbeat), reader.offset)
+    finally:
+        request.peer.send_timeout = SETTINGS.send_timeout_secs
+        entry.detach(reader)
+
+
+def _send_batches(request: Request, batches: Iterator[list[Event]], offset: int) -> None:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     if FRAMES_TYPE not in request.headers.get("accept", ""):
         request.stream(SSE_TYPE, map(as_sse, batches), headers)
         return
@@ -3678,7 +4137,7 @@ class Terminal:
             give(slave, None if os.geteuid() else launch.account[:2])
             # A session leader that opens a terminal by name makes it its controlling terminal.
             argv = ["/bin/sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(slave), *launch.argv]
-            self.pid = launch.with_argv(argv).spawn(reactor, self._exit, stdin=slave, stdout=slave, stderr=slave)
+            self.family = launch.with_argv(argv).spawn(reactor, self._exit, stdin=slave, stdout=slave, stderr=slave)
         except BaseException:
             os.close(self.master)
             raise
@@ -3741,7 +4200,7 @@ class Terminal:
         """Hang up on the shell."""
         os.close(self.master)  # the kernel hangs the session up
         if not self.exited:
-            signal_group(self.pid, signal.SIGHUP)
+            self.family.signal_group(signal.SIGHUP)
 
 
 # ── Routes ──────────────────────────────────────────────────────────────────────────────────────
@@ -3761,9 +4220,11 @@ class Daemon:
 
 def hook(daemon: Daemon, request: Request) -> None:
     """A lifecycle hook from the platform. `run` installs the token, once."""
-    if not request.peer.is_local or "origin" in request.headers:
-        raise Refusal(403, "forbidden", "hooks are taken only from loopback, and never from a browser")
     name, lifecycle = request.path.rpartition("/")[2], daemon.lifecycle
+    if not request.peer.is_local or "origin" in request.headers:
+        rule = "hooks are taken only from loopback, and never from a browser"
+        log("warn", "hook refused", hook=name, peer=request.peer.address, cause=rule)
+        raise Refusal(403, "forbidden", rule)
     seen = lifecycle.observe(name)
     request.finish_by = CLOCK.awake + SETTINGS.hook_body_timeout_secs
     body = b"".join(request.body(SETTINGS.max_hook_bytes))
@@ -3813,23 +4274,27 @@ def start_exec(daemon: Daemon, request: Request) -> Json:
     return {"exec_id": daemon.execs.start(request.json()).id, "phase": "running"}
 
 
-def stream_position(request: Request) -> tuple[int, float]:
-    """The byte offset that a stream is asked to start at, and the seconds between its heartbeats."""
-    offset = request.number("offset")
+def stream_position(request: Request) -> tuple[Cursor, float]:
+    """A reader at the byte offset that a stream is asked to start at, and the seconds between its heartbeats."""
+    reader = Cursor(request.number("offset"))
     heartbeat_ms = request.number("heartbeat_ms", low=50, high=3_600_000)
     if heartbeat_ms:
-        return offset, heartbeat_ms / 1000
-    return offset, SETTINGS.sse_keepalive_secs
+        return reader, heartbeat_ms / 1000
+    return reader, SETTINGS.sse_keepalive_secs
 
 
 def run_exec(daemon: Daemon, request: Request) -> None:
     """Start a command and answer with its result: one JSON object, or a stream if Accept asks for one."""
-    position, body, accept = stream_position(request), request.json(), request.headers.get("accept", "")
+    reader, heartbeat = stream_position(request)
+    body, accept = request.json(), request.headers.get("accept", "")
+    wants_stream = FRAMES_TYPE in accept or SSE_TYPE in accept
     anonymous = body.get("exec_id") is None  # nobody can come back for it, so delivery is its ack
-    entry = daemon.execs.start({**body, "exec_id": f"x-{os.urandom(8).hex()}"} if anonymous else body)
+    if anonymous:
+        body["exec_id"] = f"x-{os.urandom(8).hex()}"
+    entry = daemon.execs.start(body, reader if wants_stream else None)
     try:
-        if FRAMES_TYPE in accept or SSE_TYPE in accept:
-            send_events(request, entry, *position)
+        if wants_stream:
+            send_events(request, entry, reader, heartbeat)
             return
         with entry.changed:
             while not entry.changed.wait_for(lambda: entry.outcome, 1):
@@ -3868,7 +4333,7 @@ def ack_exec(daemon: Daemon, request: Request, exec_id: str) -> None:
 
 
 def kill_exec(daemon: Daemon, request: Request, exec_id: str) -> Json:
-    """SIGTERM the command's process group, then SIGKILL what outlives the grace."""
+    """SIGTERM the command and its descendants, then SIGKILL what outlives the grace."""
     return {"exec_id": exec_id, "killed": daemon.execs.get(exec_id).stop()}
 
 
@@ -3900,13 +4365,20 @@ def write_stdin(daemon: Daemon, request: Request, exec_id: str) -> Json:
 
 
 def list_procs(daemon: Daemon, request: Request) -> Json:
-    """Every command's process group and its live pids."""
-    groups = live_groups()
+    """Every command's process group, and the live pids of it and its descendants."""
+    entries = daemon.execs.all.copy().values()
+    census = Census()
     rows = [
-        {"exec_id": entry.id, "pgid": entry.pid, "started_at": entry.started_at, "child_exited": entry.code is not None}
-        | {"reap": entry.reap, "pids": [] if entry.group_gone else sorted(groups.get(entry.pid, []))}
-        for entry in daemon.execs.all.copy().values()
-        if entry.pid
+        {
+            "exec_id": entry.id,
+            "pgid": entry.family.leader,
+            "started_at": entry.started_at,
+            "child_exited": entry.code is not None,
+            "reap": entry.reap,
+            "pids": entry.survivors(census),
+        }
+        for entry in entries
+        if entry.family
     ]
     return {"procs": rows}
 
@@ -4315,7 +4787,7 @@ class Handler(BaseHTTPRequestHandler):
     def handle(self) -> None:
         """Answer requests until the peer leaves, stalls, or sends one that cannot be read."""
         host = self.client_address[0] if self.client_address else "127.0.0.1"  # a Unix socket has no address
-        peer = Peer(self.connection, self.rfile, host.startswith(("127.", "::ffff:127.")) or host == "::1")
+        peer = Peer(self.connection, self.rfile, host)
         try:
             if self.connection.family != socket.AF_UNIX:
                 self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -309,6 +309,16 @@ def test_a_hook_from_a_browser_is_refused(start_daemon):
     daemon = start_daemon(bootstrap=False)
     daemon.call(f"POST {HOOKS}/run", {"runHookPayload": '{"agent_token": "x"}'}, {"Origin": "null"}).ok(403)
     has(daemon.health(), bootstrapped=False, hooks=[])
+    has(json.loads(daemon.log.read_text().splitlines()[-1]), message="hook refused", hook="run", peer="127.0.0.1")
+
+
+def test_a_hook_from_outside_loopback_is_refused_and_logged_with_its_address(capfd):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        request = agentd.Request(agentd.Peer(theirs, None, "192.0.2.7"), "POST", f"{HOOKS}/ready", "HTTP/1.1", {})
+        agentd.dispatch(agentd.Daemon(), request)
+        read_reply(ours).ok(403)
+    has(json.loads(capfd.readouterr().err), level="warn", message="hook refused", hook="ready", peer="192.0.2.7")
 
 
 def test_a_stop_signal_ends_the_commands_and_leaves_no_scratch_file(start_daemon):
@@ -319,7 +329,7 @@ def test_a_stop_signal_ends_the_commands_and_leaves_no_scratch_file(start_daemon
     os.kill(daemon.pid, signal.SIGTERM)
     assert daemon.process.wait(60) == 0
     assert os.listdir(daemon.spool) == os.listdir(daemon.folder) == []
-    eventually(lambda: group not in agentd.live_groups(), "the command is gone")
+    eventually(lambda: not agentd.find_process(group), "the command is gone")
 
 
 # ── Limits ──────────────────────────────────────────────────────────────────────────────────────
@@ -456,8 +466,10 @@ def test_output_past_the_spool_keeps_its_end_and_marks_the_gap(start_daemon, lim
     assert json.loads(frames[-1][1])["truncated"]
 
 
-def test_a_command_that_deletes_the_spool_loses_only_what_was_in_it_and_is_told(start_daemon):
-    daemon = start_daemon()
+def test_with_no_descriptor_to_spare_deleting_a_spool_loses_only_what_was_in_it_and_is_told(start_daemon):
+    daemon = start_daemon(prepare="ulimit -n 64")
+    for _ in range(64 // 8):
+        daemon.wait(daemon.start("seq 10000"))
     daemon.wait(exec_id := daemon.start(f"yes a | head -c 500000; rm {daemon.spool}/.a*; yes b | head -c 2000000"))
     frames = all_frames(daemon, exec_id)
     assert frames[0][0] == agentd.GAP and frame_data(frames).endswith(b"b\n" * 1_000_000)
@@ -476,7 +488,7 @@ def test_what_a_command_wrote_is_read_even_if_its_linger_ends_first():
     reactor = agentd.Reactor()  # never run, as if it were starved
     entry = agentd.Exec(reactor, agentd.check_start({"exec_id": "x", "command": []}), lambda _: None)
     entry.start(agentd.Launch(["/bin/echo", "hi"], {}, None, agentd.find_account(None, None, False)), False, None)
-    os.waitpid(entry.pid, 0)
+    os.waitpid(entry.family.leader, 0)
     entry._exited(0)
     entry._linger_over()
     has(json.loads(b"".join(agentd.result_json(entry, "exited"))), stdout="hi\n", writers_may_be_alive=False)
@@ -531,6 +543,257 @@ def test_a_failed_spawn_names_its_cause(start_daemon):
         (["true"], "x", "directory"),
     ):
         assert cause in daemon.try_start(argv, cwd=cwd).ok(500).body.decode()
+
+
+# ── Slow readers ────────────────────────────────────────────────────────────────────────────────
+
+LOUD = "seq 3000000"  # 23 MB, which is more than sockets hold
+NO_ROOM = [{"max_spool_bytes": MIB}, {"disk_reserve_bytes": 2**62}]
+
+
+@pytest.fixture(scope="module")
+def loud_output():
+    return subprocess.check_output(LOUD.split())
+
+
+def open_frames(daemon, exec_id, offset=0, **start):
+    """A stream that nobody reads yet. With a start request, it is the command's first."""
+    connection = daemon.open()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 * KIB)
+    body = json.dumps({"exec_id": exec_id, **start}).encode() if start else b""
+    route = ("POST", "/v1/run") if start else ("GET", f"/v1/exec/{exec_id}/stream?offset={offset}")
+    connection.sendall(daemon.head(*route, {"Content-Length": len(body), **FRAMES}) + body)
+    assert connection.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
+    return connection
+
+
+def read_to_exit(connection):
+    """The stdout, the gaps and the exit."""
+    frames = raw_frames(read_reply(connection).body)
+    gaps = [json.loads(data) for kind, data in frames if kind == agentd.GAP]
+    return frame_data(frames), gaps, json.loads(frames[-1][1])
+
+
+def phase_of(daemon, exec_id):
+    return daemon.call(f"GET /v1/exec/{exec_id}").json()["phase"]
+
+
+@pytest.mark.parametrize("limit", NO_ROOM)
+def test_a_paused_reader_holds_the_command_and_its_deadline_and_gets_every_byte(start_daemon, limit, loud_output):
+    daemon = start_daemon(reconnect_window_bytes=MIB, send_timeout_secs=0.1, reader_grace_secs=0.1, **limit)
+    before = peak_memory(daemon)
+    reader = open_frames(daemon, "x", command=LOUD, timeout_sec=2)
+    time.sleep(2.2)
+    assert phase_of(daemon, "x") == "running"
+    output, gaps, end = read_to_exit(reader)
+    assert (output == loud_output, gaps, end["exit_code"], end["timed_out"]) == (True, [], 0, False)
+    assert sum(path.stat().st_size for path in daemon.spool.iterdir()) <= MIB
+    assert peak_memory(daemon) - before < 12 * MIB
+
+
+def test_the_linger_stands_still_while_a_reader_holds_a_background_writer(start_daemon):
+    daemon = start_daemon(max_spool_bytes=MIB)
+    reader = open_frames(daemon, "x", command="head -c 9000000 /dev/zero &", linger_sec=1)
+    time.sleep(1.2)
+    output, gaps, end = read_to_exit(reader)
+    assert (len(output), gaps, end["writers_may_be_alive"]) == (9_000_000, [], False)
+
+
+def test_a_deadline_still_comes_after_the_command_was_held(start_daemon):
+    reader = open_frames(start_daemon(max_spool_bytes=MIB), "x", command=f"{LOUD}; sleep 600", timeout_sec=0.5)
+    time.sleep(0.3)
+    assert read_to_exit(reader)[2]["timed_out"]
+
+
+@pytest.mark.parametrize("limit", NO_ROOM)
+def test_a_reader_that_is_cut_gets_what_was_sent_but_never_arrived(start_daemon, limit, loud_output):
+    daemon = start_daemon(reconnect_window_bytes=12 * MIB, **limit)
+    reader = open_frames(daemon, "x", command=LOUD)
+    time.sleep(0.2)
+    reader.close()
+    time.sleep(0.3)
+    output, gaps, _ = read_to_exit(open_frames(daemon, "x", offset=5))
+    assert (output == loud_output[5:], gaps) == (True, [])
+
+
+@pytest.mark.parametrize("leaves", [True, False])
+def test_a_reader_that_leaves_or_never_reads_again_does_not_hold_the_command_for_ever(start_daemon, leaves):
+    patience = 3600 if leaves else 0.1
+    daemon = start_daemon(max_spool_bytes=MIB, reader_grace_secs=0.1, stream_send_timeout_secs=patience)
+    reader = open_frames(daemon, "x", command=LOUD)
+    if leaves:
+        reader.close()
+    eventually(lambda: phase_of(daemon, "x") == "exited", "it runs to its end")
+
+
+def test_an_idle_reader_is_passed_over_when_another_waits_and_is_told(start_daemon, loud_output):
+    daemon = start_daemon(max_spool_bytes=MIB, reconnect_window_bytes=MIB, reader_grace_secs=0.3)
+    idle = open_frames(daemon, "x", command=f"cat; {LOUD}", stdin=True)
+    eager = open_frames(daemon, "x")
+    daemon.call("POST /v1/exec/x/stdin", {"signal": "eof"}).ok()
+    output, gaps, _ = read_to_exit(eager)
+    assert (output == loud_output, gaps) == (True, [])
+    output, gaps, _ = read_to_exit(idle)
+    assert gaps and len(output) + sum(gap["to"] - gap["from"] for gap in gaps) == len(loud_output)
+
+
+def test_a_client_that_writes_all_of_stdin_before_it_reads_is_not_deadlocked(start_daemon):
+    daemon = start_daemon(max_spool_bytes=MIB, reader_blocking_stdin_secs=0.1, stdin_write_timeout_secs=30)
+    reader = open_frames(daemon, "x", command=["cat"], stdin=True)
+    for index in range(16):
+        daemon.call("POST /v1/exec/x/stdin", bytes(MIB), offset=index * MIB, eof=str(index == 15).lower()).ok()
+    has(read_to_exit(reader)[2], exit_code=0, offset=16 * MIB)
+
+
+def test_a_held_command_that_is_killed_ends_without_waiting_for_its_reader(start_daemon):
+    daemon = start_daemon(max_spool_bytes=MIB)
+    reader = open_frames(daemon, "x", command=["yes"])
+    time.sleep(0.2)
+    has(daemon.call("POST /v1/exec/x/kill").json(), killed=True)
+    eventually(lambda: phase_of(daemon, "x") == "exited", "it ends")
+    output, gaps, end = read_to_exit(reader)
+    assert (len(output), gaps) == (end["offset"], [])
+
+
+def test_an_ack_takes_nothing_from_a_reader_that_is_still_attached(start_daemon, loud_output):
+    daemon = start_daemon()
+    reader = open_frames(daemon, "x", command=LOUD)
+    daemon.finish("x")
+    output, gaps, _ = read_to_exit(reader)
+    assert (output == loud_output, gaps) == (True, [])
+    eventually(lambda: all_frames(daemon, "x")[0][0] == agentd.GAP, "the output is then released")
+
+
+def test_deleting_the_spools_folder_loses_nothing(start_daemon):
+    daemon = start_daemon()
+    daemon.wait(first := daemon.start(f"yes | head -c 500000; rm -r {daemon.spool}; yes | head -c 500000"))
+    for exec_id in (first, daemon.start("yes | head -c 1000000")):
+        result = daemon.finish(exec_id)
+        assert (len(result["stdout"]), result["truncated"]) == (1_000_000, False)
+
+
+@needs_namespaces
+@pytest.mark.parametrize("folder", ["/var/spool/agentd", "/var/tmp"])
+def test_the_spool_is_outside_tmp_even_where_its_own_folder_cannot_be_made(start_daemon, folder):
+    prepare = "mount -t tmpfs tmpfs /var; mkdir /var/tmp /var/spool"
+    if folder == "/var/tmp":
+        prepare += "; mount -t tmpfs -o ro tmpfs /var/spool"
+    daemon = start_daemon(as_init=True, prepare=prepare, spool_dir=None, disk_reserve_bytes=0)
+    daemon.wait(daemon.start("seq 100000"))
+    assert os.path.dirname(daemon.sh("find /var -name '*.spool'")) == folder
+
+
+def test_whatever_readers_do_a_spool_stays_bounded_and_gives_each_every_byte(monkeypatch, tmp_path):
+    monkeypatch.setattr(agentd.Spool, "BLOCK", 64)
+    monkeypatch.setattr(agentd.SETTINGS, "spool_dir", str(tmp_path))
+    monkeypatch.setattr(agentd.SETTINGS, "reconnect_window_bytes", 4 * 64)
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        monkeypatch.setattr(agentd.SETTINGS, "max_spool_bytes", cap := rng.choice((0, 100, 1000)))
+        spool, written = agentd.Spool(), b""
+        received = {agentd.Cursor(0): b"" for _ in range(rng.randint(1, 3))}
+        spool.readers.update(received)
+        for _ in range(200):
+            monkeypatch.setattr(agentd.SETTINGS, "disk_reserve_bytes", rng.choice((0, 2**62)))
+            if rng.random() < 0.4 and not spool.is_full:
+                spool.append(agentd.STDOUT, data := rng.randbytes(rng.randint(1, 100)))
+                written += data
+            reader = rng.choice(list(received))
+            if rng.random() < 0.7:
+                received[reader] += b"".join(data for _, _, data in spool.read(reader))
+                spool.make_room()
+            assert received[reader] == written[: reader.offset], seed
+            assert spool.resident <= 10 and spool.on_disk <= 2 * cap + 64, seed
+            assert not spool.is_full or min(reader.offset for reader in received) < spool.end, seed
+        spool.keep_last(0)
+    assert not os.listdir(tmp_path)
+
+
+# ── Descendants ─────────────────────────────────────────────────────────────────────────────────
+
+SLEEPER = """sh -c 'echo $$ >>pids; exec sleep 600' >/dev/null 2>&1"""
+ESCAPES = [
+    f"timeout 600 {SLEEPER} &",  # another group
+    f"setsid {SLEEPER} &",
+    f"(setsid env -i {SLEEPER} &)",  # an orphan, with nothing of ours in its environment
+]
+UNTIL_ALL_SLEEP = f'until [ "$(wc -l <pids)" = {len(ESCAPES)} ]; do sleep .01; done'
+SCATTER = "\n".join([": >pids", *ESCAPES, UNTIL_ALL_SLEEP])
+
+
+def scattered(daemon, count=None):
+    """The pids of the sleepers, once all have started."""
+    path = daemon.folder / "pids"
+    eventually(lambda: path.exists() and path.read_text().count("\n") == (count or len(ESCAPES)), "they start")
+    return set(map(int, path.read_text().split()))
+
+
+def alive(pids):
+    return set(filter(agentd.find_process, pids))
+
+
+def test_procs_and_kill_cover_a_commands_descendants_and_no_others(start_daemon):
+    daemon = start_daemon(max_acked_execs=0)
+    daemon.finish(bystander := daemon.start(SCATTER))
+    spared = scattered(daemon)
+    daemon.finish(exec_id := daemon.start(SCATTER))
+    pids = scattered(daemon)
+    listed = set(daemon.procs(exec_id)["pids"])
+    assert pids <= listed and not listed & spared
+    has(daemon.call(f"POST /v1/exec/{exec_id}/kill").json(), killed=True)
+    assert (alive(listed), alive(spared)) == (set(), spared)
+    assert spared <= set(daemon.procs(bystander)["pids"])
+
+
+def test_reap_stops_every_descendant_before_the_result(start_daemon):
+    daemon = start_daemon()
+    has(daemon.run(SCATTER, reap_group_on_exit=True), exit_code=0)
+    assert not alive(scattered(daemon))
+
+
+def test_a_deadline_stops_every_descendant_even_those_that_ignore_sigterm(start_daemon):
+    daemon = start_daemon(kill_grace_secs=0.1)
+    has(daemon.run(f"trap '' TERM; {SCATTER}; sleep 600", timeout_sec=1), timed_out=True)
+    assert not alive(map(int, (daemon.folder / "pids").read_text().split()))
+
+
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="needs prlimit")
+def test_a_descendant_that_sheds_its_mark_is_found_by_its_session_or_its_parent(start_daemon):
+    daemon, unmarked = start_daemon(kill_grace_secs=0.1), "prlimit --locks=unlimited"
+    stubborn = SLEEPER.replace("echo", 'trap "" TERM; echo')
+    exec_id = daemon.start(f"({unmarked} timeout 600 {SLEEPER} &); {unmarked} setsid {stubborn} & wait")
+    pids = scattered(daemon, 2)
+    daemon.call(f"POST /v1/exec/{exec_id}/kill").ok()
+    assert not alive(pids)
+
+
+def test_a_pid_that_another_process_has_taken_is_not_signalled():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
+        family = agentd.Family(stranger.pid, mark=1)
+        family.leader_exited = True
+        family.known = {agentd.find_process(stranger.pid)._replace(started=0)}
+        assert not any(process.send(signal.SIGKILL) for process in family.known)
+        assert not family.stop(0)
+    assert stranger.returncode == 0
+
+
+def test_a_daemon_that_stops_kills_what_its_commands_and_terminals_left(start_daemon):
+    daemon = start_daemon()
+    daemon.sh(SCATTER)
+    scattered(daemon)
+    daemon.websocket("/v1/pty", shell="sh").send(f"(setsid {SLEEPER} &)\n".encode())
+    pids = scattered(daemon, len(ESCAPES) + 1)
+    os.kill(daemon.pid, signal.SIGTERM)
+    assert (daemon.process.wait(60), alive(pids)) == (0, set())
+
+
+@needs_namespaces
+def test_a_hook_handler_that_runs_out_of_time_is_killed_with_its_descendants(start_daemon):
+    prepare = """mkdir -p /etc/agentd/hooks.d; (cd /etc/agentd/hooks.d
+        printf '#!/bin/sh\\n(setsid sleep 600 &); sleep 600' >suspend; chmod +x suspend)"""
+    daemon = start_daemon(as_init=True, prepare=prepare, hook_handler_timeout_secs=1)
+    daemon.hook("suspend").ok()
+    eventually(lambda: [*filter(str.isdigit, os.listdir(f"/proc/{daemon.pid}/root/proc"))] == ["1"], "none is left")
 
 
 # ── PID 1 ───────────────────────────────────────────────────────────────────────────────────────
@@ -930,7 +1193,7 @@ class Trickle(io.RawIOBase):
 
 
 def body_in(chunks):
-    return b"".join(agentd.read_head(agentd.Peer(None, io.BufferedReader(Trickle(chunks)), True)).body(MIB))
+    return b"".join(agentd.read_head(agentd.Peer(None, io.BufferedReader(Trickle(chunks)), "::1")).body(MIB))
 
 
 def gunzipped(chunks):

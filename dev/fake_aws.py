@@ -610,6 +610,7 @@ class Guest:
 
     def __init__(self, world: World, daemon: Path, env: Mapping[str, str]) -> None:
         paths = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(world.scratch), "TMPDIR": str(world.scratch)}
+        paths["AGENTD_SPOOL_DIR"] = str(world.scratch)
         self.process = subprocess.Popen(
             [sys.executable, str(daemon)],
             cwd=world.workspace,
