@@ -22835,7 +22835,7 @@ def _ledger_rows(root: str, runs: Sequence[Ledger], audit: LedgerAudit | None) -
     for run in runs:
         status = _run_status(run, audit)
         for item in run.leaked or ["-"]:
-            deadline = deadline_text(run) if item == run.microvm_id else "-"
+            deadline = deadline_text(run) if item == run.microvm_id and status != "ended" else "-"
             rows.append([run.run_id, run.place, status, item, deadline])
     for shelf in Ledger.shelved(root):
         for image in shelf.of("image"):
