@@ -22016,6 +22016,36 @@ class _RunBill:
         self._console.say(f"cost: {cost['total']['render']}")
 
 
+class _ItemOutput:
+    """What one item's command prints, held on disk until it is shown."""
+
+    def __init__(self, file: SpoolFile) -> None:
+        self._file = file
+        self.stdout = SpooledOutput(file)
+        self.stderr = SpooledOutput(file)
+
+    def follow(self, handle: ExecHandle, timeout: float) -> ExecResult:
+        """Wait for the command, and ack it. Whatever is raised, its output so far is here."""
+        try:
+            return handle.follow(self._add, timeout=timeout, keep_output=False)
+        finally:
+            with contextlib.suppress(SyncError):  # then the last of it waits in memory
+                self.stdout.flush()
+                self.stderr.flush()
+
+    def _add(self, event: ExecEvent) -> None:
+        if isinstance(event, OutputChunk):
+            output = self.stdout if event.stream == "stdout" else self.stderr
+            output.write(event.data)
+
+    def show_and_discard(self, console: Console) -> None:
+        """Print its exact bytes, and close its file."""
+        with contextlib.closing(self._file):
+            for fd, output in ((STDOUT, self.stdout), (STDERR, self.stderr)):
+                for chunk in output.chunks():
+                    console.write(fd, chunk)
+
+
 class _ItemRuns:
     """`run --each`: a job for each item, each in a VM of its own. It fills in `data`, even if it is interrupted."""
 
@@ -22028,6 +22058,8 @@ class _ItemRuns:
         self._items = plan.items or []
         shared: Json = given(data) | {"build_seconds": 0.0}
         self._rows = [ItemData(**shared, item=item) for item in self._items]
+        self._outputs: dict[int, _ItemOutput] = {}  # by index, until they are shown
+        self._envelope_file = SpoolFile(plan.platform.root)
         self._passed: list[bool] = []
         self._lock = threading.Lock()
 
@@ -22047,17 +22079,26 @@ class _ItemRuns:
 
     def _run_item(self, session: Session, index: int) -> ExecResult:
         job = Job(self._plan, self._console, session, self._rows[index], self._deadline_of(session))
-        folder = os.path.join(RESULTS_FOLDER, str(index + 1))
         job.upload()
+        file = self._envelope_file if self._console.json else SpoolFile(self._plan.platform.root)
+        output = self._outputs[index] = _ItemOutput(file)
         try:
-            result = job.execute(ExecHandle.wait_and_ack, {"MICROVM_ITEM": self._items[index]})
-        except TimeoutError:
-            if self._plan.brings_files_home:
-                job.stop()
-                job.collect_artifacts(folder)
+            result = job.execute(output.follow, {"MICROVM_ITEM": self._items[index]})
+        except MicrovmError:
+            self._salvage_artifacts(job, index)
             raise
-        job.collect_artifacts(folder)
+        job.collect_artifacts(item_folder(index))
         return result
+
+    def _salvage_artifacts(self, job: Job, index: int) -> None:
+        """Fetch what a command left that was not seen to end. A failure here does not hide the first one."""
+        if not self._plan.brings_files_home or job.session.lifecycle in ENDED:
+            return
+        job.stop()
+        try:
+            job.collect_artifacts(item_folder(index))
+        except SyncError as error:
+            self._console.warn(f"{self._items[index]}: {error}; {error.hint}".removesuffix("; "))
 
     def _deadline_of(self, session: Session) -> float | None:
         if not self._plan.brings_files_home:
@@ -22069,21 +22110,31 @@ class _ItemRuns:
         passed = self._passed
         with self._lock:
             passed.append(not outcome.error and outcome.value.ok)
-            self._show_item(self._items[outcome.item], outcome)
+            self._show_item(outcome)
             self._console.meter(f"{len(passed)} of {len(self._items)} done, {passed.count(False)} failed")
 
-    def _show_item(self, item: str, outcome: ItemOutcome) -> None:
-        self._console.meter("")
+    def _show_item(self, outcome: ItemOutcome) -> None:
+        console = self._console
+        item = self._items[outcome.item]
+        console.meter("")
         if outcome.error:
-            self._console.warn(f"{item}: {outcome.error}")
-        elif not self._console.json:
-            self._console.say(f"{item}: exit {outcome.value.posix_exit_code}")
-            self._console.write(STDOUT, outcome.value.stdout_bytes)
-            self._console.write(STDERR, outcome.value.stderr_bytes)
+            console.warn(f"{item}: {outcome.error}")
+        else:
+            if not console.json:
+                console.say(f"{item}: exit {outcome.value.posix_exit_code}")
+            for note in outcome.value.notes:
+                console.warn(f"{item}: {note}")
+        if not console.json and outcome.item in self._outputs:
+            console.streamed = True
+            self._outputs.pop(outcome.item).show_and_discard(console)
 
     def _sum_up(self, outcomes: Sequence[ItemOutcome]) -> None:
         error_codes = []
-        for row, outcome in zip(self._rows, outcomes):
+        rows = [replace(row) for row in self._rows]  # an interrupted worker may still write to its own
+        for row, outcome in zip(rows, outcomes):
+            if output := self._outputs.get(outcome.item):
+                row.stdout = output.stdout
+                row.stderr = output.stderr
             row.microvm_id = outcome.microvm_id
             row.leaked = outcome.undeleted
             row.running_seconds = round(outcome.running_seconds, 3)
@@ -22092,15 +22143,13 @@ class _ItemRuns:
                 failure = as_failure(outcome.error)
                 error_codes.append(failure.exit_code)
                 row.error = {"code": failure.code, "message": str(failure)}
-                row.stdout = failure.data.get("stdout", row.stdout)
-                row.stderr = failure.data.get("stderr", row.stderr)
         if error_codes:
             self.exit_code = error_codes[0]
         elif not all(outcome.value.ok for outcome in outcomes):
             self.exit_code = ExecFailedError.exit_code
-        self._data.results = self._rows
-        self._data.running_seconds = round(sum(row.running_seconds for row in self._rows), 3)
-        self._data.leaked = [item for row in self._rows for item in row.leaked]
+        self._data.results = rows
+        self._data.running_seconds = round(sum(row.running_seconds for row in rows), 3)
+        self._data.leaked = [item for row in rows for item in row.leaked]
         warn_of_leaks(self._console, self._data.leaked)
 
 
@@ -22154,16 +22203,20 @@ class _Run:
             self._console.warn(f"{error}; {error.hint}")
 
     def _work(self) -> None:
-        if self._plan.items == []:
-            self._data.results = []
+        if self._plan.items is None:
+            self._run_once(self._launch_options())
             return
-        launch = replace(self._plan.launch, image_identifier=self._find_or_build_image())
-        if self._plan.items:
+        with fresh_results(self._plan, self._console):  # first, since a failed build runs no item either
+            if not self._plan.items:
+                self._data.results = []
+                return
+            launch = self._launch_options()
             items = _ItemRuns(self._plan, self._console, self._data, self._bill)
             items.execute(launch)
             self._exit_code = items.exit_code
-        else:
-            self._run_once(launch)
+
+    def _launch_options(self) -> LaunchOptions:
+        return replace(self._plan.launch, image_identifier=self._find_or_build_image())
 
     def _find_or_build_image(self) -> str:
         arguments = self._arguments

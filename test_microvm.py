@@ -33,6 +33,7 @@ Sections, each using only those above it:
     Lifecycle        launch to teardown on AWS
     Account          setup, doctor and gc
     Fan-out          one VM per item
+    Items' results   what `--each` keeps, what it sets aside, and what it holds in memory
     Interruptions    signals, kill -9 and a shared state directory
     Keeping the work  every way out of `run --pull`, and how long a kept VM lives
     Chaos            whole workflows under seeded faults
@@ -78,6 +79,7 @@ import threading
 import time
 import tracemalloc
 import warnings
+import weakref
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -6101,6 +6103,113 @@ def test_ctrl_c_tears_a_whole_aws_fan_out_down(aws):
     assert [row["error"]["code"] for row in data["results"]] == ["ERR_INTERRUPTED"] * 5
     assert len(aws.vms) <= 3
     assert data["leaked"] == aws.billing() == aws.ledger() == []
+
+
+# ── Items' results ──────────────────────────────────────────────────────────────────────────────
+
+MEASURED_MAIN = """
+import microvm, sys, tracemalloc
+tracemalloc.start()
+status = microvm.main()
+print(tracemalloc.get_traced_memory()[1], file=sys.stderr)
+sys.exit(status)
+"""
+
+
+def each_in(shell, items, files=()):
+    """A project whose artifacts are its logs, and the start of a command line that runs these items in it."""
+    plant(shell.folder, {"items": "\n".join(items)})
+    project = plant(shell.folder / "project", {"microvm.toml": 'artifacts = ["*.log"]\n', **dict(files)})
+    return project, ["run", project, "--local", "--config", project / "microvm.toml", "--each", "items"]
+
+
+@needs_namespaces
+@needs_tomllib
+def test_an_item_that_fails_or_times_out_keeps_its_output_and_artifacts(shell):
+    project, run = each_in(shell, ["exit 3", "sleep 300"])
+    script = 'echo out | tee item.log; echo err >&2; eval "$MICROVM_ITEM"'
+    done = shell(*run, "--timeout", 2, "--exec", script, status=10)
+    assert (done.stdout, done.stderr.splitlines().count(b"err")) == (b"out\nout\n", 2)
+    assert tree(project / "microvm-results") == {"1/item.log": "out\n", "2/item.log": "out\n"}
+
+
+@needs_namespaces
+def test_the_row_of_an_item_that_is_interrupted_has_its_output_so_far(shell):
+    plant(shell.folder, {"items": "a\nb\n"})
+    script = f"head -c {64 * MIB} /dev/zero | tr '\\0' x; {(sleep := unique_sleep())}"
+    process = shell.start("run", "--local", "--json", "--each", "items", "--parallel", 1, "--exec", script)
+    wait_for_process(sleep)
+    process.send_signal(signal.SIGINT)
+    rows = json.loads(finish(process, 11).stdout)["data"]["results"]
+    assert [row["stdout"][:3] for row in rows] == ["xxx", ""]
+
+
+@needs_namespaces
+@needs_tomllib
+@pytest.mark.parametrize("items", [["a"], []])
+def test_earlier_results_are_set_aside_whole_and_never_sent(shell, items):
+    earlier = {"1/item.log": "old", "1/mine": "edited", "12/item.log": "old"}
+    files = {f"microvm-results/{name}": text for name, text in {**earlier, "notes.log": "mine"}.items()}
+    project, run = each_in(shell, items, files)
+    done = shell(*run, "--include", "**/*.log", "--no-ignore", "--exec", "ls")
+    assert done.stdout == b"microvm.toml\n" * len(items)
+    assert tree(project / "microvm-results") == {"notes.log": "mine"}
+    [aside] = project.glob("microvm-results-earlier/2*")
+    assert (tree(aside), bytes(aside) in done.stderr) == (earlier, True)
+
+
+@needs_namespaces
+def test_a_plain_run_gets_the_results_only_by_naming_their_folder(shell):
+    project = plant(shell.folder / "project", {"a": "", "microvm-results/1/item.log": ""})
+    run = ["run", project, "--local", "--exec", "find * -type f"]
+    assert shell(*run).stdout == b"a\n"
+    assert shell(*run, "--include", "microvm-results").stdout == b"a\nmicrovm-results/1/item.log\n"
+
+
+@needs_namespaces
+@needs_tomllib
+def test_a_results_folder_that_is_a_link_or_is_being_written_is_refused(shell):
+    project, run = each_in(shell, ["a"], {"microvm-results": plant(shell.folder / "other", {"1/file": "mine"})})
+    assert "is a link" in shell.refusal("ERR_PRECONDITION", *run, "--exec", "true")["error"]
+    assert tree(shell.folder / "other") == {"1/file": "mine"}
+    (project / "microvm-results").unlink()
+    shell.start(*run, "--exec", sleep := unique_sleep())
+    wait_for_process(sleep)
+    assert "another" in shell.refusal("ERR_PRECONDITION", *run, "--exec", "true")["error"]
+
+
+@needs_namespaces
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_large_outputs_arrive_whole_and_are_never_held_in_memory(shell, flags):
+    plant(shell.folder, {"items": "a\nb\n"})
+    line, count = 'x€"' * 333 + "\n", 15_000
+    words = ["run", "--local", "--each", "items", *flags, "--exec", f"yes '{line[:-1]}' | head -n {count}"]
+    done = finish(shell.spawn([sys.executable, "-c", MEASURED_MAIN, *words]))
+    text = done.stdout.decode()
+    if flags:
+        text = "".join(row["stdout"] for row in json.loads(text)["data"]["results"])
+    is_whole = text == line * count * 2
+    assert is_whole
+    assert int(done.stderr.split()[-1]) < len(line.encode()) * count
+
+
+@needs_namespaces
+def test_as_completed_keeps_no_outcome_and_leaving_it_ends_every_vm(shell):
+    def work(session, item):
+        if item == "slow":
+            session.run_sync(["sleep", "300"])
+        return {item}
+
+    fan = microvm.FanOut(["slow", "a", "b"], parallel=2, region=microvm.LocalPlatform())
+    with contextlib.closing(fan.as_completed(work)) as outcomes:
+        first = next(outcomes)
+        assert (first.item, first.value, first.error) == ("a", {"a"}, None)
+        value = weakref.ref(first.value)
+        del first
+        assert value() is None
+        assert next(outcomes).value == {"b"}
+    assert ([row.item for row in fan.outcomes], leftovers(shell.state)) == (["slow"], [])
+    raised(microvm.PreconditionError, fan.run, work)
 
 
 # ── Interruptions ────────────────────────────────────────────────────────────────────────────────
