@@ -22,6 +22,7 @@ Base
     Threads                  `Task`, the only way that one is started
     Spooled output           output that waits on disk, and JSON that is written a piece at a time
     Globs                    patterns as regular expressions
+    Credential files         knowing them by name or by content
 
 HTTP and AWS
     AWS config               the shared config and credentials files
@@ -34,10 +35,12 @@ HTTP and AWS
     Signing                  SigV4
     AWS calls                one signed call, and when it is retried
     Credentials              the provider chain
+    Reading Dockerfiles      instructions and stages, as BuildKit reads them
 
 Images
-    Dockerfiles              reading, checking, generating and wrapping them
-    Build inputs             the daemon, a context folder, a project's lockfile
+    Dockerfiles              checking, generating and wrapping them
+    Build inputs             the daemon, and a project's lockfile
+    Build contexts           a folder's Dockerfile, .dockerignore, and the files and modes that go up
     Images                   a build's options, their hash and their zip
 
 State
@@ -1190,27 +1193,21 @@ def _bracket_pattern(token: str) -> str:
     return opening + re.sub(r"(?s)(.)(?:-(.))?", escape_range, members) + "]"
 
 
-def glob_pattern(glob: str, star_crosses_folders: bool = True) -> str:
-    """A glob as a regular expression: `*`, `?`, `**`, `[a-z]`, `{a,b}` and backslash escapes.
-
-    In .dockerignore's dialect, which `star_crosses_folders=False` chooses, `*` stops at a slash and braces are text.
-    """
-    any_character = "." if star_crosses_folders else "[^/]"
+def glob_pattern(glob: str) -> str:
+    """A glob as a regular expression: `*`, `?`, `**`, `[a-z]`, `{a,b}` and backslash escapes."""
     invalid = InvalidArgError(f"{glob!r} is not a valid glob: a bracket or brace is open, or a range is reversed")
     open_braces = 0
     parts = []
     for token in re.findall(_GLOB_TOKEN, glob, re.DOTALL):
         if token == "?":
-            parts.append(any_character)
-        elif token == "*":
-            parts.append(any_character + "*")
+            parts.append(".")
         elif token.startswith("*"):
             parts.append("(?:.*/)?" if token.endswith("/") else ".*")
         elif token in ("[", "[]"):
             raise invalid
         elif token.startswith("["):
             parts.append(_bracket_pattern(token))
-        elif token == "{" and star_crosses_folders:
+        elif token == "{":
             open_braces += 1
             parts.append("(?:")
         elif token == "," and open_braces:
@@ -1239,10 +1236,53 @@ def check_globs(name: str, globs: Sequence[str]) -> None:
     any_glob(globs)
 
 
+# ── Credential files ─────────────────────────────────────────────────────────────────────────────
+
+CREDENTIAL_NAMES = {
+    *(".ssh", ".gnupg", ".password-store", ".aws", ".azure", ".kube", ".oci", ".terraform", ".terraform.d", ".microvm"),
+    *(".netrc", "_netrc", ".npmrc", ".pypirc", ".git-credentials", ".envrc", ".direnv", ".dev.vars", ".dockercfg"),
+    *(".pgpass", ".my.cnf", ".s3cfg", ".boto", ".htpasswd", ".vault-token", ".terraformrc", ".databrickscfg"),
+    *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk", "kubeconfig", "credentials.json"),
+    "master.key",
+}
+CREDENTIAL_ENDINGS = (
+    *(".tfstate", ".tfvars", ".tfvars.json", ".kubeconfig", ".env"),
+    *(".p12", ".pfx", ".jks", ".keystore", ".ppk", ".kdbx", ".ovpn"),
+)
+_CREDENTIAL_PATHS = (
+    *("/.docker/config.json", "/.config/gcloud", "/.config/gh", "/.m2/settings.xml", "/.gem/credentials"),
+    *("/.cargo/credentials", "/.cargo/credentials.toml", "/.codex/auth.json", "/.claude/.credentials.json"),
+)
+# A key in a file of its own, in PEM's, PuTTY's or age's form, or in a cloud account's JSON. Source code that merely
+# mentions one does not start this way.
+_KEY_FILE_STARTS = (
+    *(b"-----BEGIN", b"---- BEGIN", b"PuTTY-User-Key-File", b"AGE-SECRET-KEY-", b"# created:", b"{"),
+    *(b"Bag Attributes", b"Key Attributes", b"Certificate:", b"subject=", b"Private-Key:", b"RSA Private-Key:"),
+)
+_KEY_TEXT = rb'(?m)(^|"private_key" *: *")----[- ]BEGIN [A-Z0-9 ]*PRIVATE KEY|^PuTTY-User-Key-File|^AGE-SECRET-KEY-'
+KEY_SEARCH_BYTES = 32 * 1024
+
+
 def is_env_file(name: str) -> bool:
     """Whether a file's name is that of a dotenv file that may hold secrets, as opposed to its checked-in example."""
     parts = name.lower().split(".")
     return parts[:2] == ["", "env"] and {"example", "sample", "template", "dist", "tpl"}.isdisjoint(parts[2:])
+
+
+def is_credential(path: str, name: str, is_folder: bool) -> bool:
+    """Whether a path, with forward slashes and ending in `name`, is known to hold credentials."""
+    name = name.lower()
+    if name in CREDENTIAL_NAMES or f"/{path}".endswith(_CREDENTIAL_PATHS):
+        return True
+    if is_folder or name in ("example.env", "sample.env"):
+        return False
+    return name.endswith(CREDENTIAL_ENDINGS) or (".tfstate." in name and name.endswith(".backup"))
+
+
+def holds_private_key(start: bytes) -> bool:
+    """Whether a file that starts with these bytes is a private key."""
+    text = start[:KEY_SEARCH_BYTES].lstrip(b"\xef\xbb\xbf \t\r\n")
+    return text.startswith(_KEY_FILE_STARTS) and re.search(_KEY_TEXT, text) is not None
 
 
 # ── AWS config ──────────────────────────────────────────────────────────────────────────────────
@@ -3052,6 +3092,263 @@ def connect_aws(region: Region) -> AwsClient:
     return AwsClient(region, config, identity=chain, renew=chain.renew)
 
 
+# ── Reading Dockerfiles ─────────────────────────────────────────────────────────────────────────
+# What makes no sense here is left for the builder to refuse, unless it would swallow the lines that we add.
+
+_DIRECTIVE = r"(?i)\s*#\s*(syntax|escape|check)\s*=\s*(.+?)\s*"
+# A word runs on through ((arithmetic)), the blanks after a `<<`, an escaped character and quotes.
+_INSTRUCTION_WORD = r"""(?:\(\(.*?\)\)|<<-?[ \t]*|\\.|'[^']*'|"(?:\\.|[^"\\])*"|\S)+"""
+_HEREDOC_WORD = r"\d*<<(-?)\s*([^<]*)"
+_BUILD_VARIABLE = r"\$(\w+)|\$\{(\w+)(?:(:?)([-+])([^{}]*))?\}"
+DOCKER_ARCHITECTURES = {"arm64": "arm64", "x86_64": "amd64"}
+
+
+def _instruction_words(text: str) -> list[str]:
+    """The words, without their quotes. There are none if a quote is left open."""
+    try:
+        return shlex.split(text)
+    except ValueError:
+        return []
+
+
+@record
+class Instruction:
+    """One instruction of a Dockerfile, with its continued lines joined. `keyword` is in upper case."""
+
+    keyword: str
+    arguments: str
+
+    @staticmethod
+    def parse(line: str) -> Instruction:
+        """The instruction on a line."""
+        keyword, *rest = line.split(maxsplit=1) or [""]
+        return Instruction(keyword.upper(), "".join(rest).strip())
+
+    def flag(self, name: str) -> str | None:
+        """The value of `--name=value`, if that comes before the operands."""
+        for word in _instruction_words(self.arguments.removesuffix(self._after_flags())):
+            if word.startswith(f"--{name}="):
+                return word.partition("=")[2]
+        return None
+
+    def json_operands(self) -> list[str] | None:
+        """What follows the flags, if that is written as a JSON list."""
+        with contextlib.suppress(ValueError, RecursionError):
+            words = json.loads(self._after_flags())
+            if isinstance(words, list):
+                return [str(word) for word in words]
+        return None
+
+    def operands(self) -> list[str]:
+        """The words that follow the flags, in either form."""
+        words = self.json_operands()
+        if words is None:
+            return _instruction_words(self._after_flags())
+        return words
+
+    def _after_flags(self) -> str:
+        return re.sub(r"^(--\S+\s*)+", "", self.arguments)
+
+
+@record
+class Stage:
+    """A stage of a Dockerfile. It has the base and the instructions of any earlier stage that it is built on."""
+
+    base: str
+    platform: str | None
+    instructions: list[Instruction]
+
+    def every(self, *keywords: str) -> list[Instruction]:
+        """Each instruction that has one of these keywords, in order."""
+        return [instruction for instruction in self.instructions if instruction.keyword in keywords]
+
+    def last(self, keyword: str) -> Instruction | None:
+        """The instruction with this keyword that takes effect, if there is one."""
+        found = self.every(keyword)
+        return found[-1] if found else None
+
+    def env(self) -> dict[str, str]:
+        """The variables that it sets, with no `$` expanded."""
+        env: dict[str, str] = {}
+        for instruction in self.every("ENV"):
+            env |= _env_settings(_instruction_words(instruction.arguments))
+        return env
+
+    def entrypoint(self) -> str | None:
+        """Its ENTRYPOINT as written, unless it has none or an empty one."""
+        instruction = self.last("ENTRYPOINT")
+        if instruction is None or instruction.json_operands() in ([], [""]):
+            return None
+        return instruction.arguments
+
+    def inherited(self) -> list[Instruction]:
+        """What a stage built on this one starts with: its instructions, and then those that it kept for ONBUILD."""
+        done = [instruction for instruction in self.instructions if instruction.keyword != "ONBUILD"]
+        return done + [Instruction.parse(trigger.arguments) for trigger in self.every("ONBUILD")]
+
+
+def _env_settings(words: Sequence[str]) -> dict[str, str]:
+    """What the words of `ENV A=1 B=2` or `ENV A 1` set."""
+    if words and "=" not in words[0]:
+        return {words[0]: " ".join(words[1:])}
+    settings = {}
+    for word in words:
+        name, _, value = word.partition("=")
+        settings[name] = value
+    return settings
+
+
+def _expand_build_variables(word: str, values: Mapping[str, str]) -> str:
+    """A word with `$A`, `${A}`, `${A:-default}` and `${A:+other}` filled in. What is not known keeps its `$`."""
+
+    def value_of(found: re.Match[str]) -> str:
+        bare_name, braced_name, colon, operator, other = found.groups()
+        name = bare_name or braced_name
+        if name not in values and name in ("BUILDPLATFORM", "BUILDOS", "BUILDARCH"):  # only the builder knows these
+            return found[0]
+        value = values.get(name, "")
+        is_set = bool(value) if colon else name in values
+        if operator == "-" and not is_set:
+            return other
+        if operator == "+" and is_set:
+            return other
+        return value
+
+    for _ in range(word.count("$")):  # each pass fills in the innermost
+        word = re.sub(_BUILD_VARIABLE, value_of, word)
+    return word
+
+
+def _escape_character(lines: Sequence[str]) -> str:
+    """Directives count only at the very top: a blank line, a comment or an unknown one ends them."""
+    for line in lines:
+        directive = re.fullmatch(_DIRECTIVE, line)
+        if not directive:
+            break
+        if directive[1].lower() == "escape":
+            if directive[2] not in ("\\", "`"):
+                raise InvalidArgError(f"the Dockerfile's escape directive takes \\ or `, not {directive[2]!r}")
+            return directive[2]
+    return "\\"
+
+
+@record
+class _Heredoc:
+    name: str
+    strips_tabs: bool
+
+    def skip(self, lines: Iterator[tuple[int, str]], opened_on: int) -> None:
+        for _, line in lines:
+            if self.name == (line.lstrip("\t") if self.strips_tabs else line):
+                return
+        name = printable(self.name)
+        message = f"the heredoc {name}, on line {opened_on} of the Dockerfile, never ends"
+        raise InvalidArgError(message, f"end it with a line that is exactly {name}, with no space before or after")
+
+
+def _heredocs_of(instruction: Instruction) -> Iterator[_Heredoc]:
+    """The heredocs that an instruction opens, in order. Only a word that starts with `<<` opens one."""
+    if instruction.keyword == "ONBUILD":
+        instruction = Instruction.parse(instruction.arguments)
+    if instruction.keyword not in ("RUN", "COPY", "ADD") or "<<" not in instruction.arguments:
+        return
+    if not _instruction_words(instruction.arguments):
+        return
+    for word in re.findall(_INSTRUCTION_WORD, instruction.arguments):
+        if opener := re.fullmatch(_HEREDOC_WORD, word):
+            names = _instruction_words(opener[2])
+            if len(names) == 1:
+                yield _Heredoc(names[0], strips_tabs=bool(opener[1]))
+
+
+class Dockerfile:
+    """A Dockerfile, as a build for `arch` with no build arguments reads it. Making one may raise InvalidArgError.
+
+    `text` is the same whichever editor saved it, and lines can be added to it. `final` becomes the image.
+    """
+
+    def __init__(self, text: str, arch: str = "arm64") -> None:
+        self._lines = text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip().split("\n")
+        escape = re.escape(_escape_character(self._lines))
+        self._continuation = re.compile(rf"(?<!{escape}){escape}[ \t\r]*$")
+        self.instructions = list(self._read_instructions())
+        self.text = "\n".join(self._lines) + "\n"
+        self.final = self._read_stages(DOCKER_ARCHITECTURES[arch])
+
+    def context_sources(self) -> list[str]:
+        """The paths and globs that any stage copies from the build context."""
+        import posixpath
+
+        sources = []
+        for instruction in self.instructions:
+            if instruction.keyword in ("COPY", "ADD") and instruction.flag("from") is None:
+                sources += instruction.operands()[:-1]
+        from_elsewhere = r"<<|\w+://|git@|\$"  # a heredoc, a URL, or a variable that may hold one
+        paths = [source for source in sources if not re.match(from_elsewhere, source)]
+        return [posixpath.normpath(path.lstrip("/")) for path in paths]
+
+    def _read_instructions(self) -> Iterator[Instruction]:
+        lines = enumerate(self._lines)
+        pieces: dict[int, str] = {}  # of the instruction so far, by the index of the line
+        for index, line in lines:
+            if not line.strip() or line.lstrip().startswith("#"):
+                continue
+            pieces[index], continues = self._continuation.subn("", line)
+            if not continues:
+                yield self._finish(pieces, lines)
+                pieces = {}
+        if pieces:
+            self._end_last_instruction(list(pieces))
+            yield self._finish(pieces, lines)
+
+    @staticmethod
+    def _finish(pieces: Mapping[int, str], lines: Iterator[tuple[int, str]]) -> Instruction:
+        instruction = Instruction.parse("".join(pieces.values()))
+        for heredoc in _heredocs_of(instruction):
+            heredoc.skip(lines, opened_on=min(pieces) + 1)
+        return instruction
+
+    def _end_last_instruction(self, indexes: Sequence[int]) -> None:
+        """The end of the file ends a continued line, which would otherwise run on into any that is added."""
+        for index in reversed(indexes):
+            while self._continuation.search(self._lines[index]):
+                self._lines[index] = self._continuation.sub("", self._lines[index]).rstrip()
+            if self._lines[index]:
+                return
+
+    def _read_stages(self, architecture: str) -> Stage:
+        values = {"TARGETOS": "linux", "TARGETARCH": architecture, "TARGETPLATFORM": f"linux/{architecture}"}
+        named: dict[str, Stage] = {}  # by lower-case name
+        stage = None
+        for instruction in self.instructions:
+            if instruction.keyword == "FROM" and instruction.operands():
+                stage = _start_stage(instruction, values, named)
+            elif stage:
+                stage.instructions.append(instruction)
+            elif instruction.keyword == "ARG":  # only those before the first FROM count in a FROM
+                for word in _instruction_words(instruction.arguments):
+                    name, has_default, default = word.partition("=")
+                    if has_default:
+                        values[name] = _expand_build_variables(default, values)
+        if not stage:
+            raise InvalidArgError(f"the Dockerfile, which starts {self.text[:30].rstrip()!r}, has no FROM line")
+        return stage
+
+
+def _start_stage(instruction: Instruction, values: Mapping[str, str], named: dict[str, Stage]) -> Stage:
+    """The stage that `FROM [--platform=P] BASE [AS NAME]` starts, which is added to `named` if it has a name."""
+    base, *naming = instruction.operands()
+    base = _expand_build_variables(base, values)
+    platform = _expand_build_variables(instruction.flag("platform") or "", values) or None
+    if earlier := named.get(base.lower()):
+        stage = Stage(earlier.base, earlier.platform or platform, earlier.inherited())
+    else:
+        stage = Stage(base, platform, [])
+    if naming:
+        named[naming[-1].lower()] = stage
+    return stage
+
+
 # ── Dockerfiles ─────────────────────────────────────────────────────────────────────────────────
 # An image is named by a hash that covers its Dockerfile, so a change to any text here means new builds.
 
@@ -3076,6 +3373,7 @@ _PYTHON_SCRIPT = r"""
 """
 ENSURE_PYTHON = "RUN " + " ".join(_PYTHON_SCRIPT.split())
 _INSTALL_BASE_TOOLS = DNF.format("python3 tar gzip")
+_ARCH_SPELLINGS = {"arm64": "arm64", "aarch64": "arm64", "amd64": "x86_64", "x86_64": "x86_64", "x86-64": "x86_64"}
 
 
 @record
@@ -3094,122 +3392,7 @@ class BaseImage:
     @staticmethod
     def from_dockerfile(dockerfile: str) -> BaseImage:
         """The default managed base, with the image that this Dockerfile's last stage starts from."""
-        return BaseImage(docker_ref=_final_stage(dockerfile).base)
-
-
-@record
-class _Instruction:
-    keyword: str  # in upper case
-    arguments: str
-
-
-@record
-class _Stage:
-    """A stage of a Dockerfile. It includes the instructions of any earlier stage that it is built on."""
-
-    base: str
-    instructions: list[_Instruction]
-
-    def arguments_of(self, *keywords: str) -> list[str]:
-        """The arguments of each instruction that has one of these keywords, in order."""
-        return [instruction.arguments for instruction in self.instructions if instruction.keyword in keywords]
-
-    def last(self, keyword: str) -> str | None:
-        """The arguments of the instruction with this keyword that takes effect, if there is one."""
-        found = self.arguments_of(keyword)
-        return found[-1] if found else None
-
-    def env(self) -> dict[str, str]:
-        """The variables that it sets, with no `$` expanded."""
-        env: dict[str, str] = {}
-        for arguments in self.arguments_of("ENV"):
-            env |= _env_settings(arguments)
-        return env
-
-    def installs_daemon(self) -> bool:
-        """Whether it copies in a file called agentd."""
-        return any(re.search(r'(^|[\s"]|\./)agentd[\s"]', text) for text in self.arguments_of("COPY", "ADD"))
-
-
-def _env_settings(arguments: str) -> dict[str, str]:
-    """What `ENV A=1 B=2` or `ENV A 1` sets. A line that makes no sense is left for the builder to refuse."""
-    try:
-        words = shlex.split(arguments)
-    except ValueError:
-        return {}
-    if not words:
-        return {}
-    if "=" not in words[0]:
-        return {words[0]: " ".join(words[1:])}
-    settings = {}
-    for word in words:
-        name, _, value = word.partition("=")
-        settings[name] = value
-    return settings
-
-
-def _clean_dockerfile(text: str) -> str:
-    """The same text whichever editor saved it: no BOM, Unix line ends, and one of them at the end."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").rstrip() + "\n"
-
-
-def _heredoc_markers(instruction: _Instruction) -> list[str]:
-    """The words that end the heredocs which an instruction opens, in order."""
-    if instruction.keyword not in ("RUN", "COPY", "ADD"):
-        return []
-    # A `<<` within quotes or $((arithmetic)) opens nothing. Quotes right after one belong to its marker.
-    unquoted = re.sub(r"""(?<![<-])("[^"]*"|'[^']*')|\$\(\(.*?\)\)""", "", instruction.arguments)
-    return re.findall(r"""(?:^|\s)\d?<<-?["']?(\w+)""", unquoted)
-
-
-def _skip_heredoc(lines: Iterator[str], marker: str) -> None:
-    for line in lines:
-        if line.strip() == marker:
-            return
-    raise InvalidArgError(f"the Dockerfile's heredoc {marker} never ends")
-
-
-def _instructions(text: str) -> Iterator[_Instruction]:
-    """Each instruction, with continued lines joined, and comments and heredocs passed over."""
-    text = _clean_dockerfile(text)
-    escape = "\\"
-    if re.match(r"(#.*=.*\n)*#\s*escape\s*=\s*`", text, re.IGNORECASE):  # one of the directives at the top
-        escape = "`"
-    lines = iter(text.split("\n"))
-    joined = ""
-    for line in lines:
-        line = line.rstrip()
-        if not line or line.lstrip().startswith("#"):
-            continue
-        joined += line.removesuffix(escape)
-        if line.endswith(escape):
-            continue
-        keyword, *rest = joined.split(maxsplit=1)
-        instruction = _Instruction(keyword.upper(), "".join(rest))
-        for marker in _heredoc_markers(instruction):
-            _skip_heredoc(lines, marker)
-        yield instruction
-        joined = ""
-    if joined:
-        raise InvalidArgError("the Dockerfile ends in the middle of a continued line")
-
-
-def _final_stage(text: str) -> _Stage:
-    """The stage that becomes the image. Raises InvalidArgError if the Dockerfile has none, or is cut short."""
-    stages: dict[str, _Stage] = {}  # by lower-case name
-    stage = None
-    for instruction in _instructions(text):
-        words = [word for word in instruction.arguments.split() if not word.startswith("--")]
-        if instruction.keyword == "FROM" and words:  # FROM [--platform=P] BASE [AS NAME]
-            base = words[0]
-            earlier = stages.get(base.lower(), _Stage(base, []))
-            stage = _Stage(earlier.base, list(earlier.instructions))
-            stages[words[-1].lower()] = stage
-        elif stage:
-            stage.instructions.append(instruction)
-    if not stage:
-        raise InvalidArgError(f"the Dockerfile, which starts {text[:30]!r}, has no FROM line")
-    return stage
+        return BaseImage(docker_ref=Dockerfile(dockerfile).final.base)
 
 
 def _daemon_lines(port: int, workdir: str | None, layers: Sequence[str]) -> str:
@@ -3240,10 +3423,93 @@ def default_dockerfile(
     return f"FROM {base}\n" + _daemon_lines(port, workdir, [install_python, *layers])
 
 
-def check_has_workdir(dockerfile: str) -> None:
+def log_build_warnings(warnings: Iterable[str]) -> None:
+    """Tell an SDK caller, through the logger `microvm`. Python prints them unless logging is set up otherwise."""
+    import logging
+
+    for warning in warnings:
+        logging.getLogger("microvm").warning(warning)
+
+
+def check_has_workdir(dockerfile: Dockerfile) -> None:
     """Raise InvalidArgError unless a Dockerfile sets the WORKDIR that `inherit_workdir` relies on."""
-    if _final_stage(dockerfile).last("WORKDIR") is None:
+    if dockerfile.final.last("WORKDIR") is None:
         raise InvalidArgError("inherit_workdir is set, and the Dockerfile has no WORKDIR")
+
+
+def check_from_platform(dockerfile: Dockerfile, arch: str) -> None:
+    """Raise InvalidArgError if the image would be for another platform than Linux on `arch`."""
+    platform = dockerfile.final.platform
+    if platform is None or "$" in platform:
+        return
+    named = platform.lower().removeprefix("linux").lstrip("/").partition("/")[0]
+    if not named or _ARCH_SPELLINGS.get(named) == arch:
+        return
+    hint = "take --platform out of the FROM line"
+    if named in _ARCH_SPELLINGS:
+        hint += f", or build with --arch {_ARCH_SPELLINGS[named]}"
+    raise InvalidArgError(f"the Dockerfile has FROM --platform={printable(platform)}, and the image is {arch}", hint)
+
+
+def _may_copy_a_root(instruction: Instruction, workdir: str) -> bool:
+    """Whether a COPY or ADD puts into / what looks like a folder or an archive, and not like one program."""
+    import posixpath
+
+    operands = instruction.operands()
+    if not operands or posixpath.normpath(posixpath.join(workdir, operands[-1])) != "/":
+        return False
+    shape = r"[/.*]$|root(fs)?$|\$"
+    if instruction.keyword == "ADD":
+        shape += r"|\.(tar(\.\w+)?|t[gx]z|tbz2?)$"
+    return any(re.search(shape, source) for source in operands[:-1])
+
+
+def _check_has_shell(stage: Stage) -> None:
+    """Refuse a stage in which the RUN lines that we add could not run."""
+    if stage.base != "scratch":
+        return
+    workdir = "/"
+    for instruction in stage.instructions:
+        if instruction.keyword == "WORKDIR":
+            workdir = "".join(instruction.operands())
+        if instruction.keyword == "RUN" and instruction.json_operands() is None:
+            return
+        if instruction.keyword in ("COPY", "ADD") and _may_copy_a_root(instruction, workdir):
+            return
+    raise InvalidArgError(
+        "the Dockerfile's last stage is FROM scratch and copies no whole root, so it has no shell and no Python",
+        "start that stage from an image such as debian:stable-slim; if it does have both, end it with `RUN true`",
+    )
+
+
+def installs_daemon(dockerfile: Dockerfile) -> bool:
+    """Whether its image has a file called agentd copied in."""
+    copies = dockerfile.final.every("COPY", "ADD")
+    return any(re.search(r'(^|[\s"]|\./)agentd[\s"]', copy.arguments) for copy in copies)
+
+
+def _dropped_settings(stage: Stage) -> list[str]:
+    warnings = []
+    if entrypoint := stage.entrypoint():
+        warnings.append(
+            f"the Dockerfile's ENTRYPOINT {printable(entrypoint)} is dropped, since the daemon runs in its place;"
+            " run it as a command if you need it"
+        )
+    user = stage.last("USER")
+    if user and not re.fullmatch(r'"?(root|0)(:(root|0))?"?', user.arguments):
+        warnings.append(
+            f"the Dockerfile's USER {printable(user.arguments)} is dropped, since the daemon runs as root;"
+            " so do commands, unless they are given a user"
+        )
+    return warnings
+
+
+def add_daemon(task: Dockerfile, port: int, workdir: str | None = None) -> tuple[str, list[str]]:
+    """A Dockerfile's text with the daemon as its CMD, unless it has it, and a warning for each setting that is lost."""
+    if installs_daemon(task):
+        return task.text, []
+    _check_has_shell(task.final)
+    return task.text + "USER root\n" + _daemon_lines(port, workdir, [ENSURE_PYTHON]), _dropped_settings(task.final)
 
 
 def wrap_dockerfile(
@@ -3252,25 +3518,23 @@ def wrap_dockerfile(
     """A task's Dockerfile with the daemon added as its CMD. One that has the daemon is returned as it is.
 
     Commands start in `workdir`, or else in the task's own WORKDIR, on which `inherit_workdir` insists.
+    An ENTRYPOINT or USER is dropped, with a warning to the logger `microvm`.
     """
+    task = Dockerfile(task_dockerfile)
     if inherit_workdir and not workdir:
-        check_has_workdir(task_dockerfile)
-    text = _clean_dockerfile(task_dockerfile)
-    if _final_stage(task_dockerfile).installs_daemon():
-        return text
-    return text + "USER root\n" + _daemon_lines(port or DEFAULT_PORT, workdir, [ENSURE_PYTHON])
+        check_has_workdir(task)
+    text, warnings = add_daemon(task, port or DEFAULT_PORT, workdir)
+    log_build_warnings(warnings)
+    return text
 
 
-def _daemon_faults(stage: _Stage, port: int) -> list[str]:
+def _daemon_faults(stage: Stage, port: int) -> list[str]:
     """Why this stage's daemon would not be usable, each as the rest of a sentence that starts "the Dockerfile"."""
     env = stage.env()
     faults = []
-    if not stage.installs_daemon():
-        faults.append("never copies agentd in")
     if stage.last("CMD") is None:
         faults.append('needs CMD ["/agentd"]')
-    entrypoint = stage.last("ENTRYPOINT")
-    if entrypoint is not None and entrypoint.replace(" ", "") != "[]":
+    if stage.entrypoint():
         faults.append("has an ENTRYPOINT, which would run instead of the daemon")
     if env.get("AGENTD_PORT", str(DEFAULT_PORT)) != str(port):
         faults.append(f"must set ENV AGENTD_PORT={port}, the port that AWS will call")
@@ -3280,29 +3544,30 @@ def _daemon_faults(stage: _Stage, port: int) -> list[str]:
     return faults
 
 
-def complete_dockerfile(text: str, port: int, needs_python: bool) -> str:
+def complete_dockerfile(dockerfile: Dockerfile, port: int, needs_python: bool) -> str:
     """Refuse what would cost a failed build, and add what a Dockerfile written for upstream's daemon lacks."""
-    stage = _final_stage(text)
+    stage = dockerfile.final
     faults = _daemon_faults(stage, port)
     if faults:
-        hint = "start from `microvm dockerfile`, or add the daemon to yours with `microvm dockerfile --wrap FILE`"
+        hint = "start from `microvm dockerfile`, or take out the lines about agentd, and the daemon is added for you"
         raise InvalidArgError(f"the Dockerfile {'; and '.join(faults)}", hint)
 
-    text = _clean_dockerfile(text)
+    text = dockerfile.text
     installs_python = ENSURE_PYTHON in text or _INSTALL_BASE_TOOLS in text
     if needs_python and not installs_python:
+        _check_has_shell(stage)
         user = stage.last("USER")
         if user is None:
             text += f"{ENSURE_PYTHON}\n"
         else:
-            text += f"USER root\n{ENSURE_PYTHON}\nUSER {user}\n"
+            text += f"USER root\n{ENSURE_PYTHON}\nUSER {user.arguments}\n"
     if "AGENTD_BIND" not in stage.env():
         text += "ENV AGENTD_BIND=0.0.0.0\n"
     return text
 
 
 # ── Build inputs ────────────────────────────────────────────────────────────────────────────────
-# What goes into an image beside its Dockerfile: the daemon, a project's lockfile, and a build context.
+# What goes into an image beside its Dockerfile: the daemon, and a project's lockfile.
 
 _ELF_MACHINE_FIELD = slice(18, 20)
 _ELF_MACHINES = {"arm64": b"\xb7\0", "x86_64": b"\x3e\0"}
@@ -3410,100 +3675,211 @@ def project_kind_of(folder: PathLike) -> ProjectKind:
     return present[0]
 
 
-_IGNORE_FILES = ("Dockerfile.dockerignore", ".dockerignore")  # only the first that exists applies
+# ── Build contexts ──────────────────────────────────────────────────────────────────────────────
+
+_DOCKERFILE_NAMES = ("Dockerfile", "dockerfile", "Containerfile")
+# The zip has its own Dockerfile, and a builder must not apply rules again, to the daemon too.
+_NEVER_IN_CONTEXT = (
+    *("Dockerfile", "Dockerfile.dockerignore", ".dockerignore"),
+    *("Dockerfile.containerignore", ".containerignore"),
+)
+_DOCKERIGNORE_TOKEN = r"(?:\*\*/?)+|\[(?:\\.|[^\]\\])+\]|\\.|."
+_GIT_CONFIG_SECRET = rb"(?i)https?://[^/\s]*(:[^/\s]+|[^/\s]{20})@|extraheader\s*=\s*\"?authorization"
+FILE_MODE = stat.S_IFREG | 0o644
+PROGRAM_MODE = stat.S_IFREG | 0o755
+_FOLDER_MODE = stat.S_IFDIR | 0o755
+
+
+def find_dockerfile(folder: PathLike) -> str:
+    """The path of the Dockerfile that a builder would take from this folder. Raises InvalidArgError if it has none."""
+    for name in _DOCKERFILE_NAMES:
+        path = os.path.join(folder, name)
+        if os.path.isfile(path):
+            return path
+    if not os.path.isdir(folder):
+        raise InvalidArgError(f"the build context {os.fspath(folder)} is not a folder")
+    raise InvalidArgError(f"{os.fspath(folder)} has no Dockerfile or Containerfile", "name one with --dockerfile")
+
+
+def mode_in_image(path: str) -> int:
+    """A private file's or folder's exact mode. What all may read gets 644 or 755, so a usual umask changes no hash."""
+    mode = os.stat(path).st_mode
+    is_folder = stat.S_ISDIR(mode)
+    if os.name == "nt":  # which has neither private modes nor an execute bit, so there everything runs
+        return _FOLDER_MODE if is_folder else PROGRAM_MODE
+    open_to_all = 0o055 if is_folder else 0o044
+    if mode & open_to_all != open_to_all:
+        return stat.S_IFMT(mode) | (mode & 0o777)
+    if is_folder:
+        return _FOLDER_MODE
+    return PROGRAM_MODE if mode & stat.S_IXUSR else FILE_MODE
+
+
+def _dockerignore_pattern(glob: str) -> str:
+    """A glob as a regular expression, by Docker's rules: `*` stops at a slash, and only `^` negates a bracket."""
+    if re.fullmatch(r"\*\*[^/*?\[\\][^*?\[\\]*", glob):  # as in `**.log`, which takes any path that ends so
+        return ".*" + re.escape(glob[2:])
+    parts = []
+    for found in re.finditer(_DOCKERIGNORE_TOKEN, glob):
+        token = found[0]
+        if token.startswith("**"):
+            parts.append(".*" if found.end() == len(glob) else "(?:.*/)?")
+        elif token == "*":
+            parts.append("[^/]*")
+        elif token == "?":
+            parts.append("[^/]")
+        elif token == "[":
+            raise re.error("a bracket is open")
+        elif token.startswith("["):
+            members = re.sub(r"\\(.)|([\[&~|])", lambda member: re.escape(member[1] or member[2]), token[1:-1])
+            parts.append(f"[{members}]")
+        else:
+            parts.append(re.escape(token[-1]))
+    return "".join(parts)
 
 
 @record
 class _IgnoreRule:
-    pattern: re.Pattern[str]  # takes a path that the line names, and everything below it
+    glob: str
+    pattern: re.Pattern[str]  # takes a path that the line names, and as its group anything below it
     keeps: bool  # whether the line starts with `!`
 
+    def singles_out(self, path: str) -> bool:
+        """Whether it takes this path by its name, and not as one of all in a folder."""
+        found = self.pattern.fullmatch(path)
+        last_part = self.glob.rpartition("/")[2]
+        return found is not None and not found[1] and bool(last_part.strip("*."))
 
-def _parse_ignore_rules(text: str) -> list[_IgnoreRule]:
+
+def _parse_ignore_rules(path: str) -> list[_IgnoreRule]:
     import posixpath
 
     rules = []
-    for line in text.split("\n"):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         glob = line.strip().removeprefix("!").strip()
         if line.startswith("#") or not glob:
             continue
-        glob = posixpath.normpath(glob).lstrip("/")
-        pattern = glob_pattern(glob, star_crosses_folders=False)
-        with_contents = re.compile(f"(?:{pattern})(/.*)?", re.DOTALL)
-        rules.append(_IgnoreRule(with_contents, keeps=line.strip().startswith("!")))
+        glob = posixpath.normpath(glob.replace(os.sep, "/")).lstrip("/")
+        try:
+            pattern = re.compile(_dockerignore_pattern(glob) + "(/.*)?", re.DOTALL)
+        except re.error:
+            message = f"{path}, line {number}: {glob!r} has an open bracket or a reversed range"
+            raise InvalidArgError(message, "write \\[ for a bracket in a name") from None
+        rules.append(_IgnoreRule(glob, pattern, keeps=line.strip().startswith("!")))
     return rules
 
 
-def _read_ignore_rules(folder: PathLike) -> list[_IgnoreRule]:
-    for name in _IGNORE_FILES:
-        path = os.path.join(folder, name)
-        if os.path.isfile(path):
-            return _parse_ignore_rules(read_text(path))
-    return []
+def _find_ignore_file(folder: PathLike, dockerfile_path: str) -> str | None:
+    """The one ignore file that applies: the Dockerfile's own, else the folder's. A Containerfile prefers Podman's."""
+    endings = [".dockerignore", ".containerignore"]
+    if "Containerfile" in os.path.basename(dockerfile_path):
+        endings.reverse()
+    paths = [dockerfile_path + ending for ending in endings] + [os.path.join(folder, ending) for ending in endings]
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _holds_secret(name: str, path: str) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(KEY_SEARCH_BYTES)
+    if f"/{name}".endswith("/.git/config"):
+        return re.search(_GIT_CONFIG_SECRET, start) is not None
+    return holds_private_key(start)
 
 
 class BuildContext:
-    """What a folder gives a build, once .dockerignore has had its say. Making one walks it, and may raise OSError.
+    """What a folder gives a build, once its ignore file has had its say. Making one walks it, and may raise OSError.
 
-    `files` has each path by its name in the zip, where a folder's ends in a slash.
+    `files` has each path by its name in the zip, where a folder's ends in a slash. A .env file goes only if a `!`
+    line names it. So does any other credential, unless it is one of `copied`, which the Dockerfile names.
     """
 
-    def __init__(self, folder: PathLike) -> None:
+    def __init__(self, folder: PathLike, dockerfile_path: PathLike | None, copied: Iterable[str]) -> None:
         self.files: dict[str, str] = {}
-        self._rules = _read_ignore_rules(folder)
+        self._folder = folder
+        ignore_file = _find_ignore_file(folder, os.fspath(dockerfile_path or os.path.join(folder, "Dockerfile")))
+        self.ignore_file_name = os.path.basename(ignore_file or ".dockerignore")
+        self._rules = _parse_ignore_rules(ignore_file) if ignore_file else []
+        self._copied = set(copied)
         self._special_files: list[str] = []
-        self._secrets: list[str] = []
+        self._secrets_left_out: list[str] = []
+        self._secrets_sent: list[str] = []
         self._total_bytes = 0
-        self._walk(folder)
+        self._walk()
+        self._add_private_parents()
 
     @property
     def warnings(self) -> list[str]:
-        """What was left out although no rule said so, a line for each reason."""
-        left_out = {
-            "symlinks and special files": self._special_files,
-            "secrets (keep one with !NAME in .dockerignore)": self._secrets,
+        """What was left out although no rule said so, and which secrets go, a line for each reason."""
+        left_out = "left out of the build context, as"
+        topics = {
+            f"{left_out} symlinks and special files": self._special_files,
+            f"{left_out} secrets (keep one with !PATH in {self.ignore_file_name})": self._secrets_left_out,
+            "in the build context because they are named, though they may be secrets": self._secrets_sent,
         }
-        warnings = []
-        for reason, names in left_out.items():
-            if names:
-                warnings.append(f"left out of the build context, as {reason}: {some_of(sorted(names))}")
-        return warnings
+        return [f"{topic}: {some_of(sorted(names))}" for topic, names in topics.items() if names]
 
-    def _walk(self, folder: PathLike) -> None:
+    def _walk(self) -> None:
         has_exceptions = any(rule.keeps for rule in self._rules)  # which may bring back part of an ignored folder
-        prefixes = [""]
-        while prefixes:
-            prefix = prefixes.pop()
-            for entry in list(os.scandir(os.path.join(folder, prefix))):
+        pending: list[tuple[str, str | None]] = [("", None)]  # a prefix, and the credential folder that it is in
+        while pending:
+            prefix, credential_folder = pending.pop()
+            for entry in list(os.scandir(os.path.join(self._folder, prefix))):
                 name = prefix + entry.name
-                rule = self._deciding_rule(name)
-                is_ignored = rule is not None and not rule.keeps
-                if entry.is_dir(follow_symlinks=False) and (has_exceptions or not is_ignored):
-                    prefixes.append(name + "/")
-                if not is_ignored and name != "Dockerfile" and name not in _IGNORE_FILES:
-                    self._consider(name, entry, is_asked_for=rule is not None)
+                is_folder = entry.is_dir(follow_symlinks=False)
+                is_ignored = self._is_ignored(name)
+                credential = credential_folder
+                if not credential and is_credential(name, entry.name, is_folder):
+                    credential = name
+                if is_folder and (not is_ignored or (has_exceptions and os.access(entry.path, os.R_OK))):
+                    pending.append((name + "/", credential))
+                if not is_ignored and name not in _NEVER_IN_CONTEXT:
+                    self._consider(name, entry, credential)
 
-    def _deciding_rule(self, name: str) -> _IgnoreRule | None:
+    def _is_ignored(self, name: str) -> bool:
         for rule in reversed(self._rules):
             if rule.pattern.fullmatch(name):
-                return rule
-        return None
+                return not rule.keeps
+        return False
 
-    def _consider(self, name: str, entry: os.DirEntry[str], is_asked_for: bool) -> None:
+    def _consider(self, name: str, entry: os.DirEntry[str], credential: str | None) -> None:
+        """`credential` is the path, this one or a folder above it, whose name marks it as one."""
         if entry.is_dir(follow_symlinks=False):
-            self._add(name, entry, zip_name=name + "/")
-        elif is_env_file(entry.name) and not is_asked_for:
-            self._secrets.append(name)
-        elif entry.is_file(follow_symlinks=False):
-            self._add(name, entry, zip_name=name)
-        else:
+            if not credential or self._is_asked_for(name, credential):
+                self.files[name + "/"] = entry.path
+        elif not entry.is_file(follow_symlinks=False):
             self._special_files.append(name)
+        elif not (credential or is_env_file(entry.name) or _holds_secret(name, entry.path)):
+            self._add_file(name, entry)
+        elif self._is_asked_for(name, credential or name):
+            self._secrets_sent.append(name)
+            self._add_file(name, entry)
+        else:
+            self._secrets_left_out.append(name)
 
-    def _add(self, name: str, entry: os.DirEntry[str], zip_name: str) -> None:
-        self.files[zip_name] = entry.path
+    def _is_asked_for(self, name: str, credential: str) -> bool:
+        for path in (name, credential):
+            if any(rule.keeps and rule.singles_out(path) for rule in self._rules):
+                return True
+            if path in self._copied and not is_env_file(os.path.basename(name)):
+                return True
+        return False
+
+    def _add_file(self, name: str, entry: os.DirEntry[str]) -> None:
+        self.files[name] = entry.path
         self._total_bytes += entry.stat().st_size
         if self._total_bytes > MAX_CONTEXT_BYTES:
-            raise InvalidArgError(f"the build context passes 5 GiB at {name}", "list large folders in .dockerignore")
+            hint = f"list large folders in {self.ignore_file_name}"
+            raise InvalidArgError(f"the build context passes 5 GiB at {name}", hint)
+
+    def _add_private_parents(self) -> None:
+        """A folder that is left out, but for something in it, would be made with the usual mode."""
+        for name in list(self.files):
+            parent = name.rstrip("/").rpartition("/")[0]
+            while parent and parent + "/" not in self.files:
+                path = os.path.join(self._folder, parent)
+                if mode_in_image(path) != _FOLDER_MODE:
+                    self.files[parent + "/"] = path
+                parent = parent.rpartition("/")[0]
 
 
 # ── Images ──────────────────────────────────────────────────────────────────────────────────────
@@ -3526,7 +3902,7 @@ class Image:
 class EnsuredImage:
     """A ready image, and how it was got: `reused` if this call did not start its build.
 
-    `uploaded` says whether this call put the zip at `artifact_uri`. `warnings` name files that were left out of it.
+    `uploaded` says whether this call put the zip at `artifact_uri`. `warnings` are its `Recipe`'s.
     """
 
     image: Image
@@ -3591,6 +3967,9 @@ class ImageOptions:
     )
     dockerfile: Option[str | None] = Option(
         None, "The Dockerfile's text; by default a generated one", _instance_of(str, "the file's text"), flag=None
+    )
+    dockerfile_path: Option[PathLike | None] = Option(
+        None, "The Dockerfile's path instead, so that PATH.dockerignore applies", flag=None
     )
     context_dir: Option[PathLike | None] = Option(
         None,
@@ -3662,9 +4041,6 @@ class ImageOptions:
 _DEFAULT_HOOK_SEC = 30
 _DIGEST_DIGITS = 12
 _MAX_PREFIX_LENGTH = 51  # with a dash and the digest, the 64 characters of an image's name
-_FILE_MODE = stat.S_IFREG | 0o644
-_PROGRAM_MODE = stat.S_IFREG | 0o755
-_FOLDER_MODE = stat.S_IFDIR | 0o755
 _ZIP_EPOCH = (1980, 1, 1, 0, 0, 0)
 _ZIP_MADE_ON_UNIX = 3
 
@@ -3681,18 +4057,12 @@ def _is_python_script(daemon: bytes) -> bool:
     return b"python" in first_line
 
 
-def _mode_in_image(file: IO[bytes]) -> int:
-    """One of two modes, so that a umask changes no hash. Windows has no execute bit, so there everything runs."""
-    if os.name == "nt" or os.fstat(file.fileno()).st_mode & stat.S_IXUSR:
-        return _PROGRAM_MODE
-    return _FILE_MODE
-
-
 class Recipe:
     """Everything that an image is built from, checked. Making one reads local files, and calls nothing.
 
     `size`, `base`, `run_timeout` and `build_timeout` (in seconds) are the options with their defaults filled in.
-    `dockerfile` is the text that will be built, and `warnings` name the files that were left out.
+    `dockerfile` is the text that will be built, and `warnings` say what was dropped from it, which files were left
+    out, and which secrets were not.
     """
 
     def __init__(self, options: ImageOptions) -> None:
@@ -3707,42 +4077,58 @@ class Recipe:
         daemon = provision_agentd() if options.binary is None else bytes(options.binary)
         self._daemon = check_daemon(daemon, options.arch)
         self._files: dict[str, str] = {}  # each path, by its name in the zip
-        if options.context_dir:
-            self._add_context(options.context_dir)
         project = None
         if options.project_dir:
             project = project_kind_of(options.project_dir)
             for name in project.file_names:
                 self._files[name] = os.path.join(options.project_dir, name)
 
-        dockerfile = self._choose_dockerfile(project)
-        if project and project.lockfile not in dockerfile:
+        dockerfile = Dockerfile(self._own_dockerfile() or self._generated_dockerfile(project), options.arch)
+        if project and project.lockfile not in dockerfile.text:
             message = f"the Dockerfile never mentions {project.lockfile}, so it would bake no dependencies"
             raise InvalidArgError(message)
         if options.inherit_workdir and not self.base.working_dir:
             check_has_workdir(dockerfile)
         self.dockerfile = complete_dockerfile(dockerfile, options.port, needs_python=_is_python_script(self._daemon))
 
-    def _add_context(self, folder: PathLike) -> None:
+    def _own_dockerfile(self) -> str | None:
+        """The caller's or the context's Dockerfile, if there is one, with the daemon and the context's files added."""
+        options = self.options
+        text, path = options.dockerfile, options.dockerfile_path
+        if text is not None and path:
+            raise InvalidArgError("give dockerfile or dockerfile_path, not both")
+        if text is None:
+            if not path and options.context_dir:
+                path = find_dockerfile(options.context_dir)
+            if not path:
+                return None
+            text = read_text(path)
+        if options.install_git:
+            raise InvalidArgError("install_git is for a generated Dockerfile", "install git in your own")
+
+        task = Dockerfile(text, options.arch)
+        check_from_platform(task, options.arch)
+        text, dropped = add_daemon(task, options.port)
+        self.warnings += dropped
+        sources = task.context_sources()
+        if options.context_dir:
+            self._add_context(options.context_dir, path, sources)
+        elif sources and not options.project_dir and not installs_daemon(task):
+            hint = "give their folder to `microvm build --context DIR`, or as `context_dir` in the SDK"
+            raise InvalidArgError(f"the Dockerfile copies files ({some_of(sources)}), and has no build context", hint)
+        return text
+
+    def _add_context(self, folder: PathLike, dockerfile_path: PathLike | None, copied: Sequence[str]) -> None:
         with local_files("read the build context"):
-            context = BuildContext(folder)
+            context = BuildContext(folder, dockerfile_path, copied)
         if "agentd" in context.files or "agentd/" in context.files:
-            raise InvalidArgError("the build context has its own `agentd`", "rename it, or list it in .dockerignore")
-        self._files |= context.files
+            hint = f"rename it, or list it in {context.ignore_file_name}"
+            raise InvalidArgError("the build context has its own `agentd`", hint)
+        self._files = context.files | self._files  # a project's files win
         self.warnings += context.warnings
 
-    def _choose_dockerfile(self, project: ProjectKind | None) -> str:
-        """A context's Dockerfile with the daemon added, or the caller's as it is, or a generated one."""
+    def _generated_dockerfile(self, project: ProjectKind | None) -> str:
         options = self.options
-        if options.install_git and (options.context_dir or options.dockerfile is not None):
-            raise InvalidArgError("install_git is for a generated Dockerfile", "install git in your own")
-        if options.context_dir:
-            task = options.dockerfile
-            if task is None:
-                task = read_text(os.path.join(options.context_dir, "Dockerfile"))
-            return wrap_dockerfile(task, port=options.port)
-        if options.dockerfile is not None:
-            return options.dockerfile
         base = self.base.docker_ref
         layers = [DNF.format("git")] if options.install_git else []
         if project:
@@ -3752,16 +4138,16 @@ class Recipe:
 
     def _members(self) -> Iterator[_ZipMember]:
         """What the zip holds, in order. Each one's content is open only until the next is asked for."""
-        yield _ZipMember("Dockerfile", _FILE_MODE, io.BytesIO(self.dockerfile.encode()))
-        yield _ZipMember("agentd", _PROGRAM_MODE, io.BytesIO(self._daemon))
+        yield _ZipMember("Dockerfile", FILE_MODE, io.BytesIO(self.dockerfile.encode()))
+        yield _ZipMember("agentd", PROGRAM_MODE, io.BytesIO(self._daemon))
         for name, path in sorted(self._files.items()):
             if name.encode(errors="replace").decode() != name:
                 raise InvalidArgError(f"the name {printable(name)} is not UTF-8", "list it in .dockerignore")
             if name.endswith("/"):
-                yield _ZipMember(name, _FOLDER_MODE, io.BytesIO())
+                yield _ZipMember(name, mode_in_image(path), io.BytesIO())
             else:
                 with open(path, "rb") as file:
-                    yield _ZipMember(name, _mode_in_image(file), file)
+                    yield _ZipMember(name, mode_in_image(path), file)
 
     def digest(self) -> str:
         """Twelve hex digits that change with anything that changes the image, and with no tag or file's date."""
@@ -10305,25 +10691,10 @@ RESULTS_FOLDER = "microvm-results"
 EARLIER_RESULTS_FOLDER = "microvm-results-earlier"
 _RESULTS_FOLDERS = (RESULTS_FOLDER, EARLIER_RESULTS_FOLDER)
 BUILD_MARKERS = ("Cargo.toml", "pom.xml")  # beside which `target` is a build folder
-_CREDENTIAL_NAMES = {
-    *(".ssh", ".gnupg", ".password-store", ".aws", ".azure", ".kube", ".oci", ".terraform", ".terraform.d", ".microvm"),
-    *(".netrc", "_netrc", ".npmrc", ".pypirc", ".git-credentials", ".envrc", ".direnv", ".dev.vars", ".dockercfg"),
-    *(".pgpass", ".my.cnf", ".s3cfg", ".boto", ".htpasswd", ".vault-token", ".terraformrc", ".databrickscfg"),
-    *("id_rsa", "id_dsa", "id_ecdsa", "id_ecdsa_sk", "id_ed25519", "id_ed25519_sk", "kubeconfig", "credentials.json"),
-    "master.key",
-}
-_CREDENTIAL_ENDINGS = (
-    *(".tfstate", ".tfvars", ".tfvars.json", ".kubeconfig", ".env"),
-    *(".p12", ".pfx", ".jks", ".keystore", ".ppk", ".kdbx", ".ovpn"),
-)
-_CREDENTIAL_PATHS = (
-    *("/.docker/config.json", "/.config/gcloud", "/.config/gh", "/.m2/settings.xml", "/.gem/credentials"),
-    *("/.cargo/credentials", "/.cargo/credentials.toml", "/.codex/auth.json", "/.claude/.credentials.json"),
-)
 # A name that neither starts with a dot nor ends in one of these is ordinary, which spares most names every other test.
 _SUSPECT_ENDINGS = (
-    *_CREDENTIAL_ENDINGS,
-    *(name for name in _CREDENTIAL_NAMES if name[0] != "."),
+    *CREDENTIAL_ENDINGS,
+    *(name for name in CREDENTIAL_NAMES if name[0] != "."),
     *NEVER_SENT,
     *_RESULTS_FOLDERS,
     "target",
@@ -10331,15 +10702,6 @@ _SUSPECT_ENDINGS = (
 )
 _SUSPECT_ENDINGS_BACKWARDS = "/(?:" + "|".join(ending[::-1].replace(".", r"\.") for ending in _SUSPECT_ENDINGS) + ")"
 _OUR_OWN_FILE = rf"\.microvm-[0-9a-f]{{16}}\.part|{MANIFEST}|\.agent-env|\.agent-vm\.json"
-
-
-def _is_credential(path: str, name: str, is_folder: bool) -> bool:
-    name = name.lower()
-    if name in _CREDENTIAL_NAMES or f"/{path}".endswith(_CREDENTIAL_PATHS):
-        return True
-    if is_folder or name in ("example.env", "sample.env"):
-        return False
-    return name.endswith(_CREDENTIAL_ENDINGS) or (".tfstate." in name and name.endswith(".backup"))
 
 
 @record
@@ -10491,7 +10853,7 @@ class Selection:
 
     @staticmethod
     def _holds_credential(scope: Scope, name: str, is_folder: bool) -> bool:
-        return not scope.is_included_credential and _is_credential(scope.prefix + name, name, is_folder)
+        return not scope.is_included_credential and is_credential(scope.prefix + name, name, is_folder)
 
     @staticmethod
     def _is_ignored(scope: Scope, name: str, is_folder: bool) -> bool:
@@ -11564,20 +11926,8 @@ class _Taking:
 # ── Project ─────────────────────────────────────────────────────────────────────────────────────
 # A folder with its options, and what a scan finds in it.
 
-# A key in a file of its own, in PEM's, PuTTY's or age's form, or in a cloud account's JSON. Source code that merely
-# mentions one does not start this way.
-_KEY_FILE_STARTS = (
-    *(b"-----BEGIN", b"---- BEGIN", b"PuTTY-User-Key-File", b"AGE-SECRET-KEY-", b"# created:", b"{"),
-    *(b"Bag Attributes", b"Key Attributes", b"Certificate:", b"subject=", b"Private-Key:", b"RSA Private-Key:"),
-)
-_KEY_TEXT = rb'(?m)(^|"private_key" *: *")----[- ]BEGIN [A-Z0-9 ]*PRIVATE KEY|^PuTTY-User-Key-File|^AGE-SECRET-KEY-'
 _SETTLED_NS = 50_000_000  # after which another change to a file is sure to show in its times
 _SETTLED_COARSELY_NS = 2_100_000_000  # the same, where times are kept in whole seconds or worse
-
-
-def _holds_private_key(start: bytes) -> bool:
-    text = start[: 32 * KIB].lstrip(b"\xef\xbb\xbf \t\r\n")
-    return text.startswith(_KEY_FILE_STARTS) and re.search(_KEY_TEXT, text) is not None
 
 
 @record
@@ -11782,7 +12132,7 @@ class Project:
         keys = {path for path in old.private_keys if stamps.get(path) == old.stamps.get(path)}
 
         def note_if_key(start: bytes) -> None:
-            if _holds_private_key(start):
+            if holds_private_key(start):
                 keys.add(path)
 
         for path, stamp in stamps.items():
@@ -20994,7 +21344,7 @@ class RecipeFlags(SizeFlags):
     """What goes into an image, where the flag is not one of `ImageOptions` as it stands."""
 
     dockerfile: Option[str | None] = Option(
-        None, "Build from this Dockerfile; `microvm dockerfile` prints one to start from", value="FILE"
+        None, "Build from this Dockerfile, with the daemon added if it lacks it", value="FILE"
     )
     artifact_uri: Option[str | None] = Option(
         None, "Build from a zip that is already at this s3:// URI, and upload nothing", value="URI"
@@ -21007,7 +21357,7 @@ def recipe_from(flags: RecipeFlags, options: ImageOptions, daemon: str | None, c
         replace(
             options,
             binary=provision_agentd(binary=daemon),
-            dockerfile=read_text(flags.dockerfile) if flags.dockerfile else None,
+            dockerfile_path=flags.dockerfile,
             size=SizeClass(flags.memory),
         )
     )
@@ -23495,10 +23845,12 @@ class DockerfileData:
 
 def _dockerfile(arguments: DockerfileArguments, console: Console) -> Reply[DockerfileData]:
     if arguments.wrap:
-        task = read_text(arguments.wrap)
+        task = Dockerfile(read_text(arguments.wrap))
         workdir = arguments.workdir or None
-        text = wrap_dockerfile(task, port=arguments.port, workdir=workdir)
-        base = BaseImage.from_dockerfile(task).docker_ref
+        text, warnings = add_daemon(task, arguments.port, workdir)
+        for warning in warnings:
+            console.warn(warning)
+        base = task.final.base
     else:
         workdir = arguments.workdir or WORKSPACE
         base = arguments.base or BASE_REF

@@ -30,6 +30,7 @@ Sections, each using only those above it:
     Corporate proxy  HTTPS_PROXY and a private CA
     Refusals         bad input, before any billable call
     Images           Dockerfiles, zips, builds and logs
+    Dockerfiles      reading them as Docker does; build contexts
     Lifecycle        launch to teardown on AWS
     Account          setup, doctor and gc
     Fan-out          one VM per item
@@ -5342,14 +5343,16 @@ def test_the_sdk_refuses_an_absurd_launch_number_before_any_aws_call(aws, option
     ("text", "cause"),
     [
         ("RUN true\n", "FROM"),
-        ("FROM debian\nCMD x\n", "agentd"),
+        ("", "FROM"),
+        ("FROM debian\nCOPY app.py /\n", "app.py.*no build context"),
+        ("# escape=x\nFROM debian\n", "escape"),
         ("FROM debian\nCOPY agentd /agentd\n", "CMD"),
         (DAEMON_LINES + 'ENTRYPOINT ["sh"]\n', "ENTRYPOINT"),
         (DAEMON_LINES + "ENV A=1 \\\n  AGENTD_PORT=8000\n", "AGENTD_PORT"),
         (DAEMON_LINES + "ENV AGENTD_SSE_KEEPALIVE_SECS 60\n", "KEEPALIVE"),
-        (DAEMON_LINES + "FROM alpine\n", "agentd"),
+        ("FROM scratch\nCOPY agentd /agentd\nCMD x\n", "scratch"),
         (DAEMON_LINES + "RUN <<end\ntrue\n", "heredoc"),
-        (DAEMON_LINES + "RUN true \\\n", "continued"),
+        (DAEMON_LINES + "RUN <<end\n\tend\nend \nRUN true\n", "heredoc end, on line 4"),
     ],
 )
 def test_a_dockerfile_that_aws_would_build_in_vain_is_refused(aws, saved, text, cause):
@@ -5407,7 +5410,7 @@ def test_the_zip_is_the_same_whatever_the_dates_and_order_of_its_files(shell):
     for name, order, date in (("one", list, 0), ("two", reversed, 2e9)):
         for path in plant(name, dict(order(files.items()))).rglob("*"):
             os.utime(path, (date, date))
-        os.chmod(f"{name}/run.sh", 0o700)
+        os.chmod(f"{name}/run.sh", 0o775)
         zips.append(microvm.Sandbox().build_artifact(name="x", context_dir=name))
     assert zips[0] == zips[1]
     modes = {info.filename: info.external_attr >> 16 & 0o777 for info in zipfile.ZipFile(io.BytesIO(zips[0])).filelist}
@@ -5554,6 +5557,205 @@ def test_logs_reads_every_page_honours_since_and_follows(aws):
     assert follower.stdout.readline() == b"new\n"
     follower.send_signal(signal.SIGINT)
     assert finish(follower).stdout == b""
+
+
+# ── Dockerfiles ──────────────────────────────────────────────────────────────────────────────────
+
+
+def recipe_of(text, **options):
+    return microvm.Sandbox().preflight(dockerfile=text, **options)
+
+
+def context_modes(files, modes=None, **options):
+    """The mode of each name that a context with these files adds to the zip, and the warnings."""
+    folder = plant("task", files)
+    for name, mode in (modes or {}).items():
+        os.chmod(folder / name, mode)
+    sandbox = microvm.Sandbox()
+    archive = zipfile.ZipFile(io.BytesIO(sandbox.build_artifact(context_dir=folder, **options)))
+    found = {info.filename: info.external_attr >> 16 & 0o777 for info in archive.filelist[2:]}
+    return found, "\n".join(sandbox.preflight(context_dir=folder, **options).warnings)
+
+
+def context_files(files, **options):
+    found, warned = context_modes(files, **options)
+    return {name for name in found if not name.endswith("/")}, warned
+
+
+@pytest.mark.parametrize("saved", [str, as_saved_on_windows])
+def test_heredocs_and_continued_lines_end_where_docker_ends_them(shell, saved):
+    bodies = [
+        "COPY <<app.conf /etc/\nFROM decoy\napp.conf",
+        "run <<END-OF-SCRIPT\nEND\nFROM decoy\nEND-OF-SCRIPT",
+        "RUN cat << EOF > /a\nFROM decoy\nEOF",
+        "RUN <<-EOF\nFROM decoy\n\t\tEOF",
+        "RUN <<EOF\n  EOF\n\tEOF\nEOF \nFROM decoy\nEOF",
+        "RUN <<'A B' cat 3<<\"C\" <<\\D\nC\nA B\nFROM decoy\nC\nFROM decoy\nD",
+        "RUN <<EOF \\\n  bash\nFROM decoy \\\nEOF",
+        "ONBUILD RUN <<EOF\nFROM decoy\nEOF",
+        "RUN echo $((1 << 4)) $(( (1) <<4 )) && ((x = 1 << 2))",
+        "RUN cat <<<word <<< 'two words'",
+        'RUN echo "a <<B" \'c <<D\' "\\" <<E" \\<<F',
+        'RUN ["sh", "-c", "cat <<EOF"]',
+        "RUN true # don't <<EOF",
+        "LABEL a <<EOF",
+        "RUN a \\ \t\n\n  # comment\n  FROM decoy",
+        "# comment \\",
+        "RUN echo \\\\",
+    ]
+    for body in bodies:
+        for ending, base in (("", "first"), ("\nFROM last\n", "last")):
+            text = saved(f"FROM first\n{body}{ending}")
+            assert microvm.BaseImage.from_dockerfile(text).docker_ref == base, text
+
+
+@pytest.mark.parametrize(
+    ("text", "base"),
+    [
+        ("# syntax=docker/dockerfile:1\n#  ESCAPE = `\nFROM a\nRUN b `\nFROM c", "a"),
+        ("# escape=`\nFROM a\nWORKDIR c:\\\nFROM c", "c"),
+        ("# note=x\n# escape=`\nFROM a\nRUN b `\nFROM c", "c"),
+        ("\n# escape=`\nFROM a\nRUN b \\\nFROM c", "a"),
+        ('ARG V="3.12" N=python\nARG I=$N:${V}\nFROM ${I}-slim', "python:3.12-slim"),
+        ("ARG R\nARG D=debian\nFROM ${R:+$R/}${I:-${D}}", "debian"),
+        ("ARG I=a\nFROM b\nARG I=c\nFROM $I", "a"),
+        ("from a as One\nFROM b AS two\nFrom one", "a"),
+        ("FROM a AS on-arm64\nFROM b AS on-amd64\nFROM on-$TARGETARCH", "a"),
+    ],
+)
+def test_directives_arguments_and_stage_names_decide_the_base(text, base):
+    assert microvm.BaseImage.from_dockerfile(text).docker_ref == base
+
+
+@pytest.mark.parametrize("ending", ["\\", "\\ \n\n", "\\\n# comment\n", "\\\n  \\\n"])
+def test_a_continuation_on_the_last_line_does_not_run_into_the_daemon(shell, ending):
+    lines = recipe_of(f"FROM debian\nRUN echo hello {ending}").dockerfile.splitlines()
+    assert [line for line in lines if line and line[0] != "#"][1:3] == ["RUN echo hello", "USER root"]
+
+
+@pytest.mark.parametrize(
+    ("text", "dropped"),
+    [
+        ('FROM a\nentrypoint ["/db"]\nuser app', ['ENTRYPOINT ["/db"]', "USER app"]),
+        ("FROM a AS one\nUSER app\nFROM one", ["USER app"]),
+        ("FROM a AS one\nONBUILD USER app\nFROM one", ["USER app"]),
+        ("FROM a\nONBUILD USER app", []),
+        ("FROM a\nUSER app\nENTRYPOINT x\nFROM a", []),
+        ("FROM a\nUSER app\nENTRYPOINT x\nUSER 0:0\nENTRYPOINT [ ]", []),
+    ],
+)
+def test_only_an_entrypoint_or_user_that_would_have_applied_is_announced(shell, caplog, text, dropped):
+    said = recipe_of(text).warnings
+    assert [re.search("'s (.*) is dropped", warning)[1] for warning in said] == dropped
+    microvm.wrap_dockerfile(text)
+    assert caplog.messages == said
+
+
+def test_any_dockerfile_builds_and_every_way_in_says_what_it_drops(aws, caplog):
+    text = "FROM debian\nUSER app\n"
+    plant(".", {"Dockerfile": text})
+    for line in ("build --dockerfile Dockerfile", "dockerfile --wrap Dockerfile"):
+        assert aws.cli(*line.split()).stderr.count(b"USER app is dropped") == 1
+    (warning,) = microvm.Sandbox().ensure_image(dockerfile=text).warnings
+    assert "USER app" in warning
+    assert aws.artifact().read("Dockerfile").decode() == microvm.wrap_dockerfile(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("FROM go AS b\nFROM scratch\nCOPY --from=b /app /", "scratch"),
+        ("FROM scratch AS a\nCOPY --from=go / /srv\nFROM a", "scratch"),
+        ('ARG B=scratch\nFROM $B\nWORKDIR /app\nCOPY --from=go /out/ .\nRUN ["/app/x"]', "scratch"),
+        ("FROM debian AS b\nFROM scratch\nCOPY --from=b / /", None),
+        ("FROM scratch\nADD https://example.com/debian.tar.xz /", None),
+        ("FROM scratch\nCOPY --from=debian /usr /usr\nRUN true", None),
+        ("FROM --platform=linux/amd64 a AS b\nFROM b", "amd64"),
+        ('ARG P=linux/x86_64\nFROM --platform="${P}" a', "x86_64"),
+        ("FROM --platform=linux/arm/v7 a", "arm/v7"),
+        ("FROM --platform=windows/arm64 a", "windows"),
+        ("FROM --platform=linux/amd64 a AS b\nFROM --platform=linux/arm64/v8 c", None),
+        ("FROM --platform=$BUILDPLATFORM a", None),
+        ("ARG TARGETPLATFORM\nFROM --platform=${TARGETPLATFORM:-linux/amd64} a", None),
+    ],
+)
+def test_only_a_last_stage_that_cannot_run_the_daemon_is_refused(shell, text, cause):
+    if cause:
+        with pytest.raises(microvm.InvalidArgError, match=cause):
+            recipe_of(text)
+    else:
+        assert recipe_of(text).dockerfile.endswith('CMD ["/agentd"]\n')
+
+
+@pytest.mark.parametrize(
+    ("name", "ignore_file"),
+    [("dockerfile", "dockerfile.dockerignore"), ("Containerfile", ".containerignore"), ("Dockerfile", ".dockerignore")],
+)
+def test_a_context_finds_its_dockerfile_and_that_ones_ignore_file(shell, name, ignore_file):
+    files = {name: "FROM debian\n", ".dockerignore": "public", ignore_file: "private", "public": "", "private": ""}
+    assert context_files(files)[0] & {"public", "private"} == {"public"}
+
+
+def test_the_ignore_file_beside_a_named_dockerfile_wins(aws):
+    plant("docker", {"dev": "FROM debian\n", "dev.dockerignore": "private"})
+    plant("task", {".dockerignore": "public", "Dockerfile.dockerignore": "public", "public": "", "private": ""})
+    aws.cli("build", "--context", "task", "--dockerfile", "docker/dev")
+    assert aws.artifact().namelist() == ["Dockerfile", "agentd", "public"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "ignored", "kept"),
+    [
+        ("*.log", "a.log .log", "d/a.log a.LOG"),
+        ("**.log", "a.log d/e/a.log", "a.logs"),
+        ("a/**/z", "a/z a/b/c/z/in", "a/bz b/a/z"),
+        ("a**z", "az ab/z", "abz"),
+        ("  ./a/../b/  \n/c/**\n.\n/", "b/in c/d/e", "a/b"),
+        ("[^a]x\n[!b]y\n[c-e]?", "bx by !y dz", "ax ay"),
+        ("\\*\n{a,b}\n #c\n#d", "* {a,b} #c", "a #d"),
+        ("*\n! d/keep\n!e\ne/x", "a d/b e/x", "d/keep e/y"),
+    ],
+)
+def test_dockerignore_patterns_mean_what_they_do_to_docker(shell, rules, ignored, kept):
+    files = dict.fromkeys(f"{ignored} {kept}".split(), "")
+    assert context_files({"Dockerfile": "FROM a", ".dockerignore": rules, **files})[0] == set(kept.split())
+
+
+def test_a_bad_dockerignore_line_is_named(shell):
+    with pytest.raises(microvm.InvalidArgError, match=r"\.dockerignore, line 2"):
+        context_files({"Dockerfile": "FROM a", ".dockerignore": "a\nb["})
+
+
+def test_private_modes_are_exact_in_the_zip_and_change_the_hash(shell):
+    modes = {"a": 0o600, "b": 0o400, "c": 0o750, "own/": 0o700, "ignored/": 0o700, "usual": 0o664}
+    files = dict.fromkeys(["a", "b", "c", "own/x", "ignored/keep", "usual"], "")
+    found, _ = context_modes({"Dockerfile": "FROM a", ".dockerignore": "ignored\n!ignored/keep", **files}, modes)
+    assert {name: found[name] for name in modes} == modes | {"usual": 0o644}
+    digests = []
+    for mode in (0o644, 0o664, 0o600):
+        os.chmod("task/usual", mode)
+        digests.append(microvm.Sandbox().preflight(context_dir="task").digest())
+    assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize(
+    ("rules", "copy", "sent"),
+    [
+        ("", ".", ""),
+        ("*\n!app", "app", ""),
+        ("*\n!app/**", "app/*", ""),
+        ("!app/.env\n!**/.aws", ".", ".env .aws/credentials"),
+        ("", "./app/.npmrc app/.env", ".npmrc"),
+    ],
+)
+def test_a_secret_in_a_context_goes_only_by_name_and_is_announced_either_way(shell, rules, copy, sent):
+    secrets = dict.fromkeys([".env", ".npmrc", ".aws/credentials"], "x")
+    secrets["deploy"] = "-----BEGIN PRIVATE KEY-----\n"
+    secrets[".git/config"] = "url = https://me:token@example.com/a\n"
+    files = {f"app/{name}": text for name, text in {**secrets, "main.py": ""}.items()}
+    found, warned = context_files({"Dockerfile": f"FROM a\nCOPY {copy} /srv/", ".dockerignore": rules, **files})
+    assert found == {f"app/{name}" for name in ["main.py", *sent.split()]}
+    assert all(f"app/{name}" in warned for name in secrets)
 
 
 # ── Lifecycle ────────────────────────────────────────────────────────────────────────────────────
