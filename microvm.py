@@ -22592,8 +22592,8 @@ class _Run:
             session = self._sandbox.launch(launch)
         history = note_launch(self._sandbox)
         if self._arguments.pull and not session.can_pull:
-            hint = "use an image with this project's agentd.py, or name the files as `artifacts` in microvm.toml"
-            raise PreconditionError("this VM's daemon cannot pull, so the command was not run", hint)
+            hint = "use an image with this project's agentd.py or GNU coreutils, or name `artifacts` in microvm.toml"
+            raise PreconditionError("this VM cannot list its files for a pull, so the command was not run", hint)
         job = Job(self._plan, self._console, session, self._data, self._sandbox.ledger.ends_at)
         if self._plan.project:
             with self._console.step(f"uploading {self._plan.project.path_count} paths"):

@@ -6930,6 +6930,26 @@ def test_work_under_a_name_that_no_patch_can_hold_keeps_its_vm(shell, work_folde
     assert (tree(work_folder), shell("exec", "cat git~1", "--name", name).stdout) == (AFTER_WORK, b"work\n")
 
 
+# ── Upstream's daemon on AWS ────────────────────────────────────────────────────────────────────
+
+
+@pytest.fixture
+def aws_plain(aws):
+    aws.images[aws.image]["daemon"] = PLAIN_DAEMON
+    return aws
+
+
+def test_run_pull_brings_the_work_home_from_upstreams_daemon(aws_plain, work_folder):
+    has(aws_plain.cli.data(*RUN_IMG, work_folder, "--pull", "--exec", WORK_SCRIPT), kept=False)
+    assert (tree(work_folder), aws_plain.billing()) == (AFTER_WORK, [])
+
+
+def test_run_pull_is_refused_before_the_command_where_nothing_can_list(aws_plain, work_folder, tmp_path):
+    words = ["--pull", "--keep", "--launch-env", "PATH=/nowhere", "--exec", f": >{tmp_path}/ran"]
+    assert "not run" in aws_plain.cli.refusal("ERR_PRECONDITION", *RUN_IMG, work_folder, *words)["error"]
+    assert ((tmp_path / "ran").exists(), aws_plain.billing()) == (False, [])
+
+
 # ── Chaos ────────────────────────────────────────────────────────────────────────────────────────
 
 
