@@ -559,10 +559,11 @@ def loud_output():
 def open_frames(daemon, exec_id, offset=0, **start):
     """A stream that nobody reads yet. With a start request, it is the command's first."""
     connection = daemon.open()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 128 * KIB)
     body = json.dumps({"exec_id": exec_id, **start}).encode() if start else b""
-    route = ("POST", "/v1/run") if start else ("GET", f"/v1/exec/{exec_id}/stream?offset={offset}")
-    connection.sendall(daemon.head(*route, {"Content-Length": len(body), **FRAMES}) + body)
+    method, path = ("POST", "/v1/run") if start else ("GET", f"/v1/exec/{exec_id}/stream")
+    connection.sendall(
+        daemon.head(method, f"{path}?offset={offset}&heartbeat_ms=50", {"Content-Length": len(body), **FRAMES}) + body
+    )
     assert connection.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200"
     return connection
 
