@@ -69,6 +69,7 @@ Daemon client
     Exec options             `ExecOptions`, and how one such as `user` reaches the child
     Upload pieces            a large body as several requests
     Dialect                  the one place that knows a daemon's features
+    Mending gaps             what upstream's daemon dropped from a stream, from its poll route
     Following a command      each byte once, across dropped connections
     Commands                 handles, stdin, and the ways to run one
     File commands            what sh and coreutils can say of files, where a daemon has no route for it
@@ -347,7 +348,7 @@ class WindowClosedError(MicrovmError):
 
 
 class PlatformError(MicrovmError):
-    """AWS refused or failed, or the VM's disk is full."""
+    """AWS refused or failed, the VM's disk is full, or some of a command's output was lost."""
 
     code = "ERR_PLATFORM"
     exit_code = 9
@@ -7174,6 +7175,22 @@ class KeepAwake:
 # ── Exec output ─────────────────────────────────────────────────────────────────────────────────
 
 STREAMS = ("stdout", "stderr")
+REPLACEMENT_BYTES = "\ufffd".encode()  # what the poll route gives for bytes that are not UTF-8
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+def unfinished_character(data: bytes | bytearray) -> bytes:
+    """The last bytes, if they are only the start of a UTF-8 character."""
+    import codecs
+
+    end = bytes(data[-3:])
+    _, finished_size = codecs.utf_8_decode(end, "replace", False)
+    return end[finished_size:]
+
+
+def text_of_start(data: bytes) -> str:
+    """Bytes that were cut off at their end as text, without a character that the cut split."""
+    return data.removesuffix(unfinished_character(data)).decode(errors="replace")
 
 
 @record
@@ -7185,15 +7202,22 @@ class OutputChunk:
     data: bytes
 
     kind = "output"
+    _carried_in = b""  # the start of a character, from the stream's chunk before this one
+    _carried_out = b""  # and the same for its next chunk
 
     @property
     def end(self) -> int:
         """The offset of whatever follows."""
         return self.offset + len(self.data)
 
+    @property
+    def text_bytes(self) -> bytes:
+        """The bytes that `text` decodes."""
+        return (self._carried_in + self.data).removesuffix(self._carried_out)
+
     def text(self) -> str:
-        """The bytes as UTF-8, with U+FFFD for any that are not. A chunk may end in the middle of a character."""
-        return self.data.decode(errors="replace")
+        """The bytes as UTF-8, with U+FFFD for any that are not. A split character comes whole, where it ends."""
+        return self.text_bytes.decode(errors="replace")
 
 
 @record
@@ -7232,6 +7256,36 @@ if TYPE_CHECKING:
     ExecEvent = OutputChunk | Gap | Exit
 
 
+class CharacterJoiner:
+    """Carries a character that one chunk leaves unfinished over to the `text` of that stream's next chunk."""
+
+    def __init__(self, offset: int, earlier: CharacterJoiner | None = None) -> None:
+        """It goes on where an `earlier` one stopped, if that was at this offset."""
+        self._offset = offset
+        self._unfinished: dict[str, bytes] = {}
+        if earlier and earlier._offset == offset:
+            self._unfinished |= earlier._unfinished
+
+    def join(self, event: ExecEvent) -> list[ExecEvent]:
+        """The events to pass on for this one. A character that will never be finished gets an empty chunk."""
+        if isinstance(event, OutputChunk):
+            chunk = self._next_chunk(event.stream, event.data)
+            chunk._carried_out = unfinished_character(chunk._carried_in + event.data[-3:])
+            if chunk._carried_out:
+                self._unfinished[chunk.stream] = chunk._carried_out
+            self._offset = event.end
+            return [chunk]
+        remains = [self._next_chunk(stream, b"") for stream in list(self._unfinished)]
+        if isinstance(event, Gap):
+            self._offset = event.end
+        return [*remains, event]
+
+    def _next_chunk(self, stream: str, data: bytes) -> OutputChunk:
+        chunk = OutputChunk(stream, self._offset, data)
+        chunk._carried_in = self._unfinished.pop(stream, b"")
+        return chunk
+
+
 @record
 class ExecResult:
     """A command's phase (running, exited or acked) and, once it has ended, its outcome and its output."""
@@ -7246,6 +7300,13 @@ class ExecResult:
     synthesized: bool = False
     stdout_bytes: bytes = b""
     stderr_bytes: bytes = b""
+
+    _cut_cause = "it passed the VM's output cap or disk reserve"
+
+    def mark_cut(self, cause: str) -> None:
+        """Set `truncated`, with the cause that `notes` is to give."""
+        self.truncated = True
+        self._cut_cause = cause
 
     @functools.cached_property
     def stdout(self) -> str:
@@ -7283,7 +7344,7 @@ class ExecResult:
         if self.timed_out:
             notes.append("the command ran past its deadline and was stopped")
         if self.truncated:
-            notes.append("some output was cut, because it passed the VM's output cap or disk reserve")
+            notes.append(f"some output was cut, because {self._cut_cause}")
         if self.writers_may_be_alive:
             notes.append("a background process may be alive; its later output is dropped")
         if self.synthesized:
@@ -7302,19 +7363,27 @@ def exec_result_from(fields: Json) -> ExecResult:
 
 
 class Excerpt:
-    """Output in bounded memory: the first `head_bytes` of both streams together, and the last `tail_bytes` of each."""
+    """Output in bounded memory: the first `head_bytes` of both streams together, and the last `tail_bytes` of each.
+
+    Where something lay between a head and its tail, neither holds part of a character.
+    """
 
     def __init__(self, head_bytes: int, tail_bytes: int) -> None:
         self._head_room = head_bytes
         self._tail_bytes = tail_bytes
         self._heads = {"stdout": bytearray(), "stderr": bytearray()}
         self._tails = {"stdout": bytearray(), "stderr": bytearray()}
-        self._dropped = {"stdout": 0, "stderr": 0}
+        self._sizes = {"stdout": 0, "stderr": 0}
+        self._lost = 0
 
     def add(self, event: ExecEvent) -> None:
-        """Take in a chunk. Any other event is passed over, so this can be given to `ExecHandle.follow`."""
+        """Take in any event, so this can be given to `ExecHandle.follow`. A gap ends the heads."""
+        if isinstance(event, Gap):
+            self._head_room = 0
+            self._lost += event.size
         if not isinstance(event, OutputChunk):
             return
+        self._sizes[event.stream] += len(event.data)
         for_head = event.data[: self._head_room]
         self._heads[event.stream] += for_head
         self._head_room -= len(for_head)
@@ -7322,21 +7391,34 @@ class Excerpt:
             return
         tail = self._tails[event.stream]
         tail += event.data[len(for_head) :]
-        excess = max(len(tail) - self._tail_bytes, 0)
-        del tail[:excess]
-        self._dropped[event.stream] += excess
+        del tail[: max(len(tail) - self._tail_bytes, 0)]
+
+    def _size(self, stream: str) -> int:
+        """A gap does not say whose bytes it held, so they count for the stream that gave the most."""
+        is_longest = stream == max(STREAMS, key=self._sizes.__getitem__)
+        return self._sizes[stream] + (self._lost if is_longest else 0)
+
+    def is_cut(self, stream: str) -> bool:
+        """Whether any of "stdout" or "stderr" lay between its head and its tail."""
+        return self._size(stream) > len(self._heads[stream]) + len(self._tails[stream])
 
     def head(self, stream: str) -> bytes:
-        """The start of "stdout" or "stderr"."""
-        return bytes(self._heads[stream])
+        """A stream's start."""
+        head = bytes(self._heads[stream])
+        if self.is_cut(stream):
+            return head.removesuffix(unfinished_character(head))
+        return head
 
     def tail(self, stream: str) -> bytes:
         """A stream's end, which does not overlap its head."""
-        return bytes(self._tails[stream])
+        tail = bytes(self._tails[stream])
+        if self.is_cut(stream):
+            return tail[:3].lstrip(_CONTINUATION_BYTES) + tail[3:]
+        return tail
 
     def dropped(self, stream: str) -> int:
         """How many of a stream's bytes lay between the two."""
-        return self._dropped[stream]
+        return self._size(stream) - len(self.head(stream)) - len(self.tail(stream))
 
     def take(self, stream: str) -> bytes:
         """A stream's head and tail joined. They are given up, so that a large output is not held twice."""
@@ -7497,6 +7579,12 @@ def _check_grace(name: str, value: object) -> None:
     check_seconds(name, value, allow_zero=True)
 
 
+def check_callback(name: str, value: object) -> None:
+    """Raise InvalidArgError unless this can be called."""
+    if not callable(value):
+        raise InvalidArgError(f"{name} must be a function, not {type(value).__name__}")
+
+
 def check_offset(name: str, value: object) -> int:
     """A position in a command's output."""
     return check_whole(name, value, 0, 2**63 - 1)
@@ -7557,7 +7645,10 @@ class CompletionOptions(RunOptions):
     """What `Session.run_to_completion` takes."""
 
     on_output: Option[Callable[[OutputChunk], object] | None] = Option(
-        None, "Is given each chunk of output as it comes", flag=None
+        None,
+        "Is given each chunk of output as it comes; if it raises, the command is stopped",
+        check_callback,
+        flag=None,
     )
     client_grace_sec: Option[float] = Option(
         60, "How long past timeout_sec to wait before stopping the command from this side", _check_grace, flag=None
@@ -7565,17 +7656,30 @@ class CompletionOptions(RunOptions):
 
 
 @option_record
-class SpawnOptions(RunOptions):
-    """What `Session.spawn` takes."""
+class StreamOptions:
+    """How a command's output is read."""
 
-    gap_policy: Option[str] = Option(
-        "error", "Whether lost output raises, or is only listed in `gaps`", flag=None, choices=("error", "event")
-    )
     offset: Option[int] = Option(0, "Start reading at this byte of the output", check_offset, flag=None)
     reconnect: Option[bool] = Option(True, "Read on after a dropped connection", flag=None)
     max_reconnects: Option[int | None] = Option(None, "But at most this often", whole(0, 2**32 - 1), flag=None)
     idle_timeout: Option[float | None] = Option(
         None, "Count a connection that is silent for this many seconds as dropped", check_seconds, flag=None
+    )
+
+    @property
+    def reconnects(self) -> float:
+        """How many dropped connections may be made again."""
+        if not self.reconnect:
+            return 0
+        return FOREVER if self.max_reconnects is None else self.max_reconnects
+
+
+@option_record
+class SpawnOptions(StreamOptions, RunOptions):
+    """What `Session.spawn` takes."""
+
+    gap_policy: Option[str] = Option(
+        "error", "Whether lost output raises, or is only listed in `gaps`", flag=None, choices=("error", "event")
     )
 
 
@@ -7726,8 +7830,6 @@ def upload_pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[UploadPie
 
 LINGER_SEC = 0.4  # how long output is awaited from children that outlive their command
 _RAW_BYTES = {"Content-Type": "application/octet-stream"}
-_PLAIN_STREAM_WINDOW_BYTES = MIB  # without `run`, a daemon streams only this much of the latest output
-_PLAIN_POLL_CAP_BYTES = 8 * MIB  # and keeps this much of each stream's start for the poll route
 
 
 def exec_route(exec_id: str) -> str:
@@ -7794,39 +7896,6 @@ class _ResumingStdinWriter(StdinWriter):
             self._written = 0
             raise
         self._written += len(data)
-
-
-class GapMender:
-    """Makes good, once a command has exited, what a daemon without `run` dropped from its stream.
-
-    It is given every chunk. What the poll route cannot supply, past its cap, is stood in for by the stream's end.
-    """
-
-    def __init__(self) -> None:
-        self._sizes_before_gap = dict.fromkeys(STREAMS, 0)
-        self._after_gap = Excerpt(0, _PLAIN_STREAM_WINDOW_BYTES)
-
-    def add(self, chunk: OutputChunk, is_after_gap: bool) -> None:
-        """Take note of a chunk that the stream did deliver."""
-        if is_after_gap:
-            self._after_gap.add(chunk)
-        else:
-            self._sizes_before_gap[chunk.stream] += len(chunk.data)
-
-    def whole(self, stream: str, polled: bytes) -> bytes:
-        """As much of a stream as can be had, given the poll route's copy of it."""
-        if len(polled) < _PLAIN_POLL_CAP_BYTES:
-            return polled
-        return polled + self._after_gap.tail(stream)
-
-    def rest(self, stream: str, polled: bytes | None) -> bytes:
-        """The same, from the first gap on. `polled` is None if that copy has gone."""
-        if polled is None:
-            return self._after_gap.tail(stream)
-        missed = polled[self._sizes_before_gap[stream] :]
-        if len(polled) < _PLAIN_POLL_CAP_BYTES:
-            return missed
-        return missed + self._after_gap.tail(stream)
 
 
 class Dialect:
@@ -8003,9 +8072,105 @@ class Dialect:
         return self._has("pty")
 
 
+# ── Mending gaps ────────────────────────────────────────────────────────────────────────────────
+# That route has the start of each stream, as text. Up to its first U+FFFD, the text is the command's own bytes.
+
+_MOST_HELD_BYTES = 64 * MIB
+_EVENT_OVERHEAD_BYTES = 256
+
+
+class GapMender:
+    """Holds a stream's events from its first gap on, to fill the gaps with what is provably the command's bytes."""
+
+    def __init__(self) -> None:
+        self.held: list[OutputChunk | Gap] = []
+        self._held_bytes = 0
+        self._sizes_before_gap = dict.fromkeys(STREAMS, 0)
+        self._sizes = dict.fromkeys(STREAMS, 0)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it holds so much that the gaps are better left open."""
+        return self._held_bytes > _MOST_HELD_BYTES
+
+    def add(self, event: OutputChunk | Gap) -> None:
+        """Take note of the next event, and hold it if it is or follows a gap."""
+        if isinstance(event, OutputChunk):
+            self._sizes[event.stream] += len(event.data)
+            if not self.held:
+                self._sizes_before_gap[event.stream] += len(event.data)
+                return
+            self._held_bytes += len(event.data)
+        self._held_bytes += _EVENT_OVERHEAD_BYTES
+        self.held.append(event)
+
+    def mended(self, polled: ExecResult) -> list[OutputChunk | Gap]:
+        """What to pass on in place of `held`, given the poll route's answer once the command has exited."""
+        if polled.phase != "exited":  # someone has acked it, and the output has gone
+            return self.held
+        texts = {"stdout": polled.stdout_bytes, "stderr": polled.stderr_bytes}
+        exact = {stream: text.partition(REPLACEMENT_BYTES)[0] for stream, text in texts.items()}
+        complete = [stream for stream in STREAMS if exact[stream] == texts[stream]]
+        if polled.truncated:  # both have the same cap, so one that is shorter than the other did not reach it
+            longest = max(1, *map(len, exact.values()))
+            complete = [stream for stream in complete if len(exact[stream]) < longest]
+
+        missing = {stream: len(exact[stream]) - self._sizes[stream] for stream in complete}
+        gaps = [event for event in self.held if isinstance(event, Gap)]
+        lost = sum(gap.size for gap in gaps)
+        if not missing or not all(0 <= size <= lost for size in missing.values()):
+            return self.held
+        if len(missing) == len(STREAMS):
+            return self._all_from(exact) if sum(missing.values()) == lost else self.held
+        [(known, share)] = missing.items()
+        if share and len(gaps) > 1:  # which gap held how much of which stream cannot be told
+            return self.held
+        return self._filled_from(exact, known, share)
+
+    def _all_from(self, exact: Mapping[str, bytes]) -> list[OutputChunk | Gap]:
+        offset = sum(self._sizes_before_gap.values())
+        events: list[OutputChunk | Gap] = []
+        for stream in STREAMS:
+            if data := exact[stream][self._sizes_before_gap[stream] :]:
+                events.append(OutputChunk(stream, offset, data))
+                offset += len(data)
+        return events
+
+    def _filled_from(self, exact: Mapping[str, bytes], known: str, share: int) -> list[OutputChunk | Gap]:
+        """Each gap held `share` bytes of the `known` stream. The rest is filled as far as the other's text is exact."""
+        other = "stderr" if known == "stdout" else "stdout"
+        positions = dict(self._sizes_before_gap)
+        events: list[OutputChunk | Gap] = []
+        for event in self.held:
+            if isinstance(event, OutputChunk):
+                positions[event.stream] += len(event.data)
+                events.append(event)
+                continue
+            offset = event.start
+            for stream, size in ((known, share), (other, event.size - share)):
+                if data := exact[stream][positions[stream] : positions[stream] + size]:
+                    events.append(OutputChunk(stream, offset, data))
+                    offset += len(data)
+                positions[stream] += size
+            if offset < event.end:
+                events.append(Gap(offset, event.end))
+        return events
+
+
 # ── Following a command ─────────────────────────────────────────────────────────────────────────
 
 MAX_RESULT_BYTES = GIB
+RESULT_CAP_CAUSE = "a result holds at most 1 GiB; read it as it comes, or write it to a file"
+
+
+def gap_cause(lost: int, dialect: Dialect) -> str:
+    """Why this daemon would no longer have these bytes, for `ExecResult.mark_cut`."""
+    if dialect.streams_all_output:
+        return f"the VM dropped {lost} bytes that nobody was reading, at its output cap, its disk reserve or an ack"
+    return (
+        f"this VM's daemon dropped {lost} bytes that were not read in time;"
+        " write the output to a file, or build the image with this project's agentd.py"
+    )
 
 
 def unseen_part(event: OutputChunk | Gap, offset: int) -> list[OutputChunk | Gap]:
@@ -8034,97 +8199,111 @@ class Transcript:
         on_event: Callable[[ExecEvent], object],
         *,
         offset: int,
+        joiner: CharacterJoiner,
         keep_output: bool,
         mender: GapMender | None,
         holds_back: bool,
     ) -> None:
         self.offset = offset  # where reading goes on
+        self.heard_until = offset  # and up to where the listener has been told
+        self.listener_seconds = 0.0
+        self.listener_failed = False
         self._exec_id = exec_id
         self._on_event = on_event
+        self._joiner = joiner
         self._kept = Excerpt(MAX_RESULT_BYTES, MIB) if keep_output else None
         self._mender = mender
-        self._holds_back = holds_back and mender is not None
-        self._first_gap: Gap | None = None
+        self._holds_back = holds_back
+        self._lost = 0
         self._exit = Exit(-1)
-        self._polled: ExecResult | None = None
 
     @property
     def needs_mending(self) -> bool:
         """Whether output was lost that the poll route may have."""
-        return self._first_gap is not None and self._mender is not None
-
-    @property
-    def heard_until(self) -> int:
-        """The offset up to which the listener has been told."""
-        if self._first_gap and self._holds_back:
-            return self._first_gap.start
-        return self.offset
+        return bool(self._mender and self._mender.held)
 
     def add(self, event: ExecEvent) -> None:
         """Take the next event."""
-        if isinstance(event, OutputChunk):
-            self.offset = event.end
-            if self._kept:
-                self._kept.add(event)
-            if self._mender:
-                self._mender.add(event, is_after_gap=self._first_gap is not None)
-        elif isinstance(event, Gap):
-            self.offset = event.end
-            self._first_gap = self._first_gap or event
-        else:
+        if isinstance(event, Exit):
             self._exit = event
-        if not (self._first_gap and self._holds_back):
-            self._on_event(event)
+        else:
+            self.offset = event.end
+            if self._mender:
+                self._mender.add(event)
+        if not self.needs_mending:
+            self._keep(event)
+        if not (self.needs_mending and self._holds_back):
+            self._tell(event)
+        if self._mender and self._mender.is_full:
+            self._release(self._mender.held)
+
+    def _keep(self, event: ExecEvent) -> None:
+        if isinstance(event, Gap):
+            self._lost += event.size
+        elif self._kept:
+            self._kept.add(event)
+
+    def _tell(self, event: ExecEvent) -> None:
+        if not isinstance(event, Exit):
+            self.heard_until = event.end
+        for joined in self._joiner.join(event):
+            began = time.monotonic()
+            try:
+                self._on_event(joined)
+            except BaseException:
+                self.listener_failed = True
+                raise
+            self.listener_seconds += time.monotonic() - began
+
+    def _release(self, events: Sequence[ExecEvent]) -> None:
+        self._mender = None
+        for event in events:
+            self._keep(event)
+            if self._holds_back:
+                self._tell(event)
 
     def mend(self, polled: ExecResult) -> None:
         """Fill the gaps from the poll route's answer, and give the listener what was held back."""
-        assert self._mender and self._first_gap
-        outputs = {}
-        if polled.phase == "exited":  # otherwise someone has acked it, and the output has gone
-            self._polled = polled
-            outputs = {"stdout": polled.stdout_bytes, "stderr": polled.stderr_bytes}
-        if not self._holds_back:
-            return
-        offset = self._first_gap.start
-        if not outputs:
-            self._on_event(self._first_gap)
-            offset = self._first_gap.end
-        for stream in STREAMS:
-            data = self._mender.rest(stream, outputs.get(stream))
-            if data:
-                self._on_event(OutputChunk(stream, offset, data))
-                offset += len(data)
-        self._on_event(self._exit)
+        assert self._mender
+        self._release([*self._mender.mended(polled), self._exit])
 
-    def take_result(self, phase: str) -> ExecResult:
+    def take_result(self, phase: str, dialect: Dialect) -> ExecResult:
         """The result so far, which takes the kept output with it."""
-        result = ExecResult(
-            self._exec_id,
-            phase,
-            exit_code=self._exit.exit_code,
-            signal=self._exit.signal,
-            timed_out=self._exit.timed_out,
-            truncated=self._first_gap is not None,
-            writers_may_be_alive=self._exit.writers_may_be_alive,
-        )
-        if self._polled and self._mender:
-            result.truncated = self._polled.truncated
-            if self._kept:
-                result.stdout_bytes = self._mender.whole("stdout", self._polled.stdout_bytes)
-                result.stderr_bytes = self._mender.whole("stderr", self._polled.stderr_bytes)
-        elif self._kept:
-            if self._kept.dropped("stdout") or self._kept.dropped("stderr"):
-                result.truncated = True
+        if self._mender and not self._holds_back:
+            self._release(self._mender.held)
+        result = result_of_exit(self._exec_id, phase, self._exit)
+        if self._kept:
+            if any(map(self._kept.is_cut, STREAMS)):
+                result.mark_cut(RESULT_CAP_CAUSE)
             result.stdout_bytes = self._kept.take("stdout")
             result.stderr_bytes = self._kept.take("stderr")
+        if self._lost:
+            result.mark_cut(gap_cause(self._lost, dialect))
         return result
+
+
+def result_of_exit(exec_id: str, phase: str, end: Exit) -> ExecResult:
+    """A result that has no output yet. The Exit's `truncated` is left out, since it describes the poll route."""
+    return ExecResult(
+        exec_id,
+        phase,
+        exit_code=end.exit_code,
+        signal=end.signal,
+        timed_out=end.timed_out,
+        writers_may_be_alive=end.writers_may_be_alive,
+    )
 
 
 # ── Commands ────────────────────────────────────────────────────────────────────────────────────
 
 DEFAULT_WAIT_SEC = 300
-_REPLACEMENT_CHARACTER = "\ufffd".encode()
 _READ_AHEAD_CHUNKS = 16
+_LAST_LOOK_SEC = 2  # to learn whether a command has ended, when a wait for it runs out
+_PHASE_WITHIN_BYTES = 4 * KIB  # the poll route's answer gives the phase before the output
+_MOST_READING_TURNS = 30  # of `request_timeout` each, so that a daemon cannot feign an end to hold a call for ever
+_DISCARD_PATIENCE_SEC = 2
+_READ_AHEAD_BYTES = 64 * MIB  # of a spawned command's output
+_SETTLE_SEC = 10  # from the end of a command's processes to the daemon's report of it
 
 
 @record
@@ -8202,6 +8381,9 @@ class ExecHandle:
         self._unsent_start = start
         self._stdin_lock = threading.Lock()
         self._stdin: StdinWriter | None = None
+        self._cutoff = FOREVER
+        self._discarding: Task[None] | None = None
+        self._last_joiner: CharacterJoiner | None = None
 
     def __repr__(self) -> str:
         return f"ExecHandle({self.exec_id!r})"
@@ -8219,23 +8401,37 @@ class ExecHandle:
     ) -> Iterator[ExecEvent]:
         """Output as it is produced, from a byte offset, ending with an Exit. It does not ack.
 
-        A connection that drops, or is silent for `idle_timeout` seconds, is made again without loss or repeat.
+        A connection that drops, or is silent for `idle_timeout` seconds, is made again without loss or repeat. Like
+        a pipe, an iterator that is begun and then not read can hold the command up, until it is dropped.
         """
-        check_offset("offset", offset)
-        if idle_timeout is not None:
-            check_seconds("idle_timeout", idle_timeout)
-        reconnects = FOREVER if max_reconnects is None else max_reconnects
-        if not reconnect:
-            reconnects = 0
-        for event in self._events(offset, reconnects=reconnects, silence=idle_timeout):
-            if error_on_gap and isinstance(event, Gap):
-                raise ProtocolError(f"output bytes {event.start} to {event.end} are lost", wire_kind="OutputGap")
-            yield event
+        options = StreamOptions(
+            offset=offset, reconnect=reconnect, max_reconnects=max_reconnects, idle_timeout=idle_timeout
+        )
+        return self._stream(options, error_on_gap)
+
+    def _stream(self, options: StreamOptions, error_on_gap: bool) -> Iterator[ExecEvent]:
+        joiner = self._new_joiner(options.offset)
+        events = self._events(options.offset, reconnects=options.reconnects, silence=options.idle_timeout)
+        with contextlib.closing(events):
+            for event in events:
+                if error_on_gap and isinstance(event, Gap):
+                    raise _gap_error(event)
+                yield from joiner.join(event)
+
+    def _new_joiner(self, offset: int) -> CharacterJoiner:
+        joiner = CharacterJoiner(offset, self._last_joiner)
+        self._last_joiner = joiner
+        return joiner
 
     def _events(
-        self, offset: int, *, deadline: float = FOREVER, reconnects: float = FOREVER, silence: float | None = None
-    ) -> Iterator[ExecEvent]:
-        """Each byte once and in order, across dropped connections."""
+        self,
+        offset: int,
+        *,
+        deadline: Callable[[], float] = lambda: FOREVER,
+        reconnects: float = FOREVER,
+        silence: float | None = None,
+    ) -> Generator[ExecEvent, None, None]:
+        """Each byte once and in order, across dropped connections. The monotonic `deadline` may move meanwhile."""
         backoff = self._transport.new_backoff()
         with self._transport.awake():
             while True:
@@ -8249,19 +8445,21 @@ class ExecHandle:
                         offset = max(offset, event.end)
                     raise connection_lost("the stream ended before the command did")
                 except MicrovmError as error:
-                    if error.retryable and time.monotonic() >= deadline:
+                    if error.retryable and time.monotonic() >= deadline():
                         raise self._gave_up() from None
+                    if error.retryable:
+                        error.data["execId"] = self.exec_id  # by which to rejoin it, if this error is the last
                     if reconnects <= 0:
                         raise
                     reconnects -= 1
                     has_started = self._unsent_start is None
-                    self._transport.recover(error, backoff, deadline, through_suspend=has_started)
+                    self._transport.recover(error, backoff, deadline(), through_suspend=has_started)
 
     def _events_of_one_connection(
-        self, offset: int, backoff: Backoff, silence: float | None, deadline: float
+        self, offset: int, backoff: Backoff, silence: float | None, deadline: Callable[[], float]
     ) -> Iterator[ExecEvent]:
         response = self._dialect.open_stream(
-            self.exec_id, offset, start=self._unsent_start, silence=silence, deadline=deadline
+            self.exec_id, offset, start=self._unsent_start, silence=silence, deadline=deadline()
         )
         self._unsent_start = None
         parser = parser_for(response, offset)
@@ -8273,6 +8471,7 @@ class ExecHandle:
                     yield event
                 if chunk:
                     backoff.reset()
+                response.wire.limit(response.wire.silence, deadline())
 
     def _gave_up(self) -> TimeoutError:
         message = f"gave up waiting for the command {self.exec_id}"
@@ -8290,26 +8489,40 @@ class ExecHandle:
         ack: bool = True,
         keep_output: bool = True,
         mend_gaps: bool = True,
+        stop_on_error: bool = True,
     ) -> ExecResult:
         """Give `on_event` each OutputChunk, Gap and the Exit, from a byte offset, and return the result.
 
         Without `keep_output`, the result's streams are empty and memory stays flat. Upstream's daemon drops output
-        that a reader falls behind on: with `mend_gaps`, all from there on comes once the command ends, and no Gap.
+        that a reader falls behind on: with `mend_gaps`, all from there on comes once the command ends, with a Gap
+        only for what could not be had exactly. With `stop_on_error`, an `on_event` that raises discards the command.
 
-        After `timeout` seconds it raises TimeoutError, whose data has `stdout`, `stderr` and the `nextOffset` to follow
-        from. The command runs on.
+        If the command still runs after `timeout` seconds, not counting those that `on_event` took, it raises
+        TimeoutError, whose data has `stdout`, `stderr` and the `nextOffset` to follow from. The command runs on.
         """
         if timeout != FOREVER:
             timeout = check_seconds("timeout", timeout, allow_zero=True) or 0.001
         check_offset("offset", offset)
+        check_callback("on_event", on_event)
         transcript = self._new_transcript(on_event, offset=offset, keep_output=keep_output, mend_gaps=mend_gaps)
         try:
-            self._read_into(transcript, timeout)
+            return self._see_out(transcript, timeout, ack=ack, stop_on_error=stop_on_error)
         except TimeoutError as error:
-            partial = transcript.take_result("running")
-            error.data |= {"stdout": partial.stdout, "stderr": partial.stderr, "nextOffset": transcript.heard_until}
+            if not transcript.listener_failed:
+                partial = transcript.take_result("running", self._dialect)
+                error.data["stdout"] = text_of_start(partial.stdout_bytes)
+                error.data["stderr"] = text_of_start(partial.stderr_bytes)
+                error.data["nextOffset"] = transcript.heard_until
             raise
-        return self._conclude(transcript, ack=ack)
+
+    def cut_off_after(self, seconds: float) -> None:
+        """End any wait with TimeoutError this long from now, by the clock, even if only output is left to read."""
+        self._cutoff = time.monotonic() + seconds
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the time given to `cut_off_after` has passed."""
+        return time.monotonic() >= self._cutoff
 
     def _new_transcript(
         self,
@@ -8324,18 +8537,76 @@ class ExecHandle:
         if is_from_start and (keep_output or mend_gaps) and not self._dialect.streams_all_output:
             mender = GapMender()
         return Transcript(
-            self.exec_id, on_event, offset=offset, keep_output=keep_output, mender=mender, holds_back=mend_gaps
+            self.exec_id,
+            on_event,
+            offset=offset,
+            joiner=self._new_joiner(offset),
+            keep_output=keep_output,
+            mender=mender,
+            holds_back=mend_gaps,
         )
 
+    def _see_out(self, transcript: Transcript, seconds: float, *, ack: bool, stop_on_error: bool = True) -> ExecResult:
+        try:
+            self._read_to_end(functools.partial(self._read_into, transcript), lambda: transcript.offset, seconds)
+            return self._conclude(transcript, ack=ack)
+        except BaseException:
+            if stop_on_error and transcript.listener_failed:
+                self.discard()
+            raise
+
     def _read_into(self, transcript: Transcript, seconds: float) -> None:
-        """Read on until the Exit, or raise TimeoutError."""
-        for event in self._events(transcript.offset, deadline=time.monotonic() + seconds):
-            transcript.add(event)
+        """Read on until the Exit, or raise TimeoutError. The listener's time is not counted."""
+        end = time.monotonic() + seconds - transcript.listener_seconds
+
+        def deadline() -> float:
+            return min(end + transcript.listener_seconds, self._cutoff)
+
+        with contextlib.closing(self._events(transcript.offset, deadline=deadline)) as events:
+            for event in events:
+                transcript.add(event)
+
+    def _read_to_end(self, read: Callable[[float], None], position: Callable[[], int], seconds: float) -> None:
+        """Have `read` go on for `seconds`, and for longer if the command has ended by then."""
+        try:
+            read(seconds)
+        except TimeoutError as error:
+            is_ours = error.data.get("execId") == self.exec_id  # and not a listener's own
+            if not is_ours or self.is_cut_off or not self._has_ended():
+                raise
+            self._read_rest(read, position)
+
+    def _read_rest(self, read: Callable[[float], None], position: Callable[[], int]) -> None:
+        """The output of a command that has ended, which may be long but may not stall."""
+        for _ in range(_MOST_READING_TURNS):
+            reached = position()
+            try:
+                return read(self._transport.request_timeout)
+            except TimeoutError as error:
+                if error.data.get("execId") != self.exec_id or self.is_cut_off:
+                    raise
+            if position() < reached + PROGRESS_BYTES:
+                break
+        message = f"the command {self.exec_id} has ended, but its output arrives too slowly"
+        raise RetryableError(message, "the VM keeps it, so it can be read again by that id", execId=self.exec_id)
+
+    def _has_ended(self) -> bool:
+        """Whether the daemon says so, in one brief attempt that fetches little of the output."""
+        if not self._transport.vm_is_up:
+            return False
+        deadline = time.monotonic() + min(_LAST_LOOK_SEC, self._transport.request_timeout)
+        try:
+            response = self._transport.send("GET", exec_route(self.exec_id), deadline=deadline)
+            with contextlib.closing(response.chunks()) as chunks:
+                start = next(batched(chunks, _PHASE_WITHIN_BYTES), b"")
+        except MicrovmError:
+            return False
+        return re.search(rb'"phase": ?"(exited|acked)"', start) is not None
 
     def _conclude(self, transcript: Transcript, *, ack: bool) -> ExecResult:
         if transcript.needs_mending:
             transcript.mend(self._ask_poll_route())
-        result = transcript.take_result("acked" if ack else "exited")
+        result = transcript.take_result("acked" if ack else "exited", self._dialect)
         if ack:
             self._dialect.ack_in_passing(self.exec_id)
         return result
@@ -8356,16 +8627,20 @@ class ExecHandle:
 
         If no end is reported within `grace` seconds more, that result is `synthesized`.
         """
+        check_callback("on_event", on_event)
         transcript = self._new_transcript(on_event)
-        with contextlib.suppress(TimeoutError):
-            self._read_into(transcript, timeout)
-            return self._conclude(transcript, ack=True)
+        try:
+            return self._see_out(transcript, timeout, ack=True)
+        except TimeoutError:
+            if transcript.listener_failed:
+                raise
         try:
             self.kill()
-            self._read_into(transcript, grace)
-            result = self._conclude(transcript, ack=True)
+            result = self._see_out(transcript, grace, ack=True)
         except (TimeoutError, RetryableError):
-            result = transcript.take_result("running")
+            if transcript.listener_failed:
+                raise
+            result = transcript.take_result("running", self._dialect)
             result.synthesized = True
         result.timed_out = True
         return result
@@ -8373,22 +8648,14 @@ class ExecHandle:
     def poll(self) -> ExecResult:
         """The phase now, with the whole output if the command has exited and is not yet acked."""
         result = self._ask_poll_route()
-        has_lost_bytes = _REPLACEMENT_CHARACTER in result.stdout_bytes or _REPLACEMENT_CHARACTER in result.stderr_bytes
-        if (result.truncated or has_lost_bytes) and self._dialect.streams_all_output:
+        if result.truncated or _may_be_altered(result):
             return self._read_exited()
         return result
 
     def _read_exited(self) -> ExecResult:
-        """The exact result of a command that has exited, whose stream may therefore be long but may not stall."""
         transcript = self._new_transcript()
-        while True:
-            reached = transcript.offset
-            try:
-                self._read_into(transcript, self._transport.request_timeout)
-                return self._conclude(transcript, ack=False)
-            except TimeoutError:
-                if transcript.offset < reached + PROGRESS_BYTES:
-                    raise
+        self._read_rest(functools.partial(self._read_into, transcript), lambda: transcript.offset)
+        return self._conclude(transcript, ack=False)
 
     def ack(self) -> ExecResult:
         """Take the result and release the output. It is read first, so a lost reply loses nothing.
@@ -8397,7 +8664,11 @@ class ExecHandle:
         """
         result = self.poll()
         if result.phase != "exited":  # the daemon words the refusal, unless the command has just exited
-            return exec_result_from(self._transport.call("POST", exec_route(self.exec_id) + "/ack"))
+            result = exec_result_from(self._transport.call("POST", exec_route(self.exec_id) + "/ack"))
+            if _may_be_altered(result):
+                result = self._read_exited()
+                result.phase = "acked"
+            return result
         self._dialect.ack_now(self.exec_id)
         result.phase = "acked"
         return result
@@ -8406,6 +8677,31 @@ class ExecHandle:
         """SIGTERM the process group, and SIGKILL it after a grace. False if it was already gone."""
         answer = self._transport.call("POST", exec_route(self.exec_id) + "/kill")
         return answer.get("killed") is True
+
+    def discard(self) -> None:
+        """Stop the command and release its output. It never fails, and waits only briefly for what a thread does."""
+        if self._discarding and not self._discarding.wait(0):
+            return
+        self._discarding = Task(self._kill_and_release)
+        self._discarding.abandon(report_bug)
+        self._discarding.wait(_DISCARD_PATIENCE_SEC)
+
+    def _kill_and_release(self) -> None:
+        self.kill()
+        deadline = time.monotonic() + _SETTLE_SEC
+        while not self._has_ended() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if self._transport.vm_is_up:
+            self._dialect.ack_now(self.exec_id)
+
+    @contextlib.contextmanager
+    def discard_on(self, *kinds: type[BaseException]) -> Iterator[None]:
+        """Discard the command if the block raises one of these."""
+        try:
+            yield
+        except kinds:
+            self.discard()
+            raise
 
     # Its stdin
 
@@ -8446,6 +8742,15 @@ class ExecHandle:
                     raise
 
 
+def _may_be_altered(polled: ExecResult) -> bool:
+    """Whether text from the poll or the ack route may differ from the command's bytes."""
+    return REPLACEMENT_BYTES in polled.stdout_bytes or REPLACEMENT_BYTES in polled.stderr_bytes
+
+
+def _gap_error(gap: Gap) -> ProtocolError:
+    return ProtocolError(f"output bytes {gap.start} to {gap.end} are lost", wire_kind="OutputGap")
+
+
 def _read_end_marker(response: Response, chunks: Iterator[bytes]) -> None:
     """After the Exit only the body's end marker is left, and reading it saves the connection."""
     response.wire.deadline = time.monotonic() + 0.25
@@ -8454,44 +8759,235 @@ def _read_end_marker(response: Response, chunks: Iterator[bytes]) -> None:
             pass
 
 
-class ExecProcess:
-    """A command as two iterators of bytes, `stdout` and `stderr`. `gaps` lists the lost output that they have met.
+class _Backlog:
+    """One stream of a spawned command, in a temporary file: its start for the result, and all that is still unread."""
 
-    Each follows the VM's copy by itself, so neither can stall the other.
+    def __init__(self) -> None:
+        self.is_cut = False
+        self._file = tempfile.SpooledTemporaryFile(MIB)  # noqa: SIM115 - it lives as long as this object
+        self._size = 0
+        self._read_until = 0
+        self._first_gap: tuple[int, Gap] | None = None  # with the size of what came before it
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    @property
+    def unread(self) -> int:
+        """How many bytes `take` has yet to give."""
+        return self._size - self._read_until
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `take` would give or raise anything."""
+        return bool(self.unread or self._first_gap)
+
+    def append(self, data: bytes) -> None:
+        """Add what the command wrote."""
+        with local_files("keep the command's output"):
+            if self._size > MAX_RESULT_BYTES and not self.has_news:
+                self._file.truncate(MAX_RESULT_BYTES)
+                self._size = self._read_until = MAX_RESULT_BYTES
+                self.is_cut = True
+            self._file.seek(self._size)
+            self._file.write(data)
+            self._file.flush()
+        self._size += len(data)
+
+    def fail_at(self, gap: Gap) -> None:
+        """Have `take` raise once it has given all that came before this gap."""
+        self._first_gap = self._first_gap or (self._size, gap)
+
+    def take(self) -> bytes:
+        """The next unread bytes, if there are any."""
+        end = self._size
+        if self._first_gap:
+            end, gap = self._first_gap
+            if end == self._read_until:
+                raise _gap_error(gap)
+        self._file.seek(self._read_until)
+        data = self._file.read(min(end - self._read_until, CHUNK))
+        self._read_until += len(data)
+        return data
+
+    def start(self) -> bytes:
+        """As much of the stream as a result holds."""
+        self.is_cut |= self._size > MAX_RESULT_BYTES
+        self._file.seek(0)
+        return self._file.read(min(self._size, MAX_RESULT_BYTES))
+
+
+class _ProcessOutput:
+    """A spawned command's output, fetched once for both iterators and the result, by a thread that it owns.
+
+    The thread starts at the first read. It pauses while much is unread and nobody waits, and ends once `is_wanted`
+    is cleared.
     """
 
     def __init__(self, handle: ExecHandle, options: SpawnOptions) -> None:
+        self.is_wanted = True
+        self.gaps: list[Gap] = []
         self._handle = handle
         self._options = options
+        self._changed = threading.Condition()  # over all that follows
+        self._backlogs = {stream: _Backlog() for stream in STREAMS}
+        self._offset = options.offset
+        self._exit: Exit | None = None
+        self._failure: BaseException | None = None
+        self._has_begun = False
+        self._waiters = 0
+
+    def _begin(self, reconnects: float) -> None:
+        self._has_begun = True
+        self._failure = None
+        Task(lambda: self._fetch(reconnects)).abandon(self._fail)
+
+    def _fail(self, failure: BaseException) -> None:
+        with self._changed:
+            self._failure = failure
+            self._changed.notify_all()
+
+    def _fetch(self, reconnects: float) -> None:
+        events = self._handle._events(
+            self._offset,
+            deadline=lambda: FOREVER if self.is_wanted else 0,
+            reconnects=reconnects,
+            silence=self._options.idle_timeout,
+        )
+        with contextlib.closing(events):
+            for event in events:
+                with self._changed:
+                    self._add(event)
+                    self._changed.notify_all()
+                    while self._should_pause():
+                        self._changed.wait(0.2)  # nothing announces that `is_wanted` was cleared
+
+    def _should_pause(self) -> bool:
+        unread = sum(backlog.unread for backlog in self._backlogs.values())
+        return self.is_wanted and unread > _READ_AHEAD_BYTES and not (self._waiters or self._exit)
+
+    def _add(self, event: ExecEvent) -> None:
+        if isinstance(event, Exit):
+            self._exit = event
+            return
+        if isinstance(event, OutputChunk):
+            self._backlogs[event.stream].append(event.data)
+        else:
+            self.gaps.append(event)
+            if self._options.gap_policy == "error":
+                for backlog in self._backlogs.values():
+                    backlog.fail_at(event)
+        self._offset = event.end
+
+    def _await(self, has_news: Callable[[], bool], deadline: float) -> None:
+        """Wait for news, the Exit or a failure. The caller holds the lock."""
+        if not self._has_begun:
+            self._begin(self._options.reconnects)
+        self._waiters += 1
+        self._changed.notify_all()
+        try:
+            while not (has_news() or self._exit or self._failure):
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    raise self._handle._gave_up()
+                self._changed.wait(min(left, 0.5))  # Windows delivers Ctrl-C only between waits
+        finally:
+            self._waiters -= 1
+
+    def take(self, stream: str) -> bytes:
+        """Wait for a stream's next bytes. None means its end."""
+        backlog = self._backlogs[stream]
+        with self._changed:
+            self._await(lambda: backlog.has_news, FOREVER)
+            if self._failure and not backlog.has_news:
+                raise self._failure
+            return backlog.take()
+
+    def _await_exit(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            self._await(lambda: False, deadline)
+            if self._failure:  # it may be an old one, or come from a limit that binds only the iterators
+                self._begin(FOREVER)
+                self._await(lambda: False, deadline)
+            if self._failure:
+                raise self._failure
+
+    def result(self, seconds: float) -> ExecResult:
+        """Wait for the command's end, and give what was fetched."""
+        self._handle._read_to_end(self._await_exit, lambda: self._offset, seconds)
+        with self._changed:
+            assert self._exit
+            result = result_of_exit(self._handle.exec_id, "acked", self._exit)
+            result.stdout_bytes = self._backlogs["stdout"].start()
+            result.stderr_bytes = self._backlogs["stderr"].start()
+            if any(backlog.is_cut for backlog in self._backlogs.values()):
+                result.mark_cut(RESULT_CAP_CAUSE)
+        return result
+
+
+class _OutputClaim:
+    """What a process and its iterators hold, so that the fetching ends once they have all been dropped."""
+
+    def __init__(self, output: _ProcessOutput) -> None:
+        self._output = output
+
+    def __del__(self) -> None:
+        self._output.is_wanted = False
+
+    def read(self, stream: str) -> Iterator[bytes]:
+        """A stream's bytes as they come."""
+        while data := self._output.take(stream):
+            yield data
+
+
+class ExecProcess:
+    """A command as two iterators of bytes, `stdout` and `stderr`. `gaps` lists the output that was found lost.
+
+    They can be read in any order, and before, during or after `wait`: what is unread is kept in a temporary file. If
+    much is, and nothing waits for more, the command may be held up as by a pipe.
+    """
+
+    def __init__(self, handle: ExecHandle, dialect: Dialect, options: SpawnOptions) -> None:
+        self._handle = handle
+        self._dialect = dialect
+        self._is_from_start = options.offset == 0
+        self._output = _ProcessOutput(handle, options)
+        self._claim = _OutputClaim(self._output)
+        self._lock = threading.Lock()
+        self._result: ExecResult | None = None
         self.exec_id = handle.exec_id
-        self.gaps: list[Gap] = []
-        self.stdout = self._read("stdout")
-        self.stderr = self._read("stderr")
+        self.gaps = self._output.gaps
+        self.stdout = self._claim.read("stdout")
+        self.stderr = self._claim.read("stderr")
 
     def __repr__(self) -> str:
         return f"ExecProcess({self.exec_id!r})"
 
-    def _read(self, stream: str) -> Iterator[bytes]:
-        options = self._options
-        events = self._handle.stream(
-            offset=options.offset,
-            reconnect=options.reconnect,
-            max_reconnects=options.max_reconnects,
-            error_on_gap=options.gap_policy == "error",
-            idle_timeout=options.idle_timeout,
-        )
-        for event in events:
-            if isinstance(event, OutputChunk) and event.stream == stream:
-                yield event.data
-            elif isinstance(event, Gap) and event not in self.gaps:
-                self.gaps.append(event)
-
     def wait(self, timeout: float | None = None) -> ExecResult:
-        """The whole result, whatever the iterators have read. Raises TimeoutError after `timeout` seconds."""
-        return self._handle.wait(MAX_NUMBER if timeout is None else timeout)
+        """The whole result, whatever the iterators have read. It releases the command in the VM, and can be repeated.
+
+        Raises TimeoutError if the command still runs after `timeout` seconds.
+        """
+        seconds = FOREVER if timeout is None else check_seconds("timeout", timeout, allow_zero=True)
+        if self._result:
+            return self._result
+        fetched = self._output.result(seconds)
+        with self._lock:
+            self._result = self._result or self._release(fetched)
+            return self._result
+
+    def _release(self, fetched: ExecResult) -> ExecResult:
+        can_be_mended = self.gaps and not self._dialect.streams_all_output
+        if can_be_mended or not self._is_from_start:
+            return self._handle.wait_and_ack()
+        if self.gaps:
+            fetched.mark_cut(gap_cause(sum(gap.size for gap in self.gaps), self._dialect))
+        self._dialect.ack_in_passing(self.exec_id)
+        return fetched
 
     def kill(self) -> bool:
-        """SIGTERM the process group, and SIGKILL it after a grace. False if it was already gone."""
+        """Stop the command, as `ExecHandle.kill` does. False if it was already gone."""
         return self._handle.kill()
 
 
@@ -8526,7 +9022,29 @@ class Commands:
         if timeout is None:
             past_deadline = (options.timeout_sec or 0) + 60
             timeout = min(max(past_deadline, DEFAULT_WAIT_SEC), MAX_NUMBER)
-        return self.prepare(options).follow(timeout=timeout, mend_gaps=False)
+        with self._prepared(options) as handle:
+            return handle.follow(timeout=timeout, mend_gaps=False)
+
+    def run_or_discard(self, options: RunSyncOptions) -> ExecResult:
+        """`run_sync`, for a command that nobody will come back for if the wait runs out."""
+        try:
+            return self.run_sync(options)
+        except TimeoutError as error:
+            if "execId" in error.data:
+                self.handle(error.data["execId"]).discard()
+                error.hint = ""
+            raise
+
+    @contextlib.contextmanager
+    def _prepared(self, options: RunOptions) -> Iterator[ExecHandle]:
+        """A command whose handle the caller never sees. An interrupt ends it, unless they know its id."""
+        handle = self.prepare(options)
+        try:
+            yield handle
+        except (KeyboardInterrupt, SystemExit):
+            if not options.exec_id:
+                handle.discard()
+            raise
 
     def run_to_completion(self, options: CompletionOptions) -> ExecResult:
         """Run a command, passing on its output as it comes. Even a daemon that ignores `timeout_sec` gives a result."""
@@ -8538,11 +9056,12 @@ class Commands:
 
         grace = options.client_grace_sec
         timeout = FOREVER if options.timeout_sec is None else options.timeout_sec + grace
-        return self.prepare(options).follow_or_kill(on_event, timeout=timeout, grace=max(grace, 1))
+        with self._prepared(options) as handle:
+            return handle.follow_or_kill(on_event, timeout=timeout, grace=max(grace, 1))
 
     def spawn(self, options: SpawnOptions) -> ExecProcess:
         """Start a command as a process with `stdout` and `stderr` iterators."""
-        return ExecProcess(self.start(options), options)
+        return ExecProcess(self.start(options), self._dialect, options)
 
     def handle(self, exec_id: str) -> ExecHandle:
         """A handle for a command that was started earlier, by any process. It makes no request."""
@@ -11698,12 +12217,8 @@ class GuestGit:
         command = ["/bin/sh", "-c", _PROLOGUE + script, "sh", self._workspace, *arguments]
         options = RunOptions(command, cwd="/", env=PLAIN_GIT_ENV, timeout_sec=_GUEST_GIT_SEC)
         handle = self._commands.prepare(options)
-        try:
+        with handle.discard_on(KeyboardInterrupt, TimeoutError):
             result = handle.follow(on_event, timeout=2 * _GUEST_GIT_SEC, keep_output=False, mend_gaps=False)
-        except (SyncError, OSError):
-            with contextlib.suppress(MicrovmError):  # it has a deadline of its own
-                handle.kill()
-            raise
         if result.exit_code == _NO_GIT_STATUS and not errors.tail("stderr"):
             hint = (
                 "add `RUN dnf install -y git-core` (or the like) to the image's Dockerfile, or leave out --git;"
@@ -17105,7 +17620,10 @@ class AgentVm:
         permission_mode: str = "agent-default",
         reap_group_on_exit: bool = False,
     ) -> ExecResult:
-        """One task's whole result. The agent is stopped at `timeout`, and the result says so."""
+        """One task's whole result. The agent is stopped at `timeout`, and the result says so.
+
+        An interrupt stops it too, unless it has an `exec_id` to be rejoined by.
+        """
         seconds = check_seconds("timeout", timeout)
         handle = self.prompt(
             agent,
@@ -17115,7 +17633,9 @@ class AgentVm:
             permission_mode=permission_mode,
             reap_group_on_exit=reap_group_on_exit,
         )
-        return handle.wait_and_ack(min(seconds + _RESULT_GRACE_SEC, MAX_NUMBER))
+        unwanted_after = () if exec_id else (KeyboardInterrupt, SystemExit, TimeoutError)
+        with handle.discard_on(*unwanted_after):
+            return handle.wait_and_ack(min(seconds + _RESULT_GRACE_SEC, MAX_NUMBER))
 
     def detach(self) -> Detached:
         """Hand the VM over to another process, which gives the result and the same agents to `adopt`."""
@@ -18566,7 +19086,8 @@ def _exec_tool(bench: _Workbench, command: str, cwd: str | None = None, timeout:
     # A third for the start, which the two streams share, and a third for the end of each.
     excerpt = Excerpt(head_bytes=_MAX_ANSWER_BYTES // 3, tail_bytes=_MAX_ANSWER_BYTES // 3)
     patience = min(timeout + _EXEC_GRACE_SEC, MAX_NUMBER)
-    result = handle.follow(excerpt.add, timeout=patience, keep_output=False)
+    with handle.discard_on(TimeoutError, RetryableError, ProtocolError):  # no tool can come back for it
+        result = handle.follow(excerpt.add, timeout=patience, keep_output=False)
 
     lines = []
     if stdout := _excerpt_text(excerpt, "stdout"):
@@ -18583,9 +19104,8 @@ def _excerpt_text(excerpt: Excerpt, stream: str) -> str:
     dropped = excerpt.dropped(stream)
     if not dropped:
         return (excerpt.head(stream) + excerpt.tail(stream)).decode(errors="replace")
-    # Each side of the cut may hold part of a character.
-    head = excerpt.head(stream).decode(errors="replace").rstrip("\ufffd")
-    tail = excerpt.tail(stream).decode(errors="replace").lstrip("\ufffd")
+    head = excerpt.head(stream).decode(errors="replace")
+    tail = excerpt.tail(stream).decode(errors="replace")
     return f"{head}\n[... {dropped} bytes cut; redirect the output to a file and read parts of it ...]\n{tail}"
 
 
@@ -18600,6 +19120,7 @@ def _read_file_tool(
         return _ToolAnswer(data.decode(errors="replace"))
 
     shown = data[:_MAX_ANSWER_BYTES]
+    shown = shown.removesuffix(unfinished_character(shown))
     if b"\n" in shown:
         shown = shown[: shown.rindex(b"\n") + 1]
     next_line = (start_line or 1) + max(shown.count(b"\n"), 1)
@@ -20018,15 +20539,11 @@ class Echo:
     """Shows a command's output as it arrives: its exact bytes, or under --json one event a line. It keeps counts."""
 
     def __init__(self, console: Console, offset: int = 0) -> None:
-        import codecs
-
         self.event_count = 0
         self.byte_count = 0
         self.gap_count = 0
         self.next_offset = offset
         self._console = console
-        new_decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {"stdout": new_decoder("surrogateescape"), "stderr": new_decoder("surrogateescape")}
         console.compact = True
         console.streamed = True
 
@@ -20043,7 +20560,7 @@ class Echo:
         self.byte_count += len(chunk.data)
         self.next_offset = chunk.offset + len(chunk.data)
         if self._console.json:
-            self._emit_text(chunk.stream, chunk.offset, chunk.data)
+            self._emit_text(chunk)
         else:
             self._console.write(STDOUT if chunk.stream == "stdout" else STDERR, chunk.data)
 
@@ -20057,26 +20574,19 @@ class Echo:
 
     def _show_exit(self, event: Exit) -> None:
         self.next_offset = event.offset
-        if not self._console.json:
-            return
-        for stream, decoder in self._decoders.items():
-            unfinished, _ = decoder.getstate()
-            if unfinished:
-                self._emit_text(stream, event.offset, b"")
-        self._emit({"event": "exit", **to_json(event)})
+        if self._console.json:
+            self._emit({"event": "exit", **to_json(event)})
 
-    def _emit_text(self, stream: str, offset: int, data: bytes) -> None:
-        """A character that is split between two chunks is shown whole, with the second."""
-        exact = self._decoders[stream].decode(data, final=not data)
-        text = exact.encode(errors="surrogateescape").decode(errors="replace")
+    def _emit_text(self, chunk: OutputChunk) -> None:
+        text = chunk.text()
         self._emit(
             {
                 "event": "output",
-                "stream": stream,
-                "offset": offset,
-                "bytes": len(data),
+                "stream": chunk.stream,
+                "offset": chunk.offset,
+                "bytes": len(chunk.data),
                 "text": text,
-                "lossy": text != exact,
+                "lossy": text.encode() != chunk.text_bytes,
             }
         )
 
@@ -20099,18 +20609,30 @@ def show_result(console: Console, result: ExecResult) -> None:
         console.say(f"signal {result.signal} ended the command")
 
 
+def exit_code_for(result: ExecResult) -> int:
+    """Our own exit code for a command's result. One that still runs has not failed."""
+    if result.exit_code or result.signal is not None or result.timed_out:
+        return ExecFailedError.exit_code
+    if result.truncated:
+        return PlatformError.exit_code
+    return 0
+
+
 def follow_command(console: Console, handle: ExecHandle, timeout: float, stream: Echo | None = None) -> ExecResult:
     """Wait for a command, and ack it. Its output is shown as it comes, or under --json kept in the result.
 
-    With `stream`, the daemon's own events go there, from its offset on, gaps included.
+    With `stream`, the daemon's own events go there, from its offset on, gaps included. If the wait fails, what
+    becomes of the command is left to the caller.
     """
     if stream:
         offset = stream.next_offset
-        result = handle.follow(stream.show, timeout=timeout, offset=offset, keep_output=False, mend_gaps=False)
+        result = handle.follow(
+            stream.show, timeout=timeout, offset=offset, keep_output=False, mend_gaps=False, stop_on_error=False
+        )
     elif console.json:
         result = handle.follow(timeout=timeout)
     else:
-        result = handle.follow(Echo(console).show, timeout=timeout, keep_output=False)
+        result = handle.follow(Echo(console).show, timeout=timeout, keep_output=False, stop_on_error=False)
     show_result(console, result)
     return result
 
@@ -20131,7 +20653,6 @@ def own_stdin() -> Iterator[bytes]:
 # exec, agent-prompt, ack, kill, stdin, ps, health and keepalive.
 
 _WAIT_PAST_DEADLINE_SEC = 60
-_KILL_PATIENCE_SEC = 2
 
 
 @record
@@ -20176,10 +20697,8 @@ def _exec_data(result: ExecResult) -> ExecData:
 
 
 def _exec_reply(data: T, result: ExecResult) -> Reply[T]:
-    """The reply for a command whose output has been shown. One that still runs has not failed."""
-    if result.exit_code or result.signal is not None or result.timed_out:
-        return Reply(data, text="", exit_code=ExecFailedError.exit_code)
-    return Reply(data, text="")
+    """The reply for a command whose output has been shown."""
+    return Reply(data, text="", exit_code=exit_code_for(result))
 
 
 @option_record
@@ -20242,6 +20761,10 @@ def _see_through(
             error.data["killed"] = handle.kill()
             error.hint = "it has been stopped; allow longer with --timeout"
         raise
+    except SyncError:  # our stdout cannot be written
+        if not options.exec_id:
+            handle.discard()
+        raise
     except KeyboardInterrupt as interrupt:
         raise _leave_command(console, handle, has_own_id=bool(options.exec_id)) from interrupt
     if feeder:
@@ -20255,9 +20778,7 @@ def _leave_command(console: Console, handle: ExecHandle, has_own_id: bool) -> In
     if has_own_id or console.signalled not in (0, signal.SIGINT):
         hint = f"it still runs: rejoin it with `microvm exec --stream --exec-id {handle.exec_id}`"
         return InterruptedError("interrupted", hint, execId=handle.exec_id, leaked=[])
-    killing = Task(handle.kill)
-    killing.abandon(report_bug)
-    killing.wait(_KILL_PATIENCE_SEC)  # the daemon sees the kill through without us
+    handle.discard()
     return InterruptedError("interrupted, and the command was stopped", execId=handle.exec_id, leaked=[])
 
 
@@ -21921,12 +22442,11 @@ class Job:
     def execute(self, follow: Callable[[ExecHandle, float], ExecResult], env: Mapping[str, str]) -> ExecResult:
         """Run the command, and have `follow` wait for it, for no longer than leaves time to fetch its work."""
         self.unfinished = self._prepare(env)
-        timeout = self._plan.arguments.timeout
-        affordable = self._affordable_wait()
+        self.unfinished.cut_off_after(self._affordable_wait())
         try:
-            result = follow(self.unfinished, min(timeout, affordable))
+            result = follow(self.unfinished, self._plan.arguments.timeout)
         except TimeoutError as error:
-            if timeout <= affordable:
+            if not self.unfinished.is_cut_off:
                 raise
             self.was_cut_short = True
             raise self._out_of_time(error) from error

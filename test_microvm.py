@@ -894,7 +894,7 @@ def test_output_past_the_cap_keeps_its_end_and_says_so(start_daemon, shell):
     vm, script = DirectVm(start_daemon(max_spool_bytes=2 * MIB), shell), "head -c 9000000 /dev/zero; echo FATAL"
     for exec_id in ("sdk", "cli"):
         vm.session.run(script, shell=True, exec_id=exec_id).wait()
-    result, done = vm.session.exec("sdk").wait(), vm.cli("exec", "--stream", "--exec-id", "cli")
+    result, done = vm.session.exec("sdk").wait(), vm.cli("exec", "--stream", "--exec-id", "cli", status=9)
     assert (result.stdout[-6:], result.truncated, "cut" in result.notes[0]) == ("FATAL\n", True, True)
     assert (done.stdout[-6:], b"cut" in done.stderr) == (b"FATAL\n", True)
     with pytest.raises(microvm.ProtocolError, match="lost"):
@@ -1015,6 +1015,200 @@ def test_many_threads_share_one_session(vm):
 def test_a_finished_command_is_acked_even_if_the_client_exits_at_once(vm):
     handle = vm.session.exec(vm.cli.data("exec", "echo hi")["execId"])
     eventually(lambda: handle.poll().phase == "acked", "the ack arrives")
+
+
+# ── Results ─────────────────────────────────────────────────────────────────────────────────────
+
+SPLIT_CHARACTERS = r"printf '\342\202'; printf '\360\237' >&2; read x; printf '\254\342'; printf '\230\200' >&2"
+
+
+def numbers_up_to(last):
+    return "".join(f"{number}\n" for number in range(1, last + 1)).encode()
+
+
+def wait_for_phase(handle, phase):
+    eventually(lambda: handle.poll().phase == phase, f"the command is {phase}")
+
+
+def finished_unread(vm, script):
+    """A command that has ended with nobody reading it."""
+    handle = vm.session.run(script, shell=True, cwd=str(vm.workspace))
+    eventually(lambda: vm.daemon.call(f"GET /v1/exec/{handle.exec_id}").json()["phase"] == "exited", "it ends")
+    return handle
+
+
+def texts_of(chunks):
+    return ["".join(chunk.text() for chunk in chunks if chunk.stream == name) for name in ("stdout", "stderr")]
+
+
+# Timeouts
+
+
+def test_a_slow_callback_counts_against_no_timeout(vm):
+    def dawdle(event):
+        if event.kind == "output" and event.offset == 0:
+            time.sleep(1.2)
+            handle.close_stdin()
+
+    handle = vm.session.run("echo one; cat; echo two", shell=True, stdin=True)
+    has(as_data(handle.follow_or_kill(dawdle, timeout=1, grace=1)), stdout="one\ntwo\n", timedOut=False, exitCode=0)
+
+
+@on_both_daemons
+def test_a_finished_command_is_not_timed_out_while_its_output_arrives(vm):
+    assert finished_unread(vm, "seq 100000").wait(0).stdout_bytes == numbers_up_to(100_000)
+    exec_id = finished_unread(vm, "seq 100000").exec_id
+    assert vm.session.spawn(["unused"], exec_id=exec_id).wait(0).stdout_bytes == numbers_up_to(100_000)
+
+
+def test_a_command_that_prints_without_end_is_timed_out(vm):
+    words = ["exec", "yes", "--timeout", "0.2", "--kill-on-timeout"]
+    finish(vm.cli.start(*words, stdout=subprocess.DEVNULL), 10)
+
+
+def test_a_cutoff_goes_by_the_clock_however_slow_the_callback(vm):
+    handle = vm.session.run("while echo tick; do sleep .01; done", shell=True)
+    handle.cut_off_after(0.2)
+    raised(microvm.TimeoutError, handle.follow, lambda event: time.sleep(0.05))
+    assert handle.is_cut_off
+
+
+# Lost output
+
+
+def test_lost_output_is_a_failure_that_names_its_cause(start_daemon, shell):
+    vm = DirectVm(start_daemon(max_spool_bytes=MIB), shell)
+    exec_id = finished_unread(vm, "head -c 9000000 /dev/zero").exec_id
+    has(vm.cli.data("exec", "--poll", exec_id, status=9), exitCode=0, truncated=True)
+    for words in (["exec", "--poll", exec_id], ["ack", exec_id], ["exec", "true", "--exec-id", exec_id]):
+        done = vm.cli(*words, status=9)
+        assert f"dropped {9_000_000 - len(done.stdout)} bytes".encode() in done.stderr
+
+
+@pytest.mark.parametrize("vm", ["plain"], indirect=True)
+def test_a_gap_is_filled_from_the_polls_text_if_that_is_exact(vm):
+    exec_id = finished_unread(vm, "echo é >&2; seq 300000; echo end >&2").exec_id
+    done = vm.cli("exec", "true", "--exec-id", exec_id)
+    assert (done.stdout == numbers_up_to(300_000), done.stderr.decode()) == (True, "é\nend\n")
+
+
+@pytest.mark.parametrize("vm", ["plain"], indirect=True)
+@pytest.mark.parametrize("words", [["exec", "true", "--exec-id"], ["exec", "--poll"], ["ack"]])
+def test_a_gap_is_never_filled_with_altered_bytes(vm, words):
+    plant(vm.workspace, {"small": NOISE[:5000], "large": b"start\xff" + NOISE})
+    assert vm.cli(*words, finished_unread(vm, "cat small").exec_id).stdout == NOISE[:5000]
+    done = vm.cli(*words, finished_unread(vm, "cat large").exec_id, status=9)
+    assert done.stdout == b"start" + NOISE[-MIB:]
+    assert f"dropped {1 + len(NOISE) - MIB} bytes".encode() in done.stderr
+
+
+@pytest.mark.parametrize("vm", ["plain"], indirect=True)
+def test_output_past_the_polls_cap_is_filled_without_a_repeat(vm):
+    whole = finished_unread(vm, "echo warning >&2; seq 1250000").wait()
+    assert (whole.stdout_bytes == numbers_up_to(1_250_000), whole.stderr, whole.truncated) == (True, "warning\n", False)
+    cut, expected = finished_unread(vm, "seq 1500000").wait(), numbers_up_to(1_500_000)
+    assert (cut.stdout_bytes == expected[: 8 * MIB] + expected[-MIB:], cut.truncated) == (True, True)
+
+
+@on_both_daemons
+def test_mcp_counts_what_it_cut_and_splits_no_character(vm):
+    plant(vm.workspace, {"euros": "€" * 4_000_000, "line": "x" + "€" * 10_000})
+    tool = McpClient(vm.cli).tool
+    head, cut, tail = re.match(r"(€+)\n\[\.\.\. (\d+) bytes cut.*\n(€+)\n", tool("exec", command="cat euros")).groups()
+    assert len((head + tail).encode()) + int(cut) == 12_000_000
+    assert "\ufffd" not in tool("read_file", path="line")
+
+
+# Split characters
+
+
+@on_both_daemons
+def test_split_characters_come_whole_on_each_stream_and_across_a_resumption(vm):
+    handle = vm.session.run(SPLIT_CHARACTERS, shell=True, stdin=True)
+    chunks = list(itertools.islice(handle.stream(), 2))
+    handle.close_stdin()
+    chunks += [event for event in handle.stream(offset=chunks[-1].end) if event.kind == "output"]
+    assert texts_of(chunks) == ["€\ufffd", "😀"]
+
+
+def test_any_cutting_of_any_bytes_decodes_as_the_whole_does(hostile):
+    chance = random.Random(12)
+    pieces = [b"a", "é".encode(), "€".encode(), "😀".encode(), b"\xe2", b"\x82", b"\xf0\x9f", b"\xff", b"\xed\xa0"]
+    data = b"".join(chance.choices(pieces, k=3000))
+    cuts = [0, *sorted(chance.sample(range(1, len(data)), 3000)), len(data)]
+    frames = [raw_frame(1, data[start:end]) for start, end in zip(cuts, cuts[1:])]
+    frames.append(raw_frame(4, {"offset": len(data), "exit_code": 0}))
+    session = hostile.session(lambda line: [http_head(content_type=microvm.FRAMES_TYPE), b"".join(frames)])
+    chunks = []
+    session.run_to_completion(["true"], on_output=chunks.append)
+    assert texts_of(chunks) == [data.decode(errors="replace"), ""]
+
+
+# Releasing a command
+
+
+@on_both_daemons
+def test_a_spawned_commands_output_is_read_before_during_and_after_its_release(vm):
+    process = vm.session.spawn("seq 100000 >&2; seq 100000; cat", shell=True, stdin=True)
+    handle, expected = vm.session.exec(process.exec_id), numbers_up_to(100_000)
+    first = next(process.stdout)
+    raised(microvm.TimeoutError, process.wait, 0.01)
+    with ThreadPoolExecutor(1) as pool:
+        errors = pool.submit(b"".join, process.stderr)
+        handle.close_stdin()
+        result = process.wait()
+    wait_for_phase(handle, "acked")
+    outputs = [first + b"".join(process.stdout), errors.result(), result.stdout_bytes, process.wait().stderr_bytes]
+    assert [output == expected for output in outputs] == [True] * 4
+
+
+def test_a_spawned_commands_gap_raises_or_is_listed_as_asked(start_daemon, shell):
+    vm = DirectVm(start_daemon(max_spool_bytes=MIB), shell)
+    exec_id = finished_unread(vm, "head -c 9000000 /dev/zero").exec_id
+    strict = vm.session.spawn(["unused"], exec_id=exec_id)
+    assert raised(microvm.ProtocolError, list, strict.stdout).wire_kind == "OutputGap"
+    lenient = vm.session.spawn(["unused"], exec_id=exec_id, gap_policy="event")
+    assert sum(map(len, lenient.stdout)) + sum(gap.size for gap in lenient.gaps) == 9_000_000
+    assert lenient.wait().truncated
+
+
+@on_both_daemons
+@pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt, microvm.TimeoutError])
+def test_a_callback_that_raises_stops_and_releases_its_command(vm, kind):
+    def fail(chunk):
+        raise kind("from the callback")
+
+    sleep, exec_id = unique_sleep(), os.urandom(8).hex()
+    run = vm.session.run_to_completion
+    error = raised(kind, run, f"echo started; exec {sleep}", shell=True, exec_id=exec_id, on_output=fail)
+    assert str(error) == "from the callback"
+    wait_for_phase(vm.session.exec(exec_id), "acked")
+    wait_for_no_process(sleep)
+
+
+def test_ctrl_c_in_run_sync_stops_a_command_whose_id_nobody_has(vm):
+    sleep = unique_sleep()
+    script = "import microvm, sys; microvm.Session.direct(*sys.argv[1:3]).run_sync(sys.argv[3].split())"
+    process = vm.cli.spawn([sys.executable, "-c", script, vm.daemon.url, vm.daemon.token, sleep])
+    wait_for_process(sleep)
+    process.send_signal(signal.SIGINT)
+    wait_for_no_process(sleep)
+
+
+def test_a_stdout_that_cannot_be_written_stops_the_command(vm):
+    sleep = unique_sleep()
+    with open("/dev/full", "wb") as full:
+        finish(vm.cli.start("exec", f"echo one; {sleep}", stdout=full), 16)
+    wait_for_no_process(sleep)
+
+
+def test_a_bad_option_starts_nothing(vm):
+    before = len(vm.session.procs())
+    raised(microvm.InvalidArgError, vm.session.run_to_completion, ["true"], on_output="print")
+    for options in ({"gap_policy": "ignore"}, {"offset": -1}, {"max_reconnects": -1}, {"idle_timeout": 0}):
+        raised(microvm.InvalidArgError, vm.session.spawn, ["true"], **options)
+    raised(microvm.InvalidArgError, vm.session.exec("any").stream, max_reconnects=-1)
+    assert len(vm.session.procs()) <= before
 
 
 # ── Bad links ───────────────────────────────────────────────────────────────────────────────────
