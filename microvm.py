@@ -16468,9 +16468,14 @@ class Sandbox:
                 yield ledger
 
     @staticmethod
-    def _plan_build(options: BuildOptions) -> tuple[Recipe, BuildOrder]:
+    def _announced_recipe(options: ImageOptions) -> Recipe:
+        recipe = Recipe(narrowed(options, ImageOptions))
+        log_build_warnings(recipe.warnings)
+        return recipe
+
+    def _plan_build(self, options: BuildOptions) -> tuple[Recipe, BuildOrder]:
         order = replace(options.order(options.name or fresh_image_name()), artifact_uri=options.code_artifact_uri)
-        return Recipe(narrowed(options, ImageOptions)), order
+        return self._announced_recipe(options), order
 
     @takes(BuildOptions)
     def build_image(self, options: BuildOptions) -> Image:
@@ -16480,7 +16485,7 @@ class Sandbox:
     @takes(EnsureOptions)
     def ensure_image(self, options: EnsureOptions) -> EnsuredImage:
         """Build the image for these inputs, unless it exists or is being built. A failed one is never reused."""
-        recipe = Recipe(narrowed(options, ImageOptions))
+        recipe = self._announced_recipe(options)
         order = options.order(recipe.name(options.name_prefix))
         return self.build(recipe, replace(order, reuse=True, force=options.force))
 

@@ -5841,6 +5841,7 @@ def test_a_continuation_on_the_last_line_does_not_run_into_the_daemon(shell, end
 def test_only_an_entrypoint_or_user_that_would_have_applied_is_announced(shell, caplog, text, dropped):
     said = recipe_of(text).warnings
     assert [re.search("'s (.*) is dropped", warning)[1] for warning in said] == dropped
+    caplog.clear()
     microvm.wrap_dockerfile(text)
     assert caplog.messages == said
 
@@ -5852,6 +5853,8 @@ def test_any_dockerfile_builds_and_every_way_in_says_what_it_drops(aws, caplog):
         assert aws.cli(*line.split()).stderr.count(b"USER app is dropped") == 1
     (warning,) = microvm.Sandbox().ensure_image(dockerfile=text).warnings
     assert "USER app" in warning
+    microvm.Sandbox().build_image(dockerfile_path="Dockerfile")
+    assert caplog.messages == [warning, warning]
     assert aws.artifact().read("Dockerfile").decode() == microvm.wrap_dockerfile(text)
 
 
