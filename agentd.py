@@ -910,6 +910,8 @@ class TarParser:
 
 VERSION_HEADER = "microvms-agentd-version"
 JSON_TYPE, BYTES_TYPE, TEXT_TYPE = "application/json", "application/octet-stream", "text/plain; charset=utf-8"
+GZIP_MEMBERS = "gzip-members"
+MAX_GZIP_MEMBER = MIB
 
 
 class Hangup(Exception):
@@ -965,6 +967,34 @@ def gzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         yield deflater.compress(chunk) + deflater.flush(zlib.Z_SYNC_FLUSH)
     yield deflater.flush()
+
+
+def gzip_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Each chunk as gzip members of its own, so that a reader can check it before using it."""
+    for chunk in chunks:
+        for start in range(0, len(chunk), CHUNK):
+            deflater = zlib.compressobj(4, wbits=31)
+            yield deflater.compress(chunk[start : start + CHUNK]) + deflater.flush()
+
+
+def checked_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The content of each gzip member, once its checksum has held. Refuses anything else with `body_altered`."""
+    inflater, content = None, b""
+    try:
+        for data in chunks:
+            while data:
+                inflater = inflater or zlib.decompressobj(31)
+                content += inflater.decompress(data, MAX_GZIP_MEMBER + 1 - len(content))
+                if len(content) > MAX_GZIP_MEMBER:
+                    raise Refusal(400, "body_altered", f"a gzip member holds over {MAX_GZIP_MEMBER} bytes")
+                data = inflater.unused_data
+                if inflater.eof:
+                    yield content
+                    inflater, content = None, b""
+    except zlib.error as error:
+        raise Refusal(400, "body_altered", f"a gzip member is damaged: {error}") from error
+    if inflater:
+        raise Refusal(400, "body_altered", "a gzip member is cut short")
 
 
 def batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -1075,6 +1105,8 @@ class Request:
         encoding = self.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip"):
             raise Refusal(415, "malformed_request", "the only content encoding is gzip")
+        if self.query.get("encoding", GZIP_MEMBERS) != GZIP_MEMBERS:
+            raise Refusal(415, "malformed_request", f"the encoding parameter can only be {GZIP_MEMBERS}")
         if self.length > limit:
             raise too_large
 
@@ -1085,7 +1117,8 @@ class Request:
                     raise too_large
                 yield chunk
 
-        return capped(gunzip(capped(self.wire))) if encoding == "gzip" else capped(self.wire)
+        body = capped(gunzip(capped(self.wire))) if encoding == "gzip" else capped(self.wire)
+        return capped(checked_members(body)) if "encoding" in self.query else body
 
     def json(self, limit: int = 0) -> Json:
         """The whole body as a JSON object, of at most `limit` bytes, or by default `max_json_bytes`."""
@@ -1149,16 +1182,30 @@ class Request:
         return f"{start}agentd-features: {SETTINGS.features}\r\n{lines}\r\n".encode("latin-1")
 
     @property
+    def _takes_members(self) -> bool:
+        return self.headers.get("agentd-accept-encoding") == GZIP_MEMBERS
+
+    @property
     def takes_gzip(self) -> bool:
-        """Whether the reply may be compressed."""
+        """Whether the reply may be compressed, in either way."""
+        if self._takes_members:
+            return True
         offer = self.headers.get("accept-encoding", "")
         return "gzip" in offer and not re.search(r"gzip\s*;\s*q=0(\.0*)?\s*(,|$)", offer)
+
+    def _compressed(self, chunks: Iterable[bytes]) -> tuple[Iterator[bytes], dict[str, str]]:
+        """A reply's body, compressed as was asked, and the header that says how."""
+        if self._takes_members:
+            return gzip_members(chunks), {"agentd-encoding": GZIP_MEMBERS}
+        return gzip(chunks), {"Content-Encoding": "gzip"}
 
     def reply(self, status: int, body: bytes = b"", kind: str | None = None, headers: Json | None = None) -> None:
         """Send the whole answer in one write, compressed if that is allowed and worth it."""
         fields = {"Content-Type": kind, **(headers or {})}
         if len(body) > KIB and self.takes_gzip:
-            body, fields["Content-Encoding"] = b"".join(gzip([body])), "gzip"
+            chunks, encoding = self._compressed([body])
+            body = b"".join(chunks)
+            fields |= encoding
         head = self.head(status, {**fields, "Content-Length": None if status == 204 else len(body)})
         self.peer.send(head if self.method == "HEAD" else head + body)
 
@@ -1167,7 +1214,8 @@ class Request:
         self.keep_alive &= self.modern
         fields = {"Content-Type": kind, "Transfer-Encoding": "chunked" if self.modern else None, **(headers or {})}
         if self.takes_gzip:
-            chunks, fields["Content-Encoding"] = gzip(chunks), "gzip"
+            chunks, encoding = self._compressed(chunks)
+            fields |= encoding
         self.peer.send(self.head(200, fields))
         for chunk in filter(None, chunks):
             self.peer.send(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.modern else chunk)
@@ -4026,7 +4074,8 @@ class Upload:
     def take(self, chunks: Iterable[bytes], offset: int, more: bool, resumable: bool) -> Json | None:
         """Feed the bytes that start at `offset`, and finish unless `more` follow. The result is the sink's.
 
-        A failure ends the upload, and is every repeat's answer too. Only a cut body of a `resumable` one does not.
+        A failure ends the upload, and is every repeat's answer too. A `resumable` one outlives a cut or altered
+        body.
         """
         if self.sink:
             if offset > self.taken:
@@ -4037,7 +4086,7 @@ class Upload:
                     return None
                 self.result, self.sink = self.sink.finish(), None
             except Exception as error:
-                if resumable and getattr(error, "slug", "") == "body_cut":
+                if resumable and getattr(error, "slug", "") in ("body_cut", "body_altered"):
                     raise
                 self.fail(refusal_for(error))
         if isinstance(self.result, Refusal):

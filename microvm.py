@@ -62,6 +62,7 @@ Platforms
 
 Daemon client
     Daemon replies           health, and a status as an error
+    Compression              replies that are checked, and giving it up where a proxy alters them
     Transport                requests to one daemon, and when each is retried
     Keep-awake               polling while nobody waits
     Exec output              events and results
@@ -1662,7 +1663,7 @@ _MAX_TRAILERS = 64
 _MAX_INTERIM_REPLIES = 8
 _MAX_LENGTH_DIGITS = 19
 _STEADY_BYTES = 16 * KIB  # a steady body brings this much within twice the silence that its wire allows
-_GZIP_FORMAT = 31  # zlib's `wbits` for a gzip header and the largest window
+GZIP_FORMAT = 31  # zlib's `wbits` for a gzip header and the largest window
 
 
 def connection_lost(cause: object, maybe_done: bool = True) -> RetryableError:
@@ -1824,34 +1825,40 @@ class Wire:
                 break
 
 
+class DamagedBodyError(ConnectionError):
+    """A body came, but does not decode as its headers say."""
+
+
 def _gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """One gzip stream's content, at most a CHUNK at a time however far it expands."""
-    inflater = zlib.decompressobj(_GZIP_FORMAT)
+    inflater = zlib.decompressobj(GZIP_FORMAT)
     try:
         for data in chunks:
             while True:
                 plain = inflater.decompress(data, CHUNK)
                 yield plain
                 if inflater.unused_data:
-                    raise ConnectionError("bytes follow the gzip body")
+                    raise DamagedBodyError("bytes follow the gzip body")
                 data = inflater.unconsumed_tail
                 is_drained = not data and len(plain) < CHUNK  # after a full piece, zlib may hold more
                 if inflater.eof or is_drained:
                     break
     except zlib.error as error:
-        raise ConnectionError(f"the gzip body is damaged: {error}") from error
+        raise DamagedBodyError(f"the gzip body is damaged: {error}") from error
     if not inflater.eof:
-        raise ConnectionError("the gzip body was cut short")
+        raise DamagedBodyError("the gzip body was cut short")
 
 
 class Response:
     """A reply whose body is still on the wire. Making one reads its `status` and `headers`, whose bytes are `raw`.
 
     Reading the body to its end gives the connection to `release`, if it is `reusable`. Any other end closes it.
+    `decode` is applied to the body last.
     """
 
     def __init__(self, wire: Wire, method: str, release: Callable[[Wire], None]) -> None:
         self.wire = wire
+        self.decode: Callable[[Iterator[bytes]], Iterator[bytes]] = iter
         self._release = release
         self._owns_wire = True
         for _ in range(_MAX_INTERIM_REPLIES):
@@ -1880,6 +1887,7 @@ class Response:
             body = self.wire.body(self.headers, until_close=True, framing=verbatim)
             if self.headers.get("content-encoding") == "gzip" and not verbatim:
                 body = _gunzip(body)
+            body = self.decode(body)
         if steady:
             body = self._steadily(body)
         try:
@@ -6717,6 +6725,114 @@ def daemon_error(response: Response, action: str, is_starting: bool = False) -> 
     if status == 507:
         error.data["diskUnderPressure"] = True
     return error
+
+
+# ── Compression ─────────────────────────────────────────────────────────────────────────────────
+# A body is compressed in one of two ways.
+#   members  A row of small gzip members, each checked before any of it is used. HTTP's own headers do not mention
+#            it, so a proxy has no cause to touch it.
+#   gzip     HTTP's, for a daemon without the first. Its one checksum comes last, so it is accepted only by a reader
+#            that uses nothing before the end.
+
+MEMBERS = "gzip-members"
+MAX_MEMBER_BYTES = MIB  # once inflated
+ONLY_MEMBERS = (MEMBERS,)
+ANY_COMPRESSION = (MEMBERS, "gzip")
+FILE_TYPE = "application/octet-stream"
+_DAEMON_GZIP_START = b"\x1f\x8b\x08\0\0\0\0\0"
+_ENCODING_REFUSALS = (400, 406, 411, 412, 413, 415, 417, 422, 501)
+
+
+def _checked_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The content of each gzip member, once its checksum has held."""
+    inflater = None
+    content = b""
+    try:
+        for data in chunks:
+            while data:
+                inflater = inflater or zlib.decompressobj(GZIP_FORMAT)
+                content += inflater.decompress(data, MAX_MEMBER_BYTES + 1 - len(content))
+                if len(content) > MAX_MEMBER_BYTES:
+                    raise DamagedBodyError("a gzip member is too large")
+                data = inflater.unused_data
+                if inflater.eof:
+                    yield content
+                    inflater = None
+                    content = b""
+    except zlib.error as error:
+        raise DamagedBodyError(f"a gzip member is damaged: {error}") from error
+    if inflater:
+        raise DamagedBodyError("a gzip member was cut short")
+
+
+def sniff_gzip(chunks: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
+    """Whether a body starts as one that a daemon compressed does, and the same body. It reads no more than it must."""
+    start = b""
+    for chunk in chunks:
+        start += chunk
+        if len(start) >= len(_DAEMON_GZIP_START) or not _DAEMON_GZIP_START.startswith(start):
+            break
+    return start.startswith(_DAEMON_GZIP_START), itertools.chain([start], chunks)
+
+
+def is_checked_only_at_end(response: Response) -> bool:
+    """Whether damage to a compressed reply would show only once all of it had been read."""
+    return response.headers.get("content-encoding") == "gzip" and "agentd-encoding" not in response.headers
+
+
+def may_refuse_compression(error: MicrovmError) -> bool:
+    """Whether this is an answer, not the daemon's, that a proxy might give because of compression."""
+    return error.status in _ENCODING_REFUSALS and not error.slug
+
+
+class Compression:
+    """Whether one session's bodies are compressed: across a network they are, until one arrives altered.
+
+    Any thread may use it. `has_passed` says that a request in HTTP's gzip is known to have reached the daemon whole.
+    """
+
+    def __init__(self, is_on: bool, warn: Callable[[str], object]) -> None:
+        self.is_on = is_on
+        self.has_passed = False
+        self._warn = warn
+        self._lock = fork_safe(threading.Lock())
+
+    def give_up(self, cause: object) -> None:
+        """Stay plain from now on. Only the first call warns."""
+        with self._lock:
+            was_on = self.is_on
+            self.is_on = False
+        if was_on:
+            self._warn(f"compression is off, since it does not survive the way to the VM: {printable(cause)}")
+
+    def offer(self, encodings: Sequence[str]) -> dict[str, str]:
+        """The headers that accept a reply in these encodings, and none once compression is off."""
+        headers = {}
+        if self.is_on and MEMBERS in encodings:
+            headers["agentd-accept-encoding"] = MEMBERS
+        if self.is_on and "gzip" in encodings:
+            headers["Accept-Encoding"] = "gzip"
+        return headers
+
+    def guard(self, response: Response) -> None:
+        """Have the reply to an offer decoded. If it was altered, reading it fails as after a cut, and we give up."""
+        response.decode = lambda body: self._decoded(response.headers, body)
+
+    def _decoded(self, headers: Mapping[str, str], body: Iterator[bytes]) -> Iterator[bytes]:
+        try:
+            encoding = headers.get("content-encoding", "identity")
+            if encoding not in ("identity", "gzip"):
+                raise DamagedBodyError(f"a reply came in the encoding {encoding!r:.40}")
+            if headers.get("agentd-encoding") == MEMBERS:
+                body = _checked_members(body)
+            elif headers.get("content-type") != FILE_TYPE:  # a file may hold anything, so `Files` judges it
+                is_compressed, body = sniff_gzip(body)
+                if is_compressed:
+                    raise DamagedBodyError("a reply came compressed, and did not say so")
+            yield from body
+        except DamagedBodyError as error:
+            self.give_up(error)
+            raise
 
 
 # ── Transport ───────────────────────────────────────────────────────────────────────────────────

@@ -13,6 +13,7 @@ Sections, each using only those above it:
     Records          requests, replies, refusals, identities
     Sockets          HTTP framing, splicing, listeners, TLS
     Faults           scripted and seeded failures
+    Meddling         what a proxy might do to a compressed body
     World            the settings, records and clocks that every service shares
     Signatures       SigV4 verification
     Guests           a daemon process, and a VM's life around it
@@ -49,6 +50,7 @@ import threading
 import time
 import uuid
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -219,6 +221,12 @@ class Wire:
         self.until(b"\r\n")
         yield LAST_CHUNK
 
+    def body(self, headers: Message) -> bytes:
+        """A whole body, without its framing."""
+        if "Content-Length" in headers:
+            return b"".join(self.pieces(int(headers["Content-Length"])))
+        return b"".join(chunk.partition(b"\r\n")[2][:-2] for chunk in self.chunks())
+
     def discard(self, count: int = sys.maxsize) -> None:
         for _ in self.pieces(count):
             pass
@@ -252,15 +260,20 @@ def carry(source: Wire, sink: Wire) -> bool:
     return True
 
 
-def splice(near: Wire, far: Wire, until_far_speaks: bool = False) -> None:
-    """Relay both ways until one side ends, which raises. One thread does it: a TLS socket cannot be shared."""
+def splice(near: Wire, far: Wire, until_far_speaks: bool = False, patience: float | None = None) -> None:
+    """Relay both ways until one side ends or nothing has moved for `patience` seconds, which raises.
+
+    One thread does it: a TLS socket cannot be shared.
+    """
     near.watched = far.watched = None
     near.sock.setblocking(False)
     far.sock.setblocking(False)
     while not (until_far_speaks and far.buffer):
         if not (carry(near, far) | carry(far, near)):
             pairs = ((near, far), (far, near))
-            ready({a.sock: select.POLLIN * (not a.buffer) | select.POLLOUT * bool(b.buffer) for a, b in pairs})
+            wanted = {a.sock: select.POLLIN * (not a.buffer) | select.POLLOUT * bool(b.buffer) for a, b in pairs}
+            if not ready(wanted, patience):
+                raise ConnectionAbortedError
 
 
 class Listener:
@@ -415,6 +428,58 @@ def withhold(fault: Fault, client: Wire, silence_seconds: float | None = None) -
         client.discard()
     if fault.kind == "delay":
         fault.released.wait()
+
+
+# ---- Meddling --------------------------------------------------------------------------------------------------------
+
+# Nobody has seen what AWS's proxy does with one. It is any of these, or nothing.
+MEDDLINGS = ("drop_header", "inflate", "inflate_and_drop", "recompress", "compress_twice", "refuse", "corrupt")
+
+
+def inflated(body: bytes) -> bytes:
+    plain = b""
+    while body:
+        inflater = zlib.decompressobj(31)
+        plain += inflater.decompress(body)
+        body = inflater.unused_data
+    return plain
+
+
+def deflated(body: bytes, level: int = 6) -> bytes:
+    deflater = zlib.compressobj(level, wbits=31)
+    return deflater.compress(body) + deflater.flush()
+
+
+def corrupted(body: bytes) -> bytes:
+    """Valid deflate data with one byte of its content wrong, which only the checksum shows."""
+    inflater = zlib.decompressobj(31)
+    plain = bytearray(inflater.decompress(body))
+    checksum = deflated(bytes(plain), 0)[-8:]
+    if plain:
+        plain[len(plain) // 2] ^= 1
+    return deflated(bytes(plain))[:-8] + checksum + inflater.unused_data
+
+
+def is_meddled_with(meddling: str, headers: Message, target: str = "") -> bool:
+    """A proxy acts on what HTTP's headers declare. Only corruption strikes a body that they call plain."""
+    if meddling == "corrupt" and ("agentd-encoding" in headers or "encoding=gzip-members" in target):
+        return True
+    return bool(meddling) and headers["Content-Encoding"] == "gzip"
+
+
+def meddle(meddling: str, headers: Message, body: bytes) -> bytes:
+    """The body as it is passed on. The headers are changed to go with it."""
+    if meddling in ("inflate", "inflate_and_drop", "recompress"):
+        body = inflated(body)
+    if meddling in ("recompress", "compress_twice"):
+        body = deflated(body)
+    if meddling == "corrupt":
+        body = corrupted(body)
+    if meddling in ("drop_header", "inflate_and_drop"):
+        del headers["Content-Encoding"]
+    del headers["Transfer-Encoding"], headers["Content-Length"]
+    headers["Content-Length"] = str(len(body))
+    return body
 
 
 # ---- World -----------------------------------------------------------------------------------------------------------
@@ -839,6 +904,8 @@ class Relay:
             if early.status == 401:
                 grant["refused"] = True  # Only a new token helps.
             return early
+        if self.world.meddling == "refuse" and "gzip" in (headers["Content-Encoding"], headers["Accept-Encoding"]):
+            return Reply(415, b"Unsupported Media Type")
         if not self.take_slot():
             return Reply(429, b"Too Many Requests", {"Connection": "close"})
         if vm.policy.get("autoResumeEnabled") and vm.state.startswith("SUSPEND"):
@@ -868,14 +935,23 @@ class Relay:
         self.guest, self.reusable = self.guest or dial(port, self.client), (0, 0.0)
         return self.guest
 
+    def meddles(self, side: str, headers: Message, target: str = "", length: int = sys.maxsize) -> bool:
+        world = self.world
+        is_exposed = side in world.meddled_sides and length >= world.meddles_from_bytes
+        return is_exposed and is_meddled_with(world.meddling, headers, target)
+
     def upload(self, request: Request, guest: Wire, offered: list[str], cut: bool) -> None:
+        length = request.length // 2 if cut else request.length
+        body: Iterable[bytes] = self.client.pieces(length)
+        if not cut and self.meddles("request", request.headers, request.target, length):
+            body = [meddle(self.world.meddling, request.headers, b"".join(body))]
         fields = [
             (k, v) for k, v in request.headers.items() if not re.match("(?i)x-aws-proxy-|expect$|.*-protocol$", k)
         ]
         fields += [("Sec-WebSocket-Protocol", item) for item in offered if not item.startswith(MARKER)]
         if request.length or not cut:
             guest.send_head(f"{request.method} {request.target} HTTP/1.1", fields)
-        for piece in self.client.pieces(request.length // 2 if cut else request.length):
+        for piece in body:
             with suppress(ConnectionError):  # A guest that refuses early still has an answer to read.
                 guest.sock.sendall(piece)
 
@@ -901,6 +977,9 @@ class Relay:
         if request.method == "HEAD" or call.status in (204, 304) or headers["Content-Length"] == "0":
             self.strike(fault)
             self.client.send_head(line, headers.items())
+        elif self.meddles("reply", headers):  # Like many a proxy that recodes, it waits for the whole body.
+            body = meddle(self.world.meddling, headers, guest.body(headers))
+            self.client.send_head(line, headers.items(), body)
         else:
             self.client.send_head(line, headers.items())
             self.download(guest, headers, fault)
@@ -923,9 +1002,10 @@ class Relay:
                 due = index == fault.chunk or (index < fault.chunk and chunk == LAST_CHUNK)
                 send(self.split(chunk, fault) if due else chunk)
         else:  # A WebSocket, or a body that ends with its connection.
-            splice(self.client, guest, until_far_speaks=True)
+            patience = self.world.idle_cut_seconds if "Upgrade" in headers else None
+            splice(self.client, guest, until_far_speaks=True, patience=patience)
             guest.buffer = self.split(guest.buffer, fault)
-            splice(self.client, guest)
+            splice(self.client, guest, patience=patience)
 
     def split(self, data: bytes, fault: Fault) -> bytes:
         """Let a mid-reply fault strike in the middle of `data`, and return what is left to send."""
