@@ -6707,7 +6707,7 @@ def daemon_error(response: Response, action: str, is_starting: bool = False) -> 
         fields = parse_json(body)
     except ProtocolError:
         fields = {}
-    text = str(fields.get("detail") or body[:512].decode(errors="replace"))
+    text = str(fields.get("detail") or body[: 4 * KIB].decode(errors="replace")[:512])
     detail = printable(text[:1000].strip())
     slug = response.headers.get("agentd-error") or str(fields.get("error", ""))
 
@@ -8362,6 +8362,8 @@ class Transcript:
     def _tell(self, event: ExecEvent) -> None:
         if not isinstance(event, Exit):
             self.heard_until = event.end
+        if self._on_event is do_nothing:  # so that an interrupt is never taken for its failure
+            return
         for joined in self._joiner.join(event):
             began = time.monotonic()
             try:
@@ -8433,7 +8435,7 @@ class StdinAck:
 
 @record
 class ProcGroup:
-    """A command's process group, and the pids that are alive in it, which may outlast the command."""
+    """A command's process group, and the live pids of it and its descendants, which may outlast it."""
 
     exec_id: str
     pgid: int | None
@@ -8790,7 +8792,7 @@ class ExecHandle:
         return result
 
     def kill(self) -> bool:
-        """SIGTERM the process group, and SIGKILL it after a grace. False if it was already gone."""
+        """SIGTERM the command and its descendants, and SIGKILL them after a grace. False if all were already gone."""
         answer = self._transport.call("POST", exec_route(self.exec_id) + "/kill")
         return answer.get("killed") is True
 
@@ -9260,7 +9262,7 @@ class FileCommands:
 
     def _run_once(self, argv: Sequence[str]) -> ExecResult:
         env = {"LC_ALL": "C"}
-        return self._commands.run_sync(RunSyncOptions(argv, cwd=self._folder, env=env, timeout=self._timeout))
+        return self._commands.run_or_discard(RunSyncOptions(argv, cwd=self._folder, env=env, timeout=self._timeout))
 
     def run(self, argv: Sequence[str], paths: Sequence[str]) -> Iterator[ExecResult]:
         """Run a command as often as it takes to give it every path. The results are not judged."""
@@ -9361,7 +9363,7 @@ def expand_home(commands: Commands, path: str, user: int | str | None) -> str:
     name, slash, rest = path[1:].partition("/")
     if not name and user is not None:
         name = str(user).partition(":")[0]
-    result = commands.run_sync(RunSyncOptions(["/bin/sh", "-c", _HOME_SCRIPT, "sh", name], cwd="/"))
+    result = commands.run_or_discard(RunSyncOptions(["/bin/sh", "-c", _HOME_SCRIPT, "sh", name], cwd="/"))
     home = os.fsdecode(result.stdout_bytes)
     if not (result.ok and home.startswith("/")):
         whom = f"the user {name!r:.80}" if name else "the user that commands run as"
@@ -11754,7 +11756,7 @@ class HostGit:
             if process.returncode == 0 or (process.returncode == 1 and may_find_nothing):
                 return
             errors.seek(0)
-            reason = errors.read(KIB).decode(errors="replace").strip() or f"status {process.returncode}"
+            reason = text_of_start(errors.read(KIB)).strip() or f"status {process.returncode}"
             raise SyncError(printable(f"`git {words[0]}` failed in {self.root}: {reason}"))
 
     def _output_of(self, process: subprocess.Popen[bytes]) -> Iterator[bytes]:
@@ -13656,7 +13658,7 @@ class _PlainWorkspace(GuestWorkspace):
             answer = self._ask_earlier_daemon(skip=".*")
             return str(conform(answer.get("instance"), "str", "instance")) if answer else None
         argv = ["/bin/sh", "-c", _INSTANCE_SCRIPT, "sh", self.path]
-        return self._commands.run_sync(RunSyncOptions(argv, cwd="/")).stdout.strip()[:64] or None
+        return self._commands.run_or_discard(RunSyncOptions(argv, cwd="/")).stdout.strip()[:64] or None
 
     def look(self, paths: Sequence[str], sender: str) -> Sighting:
         """What is at these paths."""
@@ -15894,6 +15896,7 @@ class Session:
         """Run a command and return its result. One that fails is a result too: see `ok`. It takes `run`'s options.
 
         `timeout_sec` stops the command. `timeout` ends only our wait, with TimeoutError, and the command runs on.
+        An interrupt stops it, unless it has an `exec_id` to be rejoined by.
         """
         return self._commands.run_sync(self._with_home_expanded(options))
 
@@ -15902,6 +15905,7 @@ class Session:
         """Run a command for as long as it takes, giving `on_output` each chunk as it comes. It takes `run`'s options.
 
         If it outlasts `timeout_sec` by `client_grace_sec`, it is killed from this side, so there is always a result.
+        The time that `on_output` takes does not count. If it raises, the command is stopped and released.
         """
         return self._commands.run_to_completion(self._with_home_expanded(options))
 
@@ -15918,7 +15922,7 @@ class Session:
         return self._commands.handle(exec_id)
 
     def kill(self, exec_id: str) -> bool:
-        """SIGTERM a command's process group, and SIGKILL it after a grace. False if it was already gone."""
+        """SIGTERM a command and its descendants, and SIGKILL them after a grace. False if all were already gone."""
         return self._commands.handle(exec_id).kill()
 
     def procs(self) -> list[ProcGroup]:
@@ -21101,7 +21105,7 @@ KILL_COMMAND = Command(
     _kill,
     ExecIdArguments,
     KillData,
-    "Stop a command and its process group: SIGTERM, then SIGKILL after ten seconds.",
+    "Stop a command and its descendants: SIGTERM, then SIGKILL after ten seconds.",
     "microvm.kill",
 )
 
@@ -23100,7 +23104,7 @@ class _ItemRuns:
     def _show_progress(self, outcome: ItemOutcome) -> None:
         passed = self._passed
         with self._lock:
-            passed.append(not outcome.error and outcome.value.ok)
+            passed.append(not outcome.error and exit_code_for(outcome.value) == 0)
             self._show_item(outcome)
             self._console.meter(f"{len(passed)} of {len(self._items)} done, {passed.count(False)} failed")
 
@@ -23136,8 +23140,8 @@ class _ItemRuns:
                 row.error = {"code": failure.code, "message": str(failure)}
         if error_codes:
             self.exit_code = error_codes[0]
-        elif not all(outcome.value.ok for outcome in outcomes):
-            self.exit_code = ExecFailedError.exit_code
+        else:
+            self.exit_code = max((exit_code_for(outcome.value) for outcome in outcomes), default=0)
         self._data.results = rows
         self._data.running_seconds = round(sum(row.running_seconds for row in rows), 3)
         self._data.leaked = [item for row in rows for item in row.leaked]
@@ -23251,8 +23255,7 @@ class _Run:
             return
         result = job.execute(functools.partial(follow_command, self._console), {})
         note_exec(history, result)
-        if not result.ok:
-            self._exit_code = ExecFailedError.exit_code
+        self._exit_code = exit_code_for(result)
 
 
 def _run(arguments: RunArguments, console: Console) -> Reply[RunData]:

@@ -1119,6 +1119,15 @@ def test_mcp_counts_what_it_cut_and_splits_no_character(vm):
     assert "\ufffd" not in tool("read_file", path="line")
 
 
+@needs_namespaces
+def test_run_fails_when_its_envelope_holds_a_cut_output(shell):
+    script = "import microvm, sys; microvm.MAX_RESULT_BYTES = 1000; sys.exit(microvm.main())"
+    words = ["run", "--local", "--json", "--exec", "seq 300000"]
+    done = finish(shell.spawn([sys.executable, "-c", script, *words]), 9)
+    has(json.loads(done.stdout)["data"], execExitCode=0, truncated=True)
+    assert b"a result holds at most" in done.stderr
+
+
 # Split characters
 
 
@@ -1147,10 +1156,10 @@ def test_any_cutting_of_any_bytes_decodes_as_the_whole_does(hostile):
 # Releasing a command
 
 
-@on_both_daemons
-def test_a_spawned_commands_output_is_read_before_during_and_after_its_release(vm):
-    process = vm.session.spawn("seq 100000 >&2; seq 100000; cat", shell=True, stdin=True)
-    handle, expected = vm.session.exec(process.exec_id), numbers_up_to(100_000)
+@pytest.mark.parametrize(("vm", "last"), [("ours", 300_000), ("plain", 50_000)], indirect=["vm"])
+def test_a_spawned_commands_output_is_read_before_during_and_after_its_release(vm, last):
+    process = vm.session.spawn(f"seq {last} >&2; seq {last}; cat", shell=True, stdin=True)
+    handle, expected = vm.session.exec(process.exec_id), numbers_up_to(last)
     first = next(process.stdout)
     raised(microvm.TimeoutError, process.wait, 0.01)
     with ThreadPoolExecutor(1) as pool:
@@ -1160,6 +1169,14 @@ def test_a_spawned_commands_output_is_read_before_during_and_after_its_release(v
     wait_for_phase(handle, "acked")
     outputs = [first + b"".join(process.stdout), errors.result(), result.stdout_bytes, process.wait().stderr_bytes]
     assert [output == expected for output in outputs] == [True] * 4
+
+
+def test_a_half_read_iterator_does_not_stall_the_other_past_the_spools_cap(start_daemon, shell):
+    vm = DirectVm(start_daemon(max_spool_bytes=MIB), shell)
+    process = vm.session.spawn("echo one; cat; head -c 80000000 /dev/zero >&2", shell=True, stdin=True)
+    assert next(process.stdout) == b"one\n"
+    vm.session.exec(process.exec_id).close_stdin()
+    assert sum(map(len, process.stderr)) == 80_000_000
 
 
 def test_a_spawned_commands_gap_raises_or_is_listed_as_asked(start_daemon, shell):
