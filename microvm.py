@@ -7937,10 +7937,10 @@ def upload_pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[UploadPie
 #   owner         an upload has its folder's owner           it has the daemon's, and `owner` is refused
 #   offset        a download that was cut is continued       it starts again
 #   pack          the daemon picks a folder's files          it sends them all
-#   fs            stat, list, mkdir, move and remove         refused; `Files` tests a path by reading it, or with `test`
+#   fs            stat, list, mkdir, move and remove         commands stand in for stat and list; the rest are refused
 #   expect        a sync is one request, whose every write   `guest_workspace` gives one that checks beforehand, with
 #                 is checked at its moment                   commands, and then uploads
-#   sync          it lists a workspace, for diff and pull    both are refused
+#   sync          it lists a workspace, for diff and pull    commands list it
 #   half-close    a tunnel passes on the end of one side     the first end closes both
 #   pty           the daemon serves a terminal               the platform's own shell stands in
 
@@ -8170,10 +8170,6 @@ class Dialect:
     def checks_each_write(self) -> bool:
         """Whether a sync can say what it expects at each path, so that the daemon keeps no manifest."""
         return self._has("expect")
-
-    def require_sync_routes(self, action: str) -> None:
-        """Raise a PreconditionError that reads "cannot ACTION", unless `has_sync_routes`."""
-        self._require("sync", action)
 
     # Relays
 
@@ -19188,8 +19184,8 @@ class _Workbench:
 
     def resolve(self, path: str) -> str:
         """A path in the VM, where a relative one starts at the workspace."""
-        if path.startswith("/"):
-            return path
+        if path.startswith(("/", "~")):
+            return self.session.expand_home(path)
         return f"{self.session.workspace}/{path}"
 
 
@@ -19328,7 +19324,7 @@ class _Tool:
 
 
 _PATH_ARGUMENT = _ToolArgument(
-    "string", "A path in the sandbox; a relative one starts at the workspace.", required=True
+    "string", "A path in the sandbox; a relative one starts at the workspace, and ~ is the home folder.", required=True
 )
 _MCP_TOOLS = [
     _Tool(
@@ -22486,7 +22482,6 @@ class RunSyncData:
     uploaded_members: int
     artifacts: list[ArtifactData] = SOMETIMES
     note: str = SOMETIMES
-    error: str = SOMETIMES
 
 
 @record
@@ -22637,9 +22632,7 @@ class Job:
         except SyncError:
             raise
         except MicrovmError as error:
-            self._console.warn(f"could not fetch the artifacts: {error}")
-            sync.error = str(error)
-            return
+            raise SyncError(f"could not fetch the artifacts: {error}", error.hint) from error
         self._console.say(f"artifacts: {some_of([file.path for file in files]) or 'none'}")
         sync.artifacts = [ArtifactData(file.path, file.size) for file in files]
 

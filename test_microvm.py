@@ -1540,6 +1540,16 @@ def test_any_other_path_is_literal_and_costs_no_request():
     assert list(map(session.expand_home, paths)) == paths
 
 
+@on_both_daemons
+def test_a_tilde_is_the_home_folder_in_mcps_tools(vm, guest_home):
+    folder, typed = guest_home
+    tool = McpClient(vm.cli).tool
+    tool("write_file", path=f"{typed}/g", content="3")
+    tool("write_file", path="./~/g", content="4")
+    assert tool("exec", command="cat g", cwd=typed) == "3\n[exit code 0]"
+    assert (tree(folder), tree(vm.workspace)) == ({"g": "3"}, {"~/g": "4"})
+
+
 # ── Syncing ─────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -2496,6 +2506,9 @@ def test_a_file_too_large_for_a_patch_is_named_and_git_refuses_the_patch(vm, mon
 
 MODEL_SEEDS = range(int(os.environ.get("MODEL_SEEDS", 8)))
 MODEL_PATHS = ["a", "b", "d", "d/x", "d/y", "d/x/z", "e/x", "out.log"]
+MODEL_DAEMONS = ["ours", "released"]
+if "MODEL_SEEDS" in os.environ:  # only in a longer hunt, since each of its steps takes many commands
+    MODEL_DAEMONS.append("plain")
 RELEASED_FEATURES = ",".join(name for name in agentd.FEATURES.split(",") if name != "expect")
 
 
@@ -2740,6 +2753,7 @@ class EditModel:
 
 
 @pytest.mark.parametrize("seed", MODEL_SEEDS)
+@pytest.mark.parametrize("either_vm", MODEL_DAEMONS, indirect=True)
 def test_every_version_is_in_place_or_replaced_knowingly_or_kept(either_vm, mishaps, monkeypatch, seed):
     model = EditModel(either_vm, mishaps, seed)
     monkeypatch.setenv("MICROVM_STATE_DIR", str(model.state))
@@ -2799,6 +2813,7 @@ def test_modes_go_up_exactly_and_a_refused_sync_forgets_none(either_vm):
     assert {name: mode_of(vm.workspace / name) for name in modes} == modes
 
 
+@pytest.mark.parametrize("either_vm", MODEL_DAEMONS, indirect=True)
 def test_a_sync_that_is_killed_at_any_point_is_finished_by_the_next(either_vm, mishaps):
     vm = either_vm
     for point in itertools.count():
@@ -7162,6 +7177,17 @@ def test_run_pull_is_refused_before_the_command_where_nothing_can_list(aws_plain
     words = ["--pull", "--keep", "--launch-env", "PATH=/nowhere", "--exec", f": >{tmp_path}/ran"]
     assert "not run" in aws_plain.cli.refusal("ERR_PRECONDITION", *RUN_IMG, work_folder, *words)["error"]
     assert ((tmp_path / "ran").exists(), aws_plain.billing()) == (False, [])
+
+
+@needs_tomllib
+@pytest.mark.parametrize("is_plain", [False, True])
+@pytest.mark.parametrize("flags", [[], ["--each", "items"]], ids=["once", "each"])
+def test_artifacts_that_cannot_be_downloaded_fail_the_run(aws, work_folder, is_plain, flags):
+    if is_plain:
+        aws.images[aws.image]["daemon"] = PLAIN_DAEMON
+    plant(aws.cli.folder, {"microvm.toml": 'artifacts = ["*.out"]\n', "items": "one\n"})
+    done = aws.cli(*RUN_IMG, work_folder, *flags, "--exec", "truncate -s 9G huge.out", status=16)
+    assert (b"could not fetch the artifacts" in done.stderr, aws.billing()) == (True, [])
 
 
 # ── Chaos ────────────────────────────────────────────────────────────────────────────────────────
