@@ -468,6 +468,7 @@ if not TYPE_CHECKING:
 # are told that it is the real one, so whatever they then allow must work: `asdict`, `replace`, `match`.
 
 SECRET_FIELDS = {"agent_token", "proxy_token", "secret", "token", "host_seed", "identity_host_seed", "payload"}
+SECRET_FIELDS |= {"env", "launch_env"}  # any variable may hold one
 
 
 _FIELDS: dict[type, dict[str, str]] = {}
@@ -688,7 +689,8 @@ def check_env(name: str, env: Mapping[str, str]) -> dict[str, str]:
     for key, value in env.items():
         are_strings = isinstance(key, str) and isinstance(value, str)
         if not are_strings or not key or "=" in key or "\0" in key + value:
-            raise InvalidArgError(f"in {name}, {key!r} needs a name without '=' and a string value, free of NUL")
+            shown = re.split("[=\0]", str(key))[0]  # the rest would be a value
+            raise InvalidArgError(f"in {name}, {shown!r} needs a name without '=' and a string value, free of NUL")
     return dict(env)
 
 
@@ -837,11 +839,17 @@ def printable(text: object, keep: str = "\n\t") -> str:
     return re.sub(_STEERS_A_TERMINAL, spell, str(text))
 
 
-def without_secrets(text: str, *known: str | None) -> str:
-    """Another program's words, without the `known` secrets, a URL's password, or a value that is labelled as secret."""
-    for secret in known:
+def without_known(text: str, secrets: Iterable[str | None]) -> str:
+    """Text in which each of these secrets is hidden."""
+    for secret in secrets:
         if secret and len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
+    return text
+
+
+def without_secrets(text: str) -> str:
+    """Another program's words, without a URL's password, a bearer token, or a value that is labelled as secret."""
+    text = re.sub(r"(?<=Bearer )\S+", HIDDEN, text)
     text = re.sub(r"(?<=://)[^\s/]*@", f"{HIDDEN}@", text)
     return re.sub(_LABELLED_SECRET, rf"\1{HIDDEN}", text)
 
@@ -1337,7 +1345,8 @@ class AwsConfig:
     """
 
     def __init__(self) -> None:
-        self.name = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE") or "default"
+        self._chosen = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE")
+        self.name = self._chosen or "default"
         self._config_path = _aws_file("AWS_CONFIG_FILE", "~/.aws/config")
         self._keys_path = _aws_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
         self.read()
@@ -1351,12 +1360,17 @@ class AwsConfig:
         self.services = _sections_of_kind("services", sections)
 
     def has_profile(self, name: str) -> bool:
-        """Whether either file has this profile. The default one needs no section."""
-        return name == "default" or name in self.keys or name in self.profiles
+        """Whether either file has this profile. The default one needs no section, unless it was asked for."""
+        return (name == "default" and not self._chosen) or name in self.keys or name in self.profiles
 
     def profile(self, name: str) -> dict[str, str]:
         """One profile's settings from both files. The credentials file wins."""
-        return self.profiles.get(name, {}) | self.keys.get(name, {})
+        settings = self.profiles.get(name, {}) | self.keys.get(name, {})
+        for key, value in settings.items():
+            if re.search(r"(?i)\naws_(secret_access_key|se\w+_token)", value):  # any message about `key` would show it
+                message = f"in the profile {name!r}, an indented secret is read as a second line of {key}"
+                raise CredentialsError(message, "remove the spaces before it")
+        return settings
 
     def setting(self, name: str) -> str | None:
         """$AWS_<NAME>, or else that key of the profile in use. An empty value counts as none."""
@@ -1997,11 +2011,12 @@ class Origin:
         self.secure = False
         self.near = True  # whether it is on this machine
         if not url.startswith("unix:"):
+            if "@" in url:  # anywhere, since a password with a slash looks like a port and a path
+                raise InvalidArgError(f"the URL of {url.rpartition('@')[2]!r:.200} may not hold a user or a password")
             try:
                 self._parse(url)
             except ValueError:
-                without_password = url.rpartition("@")[2]
-                raise InvalidArgError(f"{without_password!r:.200} is not a host name or an http(s) URL") from None
+                raise InvalidArgError(f"{without_secrets(url)!r:.200} is not a host name or an http(s) URL") from None
 
     def _parse(self, url: str) -> None:
         parts = urls.urlsplit(url if "://" in url else f"https://{url}")
@@ -2025,7 +2040,8 @@ class Origin:
                 return unshared(unix_socket(self.url.removeprefix("unix:")))
             return unshared(self._dial_tcp(min(seconds, _MAX_CONNECT_SEC)))
         except (OSError, UnicodeError) as error:
-            raise connection_lost(f"cannot connect to {self.url}: {error}", maybe_done=False) from error
+            place = self.url.partition("?")[0]  # a query may hold a token
+            raise connection_lost(f"cannot connect to {place}: {error}", maybe_done=False) from error
 
     def _dial_tcp(self, seconds: float) -> socket.socket:
         proxy = self._proxy()
@@ -2062,7 +2078,7 @@ class Origin:
         target = f"{name}:{self.port}"
         headers = {"Host": target}
         if proxy.username:
-            secret = urls.unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
+            secret = urls.unquote_to_bytes(os.fsencode(f"{proxy.username}:{proxy.password or ''}"))
             headers["Proxy-Authorization"] = "Basic " + base64.b64encode(secret).decode()
         wire.write(request_head("CONNECT", target, headers))
         status = Response(wire, "HEAD", release=do_nothing).status  # as for a HEAD, only the head is the proxy's
@@ -19932,6 +19948,16 @@ _VALUE_NAMES = {int: "N", float: "SEC", dict: "KEY=VALUE"}
 _PATH_VALUE_NAMES = ("FILE", "DIR", "BINARY")
 
 
+def quoted_word(text: str) -> str:
+    """A word of the command line that was not understood, for a message. One that could be a secret is not shown."""
+    flag = re.match(r"(--[a-z][a-z_-]{0,30}|-[A-Za-z])(?=$|[= ])", text)
+    if flag:
+        return flag[0]
+    if re.fullmatch(r"[\w.,+-]{0,12}", text):
+        return repr(text)
+    return f"a word of {len(text)} characters"
+
+
 class Flag:
     """One parameter of one command: how it is written, described and read. It feeds each of `rows`."""
 
@@ -20050,9 +20076,10 @@ class Flag:
             value = kind(text)
         except ValueError:
             wanted = "whole number" if kind is int else "number"
-            raise InvalidArgError(f"{self.spelling} takes a {wanted}, not {text!r}") from None
+            raise InvalidArgError(f"{self.spelling} takes a {wanted}, not {quoted_word(text)}") from None
         if self.choices and value not in self.choices:
-            raise InvalidArgError(f"{self.spelling} takes one of {', '.join(map(str, self.choices))}, not {text!r}")
+            choices = ", ".join(map(str, self.choices))
+            raise InvalidArgError(f"{self.spelling} takes one of {choices}, not {quoted_word(text)}")
         return value
 
 
@@ -20315,7 +20342,7 @@ class Command:
 
     def parse(self, words: Sequence[str]) -> object:
         """The arguments record for the words after the command's name. Raises InvalidArgError; --help exits."""
-        collected = vars(self._parser().parse_args(words))
+        collected = self._collect(words)
         flags: dict[object, Flag] = {}
         typed: dict[object, object] = {}
         for flag in self.flags:
@@ -20325,6 +20352,19 @@ class Command:
         for rule in (*self.rules, *_SHARED_RULES):
             rule.enforce(flags, typed)
         return _filled(Group(self.arguments), typed)
+
+    def _collect(self, words: Sequence[str]) -> Json:
+        """The text of each parameter, by name. A word that is left over may be a secret, so only flags are named."""
+        namespace, extra = self._parser().parse_known_args(words)
+        collected = vars(namespace)
+        for flag in self.flags:
+            text = collected[flag.name]
+            if flag.is_positional and text and "--" not in words and re.match(r"--[\w-]+=", text):
+                extra.append(text)  # argparse takes an unknown flag for a positional, if its value has a space
+        if extra:
+            shown = [quoted_word(word) if re.match(r"--|-\w$", word) else HIDDEN for word in extra]
+            self._refuse(f"unrecognized arguments: {' '.join(shown)}")
+        return collected
 
     def _parser(self) -> argparse.ArgumentParser:
         # The width is fixed, since asking the terminal would import shutil.
@@ -20341,7 +20381,8 @@ class Command:
         hint = f"usage: {self.usage}; see `microvm {self.name} --help`"
         if self.usage_tip and message.startswith("unrecognized"):
             hint = f"{self.usage_tip}; {hint}"
-        raise InvalidArgError(message, hint)
+        message = re.sub(r"(?s)ignored explicit argument .*", "it takes no value", message)
+        raise InvalidArgError(message, hint) from None
 
     def type_of(self, reply: Reply[Any]) -> str:
         """The envelope's type for one of its replies."""
@@ -20381,7 +20422,6 @@ _KIND_NAMES = {
     list: "a list of strings",
     dict: "a table",
 }
-_SECRET_VARIABLE = "(?i)token|secret|key|pass|cred|auth"
 
 
 def config_rows() -> dict[str, Option[Any]]:
@@ -20458,11 +20498,7 @@ class Merged(Generic[T]):
     def resolved_config(self, default_region: str | None) -> Json:
         """Each key's value and source, fit for a log. `default_region` is what is in use if no region was set."""
         rows = {key: {"value": value, "source": self.sources[key]} for key, value in self.values.items()}
-        env = dict(self.values["env"])
-        for name in env:
-            if re.search(_SECRET_VARIABLE, name):
-                env[name] = "(hidden)"
-        rows["env"]["value"] = env
+        rows["env"]["value"] = dict.fromkeys(self.values["env"], "(hidden)")
         if default_region and not self.values["region"]:
             rows["region"]["value"] = default_region
             if default_region in (os.environ.get("AWS_REGION"), os.environ.get("AWS_DEFAULT_REGION")):
@@ -24773,7 +24809,29 @@ def _find_command(name: str) -> Command:
     hint = f"did you mean `microvm {close[0]}`?" if close else "`microvm --help` lists the commands"
     if not name:
         raise InvalidArgError("give a command", hint)
-    raise InvalidArgError(f"there is no command {name!r}", hint)
+    if name.startswith("--"):
+        raise InvalidArgError(f"the command comes first, before {quoted_word(name)}", hint)
+    raise InvalidArgError(f"there is no command {quoted_word(name)}", hint)
+
+
+_SECRET_FLAGS = ("--agent-token", "--identity-host-seed")
+_SECRET_VARIABLES = ("MICROVM_AGENT_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_BEARER_TOKEN_BEDROCK")
+
+
+def _without_typed_secrets(message: str, words: Sequence[str]) -> str:
+    """A message without the secrets that this run was given, which a slip can turn into a name or a path."""
+    secrets = [os.environ.get(name) for name in _SECRET_VARIABLES]
+    for before, word in zip(["", *words], words):
+        name, _, value = word.partition("=")
+        if before in _SECRET_FLAGS:
+            secrets.append(word)
+        elif name in _SECRET_FLAGS:
+            secrets.append(value)
+        elif before == "--agent-token-file" and not os.path.lexists(word):
+            secrets.append(word)  # it may be the token itself
+        elif value and name.isidentifier():  # as B=2 in `--env A=1 B=2`
+            message = message.replace(word, f"{name}={HIDDEN}")
+    return without_known(message, secrets)
 
 
 def _dispatch(words: Sequence[str], console: Console) -> int:
@@ -24812,6 +24870,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, KeyboardInterrupt) as error:
         console.shielded = True
         failure = as_failure(error)
+        failure.args = (_without_typed_secrets(str(failure), words),)
         if not console.reader_left:
             with contextlib.suppress(OutputClosed, SyncError):
                 console.fail(failure)

@@ -27,6 +27,7 @@ Sections, each using only those above it:
     Fake AWS         an account that the SDK and the CLI are pointed at
     Signatures       SigV4 against AWS's published examples
     Credentials      each provider, against mocks
+    Secrets          a marked secret, malformed, through every door
     Corporate proxy  HTTPS_PROXY and a private CA
     Refusals         bad input, before any billable call
     Images           Dockerfiles, zips, builds and logs
@@ -5457,6 +5458,139 @@ def test_a_file_that_is_emptied_under_expired_keys_never_becomes_another_identit
     plant(aws_container.scratch, {"aws-credentials": ""})
     assert "no longer" in str(raised(microvm.CredentialsError, platform.list))
     assert aws_container.sent("GetContainerCredentials") == []
+
+
+# ── Secrets ──────────────────────────────────────────────────────────────────────────────────────
+
+MARK = "hunter2Hunter2hunter2"
+SPOILED_SECRETS = [MARK, f"{MARK}\udcff", f"{MARK}\n{MARK}", f'"{MARK}" # é', f"12/{MARK}", f"[{MARK}"]
+
+
+def all_that_shows(error):
+    """What a traceback, a logger or an error tracker could print of an error and of those behind it."""
+    if error is None:
+        return ""
+    return f"{error} {error!r} {vars(error)} {all_that_shows(error.__cause__)} {all_that_shows(error.__context__)}"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("ls --agent-token @", "--agent-token"),
+        ("ls --agent-token=@", "--agent-token"),
+        ("ls --agent-token@", "unrecognized"),
+        ("ls -t@", "unrecognized"),
+        ("ls --quiet=@", "takes no value"),
+        ("exec --agent-tok @ true", "--agent-tok"),
+        ("exec true --env A= @", "unrecognized"),
+        ("exec true --env @", "KEY=VALUE"),
+        ("exec true --port @", "whole number"),
+        ("terminate '--env=A=a @'", "--env"),
+        ("terminate A=@", "A="),
+        ("run --launch-env A=1 B=@", "B="),
+        ("--agent-token=@ exec true", "comes first"),
+        ("A=@ exec true", "no command"),
+        ("health --endpoint http://127.0.0.1:1 --agent-token-file @", "cannot read"),
+        ("health --endpoint http://me:@%40127.0.0.1:1 --agent-token t", "password"),
+        ("attach --name a --endpoint http://127.0.0.1:1 --agent-token t --identity-host-seed @", "seed"),
+    ],
+)
+def test_a_slip_on_the_command_line_is_named_without_its_secret(shell, line, cause):
+    done = shell(*shlex.split(line.replace("@", MARK).replace("%40", "@")), "--json", status=None)
+    assert cause in json.loads(done.stdout)["error"]
+    assert b"hunter2" not in done.stdout + done.stderr
+
+
+def test_no_output_or_record_of_a_run_holds_a_variables_value(aws):
+    done = aws.cli(*RUN_IMG, "--launch-env", f"DATABASE_URL={MARK}", "--exec", "exit 3", "--json", status=13)
+    assert "DATABASE_URL" in json.loads(done.stdout)["data"]["resolvedConfig"]["env"]["value"]
+    assert MARK not in f"{done.stdout} {done.stderr} {tree(aws.cli.state)}"
+
+
+def test_no_repr_shows_a_variables_value():
+    assert MARK not in repr([microvm.LaunchOptions(launch_env={"A": MARK}), microvm.ExecOptions(env={"A": MARK})])
+
+
+@pytest.mark.parametrize(
+    ("door", "form"),
+    [
+        ("AWS_SECRET_ACCESS_KEY", "{}"),
+        ("AWS_SESSION_TOKEN", "{}"),
+        ("AWS_CREDENTIAL_EXPIRATION", "{}"),
+        ("AWS_ENDPOINT_URL", "http://localhost:{}@127.0.0.1:1"),
+        ("aws-config", "aws_secret_access_key = {}"),
+        ("aws-config", "[default]\naws_secret_access_key {}"),
+        ("aws-config", "[default]\nweb_identity_token_file = jwt\n aws_session_token = {}\nrole_arn = r"),
+        ("aws-credentials", "[default]\nregion = us-east-1\n  aws_secret_access_key = {}"),
+        ("helper", "cat <<'END'\n{}\nEND"),
+        ("helper", "cat >&2 <<'END'\n+ AWS_SECRET_ACCESS_KEY={!a}\nEND\nexit 1"),
+        ("helper", "cat >&2 <<'END'\n{{\"SessionToken\": {!a}}}\nEND\nexit 1"),
+        ("helper", f"echo bad key {MARK}{MARK} >&2; exit 1"),
+    ],
+)
+def test_a_malformed_aws_secret_is_in_no_error(aws, monkeypatch, door, form):
+    if not door.startswith("AWS_"):
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        plant(aws.scratch, {"aws-config": "[default]\ncredential_process = sh helper\n"})
+    for secret in SPOILED_SECRETS:
+        if door.startswith("AWS_"):
+            monkeypatch.setenv(door, form.format(secret))
+        else:
+            plant(aws.scratch, {door: form.format(secret)})
+        assert "hunter2" not in all_that_shows(raised(microvm.MicrovmError, next_signer, aws))
+    aws.violations.clear()  # a well-formed wrong key gives a wrong signature
+
+
+def test_a_malformed_secret_that_is_given_to_the_sdk_is_in_no_error(vm):
+    def with_token(token):
+        with contextlib.closing(microvm.Session.direct(vm.daemon.url, token)) as session:
+            session.check_token()
+
+    doors = [
+        with_token,
+        lambda secret: vm.session.run_sync(["true"], env={f"A={secret}": ""}),
+        lambda secret: vm.session.run_sync(["true"], env={"A": f"{secret}\0"}),
+        lambda secret: vm.session.run_sync(["true"], env={"A": f"{secret}\ud800"}),
+        lambda secret: vm.session.run_sync(["/no/such/program"], env={"A": secret}),
+        lambda secret: microvm.LaunchOptions(agent_token=f" {secret}"),
+        lambda secret: microvm.TunnelIdentity(secret, secret),
+        lambda secret: microvm.NameRecord.from_dict({"agentToken": [secret]}),
+        lambda secret: microvm.mint_bedrock_token_with_credentials(
+            "us-east-1", access_key_id="A", secret_access_key=f"{secret}\udcff"
+        ),
+    ]
+    for door, secret in itertools.product(doors, SPOILED_SECRETS):
+        assert "hunter2" not in all_that_shows(raised(microvm.MicrovmError, door, secret))
+
+
+def answering(status, body, headers=""):
+    def answer(connection):
+        connection.recv(MIB)
+        connection.sendall(f"HTTP/1.1 {status} No\r\n{headers}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+
+    return answer
+
+
+def test_a_proxy_password_that_is_not_utf8_is_in_no_error(serve, monkeypatch, shell):
+    monkeypatch.setenv("HTTPS_PROXY", f"http://me:{MARK}\udcff@127.0.0.1:{serve(answering(407, ''))}")
+    with contextlib.closing(microvm.Session.direct("https://127.0.0.1:1", "token")) as session:
+        error = raised(microvm.PreconditionError, session.check_token)
+    assert "hunter2" not in all_that_shows(error)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        f"The Canonical String should have been 'GET\n/\nx-amz-security-token:{MARK}\n'",
+        f'Value \'{{"env":{{"A":"{MARK}"}}}}\' at \'runHookPayload\' failed to satisfy constraint',
+    ],
+)
+def test_a_secret_that_aws_quotes_back_is_in_no_error(aws, serve, monkeypatch, message):
+    port = serve(answering(400, json.dumps({"message": message})))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    error = raised(microvm.PlatformError, next_signer, aws)
+    assert message[:6] in str(error)
+    assert "hunter2" not in all_that_shows(error)
 
 
 # ── Corporate proxy ──────────────────────────────────────────────────────────────────────────────
