@@ -5306,6 +5306,10 @@ class Platform:
         """Whether an image is in the account that we can see, so that what we do not find there is really gone."""
         return True
 
+    def may_be_unlisted(self, identifier: str) -> bool:
+        """Whether a VM or an image is so new that its absence from a listing proves nothing."""
+        return False
+
     def wait_for_state(
         self,
         microvm_id: str,
@@ -5478,6 +5482,7 @@ class Newcomers:
     lag_sec = 60.0
 
     def __init__(self, root: str, region: Region) -> None:
+        self._root = root
         self._path = os.path.join(root, "new", f"{region}.json")
         self._made_at: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -5505,7 +5510,13 @@ class Newcomers:
 
     def __contains__(self, name: str) -> bool:
         with self._lock:
-            return name in self._still_new(self._made_at) or name in self._shared()
+            return name in self._still_new(self._made_at) or name in self._shared() or self._was_just_launched(name)
+
+    def _was_just_launched(self, microvm_id: str) -> bool:
+        ledger = Ledger.for_vm(self._root, microvm_id)
+        if not ledger or microvm_id not in ledger.leaked or "launchedAt" not in ledger.shown():
+            return False
+        return 0 <= ledger.launch_age < self.lag_sec
 
     def until_visible(self, name: str, call: Callable[[], T], *, deletes: bool = False) -> T:
         """Make a call about one thing, repeating it while AWS does not find the thing, and it is new.
@@ -6021,7 +6032,7 @@ class AwsPlatform(Platform):
             return error.status == 409 and not is_role_refusal(error)
 
         vm = from_json(Microvm, until_accepted(run, token_is_in_flight, patience=15))
-        self.newcomers.add(vm.id, is_shared=False)  # a launch is too frequent to write a file for
+        self.newcomers.add(vm.id, is_shared=False)  # its ledger tells other processes
         return vm
 
     def find_launched(self, receipt: Json, age: float) -> str | None:
@@ -6177,6 +6188,10 @@ class AwsPlatform(Platform):
     def owns(self, image_identifier: str | None) -> bool:
         """Whether an image's ARN names the account of our credentials."""
         return not image_identifier or f":{self.account}:" in image_identifier
+
+    def may_be_unlisted(self, identifier: str) -> bool:
+        """Whether this tool made a VM or an image within the time that AWS may take to list it."""
+        return self.image_name(identifier) in self.newcomers
 
     def delete(self, identifier: str, patience: float) -> bool:
         """Remove a VM, an image, a zip or a log group. False if it was not there."""
@@ -18771,14 +18786,15 @@ class AccountSetup:
             if ledger.place == platform.place and platform.owns(ledger.image_identifier):
                 recorded += ledger.of("microvm", "image", "log-group")
         try:
-            found = [vm.id for vm in platform.list() if vm.state not in ENDED]
-            found += [image.image_arn for image in platform.list_images() if image.state not in ("DELETING", "DELETED")]
+            states = {vm.id: vm.state for vm in platform.list()}
+            states |= {image.image_arn: image.state for image in platform.list_images()}
         except MicrovmError as error:
             platform.on_warning(f"{error}; so of what still bills, only what the ledger knows is named")
-            found = list(recorded)
-        for item in recorded:
-            if resource_kind(item) == "log-group" or platform.image_name(item) in self._newcomers:
-                found.append(item)
+            found = recorded
+        else:
+            found = [item for item, state in states.items() if state not in (*ENDED, "DELETING", "DELETED")]
+            unlisted = [item for item in recorded if item not in states]
+            found += [item for item in unlisted if resource_kind(item) == "log-group" or platform.may_be_unlisted(item)]
         return [BilledResource(resource_kind(item), item, item in recorded) for item in dict.fromkeys(found)]
 
     def _destroy_role(self, name: str) -> None:
@@ -18981,7 +18997,8 @@ class RunVerdict:
     """One run as its platform sees it. A state is None for what the platform does not list.
 
     `status` is "live" if anything that the run names is there, "gone" if the listings show that nothing is, and
-    "unjudged" where they cannot tell: for another region or account, or for a zip, a log or an unanswered launch.
+    "unjudged" where they cannot tell: for another region or account, for a zip, a log or an unanswered launch,
+    or for something too new to be listed.
     """
 
     run_id: str
@@ -19022,10 +19039,12 @@ def _vm_and_image(run: Ledger) -> list[str]:
     return [item for item in (run.microvm_id, run.image_identifier) if item]
 
 
-def _judge_run(platform: Platform, run: Ledger, alive: set[str]) -> Literal["live", "gone", "unjudged"]:
+def _judge_run(platform: Platform, run: Ledger, states: Mapping[str, str]) -> Literal["live", "gone", "unjudged"]:
     items = run.leaked or _vm_and_image(run)
-    if alive.intersection(items):
+    if any(states[item] not in _GONE_STATES for item in items if item in states):
         return "live"
+    if any(platform.may_be_unlisted(item) for item in items if item not in states):
+        return "unjudged"
     would_be_listed = all(resource_kind(item) in _LISTED_KINDS for item in items)
     if would_be_listed and run.place == platform.place and platform.owns(run.image_identifier):
         return "gone"
@@ -19046,7 +19065,7 @@ def audit_ledger(platform: Platform, runs: Sequence[Ledger]) -> LedgerAudit:
             image_identifier=run.image_identifier,
             microvm_state=states.get(run.microvm_id or ""),
             image_state=states.get(run.image_identifier or ""),
-            status=_judge_run(platform, run, alive),
+            status=_judge_run(platform, run, states),
         )
         for run in runs
     ]

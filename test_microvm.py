@@ -6523,6 +6523,15 @@ def test_a_vm_too_new_to_be_known_takes_commands_and_is_really_terminated(aws):
     assert aws.alive() == []
 
 
+def test_the_next_process_does_not_take_a_vm_too_new_to_be_known_for_gone(aws):
+    microvm_id = aws.cli.data(*RUN_IMG, "--keep")["microvmId"]
+    aws.lag_calls = 2
+    aws.cli("ls", "--remote", "--prune")
+    assert aws.ledger() == [microvm_id]
+    aws.cli("terminate", microvm_id)
+    assert aws.alive() == []
+
+
 @pytest.mark.parametrize("wait", [True, False])
 def test_during_a_launch_whatever_is_not_the_daemons_answer_means_not_yet(aws, wait):
     aws.early_answers = [fake_aws.Reply(status, b"<html>") for status in (404, 200, 400, 401)]

@@ -1638,6 +1638,7 @@ class ControlPlane(Service):
     def ListMicrovms(self, call: Call) -> Json:
         wanted = pick(call.params, "imageIdentifier imageVersion").items()
         vms = [vm for vm in self.vms.values() if vm.region == call.region and wanted <= vm.info.items()]
+        vms = [vm for vm in vms if not self.world.lags(vm.id, call)]
         return page({vm.id: pick(vm.info, VM_SUMMARY) for vm in vms}, call.params.get("nextToken"))
 
     def started(self, call: Call) -> Vm:
