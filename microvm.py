@@ -6771,7 +6771,7 @@ ONLY_MEMBERS = (MEMBERS,)
 ANY_COMPRESSION = (MEMBERS, "gzip")
 FILE_TYPE = "application/octet-stream"
 _DAEMON_GZIP_START = b"\x1f\x8b\x08\0\0\0\0\0"
-_ENCODING_REFUSALS = (400, 406, 411, 412, 413, 415, 417, 422, 501)
+ENCODING_REFUSALS = (400, 406, 411, 412, 413, 415, 417, 422)
 
 
 def _checked_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -6813,7 +6813,7 @@ def is_checked_only_at_end(response: Response) -> bool:
 
 def may_refuse_compression(error: MicrovmError) -> bool:
     """Whether this is an answer, not the daemon's, that a proxy might give because of compression."""
-    return error.status in _ENCODING_REFUSALS and not error.slug
+    return error.status in ENCODING_REFUSALS and not error.wire_kind
 
 
 class Compression:
@@ -6905,11 +6905,15 @@ class Transport(ForkAware):
         self.features = features
         self.idle_window = float(idle_window)
         self.on_warning: Callable[[str], object] = do_nothing
+        self.compression = Compression(link.is_remote, self._warn)
         self._pool = Pool(link.origin.dial, link.origin.host, keep=link.idle_connections, max_idle=30)
         self._last_request_at = time.monotonic()
 
         self._start_with_no_work()
         self.watch_for_forks()
+
+    def _warn(self, text: str) -> None:
+        self.on_warning(text)
 
     def _start_with_no_work(self) -> None:
         self._lock = threading.Lock()  # over changes to all that follows
@@ -6941,10 +6945,12 @@ class Transport(ForkAware):
         headers: Mapping[str, object] | None = None,
         silence: float = 0,
         deadline: float = FOREVER,
+        accept: Sequence[str] = ONLY_MEMBERS,
     ) -> Response:
         """One attempt, which returns only a success, and carries any acks that are due.
 
         `silence` bounds each wait, in place of `request_timeout`; the monotonic `deadline` bounds them all.
+        `accept` has the ways in which the reply may be compressed.
         """
         link = self.link
         fields: Json = {"Authorization": f"Bearer {self.agent_token}"}
@@ -6952,8 +6958,10 @@ class Transport(ForkAware):
             fields.update(headers)
         if "Upgrade" not in fields:  # a WebSocket gets past the proxy by its subprotocols
             fields |= link.headers(link.port)
-        if link.is_remote:
-            fields["Accept-Encoding"] = "gzip"
+        if accept and link.is_starting:  # when a refusal would say nothing of gzip
+            accept = ONLY_MEMBERS
+        offer = self.compression.offer(accept)
+        fields |= offer
         if isinstance(body, dict):
             body = json.dumps(body, separators=(",", ":")).encode()
             fields["Content-Type"] = "application/json"
@@ -6976,6 +6984,13 @@ class Transport(ForkAware):
                 self._forget_acks(acks)
         if link.is_rationed and not self._is_tending:
             self._start_tending()
+        if offer:
+            self.compression.guard(response)
+        if "Accept-Encoding" in offer and not is_from_daemon and response.status in ENCODING_REFUSALS:
+            response.close()
+            refusal = f"the endpoint answered an offer of gzip with HTTP {response.status}"
+            self.compression.give_up(refusal)
+            raise connection_lost(refusal, maybe_done=False)
         is_too_early = link.is_starting and not is_from_daemon and response.status != 101
         if response.status >= 300 or is_too_early:
             raise daemon_error(response, f"{method} {path}", link.is_starting)
@@ -7072,7 +7087,7 @@ class Transport(ForkAware):
         """A request that is safe to repeat, retried, and its JSON answer."""
 
         def attempt(_: Backoff) -> bytes:
-            return self.send(method, path, query, body, headers).read(128 * MIB)
+            return self.send(method, path, query, body, headers, accept=ANY_COMPRESSION).read(128 * MIB)
 
         content = self.retrying(attempt)
         return parse_json(content) if content else {}
@@ -7878,6 +7893,8 @@ _BATCH_BYTES = 512 * KIB
 _COMPRESSED_PIECE_BYTES = 4 * MIB
 _LARGEST_PLAIN_PIECE_BYTES = 8 * MIB
 _LARGEST_INFLATED_PIECE_BYTES = 64 * MIB
+_WORTH_A_REQUEST_BYTES = 64 * KIB  # what compression must save, where it costs a round trip more
+RAW_BYTES = {"Content-Type": FILE_TYPE}
 
 
 class ByteCounter:
@@ -7913,17 +7930,23 @@ def _gzip_member(data: bytes) -> bytes:
     stride = len(data) // 8 + KIB
     sample = b"".join(data[start : start + KIB] for start in range(0, len(data), stride))
     is_compressible = len(zlib.compress(sample, 1)) < 0.95 * len(sample)
-    deflater = zlib.compressobj(4 if is_compressible else 0, wbits=31)
+    deflater = zlib.compressobj(4 if is_compressible else 0, wbits=GZIP_FORMAT)
     return deflater.compress(data) + deflater.flush()
 
 
 @record
-class UploadPiece:
-    """One request's part of a body. `offset` counts the bytes before it as they were before any compression."""
+class _Piece:
+    """One request's part of a body, from `offset` to `end`, which count bytes as they were before any compression."""
 
     offset: int
+    end: int
     parts: list[bytes]
     has_more: bool
+
+    @property
+    def saving(self) -> int:
+        """How many bytes compression has spared."""
+        return self.end - self.offset - sum(map(len, self.parts))
 
 
 def _piece_size(offset: int, compress: bool) -> int:
@@ -7933,24 +7956,138 @@ def _piece_size(offset: int, compress: bool) -> int:
     return min(max(offset // 2, 1), _LARGEST_PLAIN_PIECE_BYTES)
 
 
-def upload_pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[UploadPiece]:
+def _slices(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), size):
+            yield chunk[start : start + size]
+
+
+def _pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[_Piece]:
     """A body cut into pieces, of which there is always one at least. With `compress`, each part is a gzip member."""
+    batches = batched(chunks, _BATCH_BYTES)
+    if compress:
+        batches = _slices(batches, MAX_MEMBER_BYTES)
     parts: list[bytes] = []
     offset = 0
-    plain_size = 0
+    end = 0
     sent_size = 0
-    for batch in batched(chunks, _BATCH_BYTES):
-        if sent_size >= _piece_size(offset, compress) or plain_size >= _LARGEST_INFLATED_PIECE_BYTES:
-            yield UploadPiece(offset, parts, has_more=True)
+    for batch in batches:
+        if sent_size >= _piece_size(offset, compress) or end - offset >= _LARGEST_INFLATED_PIECE_BYTES:
+            yield _Piece(offset, end, parts, has_more=True)
             parts = []
-            offset += plain_size
-            plain_size = 0
+            offset = end
             sent_size = 0
         part = _gzip_member(batch) if compress else batch
         parts.append(part)
-        plain_size += len(batch)
+        end += len(batch)
         sent_size += len(part)
-    yield UploadPiece(offset, parts, has_more=False)
+    yield _Piece(offset, end, parts, has_more=False)
+
+
+class PiecewiseUpload:
+    """One body on its way to a route, in an `encoding` that the daemon takes: MEMBERS, "gzip" or none.
+
+    A compressed piece that does not arrive as it was sent is sent again plain.
+    """
+
+    def __init__(self, transport: Transport, method: str, route: str, query: Json, encoding: str | None) -> None:
+        self._transport = transport
+        self._compression = transport.compression
+        self._method = method
+        self._route = route
+        self._query = query
+        self._encoding = encoding
+        self._id = fresh_id()
+
+    def send(self, chunks: Iterable[bytes]) -> Json:
+        """Return the daemon's last answer. This call owns a thread that prepares the next piece while one travels."""
+        pieces = _pieces(chunks, compress=self._encoding is not None)
+        piece = next(pieces)
+        while piece.has_more:
+            preparing = Task(lambda: next(pieces))
+            try:
+                self._send_piece(piece)
+            except BaseException:
+                preparing.abandon(report_bug)
+                raise
+            piece = preparing.result()
+        return self._send_piece(piece)
+
+    def _request(self, piece: _Piece, encoding: str | None = None) -> Json:
+        query = self._query | {"upload": self._id, "offset": piece.offset, "more": piece.has_more}
+        headers = dict(RAW_BYTES)
+        if encoding == MEMBERS:
+            query["encoding"] = MEMBERS
+        elif encoding:
+            headers["Content-Encoding"] = encoding
+        return self._transport.call(self._method, self._route, query, piece.parts, headers)
+
+    def _send_piece(self, piece: _Piece) -> Json:
+        if not (self._encoding and piece.parts):
+            return self._request(piece)
+        if self._compression.is_on and self._encoding == MEMBERS:
+            return self._send_members(piece)
+        if self._compression.is_on and piece.saving >= _WORTH_A_REQUEST_BYTES and self._gzip_passes():
+            return self._send_gzip(piece)
+        return self._send_inflated(piece)
+
+    def _send_inflated(self, piece: _Piece) -> Json:
+        answer: Json = {}
+        offset = piece.offset
+        for data in batched((zlib.decompress(part, GZIP_FORMAT) for part in piece.parts), _COMPRESSED_PIECE_BYTES):
+            end = offset + len(data)
+            answer = self._request(_Piece(offset, end, [data], has_more=piece.has_more or end < piece.end))
+            offset = end
+        return answer
+
+    def _send_members(self, piece: _Piece) -> Json:
+        try:
+            return self._request(piece, MEMBERS)
+        except ProtocolError as error:
+            if error.slug != "body_altered" and not may_refuse_compression(error):
+                raise
+            self._compression.give_up(error)
+        return self._send_inflated(piece)
+
+    # A daemon without MEMBERS takes whatever comes without a Content-Encoding for the content itself.
+
+    def _gzip_passes(self) -> bool:
+        """Try it, once in a session, on a request that writes nothing: an archive of no files."""
+        if not self._compression.has_passed:
+            body = _gzip_member(b'{"paths": []}')
+            headers = RAW_BYTES | {"Content-Encoding": "gzip"}
+            try:
+                self._transport.send("POST", "/v1/fs/pack", {"path": "/"}, body, headers, accept=()).read()
+            except MicrovmError as error:
+                if error.status in ENCODING_REFUSALS:
+                    self._compression.give_up(f"a trial request failed: {error}")
+                return False
+            self._compression.has_passed = True
+        return True
+
+    def _send_gzip(self, piece: _Piece) -> Json:
+        """An empty piece follows. If this one was left compressed, that starts past the daemon's end and is refused."""
+        try:
+            self._request(replace(piece, has_more=True), "gzip")
+            return self._request(_Piece(piece.end, piece.end, [], piece.has_more))
+        except ProtocolError as error:
+            if error.slug != "upload_offset" and error.status not in ENCODING_REFUSALS:
+                raise
+            return self._send_after_failed_gzip(piece, error)
+
+    def _send_after_failed_gzip(self, piece: _Piece, error: ProtocolError) -> Json:
+        """If the daemon saw the piece, that upload is spoilt, and only one that had just begun can begin again."""
+        if piece.offset == 0:
+            self._id = fresh_id()
+        elif error.slug == "upload_offset" or "gzip body" in str(error):
+            self._compression.give_up(error)
+            hint = "send it again, or build the image with this project's agentd.py"
+            raise RetryableError(f"part of the upload was altered on its way: {error}", hint) from error
+        elif not may_refuse_compression(error):
+            raise error
+        answer = self._send_inflated(piece)
+        self._compression.give_up(error)  # only now, since the content itself may have been what was refused
+        return answer
 
 
 # ── Dialect ─────────────────────────────────────────────────────────────────────────────────────
@@ -7965,6 +8102,7 @@ def upload_pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[UploadPie
 #   stdin-offset  a write that was cut is resumed            it fails
 #   pieces        an upload goes in pieces                   it is staged here, and sent whole
 #   gzip          they are compressed across a network       they are not
+#   gzip-members  and checked before any byte is stored      a trial goes first, and each piece is confirmed
 #   owner         an upload has its folder's owner           it has the daemon's, and `owner` is refused
 #   offset        a download that was cut is continued       it starts again
 #   pack          the daemon picks a folder's files          it sends them all
@@ -7976,7 +8114,6 @@ def upload_pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[UploadPie
 #   pty           the daemon serves a terminal               the platform's own shell stands in
 
 LINGER_SEC = 0.4  # how long output is awaited from children that outlive their command
-_RAW_BYTES = {"Content-Type": "application/octet-stream"}
 
 
 def exec_route(exec_id: str) -> str:
@@ -8009,7 +8146,7 @@ class StdinWriter:
         self._transport.retrying(attempt)
 
 
-class _ResumingStdinWriter(StdinWriter):
+class _ResumingStdinWriter(StdinWriter, ForkAware):
     """The daemon counts each named writer's bytes and skips those that it has, so a repeat is harmless."""
 
     most_bytes = MIB
@@ -8018,6 +8155,15 @@ class _ResumingStdinWriter(StdinWriter):
         super().__init__(transport, exec_id)
         self._name = name
         self._written = 0
+        self.watch_for_forks()
+
+    def _start_new_count(self) -> None:
+        self._name = fresh_id()
+        self._written = 0
+
+    def after_fork(self) -> None:
+        """Under one name, the daemon would take each process's bytes for a repeat of the other's."""
+        self._start_new_count()
 
     def write(self, data: bytes, eof: bool) -> None:
         """Send the bytes, however slowly the command reads them, and with `eof` close the pipe."""
@@ -8027,7 +8173,7 @@ class _ResumingStdinWriter(StdinWriter):
             nonlocal taken
             query = {"writer": self._name, "eof": eof, "offset": self._written + taken}
             try:
-                self._transport.send("POST", self._route, query, data[taken:], _RAW_BYTES).read()
+                self._transport.send("POST", self._route, query, data[taken:], RAW_BYTES).read()
             except RetryableError as error:
                 if error.slug == "stdin_write_timeout":  # the command is slow, not the link
                     claimed = error.data.get("offset", 0) - self._written
@@ -8038,9 +8184,7 @@ class _ResumingStdinWriter(StdinWriter):
         try:
             self._transport.retrying(attempt)
         except BaseException:
-            # How much arrived is unknown, so the next write starts a new count.
-            self._name = fresh_id()
-            self._written = 0
+            self._start_new_count()  # since how much arrived is unknown
             raise
         self._written += len(data)
 
@@ -8131,35 +8275,18 @@ class Dialect:
     def upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes]) -> Json:
         """Send a body of any size, with retries, and return the daemon's last answer."""
         if self._has("pieces"):
-            return self._upload_in_pieces(method, route, query, chunks)
+            return PiecewiseUpload(self._transport, method, route, query, self._upload_encoding()).send(chunks)
         with local_files("stage the upload"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
             for chunk in chunks:
                 file.write(chunk)
-            return self._transport.call(method, route, query, file, _RAW_BYTES)
+            return self._transport.call(method, route, query, file, RAW_BYTES)
 
-    def _upload_in_pieces(self, method: str, route: str, query: Json, chunks: Iterable[bytes]) -> Json:
-        """This call owns a thread that prepares the next piece while one travels."""
-        compress = self._transport.link.is_remote and self._has("gzip")
-        upload_id = fresh_id()
-
-        def send(piece: UploadPiece) -> Json:
-            place = {"upload": upload_id, "offset": piece.offset, "more": piece.has_more}
-            headers = dict(_RAW_BYTES)
-            if compress and piece.parts:
-                headers["Content-Encoding"] = "gzip"
-            return self._transport.call(method, route, query | place, piece.parts, headers)
-
-        pieces = upload_pieces(chunks, compress)
-        piece = next(pieces)
-        while piece.has_more:
-            preparing = Task(lambda: next(pieces))
-            try:
-                send(piece)
-            except BaseException:
-                preparing.abandon(report_bug)
-                raise
-            piece = preparing.result()
-        return send(piece)
+    def _upload_encoding(self) -> str | None:
+        if not self._transport.compression.is_on:
+            return None
+        if self._has("gzip-members"):
+            return MEMBERS
+        return "gzip" if self._has("gzip") and self._has("pack") else None
 
     def upload_owner(self, owner: str | None) -> str | None:
         """An upload's `owner` parameter. By default it gets its folder's owner, so that they can edit it."""
@@ -8176,12 +8303,12 @@ class Dialect:
         """What names this version of a file, if a download of it that is cut can be continued."""
         return response.headers.get("etag") if self._is_known_to_have("offset") else None
 
-    def archive_opener(self, remote: str, selection: Json) -> Callable[[], Response]:
-        """A call that makes one attempt at a tar of a folder: of its `selection` if the daemon can, or else of all."""
+    def open_archive(self, remote: str, selection: Json, accept: Sequence[str]) -> Response:
+        """One attempt at a tar of a folder: of its `selection` if the daemon can, or else of all."""
         query = {"path": remote}
         if self._has("pack"):
-            return lambda: self._transport.send("POST", "/v1/fs/pack", query, selection)
-        return lambda: self._transport.send("GET", "/v1/fs/tar", query)
+            return self._transport.send("POST", "/v1/fs/pack", query, selection, accept=accept)
+        return self._transport.send("GET", "/v1/fs/tar", query, accept=accept)
 
     @property
     def has_file_routes(self) -> bool:
@@ -9442,6 +9569,76 @@ def _let_readers_execute(path: str) -> None:
     os.chmod(path, mode | (read_bits >> 2))
 
 
+class _Download:
+    """What the attempts at one download share."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        dialect: Dialect,
+        route: str,
+        query: Json,
+        file: IO[bytes],
+        limit: float,
+        accept: Sequence[str],
+    ) -> None:
+        self._transport = transport
+        self._dialect = dialect
+        self._route = route
+        self._query = query
+        self._file = file
+        self._limit = limit
+        self._accept = accept
+        self._tag: str | None = None  # names the version that the file holds a part of, if that can be continued
+        self._furthest = 0
+        self._looked_compressed = False
+
+    def attempt(self, backoff: Backoff) -> Mapping[str, str]:
+        """Fill the file from where it can be continued, and return the reply's headers."""
+        offset = self._file.tell() if self._tag else 0
+        may_be_compressed = bool(self._transport.compression.offer(self._accept))
+        query = self._query | {"offset": offset or None}
+        response = self._transport.send("GET", self._route, query, accept=self._accept)
+        with contextlib.closing(response):
+            if offset and response.headers.get("etag") != self._tag:
+                self._tag = None
+                raise connection_lost("the file changed during its download")
+            self._tag = self._dialect.download_tag(response)
+            if "gzip" in self._accept and is_checked_only_at_end(response):
+                self._tag = None  # a part of it proves nothing, so after a cut it starts again, plain
+                self._accept = ONLY_MEMBERS
+            self._file.seek(offset)
+            self._file.truncate(offset)
+            chunks: Iterator[bytes] = response.chunks(steady=True)
+            if "agentd-encoding" not in response.headers:
+                chunks = self._unless_left_compressed(chunks, may_be_compressed)
+            self._write(chunks, offset, backoff)
+        return response.headers
+
+    def _unless_left_compressed(self, chunks: Iterator[bytes], may_be_compressed: bool) -> Iterator[bytes]:
+        """A gzip file looks just like a reply that lost its header on the way. Asking for it plain tells which."""
+        looks_compressed, chunks = sniff_gzip(chunks)
+        if looks_compressed and may_be_compressed:
+            self._looked_compressed = True
+            self._accept = ()
+            raise connection_lost("the file may have come compressed")
+        if self._looked_compressed and not looks_compressed:
+            self._transport.compression.give_up("a file came compressed, and did not say so")
+        self._looked_compressed = False
+        return chunks
+
+    def _write(self, chunks: Iterable[bytes], offset: int, backoff: Backoff) -> None:
+        for chunk in chunks:
+            offset += self._file.write(chunk)
+            if offset > self._limit:
+                raise ProtocolError(
+                    f"the download is over {self._limit} bytes", "use download_to", wire_kind="TooLarge"
+                )
+            if self._tag and offset >= self._furthest + PROGRESS_BYTES:
+                self._furthest = offset
+                backoff.reset()
+
+
 class Files:
     """Single files and archives, to and from one VM. Any thread may use it.
 
@@ -9477,34 +9674,13 @@ class Files:
 
     # Downloads
 
-    def _download(self, route: str, query: Json, file: IO[bytes], limit: float = FOREVER) -> Mapping[str, str]:
+    def _download(
+        self, route: str, query: Json, file: IO[bytes], limit: float = FOREVER, accept: Sequence[str] = ANY_COMPRESSION
+    ) -> Mapping[str, str]:
         """Fill a seekable file, and return the reply's headers. After a cut, an unchanged file is continued."""
-        tag: str | None = None  # names the version that `file` holds a part of, if that can be continued
-        furthest = 0
-
-        def attempt(backoff: Backoff) -> Mapping[str, str]:
-            nonlocal tag, furthest
-            offset = file.tell() if tag else 0
-            response = self._transport.send("GET", route, query | {"offset": offset or None})
-            with contextlib.closing(response):
-                if offset and response.headers.get("etag") != tag:
-                    tag = None
-                    raise connection_lost("the file changed during its download")
-                tag = self._dialect.download_tag(response)
-                file.seek(offset)
-                file.truncate(offset)
-                for chunk in response.chunks(steady=True):
-                    offset += file.write(chunk)
-                    if offset > limit:
-                        message = f"the download is over {limit} bytes"
-                        raise ProtocolError(message, "use download_to", wire_kind="TooLarge")
-                    if tag and offset >= furthest + PROGRESS_BYTES:
-                        furthest = offset
-                        backoff.reset()
-            return response.headers
-
         with self._transport.awake():
-            return self._transport.retrying(attempt)
+            download = _Download(self._transport, self._dialect, route, query, file, limit, accept)
+            return self._transport.retrying(download.attempt)
 
     def download_file(
         self,
@@ -9530,7 +9706,7 @@ class Files:
         check_offset("max_bytes", max_bytes)
         buffer = io.BytesIO()
         try:
-            self._download(FILE_ROUTE, _file_query(path, start_line, end_line), buffer, max_bytes)
+            self._download(FILE_ROUTE, _file_query(path, start_line, end_line), buffer, max_bytes, ONLY_MEMBERS)
         except ProtocolError as error:
             if error.wire_kind != "TooLarge":
                 raise
@@ -10117,6 +10293,20 @@ def wanted_members(members: Members, match: re.Pattern[str] | None) -> Members:
         yield info, content
 
 
+_MAX_STAGED_BYTES = 256 * MIB
+
+
+def _once_whole(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
+    """The same bytes, but none before the last has come."""
+    with local_files("stage the download"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
+        for chunk in chunks:
+            file.write(chunk)
+            if file.tell() > _MAX_STAGED_BYTES:
+                raise connection_lost("the archive is too large to check before it is used")
+        file.seek(0)
+        yield from read_chunks(file)
+
+
 class Trees:
     """Whole folders, to and from one VM. Any thread may use it."""
 
@@ -10139,15 +10329,22 @@ class Trees:
 
         `selection` has `paths`, or patterns to `match` and `skip`. `use` may be given more than was selected.
         """
-        open_archive = self._dialect.archive_opener(check_remote_path(remote), selection)
+        check_remote_path(remote)
+        accept: Sequence[str] = ANY_COMPRESSION
 
         def read_again(name: str) -> Iterator[bytes]:
-            response = self._transport.send("GET", FILE_ROUTE, {"path": f"{remote}/{name}"})
+            response = self._transport.send("GET", FILE_ROUTE, {"path": f"{remote}/{name}"}, accept=())
             with contextlib.closing(response):
                 yield from response.chunks(steady=True)
 
         def attempt(_: Backoff) -> T:
-            with contextlib.closing(open_archive().chunks(steady=True)) as chunks:
+            nonlocal accept
+            response = self._dialect.open_archive(remote, selection, accept)
+            with contextlib.closing(response.chunks(steady=True)) as chunks:
+                if "gzip" in accept and is_checked_only_at_end(response):
+                    accept = ONLY_MEMBERS  # should this one be cut, or too large to stage
+                    with contextlib.closing(_once_whole(chunks)) as checked:
+                        return use(tar_members(checked, read_again))
                 return use(tar_members(chunks, read_again))
 
         with self._transport.awake():

@@ -29,6 +29,7 @@ Sections, each using only those above it:
     Credentials      each provider, against mocks
     Secrets          a marked secret, malformed, through every door
     Corporate proxy  HTTPS_PROXY and a private CA
+    On the way       a proxy that cuts quiet WebSockets, or alters compressed bodies
     Refusals         bad input, before any billable call
     Images           Dockerfiles, zips, builds and logs
     Dockerfiles      reading them as Docker does; build contexts
@@ -5650,6 +5651,162 @@ def test_a_private_ca_is_trusted_only_when_it_is_configured(aws_tls, monkeypatch
     assert aws_tls.calls == []
     plant(aws_tls.scratch, {"aws-config": f"[default]\nca_bundle = {aws_tls.env['AWS_CA_BUNDLE']}\n"})
     assert aws_tls.cli(*RUN_IMG, "--exec", "echo hi").stdout == b"hi\n"
+
+
+# ── On the way ──────────────────────────────────────────────────────────────────────────────────
+
+PROSE = b"".join(b"line %d of a text that compresses well\n" % number for number in range(30_000))
+HARMLESS_MEDDLINGS = ("inflate_and_drop", "recompress")
+
+
+@pytest.fixture
+def meddled(request, aws, monkeypatch):
+    """A session, its warnings and a folder in its VM. The "older" daemon has only HTTP's gzip."""
+    if request.param == "older":
+        features = agentd.FEATURES.replace("gzip-members,", "")
+        aws.images[aws.image]["environmentVariables"]["AGENTD_FEATURES"] = features
+        monkeypatch.setattr(microvm, "MEMBERS", "unknown-to-this-daemon")
+    with microvm.Sandbox() as sandbox:
+        launched = sandbox.run(image_identifier=aws.image)
+
+        def new_session():
+            session = microvm.Sandbox.from_name(None, "box").session
+            aws.cli.sessions.append(session)
+            warnings = []
+            session.on_warning = warnings.append
+            return session, warnings
+
+        microvm.NameRegistry(aws.cli.state).put(launched.name_record("box"))
+        yield new_session
+
+
+def transfers(aws, folder):
+    """Each way in which a large body travels, as a call that says whether it arrived right."""
+    files = {"a.txt": os.fsdecode(PROSE), "b/c": "small"}
+    there = plant(aws.workspace / folder / "there", files)
+    here = plant(aws.scratch / folder / "here", files)
+    many = plant(aws.workspace / folder / "many", {f"name-{number}": "" for number in range(50)})
+
+    def upload_file(session):
+        session.upload_file(f"{there.parent}/up/file", PROSE)
+        return tree(there.parent / "up") == {"file": files["a.txt"]}
+
+    def upload_dir(session):
+        session.upload_dir(here, f"{there.parent}/copy")
+        return tree(there.parent / "copy") == files
+
+    def sync(session):
+        session.sync_dir(plant(aws.scratch / folder / "project", {f"{folder}.txt": PROSE}))
+        return (aws.workspace / f"{folder}.txt").read_bytes() == PROSE
+
+    def download_dir(session):
+        session.download_dir(str(there), here.parent / "back")
+        return tree(here.parent / "back") == files
+
+    return [
+        upload_file,
+        upload_dir,
+        sync,
+        download_dir,
+        lambda session: session.download_file(f"{there}/a.txt") == PROSE,
+        lambda session: len(session.list_dir(str(many))) == 50,
+        lambda session: session.run_sync(["cat", f"{there}/a.txt"]).stdout_bytes == PROSE,
+    ]
+
+
+@pytest.mark.parametrize("meddled", ["ours", "older"], indirect=True)
+def test_whatever_a_proxy_does_to_a_compressed_body_the_right_bytes_arrive(aws, meddled, request):
+    is_older = request.node.callspec.params["meddled"] == "older"
+    for meddling in fake_aws.MEDDLINGS if is_older else ("drop_header", "refuse", "corrupt"):
+        aws.meddling = meddling
+        for index, transfer in enumerate(transfers(aws, meddling)):
+            session, warnings = meddled()
+            assert transfer(session), (meddling, index)
+            session.close()
+            is_stream = index == 6  # which is never in HTTP's gzip
+            if meddling == "refuse":
+                assert len(warnings) <= 1
+            elif is_older:
+                assert len(warnings) == (meddling not in HARMLESS_MEDDLINGS and not is_stream), (meddling, index)
+            else:
+                assert len(warnings) == (meddling == "corrupt"), (meddling, index)
+
+
+@pytest.mark.parametrize("meddled", ["ours", "older"], indirect=True)
+def test_after_one_altered_body_a_session_stays_plain_with_one_warning(aws, meddled):
+    aws.meddling = "corrupt"
+    session, warnings = meddled()
+    assert session.download_file(str(plant(aws.workspace, {"first": PROSE}) / "first")) == PROSE
+    aws.calls.clear()
+    assert all(transfer(session) for transfer in transfers(aws, "later"))
+    assert len(warnings) == 1
+    assert "compression is off" in warnings[0]
+    assert not [call for call in aws.calls if "gzip" in f"{call.operation} {call.params}"]
+
+
+@pytest.mark.parametrize("meddled", ["older"], indirect=True)
+@pytest.mark.parametrize("meddling", ["drop_header", "corrupt"])
+def test_an_older_daemon_stores_no_altered_piece_even_after_a_trial_passed(aws, meddled, meddling):
+    aws.meddling, aws.meddles_from_bytes = meddling, 1000
+    session, warnings = meddled()
+    session.upload_file(f"{aws.workspace}/file", PROSE)
+    assert (aws.workspace / "file").read_bytes() == PROSE
+    assert len(warnings) == 1
+
+    session, warnings = meddled()
+    late = NOISE + NOISE[: 2 * MIB] + PROSE  # its first piece does not shrink, and so goes plain
+    assert "altered" in str(raised(microvm.RetryableError, session.upload_file, f"{aws.workspace}/late", late))
+    assert not (aws.workspace / "late").exists()
+    session.upload_file(f"{aws.workspace}/late", late)
+    assert (aws.workspace / "late").read_bytes() == late
+
+
+@pytest.mark.parametrize("meddled", ["ours", "older"], indirect=True)
+def test_text_travels_compressed_and_a_gzip_file_is_not_taken_for_a_fault(aws, meddled):
+    session, warnings = meddled()
+    for content in (gzip.compress(PROSE, mtime=0), gzip.compress(NOISE[:5000], mtime=0), PROSE * 3):
+        aws.calls.clear()
+        session.upload_file(f"{aws.workspace}/file", iter([content]))
+        assert session.download_file(f"{aws.workspace}/file") == content
+    assert sum(call.params["length"] for call in aws.sent("PUT")) < len(PROSE)
+    assert warnings == []
+
+
+@pytest.mark.parametrize("features", [agentd.FEATURES, ""])
+def test_quiet_shells_tunnels_and_forwarded_requests_outlive_the_proxys_patience(aws, serve, monkeypatch, features):
+    def answer_late(connection):
+        connection.recv(MIB)
+        is_time.wait(PATIENCE)
+        connection.sendall(b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\n\r\n")
+        echo(connection)
+
+    monkeypatch.setattr(microvm, "PING_SEC", 0.05)
+    aws.idle_cut_seconds, is_time = 1.0, threading.Event()
+    aws.images[aws.image]["environmentVariables"]["AGENTD_FEATURES"] = features
+    with microvm.Sandbox() as sandbox, contextlib.ExitStack() as stack:
+        session = sandbox.run(image_identifier=aws.image, shell=True, identity=True)
+        relays = [session.tunnel(serve(echo)), session.tunnel(serve(echo), verify_identity=sandbox.tunnel_identity)]
+        relays.append(session.port_forward(serve(answer_late)))
+        peers = [stack.enter_context(dial(stack.enter_context(relay).local_port)) for relay in relays]
+        terminal = stack.enter_context(session.shell())
+        peers[2].sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        time.sleep(1.5)
+
+        is_time.set()
+        read_until(peers[2], b"101 Switching")
+        for peer in peers:
+            peer.sendall(b"still here")
+            read_until(peer, b"still here")
+        terminal.write(b"echo $((6 * 7))x; exit\n")
+        assert b"42x" in b"".join(iter(terminal.read, b""))
+
+
+def test_the_fake_proxy_cuts_a_websocket_that_is_not_pinged_in_time(aws, aws_session):
+    aws.idle_cut_seconds = 0.2
+    with aws_session.shell() as terminal:
+        while terminal.read():
+            pass
+    assert terminal.close_code == 1006
 
 
 # ── Refusals ─────────────────────────────────────────────────────────────────────────────────────
