@@ -1937,7 +1937,8 @@ def check_env(env: object) -> dict[str, str]:
         raise malformed("env must be an object of strings")
     for key, value in env.items():
         if not (key and is_text(key) and "=" not in key and is_text(value)):
-            raise malformed(f"env key {key!r:.80} needs a name without '=' and a string value, both free of NUL")
+            name = key.partition("=")[0]  # the rest would be a value
+            raise malformed(f"env key {name!r:.80} needs a name without '=' and a string value, both free of NUL")
     return env
 
 

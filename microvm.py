@@ -6745,7 +6745,8 @@ def daemon_error(response: Response, action: str, is_starting: bool = False) -> 
     if VERSION_HEADER in response.headers:
         error = _refusal_by_daemon(status, slug, detail, action)
     else:
-        error = _refusal_on_the_way(status, detail, action, is_starting)
+        # A proxy's error page may quote the request's headers.
+        error = _refusal_on_the_way(status, without_secrets(detail), action, is_starting)
     error.status = status
     error.slug = slug
     error.throttled = status == 429

@@ -5594,6 +5594,14 @@ def test_a_secret_that_aws_quotes_back_is_in_no_error(aws, serve, monkeypatch, m
     assert "hunter2" not in all_that_shows(error)
 
 
+def test_a_token_that_a_proxy_quotes_back_is_in_no_error(serve, shell):
+    url = f"http://127.0.0.1:{serve(answering(403, f'Authorization: Bearer {MARK}'))}"
+    with contextlib.closing(microvm.Session.direct(url, MARK, request_timeout=0.3)) as session:
+        error = raised(microvm.MicrovmError, session.check_token)
+    assert "Bearer ***" in str(error)
+    assert "hunter2" not in all_that_shows(error)
+
+
 # ── Corporate proxy ──────────────────────────────────────────────────────────────────────────────
 
 
