@@ -2969,7 +2969,7 @@ class CredentialChain:
     def __init__(self, region: Region, config: AwsConfig) -> None:
         self.region = region
         self.config = config
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._current: Credentials | None = None
         self._refresh_at = 0.0
         self._is_from_profile = False
@@ -5066,7 +5066,7 @@ class VmState:
     """The one owner of a VM's state, as far as this process knows it. Its sandbox and its session share one."""
 
     def __init__(self, state: str = "RUNNING") -> None:
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._state = state
         self._since = 0.0
 
@@ -5485,7 +5485,7 @@ class Newcomers:
         self._root = root
         self._path = os.path.join(root, "new", f"{region}.json")
         self._made_at: dict[str, float] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     def add(self, *names: str, is_shared: bool = True) -> None:
         """Note that these have just been made. The state directory tells the next process of shared ones."""
@@ -5875,7 +5875,7 @@ class _ProxyLink(Link):
     def __init__(self, platform: AwsPlatform, microvm_id: str, endpoint: str, port: int | None) -> None:
         super().__init__(platform, microvm_id, endpoint, port)
         self._mint = functools.partial(platform.proxy_token, microvm_id)
-        self._minting = threading.Lock()
+        self._minting = fork_safe(threading.Lock())
         self._ports = {self.port}  # which the token covers
 
     @property
@@ -8652,7 +8652,7 @@ class ExecHandle:
         self._transport = transport
         self._dialect = dialect
         self._unsent_start = start
-        self._stdin_lock = threading.Lock()
+        self._stdin_lock = fork_safe(threading.Lock())
         self._stdin: StdinWriter | None = None
         self._cutoff = FOREVER
         self._discarding: Task[None] | None = None
@@ -9032,7 +9032,7 @@ def _read_end_marker(response: Response, chunks: Iterator[bytes]) -> None:
             pass
 
 
-class _Backlog:
+class _Backlog(ForkAware):
     """One stream of a spawned command, in a temporary file: its start for the result, and all that is still unread."""
 
     def __init__(self) -> None:
@@ -9041,6 +9041,13 @@ class _Backlog:
         self._size = 0
         self._read_until = 0
         self._first_gap: tuple[int, Gap] | None = None  # with the size of what came before it
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """Let go of the file without closing it, which would move the position that the parent shares."""
+        if self._file.name is not None:  # until then it is in memory
+            with open(os.devnull, "r+b") as nothing:
+                os.dup2(nothing.fileno(), self._file.fileno(), inheritable=False)
 
     def __del__(self) -> None:
         self._file.close()
@@ -9090,7 +9097,7 @@ class _Backlog:
         return self._file.read(min(self._size, MAX_RESULT_BYTES))
 
 
-class _ProcessOutput:
+class _ProcessOutput(ForkAware):
     """A spawned command's output, fetched once for both iterators and the result, by a thread that it owns.
 
     The thread starts at the first read. It pauses while much is unread and nobody waits, and ends once `is_wanted`
@@ -9109,6 +9116,13 @@ class _ProcessOutput:
         self._failure: BaseException | None = None
         self._has_begun = False
         self._waiters = 0
+        self._is_parents = False
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """Once fetching has begun, the thread and what it fetched are the parent's."""
+        self._changed = threading.Condition()
+        self._is_parents = self._has_begun
 
     def _begin(self, reconnects: float) -> None:
         self._has_begun = True
@@ -9154,6 +9168,9 @@ class _ProcessOutput:
 
     def _await(self, has_news: Callable[[], bool], deadline: float) -> None:
         """Wait for news, the Exit or a failure. The caller holds the lock."""
+        if self._is_parents:
+            message = "this output is read by the process that began to, not by a forked child"
+            raise PreconditionError(message, f"follow it here with `session.exec({self._handle.exec_id!r})`")
         if not self._has_begun:
             self._begin(self._options.reconnects)
         self._waiters += 1
@@ -9227,7 +9244,7 @@ class ExecProcess:
         self._is_from_start = options.offset == 0
         self._output = _ProcessOutput(handle, options)
         self._claim = _OutputClaim(self._output)
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._result: ExecResult | None = None
         self.exec_id = handle.exec_id
         self.gaps = self._output.gaps
@@ -16592,7 +16609,7 @@ def _chosen_platform(
     return AwsPlatform(region or Region.default(), state_dir=state_dir, retry=retry)
 
 
-class Sandbox:
+class Sandbox(ForkAware):
     """One VM's life, from its image to its teardown. As a context manager it terminates on the way out.
 
     `region` is an AWS region or a `Platform`; $MICROVM_BACKEND=local makes any region mean this machine. What a
@@ -16626,6 +16643,13 @@ class Sandbox:
         self._holding_name: str | None = None
         self._is_kept_only_for_work = False
         self._entered_in_pid: int | None = None
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """A child that launches from a sandbox that has made nothing yet is a run of its own."""
+        self._lock = threading.RLock()
+        if not (self.microvm_id or self.ledger.leaked):
+            self.ledger = Ledger(self.platform.root, self.platform.place)
 
     def __repr__(self) -> str:
         return f"Sandbox({self.platform.place!r}, {self.microvm_id!r}, {self.lifecycle})"
@@ -17188,7 +17212,7 @@ class OnDemandSandbox:
         self._options = options
         self._sandbox = Sandbox(platform)
         self._sandbox.check(options)
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._is_closed = False
 
     def session(self) -> Session:
@@ -18010,10 +18034,11 @@ class AgentVm:
         )
 
     def __enter__(self) -> Self:
+        self.sandbox.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.terminate()
+        self.sandbox.__exit__()
 
 
 # ── Cost ────────────────────────────────────────────────────────────────────────────────────────

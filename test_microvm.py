@@ -30,6 +30,7 @@ Sections, each using only those above it:
     Secrets          a marked secret, malformed, through every door
     Corporate proxy  HTTPS_PROXY and a private CA
     On the way       a proxy that cuts quiet WebSockets, or alters compressed bodies
+    Forks            children that share a parent's session, sandbox and locks
     Refusals         bad input, before any billable call
     Images           Dockerfiles, zips, builds and logs
     Dockerfiles      reading them as Docker does; build contexts
@@ -5815,6 +5816,127 @@ def test_the_fake_proxy_cuts_a_websocket_that_is_not_pinged_in_time(aws, aws_ses
         while terminal.read():
             pass
     assert terminal.close_code == 1006
+
+
+# ── Forks ───────────────────────────────────────────────────────────────────────────────────────
+
+FORK_PRELUDE = """
+import microvm, multiprocessing, os, signal, socket, sys, threading, time, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads, which is the point
+
+def in_child(work):
+    '''The child leaves as a program does: through every `with` block, and then through `atexit`.'''
+    pid = os.fork()
+    if not pid:
+        signal.alarm(20)
+        work()
+        sys.exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+def refused(call):
+    try:
+        call()
+    except microvm.PreconditionError as error:
+        return "forked child" in str(error)
+"""
+
+
+def run_forking(cli, script, *arguments):
+    argv = [sys.executable, "-c", FORK_PRELUDE + script, *map(str, arguments)]
+    assert finish(cli.spawn(argv)).stdout == b"done\n"
+
+
+def test_forked_workers_get_their_own_output_over_tls_and_leave_no_command_unacked(aws_tls):
+    script = """
+def work(worker):
+    sandbox.platform.list()
+    for turn in range(5):
+        assert session.run_sync(["echo", f"{worker}.{turn}"]).stdout == f"{worker}.{turn}\\n"
+    session.run_sync(["true"], exec_id=f"last-{worker}")
+
+with microvm.Sandbox() as sandbox:
+    session = sandbox.run(image_identifier="img")
+    session.run_sync(["true"])
+    workers = [multiprocessing.get_context("fork").Process(target=work, args=[n]) for n in range(3)]
+    for worker in workers:
+        worker.start()
+    work("parent")
+    for worker in workers:
+        worker.join()
+    assert [worker.exitcode for worker in workers] == [0, 0, 0]
+    deadline = time.monotonic() + 20
+    while any(session.exec(f"last-{n}").poll().phase != "acked" for n in range(3)):
+        assert time.monotonic() < deadline
+print("done")
+"""
+    run_forking(aws_tls.cli, script)
+
+
+def test_a_childs_exit_leaves_its_parents_vm_shell_tunnel_and_ledger_alone(aws_tls, serve):
+    script = """
+with microvm.Sandbox() as sandbox:
+    session = sandbox.run(image_identifier="img")
+    process = session.spawn("seq 400000; cat", shell=True, stdin=True)
+    output = next(process.stdout)
+    port = int(sys.argv[1])
+    with session, session.shell() as terminal, session.tunnel(port) as tunnel, session.keep_awake() as awake:
+        peer = socket.create_connection(("127.0.0.1", tunnel.local_port))
+        peer.sendall(b"1")
+        assert peer.recv(1) == b"1"
+
+        def child():
+            assert not sandbox.ledger.lock.is_held
+            assert refused(tunnel.wait) and refused(awake.stop) and refused(process.wait)
+            assert terminal.read() == b""
+            assert session.run_sync(["echo", "child"]).stdout == "child\\n"
+
+        in_child(child)
+        assert os.path.exists(sandbox.ledger.lock.path) and awake.running
+        with peer:
+            peer.sendall(b"2")
+            assert peer.recv(1) == b"2"
+        terminal.write(b"echo $((6 * 7))x; exit\\n")
+        assert b"42x" in b"".join(iter(terminal.read, b""))
+        session.exec(process.exec_id).close_stdin()
+        assert (output + b"".join(process.stdout)).split() == [b"%d" % n for n in range(1, 400001)]
+print("done")
+"""
+    run_forking(aws_tls.cli, script, serve(echo))
+    assert len(aws_tls.sent("TerminateMicrovm")) == 1
+
+
+def test_a_child_writes_to_a_stdin_that_a_parents_thread_is_blocked_on(vm):
+    script = """
+session = microvm.Session.direct(*sys.argv[1:])
+handle = session.run("until [ -e go ]; do sleep 0.02; done; wc -c", shell=True, stdin=True, cwd=os.getcwd())
+handle.write_stdin(b"first")
+writer = threading.Thread(target=handle.write_stdin, args=[bytes(500_000)])
+writer.start()
+time.sleep(0.2)
+
+def child():
+    open("go", "w").close()
+    handle.write_stdin(b"child")
+
+in_child(child)
+writer.join()
+handle.write_stdin(b"last", eof=True)
+assert handle.wait_and_ack().stdout.strip() == "500014"
+print("done")
+"""
+    run_forking(vm.cli, script, vm.daemon.url, vm.daemon.token)
+
+
+def test_children_that_launch_from_one_sandbox_each_keep_a_ledger(aws):
+    script = """
+sandbox = microvm.Sandbox()
+for _ in range(2):
+    in_child(lambda: sandbox.run(image_identifier="img"))
+print("done")
+"""
+    run_forking(aws.cli, script)
+    assert sorted(aws.ledger()) == sorted(aws.alive())
+    assert len(aws.alive()) == 2
 
 
 # ── Refusals ─────────────────────────────────────────────────────────────────────────────────────
