@@ -2298,12 +2298,12 @@ class Exec:
         self._settle()
 
     def _readable(self, fd: int) -> None:
-        with self.changed:
-            if self.is_held:
-                return
-            if self._must_hold():
-                self._hold()
-                return
+        if self.is_held or self.spool.resident:  # only this thread makes either so, and most output need not lock
+            with self.changed:
+                if not self.is_held and self._must_hold():
+                    self._hold()
+                if self.is_held:
+                    return
         self._take(fd, 64 * KIB)
 
     def _take(self, fd: int, size: int) -> None:

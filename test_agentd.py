@@ -592,6 +592,15 @@ def test_a_paused_reader_holds_the_command_and_its_deadline_and_gets_every_byte(
     assert peak_memory(daemon) - before < 12 * MIB
 
 
+@needs_namespaces
+@pytest.mark.parametrize("filler", ["cat /dev/zero >filler 2>&- || :", ":"], ids=["full", "filling"])
+def test_a_reader_gets_every_byte_when_the_disk_has_no_room_at_all(start_daemon, filler, loud_output):
+    prepare = f'mount -t tmpfs -o size=2m tmpfs "$PWD"; cd "$PWD"; {filler}'
+    daemon = start_daemon(as_init=True, prepare=prepare, disk_reserve_bytes=0, spool_dir=".", reconnect_window_bytes=0)
+    output, gaps, _ = read_to_exit(open_frames(daemon, "x", command=LOUD))
+    assert (output == loud_output, gaps) == (True, [])
+
+
 def test_the_linger_stands_still_while_a_reader_holds_a_background_writer(start_daemon):
     daemon = start_daemon(max_spool_bytes=MIB)
     reader = open_frames(daemon, "x", command="head -c 9000000 /dev/zero &", linger_sec=1)
