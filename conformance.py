@@ -491,6 +491,20 @@ def bodies_are_gzipped_both_ways_on_request(vm: Guest) -> None:
     same(vm.call("GET /v1/fs/file", headers={"Accept-Encoding": "gzip;q=0"}, path=path).body, text)
 
 
+@check("gzip-members", "pieces")
+def no_byte_of_an_altered_gzip_member_is_stored_and_the_upload_goes_on(vm: Guest) -> None:
+    path, text = vm.scratch() + "/f", b"the same line\n" * 50_000
+    member, upload = gzip.compress(text, 0), os.urandom(8).hex()
+    for altered in (member.replace(b"same", b"sane", 1), member[:-1], text, gzip.compress(bytes(2 << 20))):
+        refusal = vm.call("PUT /v1/fs/file", member + altered, path=path, upload=upload, encoding="gzip-members")
+        same(refusal.ok(400).headers["agentd-error"], "body_altered")
+    vm.call("PUT /v1/fs/file", text * 2, path=path, upload=upload).ok(204)
+    vm.call("PUT /v1/fs/file", member, path=path, encoding="zip").ok(415)
+    reply = vm.call("GET /v1/fs/file", headers={"agentd-accept-encoding": "gzip-members"}, path=path)
+    same((reply.headers["agentd-encoding"], reply.headers.get("content-encoding")), ("gzip-members", None))
+    same(gzip.decompress(reply.body), text * 2)
+
+
 @check("bedrock")
 def a_bedrock_token_needs_a_region_and_a_possible_lifetime(vm: Guest) -> None:
     for wrong in ({"ttl_seconds": 0}, {"ttl_seconds": 43201}, {"region": "a/b"}):

@@ -6823,10 +6823,10 @@ class Compression:
     Any thread may use it. `has_passed` says that a request in HTTP's gzip is known to have reached the daemon whole.
     """
 
-    def __init__(self, is_on: bool, warn: Callable[[str], object]) -> None:
+    def __init__(self, is_on: bool) -> None:
         self.is_on = is_on
         self.has_passed = False
-        self._warn = warn
+        self.on_warning: Callable[[str], object] = do_nothing
         self._lock = fork_safe(threading.Lock())
 
     def give_up(self, cause: object) -> None:
@@ -6835,7 +6835,7 @@ class Compression:
             was_on = self.is_on
             self.is_on = False
         if was_on:
-            self._warn(f"compression is off, since it does not survive the way to the VM: {printable(cause)}")
+            self.on_warning(f"compression is off, since it does not survive the way to the VM: {printable(cause)}")
 
     def offer(self, encodings: Sequence[str]) -> dict[str, str]:
         """The headers that accept a reply in these encodings, and none once compression is off."""
@@ -6848,7 +6848,7 @@ class Compression:
 
     def guard(self, response: Response) -> None:
         """Have the reply to an offer decoded. If it was altered, reading it fails as after a cut, and we give up."""
-        response.decode = lambda body: self._decoded(response.headers, body)
+        response.decode = functools.partial(self._decoded, response.headers)
 
     def _decoded(self, headers: Mapping[str, str], body: Iterator[bytes]) -> Iterator[bytes]:
         try:
@@ -6905,16 +6905,21 @@ class Transport(ForkAware):
         self.request_timeout = check_seconds("request_timeout", 60 if request_timeout is None else request_timeout)
         self.features = features
         self.idle_window = float(idle_window)
-        self.on_warning: Callable[[str], object] = do_nothing
-        self.compression = Compression(link.is_remote, self._warn)
+        self.compression = Compression(link.is_remote)
         self._pool = Pool(link.origin.dial, link.origin.host, keep=link.idle_connections, max_idle=30)
         self._last_request_at = time.monotonic()
 
         self._start_with_no_work()
         self.watch_for_forks()
 
-    def _warn(self, text: str) -> None:
-        self.on_warning(text)
+    @property
+    def on_warning(self) -> Callable[[str], object]:
+        """The listener for warnings, which `compression` shares."""
+        return self.compression.on_warning
+
+    @on_warning.setter
+    def on_warning(self, listener: Callable[[str], object]) -> None:
+        self.compression.on_warning = listener
 
     def _start_with_no_work(self) -> None:
         self._lock = threading.Lock()  # over changes to all that follows
