@@ -896,7 +896,8 @@ def test_a_script_of_300_kilobytes_runs(vm, main):
 def test_output_past_the_cap_keeps_its_end_and_says_so(start_daemon, shell):
     vm, script = DirectVm(start_daemon(max_spool_bytes=2 * MIB), shell), "head -c 9000000 /dev/zero; echo FATAL"
     for exec_id in ("sdk", "cli"):
-        vm.session.run(script, shell=True, exec_id=exec_id).wait()
+        vm.session.run(script, shell=True, exec_id=exec_id)
+    eventually(lambda: not vm.session.health().busy, "both end with no reader")
     result, done = vm.session.exec("sdk").wait(), vm.cli("exec", "--stream", "--exec-id", "cli", status=9)
     assert (result.stdout[-6:], result.truncated, "cut" in result.notes[0]) == ("FATAL\n", True, True)
     assert (done.stdout[-6:], b"cut" in done.stderr) == (b"FATAL\n", True)
