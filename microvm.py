@@ -9363,7 +9363,7 @@ class Commands:
         return ExecHandle(self._transport, self._dialect, exec_id)
 
     def procs(self) -> list[ProcGroup]:
-        """The process group of each command that the daemon knows."""
+        """Each command that the daemon knows, with the live pids of all that it started."""
         answer = self._transport.call("GET", "/v1/procs")
         groups: list[ProcGroup] = conform(answer.get("procs"), "list[ProcGroup]", "procs")
         return groups
@@ -16173,7 +16173,7 @@ class Session:
         return self._commands.handle(exec_id).kill()
 
     def procs(self) -> list[ProcGroup]:
-        """The process group of each command that the daemon knows."""
+        """Each command that the daemon knows, with the live pids of all that it started."""
         return self._commands.procs()
 
     # Files. Upstream's daemon cannot make, move, remove or set an owner: those raise PreconditionError.
@@ -21429,7 +21429,9 @@ def _ps(vm: VmFlags, console: Console) -> Reply[PsData]:
     return Reply(PsData(session.microvm_id, groups), format_table(rows, "EXEC PGID EXITED PIDS STARTED"), rows)
 
 
-PS_COMMAND = Command("ps", _ps, VmFlags, PsData, "List each command's process group and live pids.", "microvm.procs")
+PS_COMMAND = Command(
+    "ps", _ps, VmFlags, PsData, "List each command, with the live pids of all it started.", "microvm.procs"
+)
 
 
 @record
