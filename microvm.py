@@ -408,11 +408,16 @@ class SyncError(MicrovmError):
 # ── Lazy imports ────────────────────────────────────────────────────────────────────────────────
 # Start-up time is part of every command's time, so nothing heavy loads before its first use.
 
-HERE = os.path.dirname(os.path.realpath(__file__))
+_OWN_PATH: str = globals().get("__file__", "<stdin>")  # `python -c` gives none
+HERE = os.path.dirname(os.path.realpath(_OWN_PATH))
 
 
 def daemon_path() -> str:
     """The path of the agentd.py beside this file, which must exist."""
+    if _OWN_PATH.startswith(("<stdin>", "/dev/stdin", "/dev/fd/", "/proc/self/fd/")):
+        # HERE may then be the current folder, whose agentd.py could be anyone's.
+        message = "microvm.py was piped into Python, so it has no folder in which to find agentd.py"
+        raise PreconditionError(message, "save microvm.py and agentd.py side by side, and run `python3 microvm.py`")
     path = os.path.join(HERE, "agentd.py")
     if not os.path.isfile(path):
         raise PreconditionError(f"this needs agentd.py, which is not in {HERE}", "copy agentd.py beside microvm.py")
@@ -20137,6 +20142,21 @@ class Positional(Option[T]):
         self.optional = optional
 
 
+class Trailing(Option[T]):
+    """A row that is given every word after `--`, none of which is read as a flag."""
+
+    def __init__(self, help: str) -> None:
+        nothing: Any = ()
+        super().__init__(nothing, help, value="ARGV")
+
+
+def command_from(words: Sequence[str]) -> str | list[str]:
+    """What the words after `--` stand for: one is a script, and more are a program and its arguments."""
+    if len(words) == 1:
+        return words[0]
+    return list(words)
+
+
 class Required(Option[T]):
     """A row whose flag must be given."""
 
@@ -20216,13 +20236,16 @@ class Flag:
         self.choices = row.choices
         self.value_name = row.value or _VALUE_NAMES.get(row.kind) or self.name.upper()
         self.repeats = row.kind in (list, dict)
-        self.is_positional = isinstance(row, Positional)
+        self.is_trailing = isinstance(row, Trailing)
+        self.is_positional = isinstance(row, (Positional, Trailing))
         self.is_required = isinstance(row, Required) or (isinstance(row, Positional) and not row.optional)
         self.default = (defaults or {}).get(row, row.default)
 
     @property
     def spelling(self) -> str:
-        """`--flag`, or a positional's `NAME`."""
+        """`--flag`, a positional's `NAME`, or `-- NAME...`."""
+        if self.is_trailing:
+            return f"-- {self.value_name}..."
         return self.value_name if self.is_positional else f"--{self.name}"
 
     @property
@@ -20242,7 +20265,7 @@ class Flag:
         notes = []
         if self.choices:
             notes.append(f"one of {', '.join(map(str, self.choices))}")
-        if self.repeats:
+        if self.repeats and not self.is_trailing:
             notes.append("repeatable")
         if self._default_text is not None:
             notes.append(f"default {self._default_text}")
@@ -20282,7 +20305,9 @@ class Flag:
     def add_to(self, parser: argparse.ArgumentParser) -> None:
         """Have a parser collect its text under its name, or None if it is not typed."""
         help = self.summary.replace("%", "%%")
-        if self.is_positional:
+        if self.is_trailing:  # only for the help, since the parser never sees those words
+            parser.add_argument_group(self.spelling, help)
+        elif self.is_positional:
             count: Any = None if self.is_required else "?"
             parser.add_argument(self.name, nargs=count, metavar=self.value_name, help=help)
         elif self.kind is bool:
@@ -20519,7 +20544,7 @@ class SizeFlags:
 class RunSettings:
     """The keys of microvm.toml that only `run` acts on, and that no other record has."""
 
-    command: Option[str | None] = Option(
+    command: Option[str | Sequence[str] | None] = Option(
         None, "A shell command to run; without one, the VM is only launched", flag="exec", value="COMMAND", key=True
     )
     daemon: Option[str | None] = Option(
@@ -20584,8 +20609,10 @@ class Command:
     @property
     def usage(self) -> str:
         """Its usage line."""
-        needed = [flag.synopsis for flag in self.flags if flag.is_positional or flag.is_required]
-        return " ".join(["microvm", self.name, *needed, "[options]"])
+        shown = [flag for flag in self.flags if flag.is_positional or flag.is_required]
+        leading = [flag.synopsis for flag in shown if not flag.is_trailing]
+        trailing = [flag.synopsis for flag in shown if flag.is_trailing]
+        return " ".join(["microvm", self.name, *leading, "[options]", *trailing])
 
     def parse(self, words: Sequence[str]) -> object:
         """The arguments record for the words after the command's name. Raises InvalidArgError; --help exits."""
@@ -20602,16 +20629,26 @@ class Command:
 
     def _collect(self, words: Sequence[str]) -> Json:
         """The text of each parameter, by name. A word that is left over may be a secret, so only flags are named."""
+        words, trailing = self._split_off_trailing(words)
         namespace, extra = self._parser().parse_known_args(words)
         collected = vars(namespace)
         for flag in self.flags:
-            text = collected[flag.name]
-            if flag.is_positional and text and "--" not in words and re.match(r"--[\w-]+=", text):
+            text = collected.get(flag.name)
+            if flag.is_trailing:
+                collected[flag.name] = trailing or None
+            elif flag.is_positional and text and "--" not in words and re.match(r"--[\w-]+=", text):
                 extra.append(text)  # argparse takes an unknown flag for a positional, if its value has a space
         if extra:
             shown = [quoted_word(word) if re.match(r"--|-\w$", word) else HIDDEN for word in extra]
             self._refuse(f"unrecognized arguments: {' '.join(shown)}")
         return collected
+
+    def _split_off_trailing(self, words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+        """The words for the parser, and those for a `Trailing` row."""
+        if "--" not in words or not any(flag.is_trailing for flag in self.flags):
+            return words, ()
+        mark = words.index("--")
+        return words[:mark], words[mark + 1 :]
 
     def _parser(self) -> argparse.ArgumentParser:
         # The width is fixed, since asking the terminal would import shutil.
@@ -21114,7 +21151,7 @@ class WaitFlags:
     detach: Option[bool] = Option(False, "Start it, print its id and return; `exec --poll` and `ack` collect it")
 
 
-def _start(session: Session, command: str, options: ExecOptions, wait: WaitFlags) -> ExecHandle:
+def _start(session: Session, command: str | Sequence[str], options: ExecOptions, wait: WaitFlags) -> ExecHandle:
     if wait.detach or options.stdin:
         return session.run(command, **given(options))
     return session.prepare(command, **given(options))  # the first read starts it, which saves a round trip
@@ -21191,6 +21228,9 @@ class ExecArguments:
     """What `exec` takes."""
 
     command: Option[str | None] = Positional("A shell command", "COMMAND", optional=True)
+    argv: Option[Sequence[str]] = Trailing(
+        "Instead of COMMAND, a program and its arguments, which no shell reads; a single word is a shell command"
+    )
     options: Group[ExecOptions] = Group(ExecOptions)
     wait: Group[WaitFlags] = Group(WaitFlags)
     poll: Option[str | None] = Option(None, "Show an earlier command's state and output instead", value="ID")
@@ -21201,12 +21241,22 @@ class ExecArguments:
     vm: Group[VmFlags] = Group(VmFlags)
 
 
+def _command_and_options(arguments: ExecArguments) -> tuple[str | Sequence[str] | None, ExecOptions]:
+    command = command_from(arguments.argv) if arguments.argv else arguments.command
+    options = arguments.options
+    if not isinstance(command, list):
+        return command, replace(options, shell=options.shell or True)
+    if options.shell:
+        raise InvalidArgError("--shell takes a script, and no shell reads the words after --", "quote them as one word")
+    return command, options
+
+
 def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
     """Its data is an ExecData, or with --stream an ExecStreamData."""
     if arguments.poll:
         return _poll(arguments.poll, arguments.vm, console)
-    options = replace(arguments.options, shell=arguments.options.shell or True)
-    if arguments.command is None and not (options.exec_id and arguments.stream):
+    command, options = _command_and_options(arguments)
+    if command is None and not (options.exec_id and arguments.stream):
         raise InvalidArgError("give a command, or --poll ID, or --stream --exec-id ID")
     wait = arguments.wait
     if options.timeout_sec and "timeout" not in given(wait):
@@ -21214,10 +21264,7 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
 
     with attached(arguments.vm, console) as session:
         history = history_of(arguments.vm.place, session.microvm_id)
-        if arguments.command is None:
-            handle = session.exec(str(options.exec_id))
-        else:
-            handle = _start(session, arguments.command, options, wait)
+        handle = session.exec(str(options.exec_id)) if command is None else _start(session, command, options, wait)
         if wait.detach:
             return Reply(_exec_data(_detach(console, history, handle)), handle.exec_id)
         stream = Echo(console, arguments.from_offset or 0) if arguments.stream else None
@@ -21253,14 +21300,15 @@ EXEC_COMMAND = Command(
     "Run a command in a running VM.",
     "microvm.exec",
     rules=[
-        Excludes(ExecArguments.poll, ExecArguments.command, ExecArguments.stream),
+        Excludes(ExecArguments.poll, ExecArguments.command, ExecArguments.argv, ExecArguments.stream),
+        Excludes(ExecArguments.command, ExecArguments.argv),
         Excludes(ExecArguments.poll, *options_of(ExecOptions).values()),
         Excludes(ExecArguments.poll, WaitFlags.detach, WaitFlags.kill_on_timeout),
         Excludes(WaitFlags.detach, ExecArguments.stream, WaitFlags.kill_on_timeout),
         Needs(ExecArguments.from_offset, ExecArguments.stream),
     ],
     alternate=Alternate("--stream", "microvm.exec.stream", ExecStreamData, "one JSON event a line, then the envelope"),
-    usage_tip="quote the command as one argument, and name the VM with --name",
+    usage_tip="quote the command as one argument or put it after --, and name the VM with --name",
 )
 
 
@@ -22535,6 +22583,9 @@ class RunArguments:
         "A project directory to upload to /workspace and run in; or a daemon file to bake in", "BINARY", optional=True
     )
     settings: Group[RunSettings] = Group(RunSettings)
+    argv: Option[Sequence[str]] = Trailing(
+        "Instead of --exec, a program and its arguments, which no shell reads; a single word is a shell command"
+    )
     timeout: Option[float] = Option(
         300, "How long to wait for the command; at most the VM's maximum age", check_seconds
     )
@@ -22581,6 +22632,8 @@ class RunPlan:
 
     def __init__(self, typed: RunArguments, console: Console) -> None:
         self._console = console
+        if typed.argv:
+            typed = replace(typed, settings=replace(typed.settings, command=command_from(typed.argv)))
         self.folder, typed = _split_off_folder(typed)
         self.config_path = config_path(typed.filters)
         merged = self._merge_file(typed)
@@ -22592,7 +22645,7 @@ class RunPlan:
 
         self.items = _read_items(arguments.each)
         if (arguments.pull and not self.folder) or (arguments.each and arguments.settings.command is None):
-            raise InvalidArgError("--pull needs a directory, and --each needs --exec")
+            raise InvalidArgError("--pull needs a directory, and --each needs --exec or a command after --")
         if "timeout" in given(typed):
             self._check_timeout()
         refuse_flags(self.platform, self.launch)
@@ -22698,7 +22751,7 @@ def _split_off_folder(typed: RunArguments) -> tuple[str | None, RunArguments]:
     if os.path.isdir(path):
         return path, typed
     if not os.path.exists(path):
-        raise PreconditionError(f"there is no directory or file {path}", "a command goes in --exec")
+        raise PreconditionError(f"there is no directory or file {path}", "a command goes in --exec, or after --")
     return None, replace(typed, settings=replace(typed.settings, daemon=os.path.abspath(path)))
 
 
@@ -22865,13 +22918,14 @@ class Job:
 
     def _prepare(self, env: Mapping[str, str]) -> ExecHandle:
         arguments = self._plan.arguments
-        options = replace(arguments.exec_options, shell=True, env=env)
+        command = arguments.settings.command or ""
+        options = replace(arguments.exec_options, shell=isinstance(command, str), env=env)
         if self._plan.project:
             options = replace(options, cwd=self.session.workspace)
         if self._plan.project and options.user is not None:  # who could otherwise write nothing in the project
             owner = str(options.user) if options.group is None else f"{options.user}:{options.group}"
             self.session.run_sync(["chown", "-hR", "--", owner, self.session.workspace], user=0)
-        return self.session.prepare(str(arguments.settings.command), **given(options))
+        return self.session.prepare(command, **given(options))
 
     def _affordable_wait(self) -> float:
         if not (self._plan.brings_files_home and self._plan.max_age):
@@ -23548,12 +23602,13 @@ RUN_COMMAND = Command(
     "Launch a VM, run a command in it, and tear it down. On AWS without --image, build an image first.",
     "microvm.run",
     rules=[
+        Excludes(RunSettings.command, RunArguments.argv),
         Needs(RunArguments.vm_name, RunArguments.keep),
         Needs(RunArguments.parallel, RunArguments.each),
         Excludes(RunArguments.each, RunArguments.keep, RunArguments.pull),
         Excludes(LaunchOptions.image_identifier, RecipeFlags.dockerfile),
     ],
-    usage_tip='a command goes in --exec "COMMAND"',
+    usage_tip='a command goes in --exec "COMMAND", or after --',
 )
 
 

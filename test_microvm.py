@@ -6,6 +6,7 @@ Sections, each using only those above it:
     Shape            the file's sections, its reference page, and running alone
     SDK surface      exported names, signatures, records, and options that are declared once
     Command line     refusals, envelopes and output modes
+    Argv             the words after `--`, and a script that is piped into Python
     Exec             commands in every mode
     Bad links        cut and silent connections
     Copying          files, folders and archives
@@ -805,6 +806,63 @@ def test_a_closed_stdout_stops_the_command_without_a_traceback(vm):
 def test_a_full_stdout_is_reported(vm):
     with open("/dev/full", "wb") as full:
         assert b"stdout" in finish(vm.cli.start("exec", "echo lost", stdout=full), 16).stderr
+
+
+# ── Argv ────────────────────────────────────────────────────────────────────────────────────────
+
+UNREAD_WORDS = ["a b", "$HOME", "*", "it's", "; true", "", "--json", "--help", "--", "--name=other"]
+BRACKETED = "".join(f"[{word}]" for word in UNREAD_WORDS).encode()
+
+
+@on_both_daemons
+def test_exec_passes_the_words_after_the_dashes_as_they_are(vm):
+    assert vm.cli("exec", "--", "printf", "[%s]", *UNREAD_WORDS).stdout == BRACKETED
+
+
+def test_a_single_word_after_the_dashes_is_a_script(vm):
+    assert vm.cli("exec", "--", "echo $((6 * 7)) | cat").stdout == b"42\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("exec ls --name box -- ls -l", "COMMAND cannot be used with -- ARGV"),
+        ("exec --poll x --name box -- ls -l", "--poll cannot be used with -- ARGV"),
+        ("exec --shell bash --name box -- ls -l", "--shell takes a script"),
+        ("exec --name box --", "give a command"),
+        ("run --local --exec ls -- ls -l", "--exec cannot be used with -- ARGV"),
+        ("run --local ls -l", "after --"),
+    ],
+)
+def test_an_argv_beside_another_command_is_refused(main, line, said):
+    status, _, stderr = main(*line.split())
+    assert status == 2
+    assert said in stderr
+
+
+@needs_namespaces
+def test_run_gives_an_argv_its_project_and_each_item(shell):
+    plant(shell.folder, {"project/a b": "from home\n", "items": "$one\n"})
+    assert shell("run", "--local", "--", "printf", "[%s]", *UNREAD_WORDS).stdout == BRACKETED
+    assert shell("run", "project", "--local", "--", "cat", "a b").stdout == b"from home\n"
+    assert shell("run", "--local", "--each", "items", "--", "printenv", "MICROVM_ITEM").stdout == b"$one\n"
+
+
+@needs_namespaces
+@needs_tomllib
+def test_an_argv_beats_the_files_exec(shell):
+    plant(shell.folder, {"microvm.toml": 'exec = "echo from the file"'})
+    data = json.loads(shell("run", "--local", "--json", "--", "echo", "typed").stdout)["data"]
+    assert data["stdout"] == "typed\n"
+    assert data["resolvedConfig"]["exec"] == {"value": ["echo", "typed"], "source": "flag"}
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdin"])
+def test_a_piped_script_says_so_and_runs_no_daemon_from_the_current_folder(shell, name):
+    plant(shell.folder, {"agentd.py": "open('ran', 'w')"})
+    piped = shell.spawn([sys.executable, name, "run", "--local", "--exec", "true"])
+    assert b"piped into Python" in finish(piped, 12, (HERE / "microvm.py").read_bytes()).stderr
+    assert not (shell.folder / "ran").exists()
 
 
 # ── Exec ────────────────────────────────────────────────────────────────────────────────────────
