@@ -58,6 +58,8 @@ Platforms
     AWS platform             the backend, and the link through its proxy
     Local sandboxes          starting the supervisor in agentd.py
     Local platform           the same lifecycle, on this machine
+    Engine                   the `docker` or `podman` command, and its failures as a cause and a remedy
+    Container images         a recipe built by the engine, and the daemon added to any other image
     Choosing a platform      from a record, an id or the environment
 
 Daemon client
@@ -4072,6 +4074,7 @@ _DEFAULT_HOOK_SEC = 30
 _DIGEST_DIGITS = 12
 _MAX_PREFIX_LENGTH = 51  # with a dash and the digest, the 64 characters of an image's name
 _ZIP_EPOCH = (1980, 1, 1, 0, 0, 0)
+_ZIP_EPOCH_SEC = 315532800
 _ZIP_MADE_ON_UNIX = 3
 
 
@@ -4219,6 +4222,18 @@ class Recipe:
                 with archive.open(info, "w") as packed:
                     shutil.copyfileobj(member.content, packed, CHUNK)
 
+    def write_tar(self, file: IO[bytes]) -> None:
+        """Write the same files as a tar, which is how a container engine takes them with their modes."""
+        with local_files("pack the build context"), tarfile.open(fileobj=file, mode="w") as archive:
+            for member in self._members():
+                info = tarfile.TarInfo(member.name)
+                info.type = tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.REGTYPE
+                info.mode = stat.S_IMODE(member.mode)
+                info.mtime = _ZIP_EPOCH_SEC
+                info.size = member.content.seek(0, os.SEEK_END)
+                member.content.seek(0)
+                archive.addfile(info, member.content)
+
 
 # ── State files ─────────────────────────────────────────────────────────────────────────────────
 # Files are replaced whole and locks die with their process, so kill -9 leaves a readable directory.
@@ -4342,10 +4357,19 @@ class FileLock(ForkAware):
 # receipt, from which a teardown can still learn the id.
 
 PENDING_LAUNCH = "launch:"
+CONTAINER_IMAGE_PREFIX = (
+    "localhost/microvm:"  # and then the name, as a tag, which unlike a repository may have capitals
+)
 RESOURCE_KINDS = ("launch", "microvm", "image", "artifact", "log-group")  # in the order of deletion
 VM_KINDS = ("launch", "microvm")
 _END_OF_TIME = 2**34  # later than any real time, and early enough for `time.gmtime`
-_KIND_BY_PREFIX = {PENDING_LAUNCH: "launch", "arn:": "image", "s3://": "artifact", "/": "log-group"}
+_KIND_BY_PREFIX = {
+    PENDING_LAUNCH: "launch",
+    "arn:": "image",
+    CONTAINER_IMAGE_PREFIX: "image",
+    "s3://": "artifact",
+    "/": "log-group",
+}
 
 
 def resource_kind(identifier: str) -> str:
@@ -6583,6 +6607,278 @@ class LocalPlatform(Platform):
         said = response.read(KIB)
         if said or response.status != 200:
             raise LaunchDiedError(f"the {name} hook answered {response.status}: {said.decode(errors='replace')}")
+
+
+# ── Engine ──────────────────────────────────────────────────────────────────────────────────────
+
+_ENGINE_PROGRAMS = ("docker", "podman")
+_ENGINE_CALL_SEC = 120
+_ENGINE_KEPT_LINES = 30
+_ENGINE_SAYS_ABSENT = r"(?i)no such (container|image|object)|image not known|no container with (name or )?ID"
+_ENGINE_SAYS_FORBIDDEN = (
+    r"(?i)permission denied while trying to connect to the docker"
+    r"|connect to podman[\s\S]*permission denied|open \S*pipe\S*: access is denied"
+)
+_ENGINE_SAYS_STOPPED = (
+    r"(?i)(cannot|unable to|failed to) connect to (the docker (daemon|API)|podman)|error during connect"
+    r"|docker desktop is (manually paused|unable to start)|could not be found in this WSL"
+)
+_ENGINE_START_HINT = (
+    "start it: open Docker Desktop, or run `sudo systemctl start docker` or `podman machine start`;"
+    " DOCKER_HOST or CONTAINER_HOST, if set, must name a running engine"
+)
+_ENGINE_ACCESS_HINT = (
+    "get access to its socket, for Docker with `sudo usermod -aG docker $USER` and a new login;"
+    " or install Podman, which needs no socket, and set MICROVM_ENGINE=podman"
+)
+
+
+@record
+class EngineAnswer:
+    """How one call of the engine's command ended."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether it failed because something that it named does not exist."""
+        return self.exit_code != 0 and re.search(_ENGINE_SAYS_ABSENT, self.stderr) is not None
+
+    @property
+    def complaint(self) -> str:
+        """The engine's own words for a failure, safe to print."""
+        said = self.stderr.strip() or self.stdout.strip() or f"it exited with {self.exit_code}"
+        return printable(without_secrets(said))
+
+
+class Engine:
+    """The command `program`, else $MICROVM_ENGINE, else `docker` or `podman`. It is looked for at first use.
+
+    Any thread may use it. An engine that is missing, stopped or closed to this user raises PreconditionError.
+    """
+
+    def __init__(self, program: str | None = None) -> None:
+        self._chosen = program or os.environ.get("MICROVM_ENGINE")
+        self._path: str | None = None
+
+    @property
+    def program(self) -> str:
+        """The command's absolute path."""
+        if self._path is None:
+            self._path = os.path.abspath(self._find())
+        return self._path
+
+    @property
+    def name(self) -> str:
+        """The command as a user would type it."""
+        return self._chosen or os.path.splitext(os.path.basename(self.program))[0].lower()
+
+    def _find(self) -> str:
+        for candidate in [self._chosen] if self._chosen else _ENGINE_PROGRAMS:
+            if path := shutil.which(candidate):
+                return path
+        if self._chosen:
+            hint = "install it, or set MICROVM_ENGINE to the name or the path of your docker or podman command"
+            raise PreconditionError(f"the container engine {printable(self._chosen)} was not found", hint)
+        hint = "install Docker or Podman, or set MICROVM_ENGINE to the path of its command"
+        raise PreconditionError("there is no container engine: neither docker nor podman is on PATH", hint)
+
+    def call(self, *words: str, action: str, feed: bytes = b"", timeout: float = _ENGINE_CALL_SEC) -> str:
+        """What the command prints, given `feed` as its input. A failure reads "cannot ACTION: cause"."""
+        answer = self.ask(*words, feed=feed, timeout=timeout)
+        if answer.exit_code != 0:
+            raise self.failure(action, answer)
+        return answer.stdout
+
+    def try_call(self, *words: str) -> str | None:
+        """What the command prints, or None if the thing that it names does not exist."""
+        answer = self.ask(*words)
+        if answer.is_absent:
+            return None
+        if answer.exit_code != 0:
+            raise self.failure(f"run `{self.name} {words[0]}`", answer)
+        return answer.stdout
+
+    def ask(self, *words: str, feed: bytes = b"", timeout: float = _ENGINE_CALL_SEC) -> EngineAnswer:
+        """How the command ended, which may be badly. It raises only if the engine itself did not answer."""
+        try:
+            done = subprocess.run([self.program, *words], input=feed, capture_output=True, timeout=timeout)
+        except subprocess.TimeoutExpired:
+            late = TimeoutError(f"`{self.name} {words[0]}` gave no answer in {timeout:g} s", "restart the engine")
+            late.maybe_done = True
+            raise late from None
+        except OSError as error:
+            raise self._unrunnable(error) from error
+        answer = EngineAnswer(
+            done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+        )
+        if answer.exit_code != 0:
+            self._check_reached(answer)
+        return answer
+
+    def watch(
+        self,
+        *words: str,
+        on_output: Callable[[str], object],
+        timeout: float,
+        feed: IO[bytes] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> EngineAnswer:
+        """Run a long command in an empty folder, passing on each line that it prints. `stderr` has the last of them.
+
+        The command is stopped if this is interrupted, or with TimeoutError when the time is up.
+        """
+        lines: list[str] = []
+
+        def relay(output: IO[bytes]) -> None:
+            with output:
+                for line in iter(lambda: output.readline(CHUNK), b""):
+                    lines.append(printable(line.decode(errors="replace").rstrip("\r\n")))
+                    del lines[:-_ENGINE_KEPT_LINES]
+                    on_output(lines[-1] + "\n")
+
+        with tempfile.TemporaryDirectory(prefix="microvm-") as folder:
+            try:
+                process = subprocess.Popen(
+                    [self.program, *words],
+                    stdin=feed or subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    cwd=folder,
+                    env=env,
+                )
+            except OSError as error:
+                raise self._unrunnable(error) from error
+            assert process.stdout
+            reader = Task(functools.partial(relay, process.stdout))
+            try:
+                process.wait(timeout)
+            except BaseException as error:
+                reader.abandon(report_bug)
+                _stop_engine_command(process)
+                if isinstance(error, subprocess.TimeoutExpired):
+                    raise TimeoutError(f"`{self.name} {words[0]}` was stopped after {timeout:g} s") from None
+                raise
+            reader.result()
+        answer = EngineAnswer(process.returncode, "", "\n".join(lines))
+        if answer.exit_code != 0:
+            self.ask("version")  # a build's step may print anything, so only a fresh call shows a stopped engine
+        return answer
+
+    def failure(self, action: str, answer: EngineAnswer) -> PlatformError:
+        """The error for a call that the engine refused."""
+        return PlatformError(f"cannot {action}: {answer.complaint}", f"`{self.name} info` shows the engine's state")
+
+    def _unrunnable(self, error: OSError) -> PreconditionError:
+        hint = "install the engine again, or set MICROVM_ENGINE to a working docker or podman command"
+        return PreconditionError(f"cannot run {self.program}: {error.strerror}", hint)
+
+    def _check_reached(self, answer: EngineAnswer) -> None:
+        said = answer.complaint
+        if re.search(_ENGINE_SAYS_FORBIDDEN, said):
+            raise PreconditionError(f"this user may not use the container engine: {said}", _ENGINE_ACCESS_HINT)
+        if re.search(_ENGINE_SAYS_STOPPED, said):
+            raise PreconditionError(f"the container engine is not running: {said}", _ENGINE_START_HINT)
+
+
+def _stop_engine_command(process: subprocess.Popen[bytes]) -> None:
+    """Ask first, so that it can remove what it had half made."""
+    process.terminate()
+    try:
+        process.wait(5)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+# ── Container images ────────────────────────────────────────────────────────────────────────────
+# An image is ours if it is tagged `localhost/microvm:NAME` and its label has the same NAME. A label alone proves
+# nothing, since every image that is built from ours inherits it.
+
+_NAME_LABEL = "microvm.name"
+_MEMORY_LABEL = "microvm.memory-mib"
+_BASE_LABEL = "microvm.base"  # the id of the image that was only given the daemon
+_OWN_IMAGE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
+_IMAGE_REFERENCE = r"[A-Za-z0-9_\[][A-Za-z0-9_./:@\[\]-]{0,511}"
+_ENGINE_ARCHITECTURES = {"amd64": "x86_64", "arm64": "arm64"}
+
+
+@record
+class _EngineImage:
+    """An image as the engine describes it."""
+
+    id: str
+    references: list[str]
+    architecture: str
+    labels: Mapping[str, str]
+    user: str
+    entrypoint: list[str]
+
+    @staticmethod
+    def parse(described: Json) -> _EngineImage:
+        config = described.get("Config") or {}
+        return _EngineImage(
+            id=described["Id"].removeprefix("sha256:"),
+            references=[*(described.get("RepoTags") or []), *(described.get("RepoDigests") or [])],
+            architecture=described.get("Architecture") or "",
+            labels=config.get("Labels") or {},
+            user=config.get("User") or "",
+            entrypoint=config.get("Entrypoint") or [],
+        )
+
+    def is_ours_as(self, name: str) -> bool:
+        return self.labels.get(_NAME_LABEL) == name and CONTAINER_IMAGE_PREFIX + name in self.references
+
+
+class ContainerImages:
+    """The images that one engine has built for us. Any thread may use it.
+
+    `on_output` is given each line of a build or a pull as it comes, and `on_warning` each warning.
+    """
+
+    def __init__(self, engine: Engine, state: str) -> None:
+        self.on_output: Callable[[str], object] = do_nothing
+        self.on_warning: Callable[[str], object] = lambda warning: log_build_warnings([warning])
+        self._engine = engine
+        self._state = state
+
+    def runnable(self, identifier: str) -> str:
+        """The identifier of an image of ours: the one named, or the named one with the daemon added."""
+        check_text("the image", identifier, _IMAGE_REFERENCE, "a name such as python:3.12-slim")
+        if self._own(identifier):
+            return CONTAINER_IMAGE_PREFIX + identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
+        base = self._inspect(identifier)
+        if not base:
+            self._engine.call("pull", identifier, action=f"pull {identifier}", timeout=2700)
+            base = self._inspect(identifier)
+        recipe = Recipe(ImageOptions(dockerfile=f"FROM {base[0].references[0]}\n"))
+        name = recipe.name(base[0].id[:12])
+        if not self._own(name):
+            with tempfile.TemporaryFile() as context:
+                recipe.write_tar(context)
+                context.seek(0)
+                words = ["build", "-f", "Dockerfile", "-t", CONTAINER_IMAGE_PREFIX + name]
+                words += ["--label", f"{_NAME_LABEL}={name}", "-"]
+                answer = self._engine.watch(*words, on_output=self.on_output, timeout=2700, feed=context)
+            if answer.exit_code != 0:
+                raise self._engine.failure(f"add the daemon to {identifier}", answer)
+        return CONTAINER_IMAGE_PREFIX + name
+
+    def _inspect(self, *references: str) -> list[_EngineImage]:
+        """Those of these images that exist, in one call."""
+        answer = self._engine.ask("image", "inspect", *references)
+        if answer.exit_code != 0 and not answer.is_absent:
+            raise self._engine.failure(f"look up {references[0]}", answer)
+        return [_EngineImage.parse(described) for described in json.loads(answer.stdout or "[]") or []]
+
+    def _own(self, identifier: str) -> _EngineImage | None:
+        name = identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
+        if not re.fullmatch(_OWN_IMAGE_NAME, name):
+            return None
+        found = self._inspect(CONTAINER_IMAGE_PREFIX + name)
+        return next((image for image in found if image.is_ours_as(name)), None)
 
 
 # ── Choosing a platform ─────────────────────────────────────────────────────────────────────────
