@@ -6882,30 +6882,25 @@ class ContainerImages:
 
 
 # ── Choosing a platform ─────────────────────────────────────────────────────────────────────────
+# To add a backend: a `Platform`, a row in `BACKENDS`, and a switch of the same name in `PlaceFlags`.
 
 
-def wants_local() -> bool:
-    """Whether $MICROVM_BACKEND asks for the local backend. Raises InvalidArgError if it names no backend."""
-    backend = (os.environ.get("MICROVM_BACKEND") or "aws").strip().lower()
-    return check_text("MICROVM_BACKEND", backend, "aws|local", "aws or local") == "local"
+@record
+class Backend:
+    """An alternative to AWS. `name` is its flag, its value of $MICROVM_BACKEND and its platform's `place`.
 
-
-def platform_for(
-    place: str | Region, microvm_id: str = "", state_dir: PathLike | None = None, endpoint: str = ""
-) -> Platform:
-    """The backend that a record or an id belongs to. `place` is "local", "direct" or an AWS region.
-
-    A local sandbox is looked for where its endpoint says it is. Unless `state_dir` is given, the state directory that
-    launched it is then used for its records too.
+    `make` takes a region and a state directory. `at` takes a VM's endpoint, which may be empty, and a state directory.
+    `has_id` says whether an id is one of its own, going by the text alone.
     """
-    if place == "local" or is_local_id(microvm_id):
-        return _local_platform_at(endpoint, state_dir)
-    if place == "direct":
-        return Platform(None, state_dir)
-    return AwsPlatform(place, state_dir=state_dir)
+
+    name: str
+    make: Callable[[Region | None, PathLike | None], Platform]
+    at: Callable[[str, PathLike | None], Platform]
+    has_id: Callable[[str], bool]
 
 
 def _local_platform_at(endpoint: str, state_dir: PathLike | None) -> LocalPlatform:
+    """A local sandbox is looked for where its endpoint says it is, which by default is where its records are too."""
     found = re.fullmatch(r"unix:(.*/local)/[^/]+/agentd\.sock", endpoint, re.DOTALL)
     if not found:
         return LocalPlatform(None, state_dir)
@@ -6913,6 +6908,46 @@ def _local_platform_at(endpoint: str, state_dir: PathLike | None) -> LocalPlatfo
     platform = LocalPlatform(None, state_dir or os.path.dirname(sandboxes_folder))
     platform.sandboxes_folder = sandboxes_folder
     return platform
+
+
+BACKENDS = (Backend(LocalPlatform.place, LocalPlatform, _local_platform_at, is_local_id),)
+
+
+def switched_backend(**switches: bool) -> Backend | None:
+    """The backend whose name is switched on, if one is. Raises InvalidArgError if two are."""
+    chosen = [backend for backend in BACKENDS if switches.get(backend.name)]
+    if len(chosen) > 1:
+        raise InvalidArgError(f"--{chosen[0].name} cannot be used with --{chosen[1].name}", "choose one backend")
+    return chosen[0] if chosen else None
+
+
+def default_backend() -> Backend | None:
+    """The backend that $MICROVM_BACKEND names, or None for AWS. Raises InvalidArgError if there is no such backend."""
+    name = (os.environ.get("MICROVM_BACKEND") or "aws").strip().lower()
+    names = ["aws", *(backend.name for backend in BACKENDS)]
+    check_text("MICROVM_BACKEND", name, "|".join(names), " or ".join(names))
+    return switched_backend(**{name: True})
+
+
+def place_of_id(microvm_id: str) -> str | None:
+    """The place that a VM's id gives away. One from AWS gives none."""
+    for backend in BACKENDS:
+        if backend.has_id(microvm_id):
+            return backend.name
+    return None
+
+
+def platform_for(
+    place: str | Region, microvm_id: str = "", state_dir: PathLike | None = None, endpoint: str = ""
+) -> Platform:
+    """The platform that a record or an id belongs to. `place` is a backend's name, "direct" or an AWS region."""
+    place = place_of_id(microvm_id) or place
+    for backend in BACKENDS:
+        if place == backend.name:
+            return backend.at(endpoint, state_dir)
+    if place == Platform.place:
+        return Platform(None, state_dir)
+    return AwsPlatform(place, state_dir=state_dir)
 
 
 # ── Daemon replies ──────────────────────────────────────────────────────────────────────────────
@@ -16910,8 +16945,8 @@ def _chosen_platform(
         if retry or state_dir:
             raise InvalidArgError("a platform has its own retry and state_dir, so give them to it instead")
         return region
-    if wants_local():
-        return LocalPlatform(Region.parse(region) if region else None, state_dir)
+    if backend := default_backend():
+        return backend.make(Region.parse(region) if region else None, state_dir)
     return AwsPlatform(region or Region.default(), state_dir=state_dir, retry=retry)
 
 
@@ -17092,10 +17127,8 @@ class Sandbox(ForkAware):
         if ledger and ledger.place:
             check_region(region, ledger.place)
             place = ledger.place
-        elif is_local_id(name_or_id):
-            place = LocalPlatform.place
         else:
-            place = str(region or Region.default())
+            place = place_of_id(name_or_id) or str(region or Region.default())
         return Sandbox._around(platform_for(place, name_or_id, registry.root), name_or_id, None)
 
     @staticmethod
@@ -19474,16 +19507,21 @@ def _probe_daemon(binary: PathLike | None) -> str:
     return f"{len(daemon)} bytes"
 
 
-def _probe_local_sandbox(state_dir: PathLike | None) -> str:
-    with Sandbox.local(state_dir=state_dir) as sandbox:
-        sandbox.run().run_sync(["true"])
-    return "a local sandbox starts here"
+def _probe_sandbox(platform: Platform, image: str | None) -> str:
+    if not (image or platform.default_image):
+        platform.list()
+        return f"the {platform.place} backend answers; --image would start a sandbox too"
+    with Sandbox(platform) as sandbox:
+        sandbox.run(image_identifier=image).run_sync(["true"])
+    return f"a {platform.place} sandbox starts here"
 
 
 def diagnose(
     region: Region | str | None = None,
     *,
     local: bool = False,
+    docker: bool = False,
+    image: str | None = None,
     state_dir: PathLike | None = None,
     binary: PathLike | None = None,
     bucket: str | None = None,
@@ -19492,16 +19530,21 @@ def diagnose(
 ) -> PreflightReport:
     """Check what builds and launches need: the daemon, `preflight`, the bucket and roles, and a local sandbox.
 
-    With `local`, or $MICROVM_BACKEND=local, AWS is left out, and the local sandbox must start. It creates nothing
-    on AWS. A setting that is left out is found as a build would find it.
+    With `local`, `docker` or $MICROVM_BACKEND, AWS is left out, and that backend must work; with `image`, a container
+    of it must start. It creates nothing on AWS. A setting that is left out is found as a build would find it.
     """
-    local = local or wants_local()
+    backend = switched_backend(local=local, docker=docker) or default_backend()
+    if image and not backend:
+        raise InvalidArgError("only --docker tries an image, since a launch on AWS bills", "leave the image out")
     report = PreflightReport(region=None, checks=[run_check("daemon", lambda: _probe_daemon(binary))])
-    if not local:
-        platform = AwsPlatform(region or Region.default(), state_dir=state_dir)
-        report.region = platform.place
-        report.checks += _aws_checks(platform, bucket, build_role_arn, execution_role_arn)
-    report.checks.append(run_check("local", lambda: _probe_local_sandbox(state_dir), fatal=local))
+    if backend:
+        platform = backend.make(None, state_dir)
+    else:
+        aws = AwsPlatform(region or Region.default(), state_dir=state_dir)
+        report.region = aws.place
+        report.checks += _aws_checks(aws, bucket, build_role_arn, execution_role_arn)
+        platform = LocalPlatform(None, state_dir)
+    report.checks.append(run_check(platform.place, lambda: _probe_sandbox(platform, image), fatal=bool(backend)))
     return report
 
 
@@ -20782,6 +20825,14 @@ class PlaceFlags(RegionFlags):
         False, "Use a sandbox on this machine, as MICROVM_BACKEND=local does; a name or id needs no flag"
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.backend()
+
+    def backend(self) -> Backend | None:
+        """The backend that a flag chose, if one did."""
+        return switched_backend(**{backend.name: getattr(self, backend.name) for backend in BACKENDS})
+
 
 @option_record
 class AddressFlags:
@@ -21148,9 +21199,9 @@ def mention_left_out(console: Console, reasons: Mapping[str, str] | None) -> Non
 def chosen_platform(flags: PlaceFlags, console: Console) -> Platform:
     """The backend that the flags or the environment choose. A second signal hurries its teardowns."""
     platform: Platform
-    if flags.local or wants_local():
+    if backend := flags.backend() or default_backend():
         region = Region(flags.region) if flags.region else None
-        platform = LocalPlatform(region, flags.state_dir)
+        platform = backend.make(region, flags.state_dir)
     else:
         platform = aws_platform(flags, console)
     console.hurry = platform.hurry
@@ -21170,9 +21221,17 @@ def _warn_of_unknown_region(platform: Platform, console: Console) -> None:
         console.warn(f"MicroVMs are not known to run in {platform.place}; if they do not, AWS answers 'access denied'")
 
 
-def found_sandbox(name_or_id: str, flags: RegionFlags, console: Console) -> Sandbox:
+def _check_backend(flags: PlaceFlags, place: str) -> None:
+    """Refuse a flag that contradicts where a VM is, so that nobody takes it for another kind of sandbox."""
+    backend = flags.backend()
+    if backend and backend.name != place:
+        raise InvalidArgError(f"that VM's place is {place}, not {backend.name}", f"leave --{backend.name} out")
+
+
+def found_sandbox(name_or_id: str, flags: PlaceFlags, console: Console) -> Sandbox:
     """The VM that a name or an id stands for, in the place where it was launched. It makes no call."""
     sandbox = Sandbox.find(name_or_id, region=flags.region or None, state_dir=flags.state_dir)
+    _check_backend(flags, sandbox.platform.place)
     if not sandbox.session:
         _warn_of_unknown_region(sandbox.platform, console)
     console.hurry = sandbox.platform.hurry
@@ -21208,10 +21267,8 @@ def addressed_session(address: AddressFlags, place: PlaceFlags) -> Session:
         region = place.region
     elif on_aws:
         region = on_aws[1]
-    elif is_local_id(address.microvm_id):
-        region = "local"
     else:
-        region = Region.default().name
+        region = place_of_id(address.microvm_id) or Region.default().name
     return Session.attach(region, address.microvm_id, endpoint, token, port=address.port, state_dir=place.state_dir)
 
 
@@ -21229,6 +21286,7 @@ def attached(flags: VmFlags, console: Console) -> Iterator[Session]:
         session = Session.from_record(named, flags.place.state_dir, port=address.port)
     else:
         session = addressed_session(address, flags.place)
+    _check_backend(flags.place, session.platform.place)
     session.on_warning = console.warn
     try:
         yield session
@@ -24633,7 +24691,8 @@ def _mention_kept(console: Console, root: str) -> None:
 def _gc(arguments: GcArguments, console: Console) -> Reply[GcData]:
     def collect(delete: bool) -> list[Json]:
         flags = arguments.place
-        place = LocalPlatform.place if flags.local else flags.region
+        backend = flags.backend()
+        place = backend.name if backend else flags.region
         return collect_garbage(
             flags.state_dir, delete=delete, everything=arguments.everything, place=place, image=arguments.image
         )
@@ -24725,7 +24784,7 @@ class LogsArguments:
         None, "Only from this long ago (30m, 2h, 1d) or this ISO 8601 time", value="WHEN"
     )
     follow: Option[bool] = Option(False, "Keep printing new lines until Ctrl-C")
-    place: Group[RegionFlags] = Group(RegionFlags)
+    place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
 @record
@@ -24766,6 +24825,9 @@ def _parse_since(text: str) -> float:
 
 
 def _logs(arguments: LogsArguments, console: Console) -> Reply[LogsData]:
+    if backend := arguments.place.backend() or default_backend():
+        hint = "a build shows its output as it runs, and `microvm history VM` lists what a VM was asked"
+        raise PreconditionError(f"the {backend.name} backend keeps no logs: only AWS does", hint)
     platform = aws_platform(arguments.place, console)
     group = log_group_of(platform, arguments.image)
     since = None if arguments.since is None else _parse_since(arguments.since)
