@@ -912,6 +912,7 @@ VERSION_HEADER = "microvms-agentd-version"
 JSON_TYPE, BYTES_TYPE, TEXT_TYPE = "application/json", "application/octet-stream", "text/plain; charset=utf-8"
 GZIP_MEMBERS = "gzip-members"
 MAX_GZIP_MEMBER = MIB
+MAX_STREAM_RATIO = 4
 
 
 class Hangup(Exception):
@@ -969,12 +970,19 @@ def gzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield deflater.flush()
 
 
-def gzip_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Each chunk as gzip members of its own, so that a reader can check it before using it."""
+def gzip_members(chunks: Iterable[bytes], slack: float = math.inf) -> Iterator[bytes]:
+    """Each chunk as gzip members of its own, so that a reader can check it before using it.
+
+    No run of members holds much over `slack` bytes more than MAX_STREAM_RATIO times its size: some are left stored.
+    """
+    excess = 0
     for chunk in chunks:
         for start in range(0, len(chunk), CHUNK):
-            deflater = zlib.compressobj(4, wbits=31)
-            yield deflater.compress(chunk[start : start + CHUNK]) + deflater.flush()
+            content = chunk[start : start + CHUNK]
+            deflater = zlib.compressobj(0 if excess > slack else 4, wbits=31)
+            member = deflater.compress(content) + deflater.flush()
+            excess = max(excess + len(content) - MAX_STREAM_RATIO * len(member), 0)
+            yield member
 
 
 def checked_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -1193,10 +1201,10 @@ class Request:
         offer = self.headers.get("accept-encoding", "")
         return "gzip" in offer and not re.search(r"gzip\s*;\s*q=0(\.0*)?\s*(,|$)", offer)
 
-    def _compressed(self, chunks: Iterable[bytes]) -> tuple[Iterator[bytes], dict[str, str]]:
+    def _compressed(self, chunks: Iterable[bytes], slack: float = math.inf) -> tuple[Iterator[bytes], dict[str, str]]:
         """A reply's body, compressed as was asked, and the header that says how."""
         if self._takes_members:
-            return gzip_members(chunks), {"agentd-encoding": GZIP_MEMBERS}
+            return gzip_members(chunks, slack), {"agentd-encoding": GZIP_MEMBERS}
         return gzip(chunks), {"Content-Encoding": "gzip"}
 
     def reply(self, status: int, body: bytes = b"", kind: str | None = None, headers: Json | None = None) -> None:
@@ -1209,12 +1217,15 @@ class Request:
         head = self.head(status, {**fields, "Content-Length": None if status == 204 else len(body)})
         self.peer.send(head if self.method == "HEAD" else head + body)
 
-    def stream(self, kind: str, chunks: Iterable[bytes], headers: Json | None = None) -> None:
-        """Send each chunk as it comes. A failure midway drops the connection, so the cut is visible."""
+    def stream(self, kind: str, chunks: Iterable[bytes], headers: Json | None = None, slack: float = math.inf) -> None:
+        """Send each chunk as it comes. A failure midway drops the connection, so the cut is visible.
+
+        `slack` is that of `gzip_members`.
+        """
         self.keep_alive &= self.modern
         fields = {"Content-Type": kind, "Transfer-Encoding": "chunked" if self.modern else None, **(headers or {})}
         if self.takes_gzip:
-            chunks, encoding = self._compressed(chunks)
+            chunks, encoding = self._compressed(chunks, slack)
             fields |= encoding
         self.peer.send(self.head(200, fields))
         for chunk in filter(None, chunks):
@@ -1265,13 +1276,13 @@ class Block(NamedTuple):
 class Cursor:
     """A reader's offset, and where that is within its block, so that following costs no rescan."""
 
-    def __init__(self, offset: int) -> None:
+    def __init__(self, offset: int, has_left: bool = False) -> None:
         self.offset = offset
         self.block_start = -1
         self.position = 0
         self.active_at = CLOCK.awake  # when it last asked for more, or left
         self.is_waiting = False  # for output that has yet to come
-        self.has_left = False
+        self.has_left = has_left
 
 
 OWN_SPOOL_FOLDER = "/var/spool/agentd"
@@ -1693,6 +1704,8 @@ class Family:
 class Marks:
     """Hands out marks, from a range that another daemon on this machine is most unlikely to share."""
 
+    PATIENCE_SECS = 0.25
+
     def __init__(self) -> None:
         import resource
 
@@ -1702,20 +1715,34 @@ class Marks:
         self.lock = threading.Lock()
         self.own_limits = resource.getrlimit(RLIMIT_LOCKS)
 
-    @contextlib.contextmanager
-    def wearing_next(self) -> Iterator[int]:
-        """Give this process a new mark, for a child to inherit. Setting it in the child would cost a slow fork."""
+    def start_marked(self, argv: list[str], **options: Any) -> tuple[subprocess.Popen[bytes], int]:
+        """Start a child, with Popen's options and a new mark.
+
+        It inherits the mark from this process, which wears one at a time. If another start hangs meanwhile, as on a
+        dead mount, the child marks itself, which costs a slow fork.
+        """
+        mark = next(self.unused)
+        if self.lock.acquire(timeout=self.PATIENCE_SECS):
+            try:
+                self._wear(mark)
+                return subprocess.Popen(argv, **options), mark
+            finally:
+                self._wear(self.own_limits[0])
+                self.lock.release()
+        prepare = options.pop("preexec_fn", None)
+
+        def mark_and_prepare() -> None:
+            self._wear(mark)
+            if prepare:
+                prepare()
+
+        return subprocess.Popen(argv, preexec_fn=mark_and_prepare, **options), mark
+
+    def _wear(self, mark: int) -> None:
         import resource
 
-        with self.lock:
-            mark = next(self.unused)
-            with contextlib.suppress(ValueError, OSError):  # under a hard limit, sessions and parents have to do
-                resource.setrlimit(RLIMIT_LOCKS, (mark, self.own_limits[1]))
-            try:
-                yield mark
-            finally:
-                with contextlib.suppress(ValueError, OSError):
-                    resource.setrlimit(RLIMIT_LOCKS, self.own_limits)
+        with contextlib.suppress(ValueError, OSError):  # under a hard limit, sessions and parents have to do
+            resource.setrlimit(RLIMIT_LOCKS, (mark, self.own_limits[1]))
 
     def bearers(self, census: Census) -> set[Process]:
         """Every process with one of these marks, and their descendants."""
@@ -1767,8 +1794,7 @@ class Reactor:
             self.spawns += 1
         blocked = signal.pthread_sigmask(signal.SIG_SETMASK, ())  # a child inherits its thread's mask
         try:
-            with self.marks.wearing_next() as mark:
-                child = subprocess.Popen(argv, start_new_session=True, **options)
+            child, mark = self.marks.start_marked(argv, start_new_session=True, **options)
             child.returncode = 0  # or subprocess would wait for it too
             with self.lock:
                 if (code := self.unclaimed.pop(child.pid, None)) is None:
@@ -2519,6 +2545,8 @@ class Execs:
     def interrupt_streams(self) -> None:
         """End every stream, so that its reader reconnects now rather than waiting on a frozen socket."""
         for entry in self.running.copy():
+            if not entry.family:  # it has no stream yet, and a start that hangs holds its lock
+                continue
             with entry.changed:
                 entry.interruptions += 1
                 entry.changed.notify_all()
@@ -2631,14 +2659,16 @@ def send_events(request: Request, entry: Exec, reader: Cursor, heartbeat: float)
 
 def _send_batches(request: Request, batches: Iterator[list[Event]], offset: int) -> None:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    # A cut loses what is in flight. Compressed without limit, that could be more than the spool keeps behind a reader.
+    slack = SETTINGS.reconnect_window_bytes / 4
     if FRAMES_TYPE not in request.headers.get("accept", ""):
-        request.stream(SSE_TYPE, map(as_sse, batches), headers)
+        request.stream(SSE_TYPE, map(as_sse, batches), headers, slack)
         return
     first = next(batches, [(HEARTBEAT, offset, b"")])
     if first[-1][0] == EXIT:
         request.reply(200, as_frames(first), FRAMES_TYPE)
     else:
-        request.stream(FRAMES_TYPE, map(as_frames, itertools.chain([first], batches)), headers)
+        request.stream(FRAMES_TYPE, map(as_frames, itertools.chain([first], batches)), headers, slack)
 
 
 # ── Lifecycle ───────────────────────────────────────────────────────────────────────────────────
@@ -4321,7 +4351,8 @@ def discovery(daemon: Daemon, request: Request) -> Json:
 
 def start_exec(daemon: Daemon, request: Request) -> Json:
     """Start a command under the caller's id. A repeated id starts nothing."""
-    return {"exec_id": daemon.execs.start(request.json()).id, "phase": "running"}
+    awaited = Cursor(0, has_left=True) if request.flag("await_reader") else None  # as if it had just been cut
+    return {"exec_id": daemon.execs.start(request.json(), awaited).id, "phase": "running"}
 
 
 def stream_position(request: Request) -> tuple[Cursor, float]:
@@ -4707,7 +4738,7 @@ ROUTES = [
     Route("GET", "/v1/schema", schema, auth="none"),
     Route("GET", "/v1/discovery", discovery),
     Route("POST", "/v1/run", run_exec, "offset heartbeat_ms"),
-    Route("POST", "/v1/exec/start", start_exec),
+    Route("POST", "/v1/exec/start", start_exec, "await_reader"),
     Route("GET", "/v1/exec/{id}", poll_exec),
     Route("GET", "/v1/exec/{id}/stream", stream_exec, "offset heartbeat_ms"),
     Route("POST", "/v1/exec/{id}/stdin", write_stdin, "offset eof writer"),

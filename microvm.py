@@ -2128,6 +2128,10 @@ class Pool:
         self.idle: list[Wire] = []  # oldest first
         self._lock = fork_safe(threading.Lock())
 
+    def __del__(self) -> None:
+        for wire in self.idle:
+            wire.sock.close()
+
     def take(self, seconds: float) -> Wire:
         """The newest sound idle connection, or one dialled within `seconds`. The caller releases or closes it."""
         while True:
@@ -4296,6 +4300,9 @@ class FileLock(ForkAware):
         self.path = os.path.join(root, "locks", name)
         self._file: IO[bytes] | None = None
         self.watch_for_forks()
+
+    def __del__(self) -> None:
+        self.release()
 
     def after_fork(self) -> None:
         """The lock stays the parent's alone, and so still dies with it."""
@@ -8911,6 +8918,7 @@ def result_of_exit(exec_id: str, phase: str, end: Exit) -> ExecResult:
 # ── Commands ────────────────────────────────────────────────────────────────────────────────────
 
 DEFAULT_WAIT_SEC = 300
+_START_ROUTE = "/v1/exec/start"  # safe to repeat, since the request names the command
 _READ_AHEAD_CHUNKS = 16
 _LAST_LOOK_SEC = 2  # to learn whether a command has ended, when a wait for it runs out
 _PHASE_WITHIN_BYTES = 4 * KIB  # the poll route's answer gives the phase before the output
@@ -9001,6 +9009,15 @@ class ExecHandle:
 
     def __repr__(self) -> str:
         return f"ExecHandle({self.exec_id!r})"
+
+    def start(self) -> None:
+        """Start a prepared command now, to write to it or stop it before it is followed. Otherwise it does nothing.
+
+        For a few seconds the VM keeps every byte for the reader to come, as it does for one that is attached.
+        """
+        if request := self._unsent_start:
+            self._transport.call("POST", _START_ROUTE, {"await_reader": True}, request)
+            self._unsent_start = None
 
     # Its events
 
@@ -9636,15 +9653,18 @@ class Commands:
     def prepare(self, options: RunOptions) -> ExecHandle:
         """A command that starts when its handle is first followed, which saves a round trip; or now, if it must."""
         request = self._request(options)
-        if self._dialect.starts_with_stream:
-            return ExecHandle(self._transport, self._dialect, request["exec_id"], start=request)
-        return self._start_now(request)
+        if not self._dialect.starts_with_stream:
+            return self._start_now(request)
+        handle = ExecHandle(self._transport, self._dialect, request["exec_id"], start=request)
+        if options.stdin:  # which may be written before the first read
+            handle.start()
+        return handle
 
     def _request(self, options: RunOptions) -> Json:
         return self._dialect.extend_start_request(start_request(options))
 
     def _start_now(self, request: Json) -> ExecHandle:
-        self._transport.call("POST", "/v1/exec/start", body=request)  # safe to repeat, since it names the command
+        self._transport.call("POST", _START_ROUTE, body=request)
         return self.handle(request["exec_id"])
 
     def run_sync(self, options: RunSyncOptions) -> ExecResult:
@@ -9692,7 +9712,9 @@ class Commands:
 
     def spawn(self, options: SpawnOptions) -> ExecProcess:
         """Start a command as a process with `stdout` and `stderr` iterators."""
-        return ExecProcess(self.start(options), self._dialect, options)
+        handle = self.prepare(options)
+        handle.start()
+        return ExecProcess(handle, self._dialect, options)
 
     def handle(self, exec_id: str) -> ExecHandle:
         """A handle for a command that was started earlier, by any process. It makes no request."""
@@ -18338,14 +18360,9 @@ class AgentVm:
         An interrupt stops it too, unless it has an `exec_id` to be rejoined by.
         """
         seconds = check_seconds("timeout", timeout)
-        handle = self.prompt(
-            agent,
-            task,
-            timeout_sec=seconds,
-            exec_id=exec_id,
-            permission_mode=permission_mode,
-            reap_group_on_exit=reap_group_on_exit,
-        )
+        script = self._spec_of(agent).command(task, permission_mode)
+        options = ExecOptions(timeout_sec=seconds, exec_id=exec_id, reap_group_on_exit=reap_group_on_exit)
+        handle = self.sandbox.require_session().prepare(script, **given(agent_exec_options(options)))
         unwanted_after = () if exec_id else (KeyboardInterrupt, SystemExit, TimeoutError)
         with handle.discard_on(*unwanted_after):
             return handle.wait_and_ack(min(seconds + _RESULT_GRACE_SEC, MAX_NUMBER))
@@ -19806,9 +19823,10 @@ def _exec_tool(bench: _Workbench, command: str, cwd: str | None = None, timeout:
     session = bench.session
     folder = bench.resolve(cwd) if cwd else session.workspace
     if len(command) < _MAX_SCRIPT_ARGUMENT:
-        handle = session.run(["/bin/sh", "-c", _PREFER_BASH, "sh", command], cwd=folder, timeout_sec=timeout)
+        handle = session.prepare(["/bin/sh", "-c", _PREFER_BASH, "sh", command], cwd=folder, timeout_sec=timeout)
     else:
-        handle = session.run(command, shell=True, cwd=folder, timeout_sec=timeout)
+        handle = session.prepare(command, shell=True, cwd=folder, timeout_sec=timeout)
+    handle.start()
     bench.call.own(handle)
 
     # A third for the start, which the two streams share, and a third for the end of each.
@@ -21506,9 +21524,9 @@ class WaitFlags:
 
 
 def _start(session: Session, command: str | Sequence[str], options: ExecOptions, wait: WaitFlags) -> ExecHandle:
-    if wait.detach or options.stdin:
+    if wait.detach:
         return session.run(command, **given(options))
-    return session.prepare(command, **given(options))  # the first read starts it, which saves a round trip
+    return session.prepare(command, **given(options))
 
 
 def _detach(console: Console, history: History, handle: ExecHandle) -> ExecResult:

@@ -3,6 +3,7 @@
 import base64
 import builtins
 import contextlib
+import fcntl
 import gzip
 import http.server
 import io
@@ -626,6 +627,25 @@ def test_a_reader_that_is_cut_gets_what_was_sent_but_never_arrived(start_daemon,
     assert (output == loud_output[5:], gaps) == (True, [])
 
 
+def test_a_cut_loses_nothing_however_well_the_output_compresses(start_daemon):
+    daemon = start_daemon(disk_reserve_bytes=2**62)
+    daemon.call(
+        "POST /v1/exec/start", {"exec_id": "x", "command": f"head -c {48 * MIB} /dev/zero"}, await_reader="true"
+    ).ok()
+    with daemon.open() as reader:
+        reader.sendall(daemon.head("GET", "/v1/exec/x/stream", {"agentd-accept-encoding": "gzip-members", **FRAMES}))
+        time.sleep(1)
+        assert b"gzip-members\r\n" in reader.recv(KIB)
+    output, gaps, _ = read_to_exit(open_frames(daemon, "x"))
+    assert (len(output), gaps) == (48 * MIB, [])
+
+
+def test_an_awaited_reader_that_never_comes_does_not_hold_the_command_for_ever(start_daemon):
+    daemon = start_daemon(max_spool_bytes=MIB, reader_grace_secs=0.1)
+    daemon.call("POST /v1/exec/start", {"exec_id": "x", "command": LOUD}, await_reader="true").ok()
+    eventually(lambda: phase_of(daemon, "x") == "exited", "it runs to its end")
+
+
 @pytest.mark.parametrize("leaves", [True, False])
 def test_a_reader_that_leaves_or_never_reads_again_does_not_hold_the_command_for_ever(start_daemon, leaves):
     patience = 3600 if leaves else 0.1
@@ -804,6 +824,26 @@ def test_a_hook_handler_that_runs_out_of_time_is_killed_with_its_descendants(sta
     daemon = start_daemon(as_init=True, prepare=prepare, hook_handler_timeout_secs=1)
     daemon.hook("suspend").ok()
     eventually(lambda: [*filter(str.isdigit, os.listdir(f"/proc/{daemon.pid}/root/proc"))] == ["1"], "none is left")
+
+
+@pytest.mark.skipif((3, 10) <= sys.version_info < (3, 11, 5), reason="its vfork stops every thread until the exec")
+def test_a_start_that_hangs_holds_up_no_other_and_shares_no_mark(start_daemon, tmp_path):
+    daemon = start_daemon(kill_grace_secs=0.1)
+    program = shutil.copy(shutil.which("sh"), tmp_path / "sh")
+    request = {"exec_id": "hung", "command": [str(program), "-c", "sleep 600"]}
+    with ThreadPoolExecutor() as pool, open(program) as leased:
+        fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # whoever opens it now waits until it is closed
+        hung = pool.submit(daemon.call, "POST /v1/exec/start", request)
+        eventually(lambda: fcntl.fcntl(leased, fcntl.F_GETLEASE) != fcntl.F_WRLCK, "its exec waits")
+        other = daemon.start(SCATTER)
+        pids = scattered(daemon)
+        assert not hung.done()
+    hung.result().ok()
+    has(daemon.call("POST /v1/exec/hung/kill").json(), killed=True)
+    assert alive(pids) == pids
+    daemon.call(f"POST /v1/exec/{other}/kill").ok()
+    assert not alive(pids)
 
 
 # ── PID 1 ───────────────────────────────────────────────────────────────────────────────────────

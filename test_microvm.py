@@ -1147,6 +1147,23 @@ def test_lost_output_is_a_failure_that_names_its_cause(start_daemon, shell):
         assert f"dropped {9_000_000 - len(done.stdout)} bytes".encode() in done.stderr
 
 
+def test_a_command_that_starts_before_its_stream_loses_nothing_on_a_full_disk(start_daemon, shell, serve):
+    def carry_late(near):
+        with dial(daemon.port) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(MIB):
+                if source is near and b"/stream?" in data:
+                    time.sleep(0.3)
+                (near if source is far else far).sendall(data)
+
+    daemon, expected = start_daemon(disk_reserve_bytes=2**62), numbers_up_to(300_000)
+    url = f"http://127.0.0.1:{serve(carry_late)}"
+    cli = shell.having("--endpoint", url, "--agent-token", daemon.token, MICROVM_WORKSPACE=str(shell.folder))
+    with microvm.Session.direct(url, daemon.token) as session:
+        assert b"".join(session.spawn(["seq", "300000"]).stdout) == expected
+    assert cli("exec", "--stdin", "seq 300000; cat", input=b"end").stdout == expected + b"end"
+    assert McpClient(cli).tool("exec", command="seq 300000").endswith("300000\n[exit code 0]")
+
+
 @pytest.mark.parametrize("vm", ["plain"], indirect=True)
 def test_a_gap_is_filled_from_the_polls_text_if_that_is_exact(vm):
     exec_id = finished_unread(vm, "echo é >&2; seq 300000; echo end >&2").exec_id
@@ -1271,6 +1288,24 @@ def test_ctrl_c_in_run_sync_stops_a_command_whose_id_nobody_has(vm):
     process = vm.cli.spawn([sys.executable, "-c", script, vm.daemon.url, vm.daemon.token, sleep])
     wait_for_process(sleep)
     process.send_signal(signal.SIGINT)
+    wait_for_no_process(sleep)
+
+
+def test_mcp_stops_and_releases_a_command_whose_stream_it_cannot_read(vm, serve):
+    def carry_but_refuse_streams(near):
+        with dial(vm.daemon.port) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(MIB):
+                (near if source is far else far).sendall(data.replace(b"/stream?offset=0", b"/stream?offset=x"))
+
+    url = f"http://127.0.0.1:{serve(carry_but_refuse_streams)}"
+    microvm.NameRegistry().put(microvm.Session.direct(url, vm.daemon.token).name_record("refusing"))
+    vm.cli.flags = ["--name", "refusing"]
+    tool, sleep = McpClient(vm.cli).tool, unique_sleep()
+    tool("list_files")  # the first call runs a command of its own
+    earlier = {group.exec_id for group in vm.session.procs()}
+    assert "offset" in tool("exec", fails=True, command=sleep)
+    [exec_id] = {group.exec_id for group in vm.session.procs()} - earlier
+    wait_for_phase(vm.session.exec(exec_id), "acked")
     wait_for_no_process(sleep)
 
 
@@ -4727,6 +4762,54 @@ def test_an_agent_edits_a_project_whose_changes_come_home_without_its_credential
     host("terminate", "agent")
 
 
+@pytest.fixture
+def agent_that_runs(shell, monkeypatch):
+    """Gives a local VM, named `stub`, whose agent is this script."""
+
+    def launch(script):
+        vm = stack.enter_context(microvm.AgentVm(microvm.Sandbox.local()))
+        session = vm.launch()
+        vm.install_access(ttl_seconds=60)
+        assert session.run_sync(INSTALL_STUBS, shell=True).ok
+        session.upload_file("/tmp/stubs/claude", f"#!/bin/sh\n{script}\n".encode(), mode="755")
+        microvm.NameRegistry().register("stub", vm.sandbox)
+        return vm
+
+    for name, value in DUMMY_KEYS.items():
+        monkeypatch.setenv(name, value)
+    with contextlib.ExitStack() as stack:
+        yield launch
+
+
+@needs_namespaces
+def test_agent_prompt_fails_when_its_envelope_holds_a_cut_output(agent_that_runs, main, monkeypatch):
+    agent_that_runs("seq 300000")
+    monkeypatch.setattr(microvm, "MAX_RESULT_BYTES", 1000)
+    status, output = main("agent-prompt", "hi", "--name", "stub", "--json")[:2]
+    assert status == 9
+    has(json.loads(output)["data"], exitCode=0, truncated=True)
+
+
+@needs_namespaces
+def test_ctrl_c_in_prompt_sync_stops_and_releases_the_agent(agent_that_runs):
+    def interrupt():
+        wait_for_process(sleep)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    vm = agent_that_runs(sleep := unique_sleep())
+    session = vm.sandbox.require_session()
+    earlier = {group.exec_id for group in session.procs()}
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Thread(target=interrupt).start()
+        raised(KeyboardInterrupt, vm.prompt_sync, "claude-code", "hi", timeout=PATIENCE)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    [exec_id] = {group.exec_id for group in session.procs()} - earlier
+    wait_for_phase(session.exec(exec_id), "acked")
+    wait_for_no_process(sleep)
+
+
 @needs_namespaces
 def test_any_task_reaches_either_agent_unchanged(shell, main, monkeypatch):
     for name, value in DUMMY_KEYS.items():
@@ -6912,6 +6995,19 @@ def test_a_failed_build_shows_its_own_late_log_or_says_why_it_has_none(aws):
     assert "no log to show: FilterLogEvents failed" in str(failure("denied"))
 
 
+def test_a_sandbox_that_is_dropped_after_a_failed_build_leaves_nothing_open(aws):
+    script = """if True:
+        import contextlib, gc, microvm, sys
+        with contextlib.suppress(microvm.PlatformError):
+            microvm.Sandbox().build_image(dockerfile=sys.argv[1])
+            sys.exit("it was built")
+        gc.collect()
+    """
+    argv = [sys.executable, "-W", "always::ResourceWarning", "-c", script, DAEMON_LINES + "RUN false\n"]
+    assert b"ResourceWarning" not in finish(aws.cli.spawn(argv)).stderr
+    assert not list(aws.cli.state.glob("locks/run-*"))
+
+
 @pytest.mark.parametrize("listing", ["empty", "denied"])
 def test_a_listing_of_builds_that_shows_nothing_is_no_wedge(aws, listing):
     aws.build_seconds = 0.3
@@ -7677,6 +7773,18 @@ def test_artifacts_that_cannot_be_downloaded_fail_the_run(aws, work_folder, is_p
     plant(aws.cli.folder, {"microvm.toml": 'artifacts = ["*.out"]\n', "items": "one\n"})
     done = aws.cli(*RUN_IMG, work_folder, *flags, "--exec", "truncate -s 9G huge.out", status=16)
     assert (b"could not fetch the artifacts" in done.stderr, aws.billing()) == (True, [])
+
+
+def test_each_fails_and_names_the_item_whose_output_was_lost(aws_plain):
+    folder = plant(aws_plain.cli.folder, {"items": "loud\n"})
+    script = f"cd {folder}; : >ready; until [ -e go ]; do sleep .01; done; head -c {30 * MIB} /dev/urandom; : >done"
+    process = aws_plain.cli.start(*RUN_IMG, "--each", "items", "--exec", script, stdout=subprocess.DEVNULL)
+    eventually((folder / "ready").exists, "the command starts")
+    process.send_signal(signal.SIGSTOP)
+    (folder / "go").touch()
+    eventually((folder / "done").exists, "it writes more than that daemon keeps")
+    process.send_signal(signal.SIGCONT)
+    assert re.search(rb"(?s)loud: [^\n]*dropped \d+ bytes.*0 of 1 succeeded", finish(process, 9).stderr)
 
 
 # ── Chaos ────────────────────────────────────────────────────────────────────────────────────────
