@@ -3524,17 +3524,17 @@ def installs_daemon(dockerfile: Dockerfile) -> bool:
     return any(re.search(r'(^|[\s"]|\./)agentd[\s"]', copy.arguments) for copy in copies)
 
 
-def _dropped_settings(stage: Stage) -> list[str]:
+def dropped_settings(owner: str, entrypoint: str | None, user: str | None) -> list[str]:
+    """A warning for each of these settings of an image or a Dockerfile that adding the daemon takes away."""
     warnings = []
-    if entrypoint := stage.entrypoint():
+    if entrypoint:
         warnings.append(
-            f"the Dockerfile's ENTRYPOINT {printable(entrypoint)} is dropped, since the daemon runs in its place;"
+            f"{owner}'s ENTRYPOINT {printable(entrypoint)} is dropped, since the daemon runs in its place;"
             " run it as a command if you need it"
         )
-    user = stage.last("USER")
-    if user and not re.fullmatch(r'"?(root|0)(:(root|0))?"?', user.arguments):
+    if user and not re.fullmatch(r'"?(root|0)(:(root|0))?"?', user):
         warnings.append(
-            f"the Dockerfile's USER {printable(user.arguments)} is dropped, since the daemon runs as root;"
+            f"{owner}'s USER {printable(user)} is dropped, since the daemon runs as root;"
             " so do commands, unless they are given a user"
         )
     return warnings
@@ -3545,7 +3545,9 @@ def add_daemon(task: Dockerfile, port: int, workdir: str | None = None) -> tuple
     if installs_daemon(task):
         return task.text, []
     _check_has_shell(task.final)
-    return task.text + "USER root\n" + _daemon_lines(port, workdir, [ENSURE_PYTHON]), _dropped_settings(task.final)
+    user = task.final.last("USER")
+    warnings = dropped_settings("the Dockerfile", task.final.entrypoint(), user.arguments if user else None)
+    return task.text + "USER root\n" + _daemon_lines(port, workdir, [ENSURE_PYTHON]), warnings
 
 
 def wrap_dockerfile(
@@ -4089,6 +4091,13 @@ class _ZipMember:
     content: IO[bytes]
 
 
+def image_name_from(prefix: str, digest: str) -> str:
+    """A valid image name: as much of `prefix` as one can hold, and the start of a digest."""
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", prefix).strip("-")
+    stem = stem[:_MAX_PREFIX_LENGTH] or "microvm"
+    return f"{stem}-{digest[:_DIGEST_DIGITS]}"
+
+
 def _is_python_script(daemon: bytes) -> bool:
     first_line, _, _ = daemon[:80].partition(b"\n")
     return b"python" in first_line
@@ -4207,9 +4216,7 @@ class Recipe:
 
     def name(self, prefix: str) -> str:
         """A valid image name: as much of `prefix` as one can hold, and the digest."""
-        stem = re.sub(r"[^A-Za-z0-9_-]+", "-", prefix).strip("-")
-        stem = stem[:_MAX_PREFIX_LENGTH] or "microvm"
-        return f"{stem}-{self.digest()}"
+        return image_name_from(prefix, self.digest())
 
     def write_zip(self, file: IO[bytes]) -> None:
         """Write the build's artifact: the same bytes for the same inputs, with a fixed order, date and creator."""
@@ -6620,7 +6627,7 @@ class LocalPlatform(Platform):
 
 _ENGINE_PROGRAMS = ("docker", "podman")
 _ENGINE_CALL_SEC = 120
-_ENGINE_KEPT_LINES = 30
+_ENGINE_KEPT_LINES = 20
 _ENGINE_SAYS_ABSENT = r"(?i)no such (container|image|object)|image not known|no container with (name or )?ID"
 _ENGINE_SAYS_FORBIDDEN = (
     r"(?i)permission denied while trying to connect to the docker"
@@ -6778,6 +6785,11 @@ class Engine:
         """The error for a call that the engine refused."""
         return PlatformError(f"cannot {action}: {answer.complaint}", f"`{self.name} info` shows the engine's state")
 
+    def not_understood(self, words: str) -> PreconditionError:
+        """The error for a call that printed something other than what Docker and Podman do."""
+        hint = "set MICROVM_ENGINE to a docker or podman command"
+        return PreconditionError(f"`{self.name} {words}` did not answer as a container engine does", hint)
+
     def _unrunnable(self, error: OSError) -> PreconditionError:
         hint = "install the engine again, or set MICROVM_ENGINE to a working docker or podman command"
         return PreconditionError(f"cannot run {self.program}: {error.strerror}", hint)
@@ -6804,12 +6816,42 @@ def _stop_engine_command(process: subprocess.Popen[bytes]) -> None:
 # An image is ours if it is tagged `localhost/microvm:NAME` and its label has the same NAME. A label alone proves
 # nothing, since every image that is built from ours inherits it.
 
+_OUR_LABELS = "microvm."
 _NAME_LABEL = "microvm.name"
-_MEMORY_LABEL = "microvm.memory-mib"
-_BASE_LABEL = "microvm.base"  # the id of the image that was only given the daemon
+_MEMORY_LABEL = "microvm.memory-mib"  # empty if it was only given the daemon
+_BASE_LABEL = "microvm.base"  # the id of the image in its FROM, if the engine had that before the build
 _OWN_IMAGE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
 _IMAGE_REFERENCE = r"[A-Za-z0-9_\[][A-Za-z0-9_./:@\[\]-]{0,511}"
-_ENGINE_ARCHITECTURES = {"amd64": "x86_64", "arm64": "arm64"}
+_ENGINE_ARCHITECTURES = {theirs: ours for ours, theirs in DOCKER_ARCHITECTURES.items()}
+_AWS_IMAGE_OPTIONS = {
+    "base_image_version": "it pins AWS's managed base, which a container does not have",
+    "repair_guest_identity": "each container has its own hostname already, and gets no further capability",
+    "run_hook_timeout": "only AWS times a hook",
+    "build_hook_timeout": "only AWS times a hook",
+    "log_group": "the build's output is shown, and not sent to CloudWatch",
+    "log_stream": "the build's output is shown, and not sent to CloudWatch",
+}
+_AWS_ORDER_FIELDS = {
+    "bucket": "--bucket or s3_bucket",
+    "key_prefix": "s3_key_prefix",
+    "build_role_arn": "--build-role-arn or build_role_arn",
+    "artifact_uri": "--artifact-uri or code_artifact_uri",
+    "token_scope": "token_scope",
+}
+# What to do about a failed pull or build, by the first pattern that its last lines match.
+_ENGINE_REMEDIES = {
+    r"no space left on device": "free some of the engine's disk; `{engine} system df` shows what fills it",
+    r"short-name": "name the registry too, as in docker.io/library/python:3.12-slim",
+    r"toomanyrequests": "the registry limits pulls: wait, or run `{engine} login`",
+    r"no match(ing manifest| for platform)|no image found in (manifest list|image index)|exec format error": (
+        "use an image that is made for the engine's architecture"
+    ),
+    r"requires BuildKit|buildx component is missing": "install Docker's buildx plugin, and unset DOCKER_BUILDKIT",
+    r"pull access denied|manifest unknown|failed to resolve source metadata|initializing source": (
+        "check the image's name and tag, and that the engine can reach its registry;"
+        " a private one needs `{engine} login`"
+    ),
+}
 
 
 @record
@@ -6817,7 +6859,8 @@ class _EngineImage:
     """An image as the engine describes it."""
 
     id: str
-    references: list[str]
+    tags: list[str]
+    digests: list[str]
     architecture: str
     labels: Mapping[str, str]
     user: str
@@ -6828,15 +6871,38 @@ class _EngineImage:
         config = described.get("Config") or {}
         return _EngineImage(
             id=described["Id"].removeprefix("sha256:"),
-            references=[*(described.get("RepoTags") or []), *(described.get("RepoDigests") or [])],
+            tags=described.get("RepoTags") or [],
+            digests=described.get("RepoDigests") or [],
             architecture=described.get("Architecture") or "",
             labels=config.get("Labels") or {},
             user=config.get("User") or "",
             entrypoint=config.get("Entrypoint") or [],
         )
 
-    def is_ours_as(self, name: str) -> bool:
-        return self.labels.get(_NAME_LABEL) == name and CONTAINER_IMAGE_PREFIX + name in self.references
+    @property
+    def own_name(self) -> str | None:
+        """Its name, if it is ours."""
+        name = self.labels.get(_NAME_LABEL, "")
+        return name if CONTAINER_IMAGE_PREFIX + name in self.tags else None
+
+    def is_older_than(self, base: _EngineImage | None) -> bool:
+        """Whether it is known to be built from another image than the one that has its base's name now."""
+        return base is not None and self.labels.get(_BASE_LABEL, "") not in ("", base.id)
+
+
+def _check_container_order(order: BuildOrder) -> None:
+    for field, spelling in _AWS_ORDER_FIELDS.items():
+        if getattr(order, field):
+            message = f"{spelling} cannot be used here: the container engine builds without AWS"
+            raise InvalidArgError(message, "leave it out")
+    check_text("the image's name", order.name, _OWN_IMAGE_NAME, "letters, digits, - and _, with no - at the start")
+
+
+def _name_with_daemon(reference: str) -> str:
+    """Our name for an image with the daemon added. It changes with the daemon, and with the lines that add it."""
+    lines, _ = add_daemon(Dockerfile("FROM base"), DEFAULT_PORT)
+    digest = sha256_hex(f"{reference}\n{lines}".encode() + provision_agentd())
+    return image_name_from(reference.rpartition("/")[2], digest)
 
 
 class ContainerImages:
@@ -6850,42 +6916,239 @@ class ContainerImages:
         self.on_warning: Callable[[str], object] = lambda warning: log_build_warnings([warning])
         self._engine = engine
         self._state = state
+        self._architecture: str | None = None
+        self._ready: dict[str, _EngineImage] = {}  # by name, since one launch asks about its image several times
 
-    def runnable(self, identifier: str) -> str:
-        """The identifier of an image of ours: the one named, or the named one with the daemon added."""
-        check_text("the image", identifier, _IMAGE_REFERENCE, "a name such as python:3.12-slim")
-        if self._own(identifier):
-            return CONTAINER_IMAGE_PREFIX + identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
-        base = self._inspect(identifier)
-        if not base:
-            self._engine.call("pull", identifier, action=f"pull {identifier}", timeout=2700)
-            base = self._inspect(identifier)
-        recipe = Recipe(ImageOptions(dockerfile=f"FROM {base[0].references[0]}\n"))
-        name = recipe.name(base[0].id[:12])
+    # What the engine has
+
+    def list(self) -> Sequence[ImageSummary]:
+        """Every image of ours."""
+        repository = CONTAINER_IMAGE_PREFIX.removesuffix(":")
+        ids = self._engine.call("images", "--quiet", "--no-trunc", repository, action="list the images").split()
+        images = self._inspect(*set(ids)) if ids else []
+        names = sorted({image.own_name for image in images if image.own_name})
+        return [ImageSummary(CONTAINER_IMAGE_PREFIX + name, name, "CREATED") for name in names]
+
+    def size(self, identifier: str) -> SizeClass | None:
+        """The size that an image of ours was built for. One that was only given the daemon has none."""
+        image = self._own(identifier)
+        memory = image.labels.get(_MEMORY_LABEL, "") if image else ""
+        return SizeClass(int(memory)) if memory.isdecimal() else None
+
+    def delete(self, identifier: str, patience: float = 0) -> bool:
+        """Delete an image of ours, with some `patience` for its containers to go. False if there is none."""
+        name = identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
+        self._ready.pop(name, None)
         if not self._own(name):
-            with tempfile.TemporaryFile() as context:
-                recipe.write_tar(context)
-                context.seek(0)
-                words = ["build", "-f", "Dockerfile", "-t", CONTAINER_IMAGE_PREFIX + name]
-                words += ["--label", f"{_NAME_LABEL}={name}", "-"]
-                answer = self._engine.watch(*words, on_output=self.on_output, timeout=2700, feed=context)
-            if answer.exit_code != 0:
-                raise self._engine.failure(f"add the daemon to {identifier}", answer)
-        return CONTAINER_IMAGE_PREFIX + name
+            return False
+        self._ready.pop(name, None)
+        backoff = Backoff(FOREVER, min(patience, 3), longest=1)  # a container that has ended is gone by then
+        while True:
+            answer = self._engine.ask("rmi", CONTAINER_IMAGE_PREFIX + name)
+            if answer.exit_code == 0 or answer.is_absent:
+                return True
+            error = self._engine.failure(f"delete the image {name}", answer)
+            if not re.search(r"in use|is using|being used", answer.stderr):
+                raise error
+            error.hint = "terminate the sandboxes that use it, which `microvm ls` lists"
+            backoff.pause(error)
 
-    def _inspect(self, *references: str) -> list[_EngineImage]:
+    def _inspect(self, *references: str) -> Sequence[_EngineImage]:
         """Those of these images that exist, in one call."""
         answer = self._engine.ask("image", "inspect", *references)
         if answer.exit_code != 0 and not answer.is_absent:
-            raise self._engine.failure(f"look up {references[0]}", answer)
-        return [_EngineImage.parse(described) for described in json.loads(answer.stdout or "[]") or []]
+            if re.search(r"(?i)(invalid|parsing) reference|must be lowercase", answer.stderr):
+                message = f"{references[-1]} is not an image's name: {answer.complaint}"
+                raise InvalidArgError(message, "give a name that `microvm build` printed, or one like python:3.12-slim")
+            raise self._engine.failure(f"look up the image {references[-1]}", answer)
+        try:
+            return [_EngineImage.parse(described) for described in json.loads(answer.stdout or "[]") or []]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._engine.not_understood("image inspect") from None
 
     def _own(self, identifier: str) -> _EngineImage | None:
         name = identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
-        if not re.fullmatch(_OWN_IMAGE_NAME, name):
-            return None
-        found = self._inspect(CONTAINER_IMAGE_PREFIX + name)
-        return next((image for image in found if image.is_ours_as(name)), None)
+        if name not in self._ready and re.fullmatch(_OWN_IMAGE_NAME, name):
+            for image in self._inspect(CONTAINER_IMAGE_PREFIX + name):
+                if image.own_name == name:
+                    self._ready[name] = image
+        return self._ready.get(name)
+
+    def _with_base(self, name: str, reference: str) -> tuple[_EngineImage | None, _EngineImage | None]:
+        """Whatever has our tag for this name, and the image that it is built from, in one call."""
+        tag = CONTAINER_IMAGE_PREFIX + name
+        wanted = [tag]
+        if re.fullmatch(_IMAGE_REFERENCE, reference) and reference not in ("scratch", tag):
+            wanted.append(reference)
+        found = [*self._inspect(*wanted)]
+        tagged = found.pop(0) if found and tag in found[0].tags else None
+        return tagged, found[0] if found else None
+
+    # Any image, made runnable
+
+    def runnable(self, identifier: str) -> str:
+        """The identifier of an image of ours: the one named, or else the named one with the daemon added.
+
+        That is pulled if need be, and built again only once it or the daemon has changed.
+        """
+        check_text("the image", identifier, _IMAGE_REFERENCE, "a name such as python:3.12-slim")
+        if self._own(identifier):
+            return CONTAINER_IMAGE_PREFIX + identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
+        if identifier.startswith(CONTAINER_IMAGE_PREFIX):
+            hint = "`microvm build --docker` makes one, and `microvm ls --remote --docker` lists them"
+            raise PreconditionError(f"the engine has no image {identifier} that microvm built", hint)
+
+        name = _name_with_daemon(identifier)
+        image, base = self._with_base(name, identifier)
+        base = base or self._pull(identifier)
+        if image and image.own_name == name and not image.is_older_than(base):
+            self._ready[name] = image
+        else:
+            self._add_daemon(identifier, base, name)
+        entrypoint = json.dumps(base.entrypoint) if any(base.entrypoint) else None
+        for warning in dropped_settings("the image", entrypoint, base.user):
+            self.on_warning(warning)
+        return CONTAINER_IMAGE_PREFIX + name
+
+    def _pull(self, reference: str) -> _EngineImage:
+        answer = self._engine.watch("pull", reference, on_output=self.on_output, timeout=BuildOrder.timeout)
+        pulled = self._inspect(reference) if answer.exit_code == 0 else []
+        if not pulled:
+            *_, usual_remedy = _ENGINE_REMEDIES.values()
+            raise self._failure(f"the engine has no image {reference}, and cannot pull it", answer, usual_remedy)
+        return pulled[0]
+
+    def _add_daemon(self, reference: str, base: _EngineImage, name: str) -> None:
+        if re.fullmatch(r"(sha256:)?[0-9a-f]+", reference) and base.id.startswith(reference.removeprefix("sha256:")):
+            reference = next(iter([*base.tags, *base.digests]), reference)  # BuildKit takes no id in a FROM
+        check_text("the image", reference, _IMAGE_REFERENCE, "a name such as python:3.12-slim")
+        options = ImageOptions(arch=_ENGINE_ARCHITECTURES.get(base.architecture))
+        if reference != BASE_REF:  # which gets the default Dockerfile, for its tools
+            is_foreign = options.arch != self.architecture and base.architecture in _ENGINE_ARCHITECTURES
+            platform = f"--platform=linux/{base.architecture} " if is_foreign else ""
+            options = replace(options, dockerfile=f"FROM {platform}{reference}\n")
+        ledger = Ledger(self._state, "docker")
+        try:
+            self._ensure(Recipe(options), BuildOrder(name, reuse=True), ledger, memory="")
+            if ledger.leaked:
+                ledger.shelve(ledger.leaked, kept=True)
+        finally:
+            ledger.lock.release()
+
+    # Building
+
+    @property
+    def architecture(self) -> str:
+        """The engine's own, which on macOS and Windows is that of its VM."""
+        if self._architecture is None:
+            printed = self._engine.call("version", "--format", "{{json .}}", action="ask the engine for its version")
+            try:
+                version = json.loads(printed)
+                engine = version.get("Server") or version["Client"]
+                platform = engine.get("OsArch") or f"{engine['Os']}/{engine['Arch']}"
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise self._engine.not_understood("version") from None
+            architecture = _ENGINE_ARCHITECTURES.get(platform.removeprefix("linux/"))
+            if not architecture:
+                hint = "use an engine for linux/amd64 or linux/arm64; in Docker Desktop, switch to Linux containers"
+                raise PreconditionError(f"the engine runs {printable(platform)} containers", hint)
+            self._architecture = architecture
+        return self._architecture
+
+    def refusals(self, options: ImageOptions) -> dict[str, str]:
+        """Why the engine cannot honour some of these options, by field name."""
+        reasons = {field: reason for field, reason in _AWS_IMAGE_OPTIONS.items() if getattr(options, field)}
+        if options.base_image and options.base_image.name != BASE_IMAGE:
+            reasons["base_image"] = "its `name` is a base that AWS manages; a container needs only `docker_ref`"
+        if any(key.startswith(_OUR_LABELS) or "=" in key for key in options.tags):
+            reasons["tags"] = f"a tag becomes a label, whose key cannot have = or start with {_OUR_LABELS}"
+        if "arch" in given(options) and options.arch != self.architecture:
+            reasons["arch"] = f"the engine builds for its own architecture, which is {self.architecture}"
+        return reasons
+
+    def build(self, recipe: Recipe, order: BuildOrder, ledger: Ledger) -> EnsuredImage:
+        """Build an image, which is put in the ledger first.
+
+        `reuse` takes one that has the name, unless the engine has a newer base for it. `force` uses no cached layer.
+        """
+        _check_container_order(order)
+        options = replace(recipe.options, arch=recipe.options.arch)  # which counts even if it was not given
+        for field, reason in self.refusals(options).items():
+            raise InvalidArgError(f"{field} cannot be used here: {reason}", option=field)
+        is_new = self._ensure(recipe, order, ledger, memory=str(recipe.size.baseline_mib))
+        image = Image(CONTAINER_IMAGE_PREFIX + order.name, order.name, "CREATED", "", recipe.size, build_log_group="")
+        return EnsuredImage(image, reused=not is_new, uploaded=False, artifact_uri="", warnings=recipe.warnings)
+
+    def _ensure(self, recipe: Recipe, order: BuildOrder, ledger: Ledger, memory: str) -> bool:
+        """Build it unless it can be reused, one process at a time, and say whether this call did."""
+        name = order.name
+        lock = FileLock(self._state, f"image-{name}")
+        if not lock.acquire():
+            self.on_output(f"waiting for another build of {name}\n")
+            if not lock.acquire(order.timeout):
+                raise TimeoutError(f"another process is still building {name}", "try again once it has ended")
+        try:
+            self._ready.pop(name, None)
+            old, base = self._with_base(name, Dockerfile(recipe.dockerfile, recipe.options.arch).final.base)
+            if old:
+                self._check_replaceable(old, order)
+                if not (order.force or old.is_older_than(base)):
+                    self._ready[name] = old
+                    return False
+            ours = {_NAME_LABEL: name, _MEMORY_LABEL: memory, _BASE_LABEL: base.id if base else ""}
+            tag = CONTAINER_IMAGE_PREFIX + name
+            ledger.intend([tag], imageIdentifier=tag, imageName=name)
+            try:
+                self._run_build(recipe, order, {**recipe.options.tags, **ours})
+            except BaseException:
+                with contextlib.suppress(MicrovmError):
+                    if old or not self._own(name):
+                        ledger.note(gone=[tag], imageIdentifier=None, imageName=None)
+                raise
+            if old:
+                self._drop_if_nameless(old)
+            return True
+        finally:
+            lock.release()
+
+    def _check_replaceable(self, old: _EngineImage, order: BuildOrder) -> None:
+        name = order.name
+        if old.own_name != name:
+            tag = CONTAINER_IMAGE_PREFIX + name
+            hint = f"build under another --name, or remove the tag with `{self._engine.name} rmi {tag}`"
+            raise PreconditionError(f"{tag} is an image that microvm did not build", hint)
+        if not order.reuse:
+            hint = "launch it with --image, or build with --reuse or another --name"
+            raise PreconditionError(f"an image named {name} already exists", hint)
+
+    def _run_build(self, recipe: Recipe, order: BuildOrder, labels: Mapping[str, str]) -> None:
+        words = ["build", "--force-rm", "-f", "Dockerfile", "-t", CONTAINER_IMAGE_PREFIX + order.name]
+        words += [f"--label={key}={value}" for key, value in labels.items()]
+        if order.force:
+            words.append("--no-cache")
+        env = {**os.environ, "BUILDAH_FORMAT": "docker"}  # Podman's default format drops a Dockerfile's SHELL
+        env.pop("BUILDX_BUILDER", None)  # another builder than Docker's own neither sees its images nor adds to them
+        env.pop("DOCKER_DEFAULT_PLATFORM", None)  # the recipe is for the engine's own
+        with local_files("pack the build context"), tempfile.TemporaryFile() as context:
+            recipe.write_tar(context)
+            context.seek(0)
+            answer = self._engine.watch(
+                *words, "-", on_output=self.on_output, timeout=order.timeout, feed=context, env=env
+            )
+        if answer.exit_code != 0:
+            remedy = "fix what the failed step says, and build again; the steps before it are cached"
+            raise self._failure(f"the build of {order.name} failed", answer, remedy)
+
+    def _drop_if_nameless(self, replaced: _EngineImage) -> None:
+        """An image that a container still uses stays, since the engine refuses."""
+        if any(not image.tags for image in self._inspect(replaced.id)):
+            self._engine.ask("rmi", replaced.id)
+
+    def _failure(self, summary: str, answer: EngineAnswer, usual_remedy: str) -> PlatformError:
+        lines = answer.complaint.split("\n")
+        known = (remedy for sign, remedy in _ENGINE_REMEDIES.items() if re.search(sign, answer.stderr))
+        hint = next(known, usual_remedy).format(engine=self._engine.name)
+        return PlatformError(summary + ":" + "".join(f"\n  | {line}" for line in lines), hint, logLines=lines)
 
 
 # ── Choosing a platform ─────────────────────────────────────────────────────────────────────────
