@@ -4,6 +4,7 @@
     conformance.py                           start the agentd.py beside this file, and check it
     conformance.py --url URL --token TOKEN   check a daemon that is already running
     conformance.py --local                   check a local sandbox
+    conformance.py --docker --image IMAGE    check a container of that image
     conformance.py --live                    check a real MicroVM, which AWS bills for
 
 Sections, each using only those above it:
@@ -1223,12 +1224,13 @@ def at_url(url: str, token: str) -> Guest:
 
 
 @contextlib.contextmanager
-def in_sandbox(live: bool, image: str | None, report: Report) -> Iterator[Guest]:
+def in_sandbox(backend: str, image: str | None, report: Report) -> Iterator[Guest]:
     microvm: Any = __import__("microvm")
     name = f"conformance-{os.urandom(4).hex()}"
+    live = backend == "aws"
     if live:
         print("This launches a real MicroVM, and AWS bills for it and for any image build.", file=sys.stderr)
-    sandbox = microvm.Sandbox(microvm.Region.default()) if live else microvm.Sandbox.local()
+    sandbox = microvm.Sandbox(microvm.Region.default()) if live else getattr(microvm.Sandbox, backend)()
 
     def tear_down() -> None:
         outcome = sandbox.terminate(delete_image=not image, delete_log_group=not image, wait_for_terminated=True)
@@ -1240,7 +1242,7 @@ def in_sandbox(live: bool, image: str | None, report: Report) -> Iterator[Guest]
             same([state for state in ours if state not in ("DELETING", "DELETED")], [])
 
     try:
-        if live and not image:
+        if sandbox.platform.builds_images and not image:
             sandbox.build_image(name=name)
         role = os.environ.get("MICROVM_EXECUTION_ROLE_ARN") if live else None
         session = sandbox.run(image_identifier=image, execution_role_arn=role)
@@ -1257,16 +1259,22 @@ def parse_options() -> argparse.Namespace:
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--daemon", type=Path, default=AGENTD, metavar="FILE", help="the daemon to start and check")
     where.add_argument("--url", help="a running daemon; give --token or --token-file too")
-    where.add_argument("--local", action="store_true", help="a local sandbox, through microvm.py")
-    where.add_argument("--live", action="store_true", help="a real MicroVM, which AWS bills for")
+    for flag, backend, meaning in (
+        ("--local", "local", "a local sandbox, through microvm.py"),
+        ("--docker", "docker", "a container, through microvm.py"),
+        ("--live", "aws", "a real MicroVM, which AWS bills for"),
+    ):
+        where.add_argument(flag, dest="backend", action="store_const", const=backend, help=meaning)
     parser.add_argument("--token")
     parser.add_argument("--token-file", type=Path, metavar="FILE")
-    parser.add_argument("--image", metavar="ARN", help="with --live: launch this image, and keep it, rather than build")
+    parser.add_argument("--image", help="with --live or --docker: launch this image, and keep it, rather than build")
     parser.add_argument("--json", action="store_true", help="print one JSON report")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the checks whose names contain this")
     options = parser.parse_args()
-    if bool(options.url) != bool(options.token or options.token_file) or (options.image and not options.live):
-        parser.error("--url goes with --token or --token-file, and --image with --live")
+    if bool(options.url) != bool(options.token or options.token_file):
+        parser.error("--url goes with --token or --token-file")
+    if options.image and options.backend not in ("aws", "docker"):
+        parser.error("--image goes with --live or --docker")
     options.checks = [one for one in CHECKS if options.k.replace("_", " ").lower() in one.name]
     if not options.checks:
         parser.error(f"no check has {options.k!r} in its name")
@@ -1277,8 +1285,8 @@ def choose_target(options: argparse.Namespace, report: Report) -> contextlib.Abs
     if options.url:
         token = options.token or options.token_file.read_text("utf-8-sig").strip()
         return contextlib.nullcontext(at_url(options.url, token))
-    if options.local or options.live:
-        return in_sandbox(options.live, options.image, report)
+    if options.backend:
+        return in_sandbox(options.backend, options.image, report)
     return started(options.daemon.resolve())
 
 
