@@ -5221,6 +5221,7 @@ class Platform:
 
     place = "direct"  # what records call this backend: a region's name on AWS
     builds_images = False
+    keeps_run_images = False  # whether an image costs nothing to keep, so that what `run` builds serves the next run
     default_image: str | None = None  # what is launched when no image is named, if that needs no build
     state_after_terminate = "TERMINATED"  # of a VM for which `terminate` has just returned
     longest_life_sec: int | None = None  # the age at which it ends any VM, if it has one
@@ -5275,6 +5276,16 @@ class Platform:
     def image_size(self, identifier: str, version: str | None) -> SizeClass | None:
         """The size that an image was built with, if that can be learned."""
         return None
+
+    def build_refusals(self, options: ImageOptions) -> dict[str, str]:
+        """Why it cannot honour some of these options in a build, by field name."""
+        return {}
+
+    def recipe(self, options: ImageOptions) -> Recipe:
+        """What it would build from these options. Raises InvalidArgError for one that it cannot honour."""
+        for name, reason in self.build_refusals(options).items():
+            raise InvalidArgError(f"{name} cannot be used here: {reason}", option=name)
+        return Recipe(options)
 
     def build(self, recipe: Recipe, order: BuildOrder, ledger: Ledger) -> EnsuredImage:
         """Build an image and wait for it. Whatever that makes is put in the ledger first."""
@@ -17460,9 +17471,8 @@ class Sandbox(ForkAware):
             if ledger.run_id != self.ledger.run_id and not ledger.of(*VM_KINDS) and not ledger.in_use():
                 yield ledger
 
-    @staticmethod
-    def _announced_recipe(options: ImageOptions) -> Recipe:
-        recipe = Recipe(narrowed(options, ImageOptions))
+    def _announced_recipe(self, options: ImageOptions) -> Recipe:
+        recipe = self.platform.recipe(narrowed(options, ImageOptions))
         log_build_warnings(recipe.warnings)
         return recipe
 
@@ -17484,7 +17494,7 @@ class Sandbox(ForkAware):
 
     @takes(BuildOptions)
     def preflight(self, options: BuildOptions) -> Recipe:
-        """Raise whatever `build_image` would refuse, making no call."""
+        """Raise whatever `build_image` would refuse in its inputs, making no call to AWS."""
         recipe, _ = self._plan_build(options)
         return recipe
 
@@ -18481,12 +18491,12 @@ class AgentVm:
         port: int = DEFAULT_PORT,
         build_role_arn: str | None = None,
     ) -> str:
-        """The name of the image for these agents and inputs, which ends in their hash. It calls nothing.
+        """The name of the image for these agents and inputs, which ends in their hash. It makes no call to AWS.
 
         `build_role_arn` is checked for its shape, and is no part of the name.
         """
         check_shape("role ARN", build_role_arn)
-        return Recipe(self._image_options(binary, size, port)).name(self._name_prefix)
+        return self.sandbox.platform.recipe(self._image_options(binary, size, port)).name(self._name_prefix)
 
     def find_image(
         self,
@@ -22946,6 +22956,7 @@ PULL_COMMAND = Command(
 # ── Launching from the CLI ──────────────────────────────────────────────────────────────────────
 # What `build`, `run`, `agent-up` and `mcp` share.
 
+REUSED_IMAGE_PREFIX = "microvm-cli"  # the same for `run` and `build`, so that each finds what the other built
 DAEMON_HELP = "A daemon to bake in instead of agentd.py; else $MICROVM_AGENTD"
 
 
@@ -22961,9 +22972,13 @@ class RecipeFlags(SizeFlags):
     )
 
 
-def recipe_from(flags: RecipeFlags, options: ImageOptions, daemon: str | None, console: Console) -> Recipe:
+def recipe_from(
+    platform: Platform, flags: RecipeFlags, options: ImageOptions, daemon: str | None, console: Console
+) -> Recipe:
     """The recipe that the flags describe, having shown its warnings."""
-    recipe = Recipe(
+    for field, reason in platform.build_refusals(options).items():
+        raise InvalidArgError(f"{flag_spelling(ImageOptions, field)} cannot be used here: {reason}")
+    recipe = platform.recipe(
         replace(
             options,
             binary=provision_agentd(binary=daemon),
@@ -22973,7 +22988,7 @@ def recipe_from(flags: RecipeFlags, options: ImageOptions, daemon: str | None, c
     )
     for warning in recipe.warnings:
         console.warn(warning)
-    if options.arch != "arm64":
+    if platform.rate_region and options.arch != "arm64":
         console.warn("x86_64 is in AWS's API, and is not known to build there")
     return recipe
 
@@ -23168,12 +23183,13 @@ class _BuildData:
 
 
 def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
-    recipe = recipe_from(arguments.recipe, arguments.image, arguments.daemon, console)
-    sandbox = Sandbox(chosen_platform(arguments.place, console))
+    platform = chosen_platform(arguments.place, console)
+    recipe = recipe_from(platform, arguments.recipe, arguments.image, arguments.daemon, console)
+    sandbox = Sandbox(platform)
     name = arguments.image_name
     action = "building"
     if arguments.reuse:
-        name = recipe.name(name or "microvm-cli")
+        name = recipe.name(name or REUSED_IMAGE_PREFIX)
         action = "finding or building"
     order = replace(build_order(name, arguments.recipe, arguments.account), reuse=arguments.reuse)
     try:
@@ -23186,7 +23202,10 @@ def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
     finally:
         sandbox.ledger.lock.release()
     image = ensured.image
-    console.say(f"{'reused' if ensured.reused else 'built'}; launch it with `microvm run --image {image.name}`")
+    backend = "" if platform.rate_region else f" --{platform.place}"
+    console.say(
+        f"{'reused' if ensured.reused else 'built'}; launch it with `microvm run{backend} --image {image.name}`"
+    )
     data = _BuildData(
         image_identifier=image.identifier,
         image_name=image.name,
@@ -23200,7 +23219,7 @@ def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
 
 
 BUILD_COMMAND = Command(
-    "build", _build, _BuildArguments, _BuildData, "Build an image on AWS and wait until it can launch.", "microvm.image"
+    "build", _build, _BuildArguments, _BuildData, "Build an image and wait until it can launch.", "microvm.image"
 )
 
 
@@ -23252,8 +23271,6 @@ class RunArguments:
     image: Group[ImageOptions] = Group(
         ImageOptions,
         without=[
-            ImageOptions.context_dir,
-            ImageOptions.project_dir,
             ImageOptions.base_image_version,
             ImageOptions.tags,
         ],
@@ -23298,13 +23315,18 @@ class RunPlan:
         """Whether anything is to be fetched from the VM after the command."""
         return bool(self.folder and (self.arguments.pull or self.arguments.settings.artifacts))
 
+    @property
+    def keeps_image(self) -> bool:
+        """Whether an image that this run builds is named by its inputs, and stays for the next run."""
+        return self.platform.keeps_run_images and not self.arguments.image_name
+
     def _merge_file(self, typed: RunArguments) -> Merged[RunArguments]:
         """Put microvm.toml under the flags, and choose the platform, whose region may come from the file."""
         settings = load_config(self.config_path) if self.config_path else {}
         skipped = _keys_overruled_by(typed)
         merged = merge_config(typed, settings, skip=skipped)
         self.platform = chosen_platform(merged.arguments.place, self._console)
-        foreign = [key for key in merged.from_file if key in _foreign_keys(self.platform, merged.arguments.launch)]
+        foreign = [key for key in merged.from_file if key in _foreign_keys(self.platform, merged.arguments)]
         if not foreign:
             return merged
         self._console.warn(
@@ -23358,10 +23380,10 @@ class RunPlan:
                 self._console.warn(f"the image is built already, so {build_flags} changes nothing in it")
             return None
         image = arguments.image
-        is_default_image = not (arguments.recipe.dockerfile or arguments.recipe.artifact_uri)
+        is_default_image = not (arguments.recipe.dockerfile or arguments.recipe.artifact_uri or image.context_dir)
         if is_default_image and self.project and self.project.wants_git:
             image = replace(image, install_git=True)
-        return recipe_from(arguments.recipe, image, arguments.settings.daemon, self._console)
+        return recipe_from(self.platform, arguments.recipe, image, arguments.settings.daemon, self._console)
 
     def _mention_surprises(self) -> None:
         arguments = self.arguments
@@ -23411,7 +23433,8 @@ def _build_flags_in(typed: RunArguments) -> list[str]:
 def _keys_overruled_by(typed: RunArguments) -> list[str]:
     """A flag wins over the file, also where the file says the opposite through another key."""
     keys = []
-    if typed.settings.daemon or typed.recipe.dockerfile or typed.recipe.artifact_uri:
+    sources = [typed.recipe.dockerfile, typed.recipe.artifact_uri, typed.image.context_dir, typed.image.project_dir]
+    if typed.settings.daemon or any(sources):
         keys.append("image")
     if typed.launch.egress:
         keys += ["deny-egress", "egress-network-connectors"]
@@ -23420,9 +23443,10 @@ def _keys_overruled_by(typed: RunArguments) -> list[str]:
     return keys
 
 
-def _foreign_keys(platform: Platform, launch: LaunchOptions) -> set[str | None]:
+def _foreign_keys(platform: Platform, arguments: RunArguments) -> set[str | None]:
     """The keys of microvm.toml that are meant for another backend."""
-    keys = {key_spelling(LaunchOptions, field) for field in platform.refusals(launch)}
+    keys = {key_spelling(LaunchOptions, field) for field in platform.refusals(arguments.launch)}
+    keys |= {key_spelling(ImageOptions, field) for field in platform.build_refusals(arguments.image)}
     if not platform.builds_images:
         keys |= {key_spelling(ImageOptions, field) for field in options_of(ImageOptions)}
         keys |= {"binary", "memory"}
@@ -24133,7 +24157,8 @@ class _Run:
         data = self._data
         with self._keeper.name_claim:
             try:
-                leaked = work_then_tear_down(self._console, self._sandbox, self._work, delete_image=True)
+                delete_image = not self._plan.keeps_image
+                leaked = work_then_tear_down(self._console, self._sandbox, self._work, delete_image)
             except MicrovmError as error:
                 self._complete(error)
                 raise
@@ -24185,10 +24210,7 @@ class _Run:
         platform = self._plan.platform
         if self._plan.recipe:
             began = time.monotonic()
-            order = build_order(arguments.image_name, arguments.recipe, arguments.account)
-            label = f"building the image {order.name}; `microvm build --reuse` and --image would skip this"
-            with self._console.step(label):
-                image = self._sandbox.build(self._plan.recipe, order, temporary=True).image.identifier
+            image = self._build_image(self._plan.recipe).identifier
             self._data.build_seconds = round(time.monotonic() - began, 3)
             self._data.agentd = DaemonSource.of(arguments.settings.daemon)
         else:
@@ -24197,6 +24219,16 @@ class _Run:
         self._data.image_identifier = image
         self._data.image_name = platform.image_name(image)
         return image
+
+    def _build_image(self, recipe: Recipe) -> Image:
+        arguments = self._arguments
+        order = build_order(arguments.image_name, arguments.recipe, arguments.account)
+        label = f"building the image {order.name}; `microvm build --reuse` and --image would skip this"
+        if self._plan.keeps_image:
+            order = replace(order, name=recipe.name(REUSED_IMAGE_PREFIX), reuse=True)
+            label = f"finding or building the image {order.name}"
+        with self._console.step(label):
+            return self._sandbox.build(recipe, order, temporary=not self._plan.keeps_image).image
 
     def _run_once(self, launch: LaunchOptions) -> None:
         began = time.monotonic()
@@ -24241,7 +24273,9 @@ RUN_COMMAND = Command(
         Needs(RunArguments.vm_name, RunArguments.keep),
         Needs(RunArguments.parallel, RunArguments.each),
         Excludes(RunArguments.each, RunArguments.keep, RunArguments.pull),
-        Excludes(LaunchOptions.image_identifier, RecipeFlags.dockerfile),
+        Excludes(
+            LaunchOptions.image_identifier, RecipeFlags.dockerfile, ImageOptions.context_dir, ImageOptions.project_dir
+        ),
     ],
     usage_tip='a command goes in --exec "COMMAND", or after --',
 )
