@@ -4856,6 +4856,10 @@ def _check_agent_token(name: str, token: str) -> None:
         raise InvalidArgError(f"{name} is empty, or holds a line break or outer spaces")
 
 
+def _check_baseline(name: str, mib: int) -> None:
+    SizeClass(mib)
+
+
 def egress_posture_for(
     egress: bool = False,
     connectors: Sequence[str] | None = None,
@@ -4888,6 +4892,9 @@ class LaunchOptions:
     )
     image_version: Option[str | None] = Option(
         None, "Launch this version of it instead of the latest", shaped("version"), value="VERSION"
+    )
+    memory_mib: Option[int | None] = Option(
+        None, "The baseline memory, off AWS; the VM can use four times it", _check_baseline, flag=None
     )
     egress: Option[bool] = Option(
         False,
@@ -6186,6 +6193,12 @@ class AwsPlatform(Platform):
         if base:
             return [*self._api.items("ListManagedMicrovmImageVersions", "/managed-microvm-images/{}/versions", base)]
         return [*self._api.items("ListManagedMicrovmImages", "/managed-microvm-images")]
+
+    def refusals(self, options: LaunchOptions) -> dict[str, str]:
+        """Memory, which a launch cannot choose."""
+        if options.memory_mib is not None:
+            return {"memory_mib": "on AWS a VM has the size of its image, so build one with size=SizeClass(MIB)"}
+        return {}
 
     def resolve_image(self, identifier: str) -> str:
         """The ARN for a name, which takes a call; or an ARN as it is, if it is of this region."""
@@ -23021,7 +23034,8 @@ class DaemonSource:
 def refuse_flags(platform: Platform, options: LaunchOptions) -> None:
     """Refuse, by its flag, a launch option that the backend cannot honour."""
     for field, reason in platform.refusals(options).items():
-        raise InvalidArgError(f"{flag_spelling(LaunchOptions, field)} cannot be used here: {reason}")
+        flag = flag_spelling(SizeFlags, "memory") if field == "memory_mib" else flag_spelling(LaunchOptions, field)
+        raise InvalidArgError(f"{flag} cannot be used here: {reason}")
 
 
 def slow_step(console: Console, platform: Platform, label: str) -> contextlib.AbstractContextManager[None]:
@@ -23294,6 +23308,8 @@ class RunPlan:
         self.max_age = self.platform.max_age(self.launch)
         self.resolved_config = self._resolved_config(merged)
         self.is_memory_chosen = merged.sources["memory"] != "default"
+        if self.is_memory_chosen and not self.platform.rate_region:  # a billed VM has the size of its image
+            self.launch = replace(self.launch, memory_mib=arguments.recipe.memory)
 
         self.items = _read_items(arguments.each)
         if (arguments.pull and not self.folder) or (arguments.each and arguments.settings.command is None):
