@@ -22383,9 +22383,11 @@ def _copy(arguments: CopyArguments, console: Console) -> Reply[CopyData]:
     if is_upload == arguments.source.startswith(_IN_VM):
         raise InvalidArgError("exactly one side must be in the VM, written vm:/path")
     if is_upload:
+        arguments = replace(arguments, source=os.path.expanduser(arguments.source))  # not every shell does it
         vm_side = arguments.destination
         is_misused = arguments.lines or (arguments.mode and os.path.isdir(arguments.source))
     else:
+        arguments = replace(arguments, destination=os.path.expanduser(arguments.destination))
         vm_side = arguments.source
         is_misused = arguments.mode or arguments.owner
     if is_misused:

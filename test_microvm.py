@@ -1647,6 +1647,14 @@ def test_a_tilde_is_the_home_folder_in_mcps_tools(vm, guest_home):
     assert (tree(folder), tree(vm.workspace)) == ({"g": "3"}, {"~/g": "4"})
 
 
+def test_cp_expands_a_local_tilde_that_no_shell_did(vm):
+    plant(vm.workspace, {"f": "1"})
+    vm.cli("cp", f"vm:{vm.workspace}/f", "~/d/f")
+    vm.cli("cp", "~/d/f", f"vm:{vm.workspace}/g")
+    assert (tree(vm.cli.env["HOME"]), tree(vm.workspace)) == ({"d/f": "1"}, {"f": "1", "g": "1"})
+    assert not os.path.exists("~")
+
+
 # ── Syncing ─────────────────────────────────────────────────────────────────────────────────────
 
 
