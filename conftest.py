@@ -33,6 +33,19 @@ def can_make_namespaces():
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become other users")
 needs_namespaces = pytest.mark.skipif(not can_make_namespaces(), reason="needs unshare, and leave to make namespaces")
 
+TEST_IMAGE = os.environ.get("MICROVM_TEST_IMAGE", "")
+# How this user's engine is found, for tests that have a home folder and variables of their own.
+ENGINE_SETTINGS = {
+    "XDG_CONFIG_HOME": os.path.expanduser("~/.config"),
+    "XDG_DATA_HOME": os.path.expanduser("~/.local/share"),
+    **{name: value for name, value in os.environ.items() if re.match("DOCKER_|CONTAINER|XDG_|MICROVM_ENGINE", name)},
+}
+if os.path.exists(os.path.expanduser("~/.docker/config.json")):  # Podman fails on a folder without one
+    ENGINE_SETTINGS.setdefault("DOCKER_CONFIG", os.path.expanduser("~/.docker"))
+needs_engine = pytest.mark.skipif(
+    not TEST_IMAGE, reason="needs docker or podman, and in MICROVM_TEST_IMAGE an image with python3; see dev/engine"
+)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def no_metadata_service():

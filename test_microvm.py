@@ -20,6 +20,7 @@ Sections, each using only those above it:
     Relays           tunnel, port-forward and shell
     Local sandboxes  isolation and lifecycle, for root and for an ordinary user
     Outliving the client  which local sandboxes end with the process that launched them
+    Container images      the engine's failures, the daemon added to any image, and builds
     Git history      --git: what goes to the VM, what is refused, and the commits that come home
     Project file     microvm.toml
     Coding agents    stub agents in a local sandbox
@@ -99,7 +100,10 @@ import conformance
 import microvm
 from conformance import eventually, has, link, member, tar_of, untar
 from conftest import (
+    ENGINE_SETTINGS,
+    TEST_IMAGE,
     UNSHARE,
+    needs_engine,
     needs_namespaces,
     needs_root,
     sections_keep_to_their_own_private_names,
@@ -302,6 +306,15 @@ def shell(kit, tmp_path, monkeypatch):
         for name in ("HOME", "MICROVM_STATE_DIR"):
             monkeypatch.setenv(name, shell.env[name])
         yield shell
+
+
+@pytest.fixture
+def engine(shell, monkeypatch):
+    """The real container engine, which `shell` and the SDK then find too. Mark such a test `needs_engine`."""
+    shell.env |= ENGINE_SETTINGS
+    for name, value in ENGINE_SETTINGS.items():
+        monkeypatch.setenv(name, value)
+    return microvm.Engine()
 
 
 @pytest.fixture(scope="module")
@@ -4214,6 +4227,87 @@ def test_after_kill_nine_of_run_its_sandbox_ends_and_ls_and_gc_agree(shell, flag
     assert shell("ls", "--dense").stdout.split(b"\t")[2] == b"ended"
     has(shell.data("gc", "--yes"), deleted=[run["microvmId"]], leaked=[])
     assert leftovers(shell.state) == []
+
+
+# ── Container images ────────────────────────────────────────────────────────────────────────────
+
+DOCKER_IS_STOPPED = "Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?"
+
+
+def engine_that_says(folder, words):
+    """A command that fails as an engine would, in these words."""
+    plant(folder, {"said": words, "engine": f"#!/bin/sh\ncat {folder}/said >&2; exit 1\n"})
+    (folder / "engine").chmod(0o755)
+    return microvm.Engine(str(folder / "engine"))
+
+
+@pytest.mark.parametrize(
+    "said, cause, remedy",
+    [
+        (DOCKER_IS_STOPPED, "not running", "systemctl start docker"),
+        ("failed to connect to the docker API at unix:///x: no such file", "not running", "Docker Desktop"),
+        ('error during connect: Get "http://%2F%2F.%2Fpipe%2Fdocker_engine/v1"', "not running", "Docker Desktop"),
+        ("Error: unable to connect to Podman socket: connection refused", "not running", "podman machine start"),
+        ("permission denied while trying to connect to the Docker daemon socket", "may not use", "usermod"),
+        ("Cannot connect to Podman.\nError: dial unix /x: connect: permission denied", "may not use", "its socket"),
+    ],
+)
+def test_an_engine_that_cannot_be_reached_gives_the_cause_and_the_remedy(tmp_path, said, cause, remedy):
+    error = raised(microvm.PreconditionError, engine_that_says(tmp_path, said).try_call, "inspect", "x")
+    assert cause in str(error) and said in str(error) and remedy in error.hint
+
+
+def test_a_missing_engine_is_named_at_its_first_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for engine, cause in (microvm.Engine(), "neither docker nor podman"), (microvm.Engine("nerdctl"), "nerdctl"):
+        error = raised(microvm.PreconditionError, engine.call, "version", action="ask")
+        assert cause in str(error) and "MICROVM_ENGINE" in error.hint
+
+
+@pytest.mark.parametrize("name", ["--help", "-v", "a b", "base\nRUN id", "$HOME", "a#b", "a\\", ""])
+def test_an_image_name_that_is_no_name_never_reaches_the_engine(tmp_path, name):
+    images = microvm.ContainerImages(engine_that_says(tmp_path, DOCKER_IS_STOPPED), str(tmp_path))
+    raised(microvm.InvalidArgError, images.runnable, name)
+
+
+@pytest.fixture
+def images(engine, shell):
+    """Our images, with their `output` and `warnings`. What the test built, or made with `from_base`, is removed."""
+    images = microvm.ContainerImages(engine, str(shell.state))
+    images.output, images.warnings = [], []
+    images.on_output, images.on_warning = images.output.append, images.warnings.append
+    images.theirs = f"localhost/theirs-{microvm.fresh_id()}:1"
+    tags = {images.theirs}
+
+    def from_base(lines, tag=images.theirs):
+        tags.add(tag)
+        folder = plant(shell.folder / "theirs", {"Dockerfile": f"FROM {TEST_IMAGE}\n{lines}\n"})
+        engine.call("build", "-t", tag, str(folder), action="build")
+
+    images.from_base = from_base
+    yield images
+    for ledger in microvm.Ledger.shelved(str(shell.state)):
+        images.delete(ledger.image_identifier, 5)
+    engine.ask("rmi", *tags)
+
+
+def in_image(engine, image, script):
+    return engine.call("run", "--rm", "--network=none", image, "sh", "-c", script, action="run")
+
+
+@needs_engine
+def test_any_image_gets_the_daemon_once_and_again_when_it_changes(engine, images, shell):
+    images.from_base('ENV FLAVOUR=old\nWORKDIR /srv\nUSER 7\nENTRYPOINT ["/bin/false"]')
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        (ours,) = set(pool.map(images.runnable, [images.theirs] * 3))
+    assert len([line for line in images.output if "COPY agentd" in line]) == 1
+    assert in_image(engine, ours, "echo $FLAVOUR $PWD $(id -u); test -x /agentd") == "old /srv 0\n"
+    assert 'ENTRYPOINT ["/bin/false"] is dropped' in images.warnings[0] and "USER 7 is" in "".join(images.warnings)
+    assert [ledger.leaked for ledger in microvm.Ledger.shelved(str(shell.state))] == [[ours]]
+    assert images.size(ours) is None and ours in [image.image_arn for image in images.list()]
+
+    images.from_base("ENV FLAVOUR=new")
+    assert in_image(engine, images.runnable(images.theirs), "echo $FLAVOUR") == "new\n"
 
 
 # ── Git history ─────────────────────────────────────────────────────────────────────────────────
