@@ -1112,6 +1112,20 @@ def finished_unread(vm, script):
     return handle
 
 
+def relay_url(serve, daemon, on_request):
+    """A way to the daemon on which all that the client sends goes through a function."""
+
+    def carry(near):
+        with dial(daemon.port) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(MIB):
+                if source is near:
+                    far.sendall(on_request(data))
+                else:
+                    near.sendall(data)
+
+    return f"http://127.0.0.1:{serve(carry)}"
+
+
 def texts_of(chunks):
     return ["".join(chunk.text() for chunk in chunks if chunk.stream == name) for name in ("stdout", "stderr")]
 
@@ -1161,15 +1175,13 @@ def test_lost_output_is_a_failure_that_names_its_cause(start_daemon, shell):
 
 
 def test_a_command_that_starts_before_its_stream_loses_nothing_on_a_full_disk(start_daemon, shell, serve):
-    def carry_late(near):
-        with dial(daemon.port) as far:
-            while data := (source := select.select([near, far], [], [])[0][0]).recv(MIB):
-                if source is near and b"/stream?" in data:
-                    time.sleep(0.3)
-                (near if source is far else far).sendall(data)
+    def delay_streams(request):
+        if b"/stream?" in request:
+            time.sleep(0.3)
+        return request
 
     daemon, expected = start_daemon(disk_reserve_bytes=2**62), numbers_up_to(300_000)
-    url = f"http://127.0.0.1:{serve(carry_late)}"
+    url = relay_url(serve, daemon, delay_streams)
     cli = shell.having("--endpoint", url, "--agent-token", daemon.token, MICROVM_WORKSPACE=str(shell.folder))
     with microvm.Session.direct(url, daemon.token) as session:
         assert b"".join(session.spawn(["seq", "300000"]).stdout) == expected
@@ -1305,12 +1317,7 @@ def test_ctrl_c_in_run_sync_stops_a_command_whose_id_nobody_has(vm):
 
 
 def test_mcp_stops_and_releases_a_command_whose_stream_it_cannot_read(vm, serve):
-    def carry_but_refuse_streams(near):
-        with dial(vm.daemon.port) as far:
-            while data := (source := select.select([near, far], [], [])[0][0]).recv(MIB):
-                (near if source is far else far).sendall(data.replace(b"/stream?offset=0", b"/stream?offset=x"))
-
-    url = f"http://127.0.0.1:{serve(carry_but_refuse_streams)}"
+    url = relay_url(serve, vm.daemon, lambda request: request.replace(b"/stream?offset=0", b"/stream?offset=x"))
     microvm.NameRegistry().put(microvm.Session.direct(url, vm.daemon.token).name_record("refusing"))
     vm.cli.flags = ["--name", "refusing"]
     tool, sleep = McpClient(vm.cli).tool, unique_sleep()
