@@ -3686,7 +3686,8 @@ PROJECT_KINDS = (
         manifest="package.json",
         lockfile="package-lock.json",
         packages="nodejs22 nodejs22-npm",
-        install="npm ci && ln -s /project/node_modules /node_modules",
+        # The project's own scripts, such as `prepare`, need its source. Those of its dependencies still run.
+        install="npm pkg delete scripts && npm ci && ln -s /project/node_modules /node_modules",
         env=f"PATH=/project/node_modules/.bin:{SYSTEM_PATH}",
     ),
     ProjectKind(
