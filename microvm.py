@@ -6890,6 +6890,7 @@ class _EngineImage:
     labels: Mapping[str, str]
     user: str
     entrypoint: list[str]
+    workdir: str
 
     @staticmethod
     def parse(described: Json) -> _EngineImage:
@@ -6902,6 +6903,7 @@ class _EngineImage:
             labels=config.get("Labels") or {},
             user=config.get("User") or "",
             entrypoint=config.get("Entrypoint") or [],
+            workdir=config.get("WorkingDir") or "/",
         )
 
     @property
@@ -7051,7 +7053,10 @@ class ContainerImages:
         if reference != BASE_REF:  # which gets the default Dockerfile, for its tools
             is_foreign = options.arch != self.architecture and base.architecture in _ENGINE_ARCHITECTURES
             platform = f"--platform=linux/{base.architecture} " if is_foreign else ""
-            options = replace(options, dockerfile=f"FROM {platform}{reference}\n")
+            dockerfile = f"FROM {platform}{reference}\n"
+            if base.workdir == "/":  # so that commands start where a project is put, as in the default image
+                dockerfile += f"WORKDIR {WORKSPACE}\n"
+            options = replace(options, dockerfile=dockerfile)
         ledger = Ledger(self._state, "docker")
         try:
             self._ensure(Recipe(options), BuildOrder(name, reuse=True), ledger, memory="")
