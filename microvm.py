@@ -6927,7 +6927,7 @@ def _check_container_order(order: BuildOrder) -> None:
 
 def _name_with_daemon(reference: str) -> str:
     """Our name for an image with the daemon added. It changes with the daemon, and with the lines that add it."""
-    lines, _ = add_daemon(Dockerfile("FROM base"), DEFAULT_PORT)
+    lines, _ = add_daemon(Dockerfile("FROM base"), DEFAULT_PORT, WORKSPACE)
     digest = sha256_hex(f"{reference}\n{lines}".encode() + provision_agentd())
     return image_name_from(reference.rpartition("/")[2], digest)
 
