@@ -11,6 +11,7 @@ Codecs, which the client shares
     WebSocket       frames and messages
     Noise           X25519, ChaCha20-Poly1305 and the KK handshake
     Tunnel          one TCP connection carried over a WebSocket, at either end
+    Multiplexer     many connections carried over one pipe, at either end
     Bedrock token   the presign, and the guest's own credentials
     Tar format      headers, and a parser that is fed bytes
 
@@ -33,6 +34,7 @@ The daemon
     Terminal        a shell on a PTY
     Routes          handlers, and the one table behind dispatch, auth and the schema
     Server          http.server glue, and the daemon's start and stop
+    Bridge          in a container, the way from an engine's `exec -i` to the daemon
 
 The local supervisor, which runs on the host and puts the daemon in a sandbox
     Sandbox plan    what microvm.py asks for
@@ -148,6 +150,7 @@ class Settings(Limits):
     port = 9000
     bind = "127.0.0.1"
     listen_fd = 0  # an inherited listening socket to serve instead of the port
+    lifetime_secs = 0.0  # exit at this age; 0 for never
     log = "info"
     token_file = ""
     features = FEATURES  # the additions that responses list; a client uses no others
@@ -685,6 +688,246 @@ class Tunnel:
                 )
             local.shutdown(socket.SHUT_RD)
         return end
+
+
+# ── Multiplexer ─────────────────────────────────────────────────────────────────────────────────
+# Each end sends MUX_GREETING, and then frames: a kind (1 byte), a stream (8), a length (4) and that many bytes.
+# Either end may open a stream, the host with odd numbers and the guest with even ones. A stream's two directions
+# end separately, as TCP's do. A sender may be only MUX_WINDOW bytes ahead of what the far socket has taken, so the
+# pipe is always read, and one stalled connection holds up no other.
+
+MUX_GREETING = b"agentd streams 1\n"
+MUX_WINDOW = MIB
+MAX_MUX_STREAMS = 400  # each has a descriptor and two threads
+MUX_HEAD = struct.Struct(">BQI")
+MUX_OPEN = 1  # the payload names a service
+MUX_DATA = 2
+MUX_CREDIT = 3  # the payload counts bytes that the socket has taken
+MUX_END = 4  # no more data will follow
+MUX_STOP = 5  # no more data is wanted
+_MUX_PAYLOAD_SIZES = {
+    MUX_OPEN: range(1, 256),
+    MUX_DATA: range(1, CHUNK + 1),
+    MUX_CREDIT: range(4, 5),
+    MUX_END: range(1),
+    MUX_STOP: range(1),
+}
+
+
+def mux_frame(kind: int, number: int, payload: bytes = b"") -> bytes:
+    """One frame of a stream."""
+    return MUX_HEAD.pack(kind, number, len(payload)) + payload
+
+
+def take_mux_frame(buffer: bytearray) -> tuple[int, int, bytearray] | None:
+    """Pop one frame as (kind, stream, payload); None means feed more bytes. A bad head raises ValueError at once."""
+    if len(buffer) < MUX_HEAD.size:
+        return None
+    kind, number, size = MUX_HEAD.unpack_from(buffer)
+    if size not in _MUX_PAYLOAD_SIZES.get(kind, ()):
+        raise ValueError(f"no frame is of kind {kind} with {size} bytes")
+    end = MUX_HEAD.size + size
+    if len(buffer) < end:
+        return None
+    payload = buffer[MUX_HEAD.size : end]
+    del buffer[:end]
+    return kind, number, payload
+
+
+class _MuxStream:
+    """One connection's share of the pipe."""
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self._lock = threading.Lock()
+        self._has_arrivals = threading.Condition(self._lock)
+        self._has_credit = threading.Condition(self._lock)
+        self._arrived = bytearray()
+        self._our_credit = MUX_WINDOW
+        self._their_credit = MUX_WINDOW
+        self._is_ended = False
+        self._is_stopped = False
+        self._sock: socket.socket | None = None
+
+    def receive(self, kind: int, payload: bytes | bytearray = b"") -> None:
+        """Take a frame from the far end, without waiting. Raises ValueError if that end has broken the rules."""
+        with self._lock:
+            if kind == MUX_DATA:
+                self._their_credit -= len(payload)
+                if self._their_credit < 0 or self._is_ended:
+                    raise ValueError("a stream sent more than it may")
+                self._arrived += payload
+                self._has_arrivals.notify()
+            elif kind == MUX_END:
+                self._is_ended = True
+                self._has_arrivals.notify()
+            elif kind == MUX_CREDIT:
+                self._our_credit += int.from_bytes(payload, "big")
+                if self._our_credit > MUX_WINDOW:
+                    raise ValueError("a stream was given credit for more than it sent")
+                self._has_credit.notify()
+            elif kind == MUX_STOP:
+                self._is_stopped = True
+                self._has_credit.notify()
+                if self._sock:
+                    with contextlib.suppress(OSError):
+                        self._sock.shutdown(socket.SHUT_RD)  # which wakes its reader
+
+    def relay(self, sock: socket.socket) -> None:
+        """Carry a blocking socket's bytes both ways, until both have ended."""
+        self._sock = sock
+        try:
+            incoming = in_thread(self._pass_in, sock)
+            self._pass_out(sock)
+            incoming.join()
+        finally:
+            with self._lock:
+                self._sock = None
+
+    def _pass_out(self, sock: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while (room := self._wait_for_credit()) and (data := sock.recv(min(room, CHUNK))):
+                with self._lock:
+                    self._our_credit -= len(data)
+                self._send(MUX_DATA, data)
+        self._send(MUX_END)
+
+    def _wait_for_credit(self) -> int:
+        with self._lock:
+            self._has_credit.wait_for(lambda: self._our_credit or self._is_stopped)
+            return 0 if self._is_stopped else self._our_credit
+
+    def _pass_in(self, sock: socket.socket) -> None:
+        taken = 0
+        try:
+            while data := self._wait_for_arrivals():
+                sock.sendall(data)
+                taken += len(data)
+                if taken >= MUX_WINDOW // 4:
+                    with self._lock:
+                        self._their_credit += taken
+                    self._send(MUX_CREDIT, taken.to_bytes(4, "big"))
+                    taken = 0
+            sock.shutdown(socket.SHUT_WR)
+        except OSError:
+            self._send(MUX_STOP)
+
+    def _wait_for_arrivals(self) -> bytearray:
+        with self._lock:
+            self._has_arrivals.wait_for(lambda: self._arrived or self._is_ended)
+            data = self._arrived
+            self._arrived = bytearray()
+        return data
+
+
+class Multiplexer:
+    """One end of the pipe, given as two blocking descriptors that stay the caller's. It does not trust the other.
+
+    `services` dials whatever the other end may ask for, by name. A stream to anything else is closed at once.
+    """
+
+    def __init__(
+        self, reader: int, writer: int, services: Mapping[bytes, Callable[[], socket.socket]], *, is_host: bool
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._services = services
+        self._parity = 1 if is_host else 0
+        self._numbers = itertools.count(self._parity, 2)
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+        self._streams: dict[int, _MuxStream] = {}
+        self._is_over = False
+        self._write(MUX_GREETING)
+
+    def carry(self, sock: socket.socket, service: bytes) -> None:
+        """Join a blocking socket to one of the other end's services, and close it when that is over."""
+        with sock:
+            with self._lock:
+                number = next(self._numbers)
+            if stream := self._add(number):
+                self._send(number, MUX_OPEN, service)
+                self._relay(number, stream, lambda: sock)
+
+    def serve(self) -> None:
+        """Read the pipe to its end, and then end every stream. Raises ValueError if the other end breaks the rules."""
+        try:
+            self._check_greeting()
+            buffer = bytearray()
+            while data := os.read(self._reader, CHUNK):
+                buffer += data
+                while frame := take_mux_frame(buffer):
+                    self._dispatch(*frame)
+        finally:
+            with self._lock:
+                self._is_over = True
+                streams = list(self._streams.values())
+            for stream in streams:
+                stream.receive(MUX_END)
+                stream.receive(MUX_STOP)
+
+    def stop_writing(self) -> None:
+        """Leave the descriptors alone from now on, so that they can be closed. It waits for a write under way."""
+        with self._writing:
+            self._is_over = True
+
+    def _check_greeting(self) -> None:
+        said = b""
+        while said != MUX_GREETING and (more := os.read(self._reader, len(MUX_GREETING) - len(said))):
+            said += more
+            if not MUX_GREETING.startswith(said):
+                raise ValueError(f"the other end began with {said!r}")
+
+    def _dispatch(self, kind: int, number: int, payload: bytearray) -> None:
+        stream = self._streams.get(number)
+        if kind == MUX_OPEN:
+            if stream or number % 2 == self._parity:
+                raise ValueError(f"the other end may not open stream {number}")
+            self._accept(number, bytes(payload))
+        elif stream:  # otherwise the frame crossed with its stream's end
+            stream.receive(kind, payload)
+
+    def _accept(self, number: int, service: bytes) -> None:
+        dial = self._services.get(service)
+        if dial and (stream := self._add(number)):
+            with contextlib.suppress(RuntimeError):  # there is no thread to be had
+                in_thread(self._relay, number, stream, dial)
+                return
+        self._refuse(number)
+
+    def _add(self, number: int) -> _MuxStream | None:
+        with self._lock:
+            if self._is_over or len(self._streams) >= MAX_MUX_STREAMS:
+                return None
+            stream = _MuxStream(functools.partial(self._send, number))
+            self._streams[number] = stream
+        return stream
+
+    def _relay(self, number: int, stream: _MuxStream, dial: Callable[[], socket.socket]) -> None:
+        try:
+            with dial() as sock:
+                stream.relay(sock)
+        except (OSError, RuntimeError):
+            self._refuse(number)
+        finally:
+            self._forget(number)
+
+    def _refuse(self, number: int) -> None:
+        self._forget(number)
+        self._send(number, MUX_END)
+        self._send(number, MUX_STOP)
+
+    def _forget(self, number: int) -> None:
+        with self._lock:
+            self._streams.pop(number, None)
+
+    def _send(self, number: int, kind: int, payload: bytes = b"") -> None:
+        self._write(mux_frame(kind, number, payload))
+
+    def _write(self, data: bytes) -> None:
+        with self._writing, contextlib.suppress(OSError):  # `serve` is the one to find that the pipe has ended
+            if not self._is_over:
+                write_all(self._writer, data)
 
 
 # ── Bedrock token ───────────────────────────────────────────────────────────────────────────────
@@ -1930,11 +2173,16 @@ def give(path: int | str, owner: tuple[int, int] | None, folder: int | None = No
             raise
 
 
+def _is_inherited(key: str, value: str) -> bool:
+    is_blanked_proxy = not value and key.upper().endswith("_PROXY")  # a container engine can blank one, not unset it
+    return not (key.startswith("AGENTD_") or is_blanked_proxy)
+
+
 class Environment:
     """What children inherit: the image's variables without AGENTD_*, and the launch's."""
 
     def __init__(self) -> None:
-        self.image = {key: value for key, value in os.environ.items() if not key.startswith("AGENTD_")}
+        self.image = {key: value for key, value in os.environ.items() if _is_inherited(key, value)}
         self.login = {"PATH": DEFAULT_PATH, **find_account(os.geteuid(), None, login=True).env}
         self.launch: dict[str, str] = {}
 
@@ -5007,14 +5255,29 @@ def wait_for_stop(stops: set[signal.Signals]) -> None:
             time.sleep(1)  # a handler that another thread tripped runs only when this one wakes
 
 
+def take_daemon_name() -> None:
+    """Call this process agentd, so that `pkill python` spares it."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w", encoding="ascii") as name:
+        name.write("agentd")
+
+
+def exit_at(moment: float) -> None:
+    """End the process at this Unix time. That clock, unlike a sleep's, counts the time spent frozen."""
+    while (left := moment - time.time()) > 0:
+        time.sleep(min(left, 1))
+    log("info", "the lifetime is over")
+    if os.getpid() == 1:  # which takes no signal from inside, and whose exit ends every command
+        os._exit(0)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def serve() -> None:
     """Be the daemon until a stop signal comes, and then end its commands and uploads."""
     daemon = Daemon()
     if SETTINGS.token_file:
         daemon.lifecycle.bootstrap(read_token(SETTINGS.token_file), {}, None, None)
     server = Server(listen(), daemon)
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w", encoding="ascii") as name:
-        name.write("agentd")  # so that `pkill python` spares it
+    take_daemon_name()
     stops = {signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # in every thread, or one could take a stop from this one
     for number in (*stops, signal.SIGCHLD):  # a stop that a spawning thread takes has no known sender
@@ -5023,6 +5286,8 @@ def serve() -> None:
     server.tend()
     in_thread(daemon.reactor.run)
     in_thread(server.serve_forever, 3600)
+    if SETTINGS.lifetime_secs:
+        in_thread(exit_at, time.time() + SETTINGS.lifetime_secs)
     where = server.socket.getsockname()
     address, port = where[:2] if isinstance(where, tuple) else ("unix", None)
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})  # only here: another thread wakes the reactor
@@ -5030,6 +5295,36 @@ def serve() -> None:
     wait_for_stop(stops)
     daemon.uploads.shut_down()
     daemon.execs.shut_down()
+
+
+# ── Bridge ──────────────────────────────────────────────────────────────────────────────────────
+
+DAEMON_SERVICE = b"daemon"
+_DAEMON_START_SEC = 30
+
+
+def _dial_own_daemon(deadline: float) -> socket.socket:
+    """A connection to the daemon, which until the monotonic `deadline` may still be starting."""
+    while True:
+        with contextlib.ExitStack() as undo:
+            sock = undo.enter_context(socket.socket())
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            try:
+                sock.connect(("127.0.0.1", SETTINGS.port))
+            except ConnectionRefusedError:
+                if time.monotonic() > deadline:
+                    raise
+            else:
+                undo.pop_all()
+                return sock
+        time.sleep(0.005)
+
+
+def serve_bridge() -> None:
+    """Join each stream on stdin and stdout to the daemon's port, until stdin ends."""
+    take_daemon_name()
+    dial = functools.partial(_dial_own_daemon, time.monotonic() + _DAEMON_START_SEC)
+    Multiplexer(0, 1, {DAEMON_SERVICE: dial}, is_host=False).serve()
 
 
 # ── Sandbox plan ────────────────────────────────────────────────────────────────────────────────
@@ -5733,8 +6028,13 @@ def main() -> int:
         mint = commands.add_parser("bedrock-token", help="print a Bedrock API key made from this VM's role")
         mint.add_argument("--region", help="defaults to $AWS_REGION")
         mint.add_argument("--ttl-seconds", type=int, default=MAX_TOKEN_SECONDS, help="at most 43200, the default")
+        commands.add_parser("bridge", help="carry connections from stdin and stdout to the daemon; for `--docker`")
         options = parser.parse_args()
     try:
+        if sys.argv[1:] == ["bridge"]:
+            SETTINGS.load(os.environ)
+            serve_bridge()
+            return 0
         if sys.argv[1:]:
             print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])
             return 0

@@ -56,10 +56,13 @@ Platforms
     AWS control plane        the MicroVM operations
     AWS images               building and deleting one
     AWS platform             the backend, and the link through its proxy
+    VMs on this machine      what the local and container backends share
     Local sandboxes          starting the supervisor in agentd.py
     Local platform           the same lifecycle, on this machine
     Engine                   the `docker` or `podman` command, and its failures as a cause and a remedy
     Container images         a recipe built by the engine, and the daemon added to any other image
+    Container keeper         the process on the host that carries a container's connections, and ends it
+    Container platform       launching, limiting, pausing and removing containers
     Choosing a platform      from a record, an id or the environment
 
 Daemon client
@@ -6300,6 +6303,127 @@ ControlPlane = AwsPlatform  # upstream's names
 MicrovmSummary = Microvm
 
 
+# ── VMs on this machine ─────────────────────────────────────────────────────────────────────────
+# Each VM has a folder, STATE/PLACE/ID, which holds vm.json and the way to its daemon, agentd.sock.
+
+_HOOK_PREFIX = "/aws/lambda-microvms/runtime/v1"
+_HOOK_TIMEOUT_SEC = 30
+
+
+class MachineLink(Link):
+    """The way to a daemon on this machine."""
+
+    def check_on_silent_vm(self) -> str:
+        """The VM's state. No proxy is there to resume it on a request, so this does, if its launch asked."""
+        try:
+            vm = self.platform.get(self.microvm_id)
+            if vm.state != "SUSPENDED" or not (vm.idle_policy and vm.idle_policy.auto_resume):
+                return vm.state
+            self.platform.resume(self.microvm_id)
+        except WindowClosedError:
+            return "TERMINATED"
+        self.state.become("RUNNING")
+        return "RUNNING"
+
+
+class MachinePlatform(Platform):
+    """A backend that does AWS's part itself: it names its VMs, keeps their records and calls their hooks."""
+
+    noun = "a VM on this machine"  # what messages call one
+
+    def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
+        super().__init__(region, state_dir)
+        self.sandboxes_folder = os.path.join(self.root, self.place)
+
+    def refusals(self, options: LaunchOptions) -> dict[str, str]:
+        """What only AWS has. The idle options are accepted, although a VM here is never suspended for idling."""
+        refused = {}
+        if options.egress_network_connectors:
+            refused["egress_network_connectors"] = f"{self.noun} has this machine's network, or none"
+        if options.execution_role_arn is not None:
+            refused["execution_role_arn"] = f"{self.noun} has no AWS role"
+        if options.shell:
+            refused["shell"] = f"{self.noun} has no AWS shell endpoint, and `microvm shell` needs none"
+        if options.log_group is not None:
+            refused["log_group"] = f"{self.noun} sends no log to CloudWatch"
+        if options.log_stream is not None:
+            refused["log_stream"] = f"{self.noun} sends no log to CloudWatch"
+        return refused
+
+    def egress_posture(self, options: LaunchOptions) -> str:
+        """Either "open", with a network, or "sealed", with only a loopback."""
+        return "open" if options.egress else "sealed"
+
+    def receipt(self, launch: Launch) -> Json:
+        """The client token, from which the VM's id follows."""
+        return {"clientToken": launch.client_token}
+
+    def find_launched(self, receipt: Json, age: float) -> str | None:
+        """The id that the launch had, if it got as far as making a folder. Launches nothing."""
+        microvm_id = self.id_for(receipt["clientToken"])
+        if os.path.isdir(self.folder_of(microvm_id)):
+            return microvm_id
+        return None
+
+    def is_known_gone(self, microvm_id: str) -> bool:
+        """Whether its folder is gone, which a VM does not outlast."""
+        return not os.path.lexists(self.folder_of(microvm_id))
+
+    def link(self, microvm_id: str, endpoint: str, port: int | None = None) -> Link:
+        """The way to a VM's daemon. Making one calls nothing."""
+        return MachineLink(self, microvm_id, endpoint, port)
+
+    # For subclasses
+
+    def id_for(self, client_token: str) -> str:
+        """The id of the VM that a launch with this client token makes."""
+        return f"microvm-{self.place}-{sha256_hex(client_token.encode())[:16]}"
+
+    def recorded_ids(self) -> Sequence[str]:
+        """The id of each VM that has a folder."""
+        if not os.path.isdir(self.sandboxes_folder):
+            return []
+        return sorted(name for name in os.listdir(self.sandboxes_folder) if not name.startswith("."))
+
+    def folder_of(self, microvm_id: str) -> str:
+        """Where a VM's files are. Raises InvalidArgError for an id that is not of this backend."""
+        prefix = f"microvm-{self.place}-"
+        check_text(f"a {self.place} VM's id", microvm_id, prefix + r"\w+", prefix + "…")
+        return os.path.join(self.sandboxes_folder, microvm_id)
+
+    def endpoint_of(self, microvm_id: str) -> str:
+        """Where a VM's daemon is reached."""
+        return f"unix:{self.folder_of(microvm_id)}/agentd.sock"
+
+    def make_folder(self, microvm_id: str, options: LaunchOptions, **more_facts: object) -> str:
+        """Make a fresh folder for a VM that starts now, and return it."""
+        folder = self.folder_of(microvm_id)
+        remove_flat_folder(folder)
+        os.makedirs(folder, 0o700)
+        facts = {
+            "startedAt": time.time(),
+            "imageArn": options.image_identifier or self.default_image,
+            "idlePolicy": to_json(idle_policy_for(options)),
+            "maximumDurationInSeconds": self.max_age(options),
+        }
+        save_json(f"{folder}/vm.json", facts | more_facts)
+        return folder
+
+    def described(self, microvm_id: str, state: str) -> Microvm:
+        """A VM in this state, with whatever its folder says of it."""
+        facts = {"imageArn": self.default_image or ""} | (saved_json(f"{self.folder_of(microvm_id)}/vm.json") or {})
+        return from_json(Microvm, facts, microvm_id=microvm_id, state=state, endpoint=self.endpoint_of(microvm_id))
+
+    def call_hook(self, microvm_id: str, name: str, body: Json) -> None:
+        """Call one of the daemon's lifecycle hooks, as AWS would."""
+        origin = self.link(microvm_id, self.endpoint_of(microvm_id)).origin
+        pool = Pool(origin.dial, origin.host, keep=0)
+        response = pool.request("POST", f"{_HOOK_PREFIX}/{name}", {}, json.dumps(body).encode(), _HOOK_TIMEOUT_SEC)
+        said = printable(response.read(KIB).decode(errors="replace"))
+        if said or response.status != 200:
+            raise LaunchDiedError(f"the {name} hook answered {response.status}: {said}")
+
+
 # ── Local sandboxes ─────────────────────────────────────────────────────────────────────────────
 # Starting one: what it may see of this machine is decided here, and enforced by the supervisor in agentd.py.
 
@@ -6447,8 +6571,6 @@ def start_local_sandbox(
 
 _LOCAL_ID_PREFIX = "microvm-local-"
 _LOCAL_IMAGE = "local"
-_HOOK_PREFIX = "/aws/lambda-microvms/runtime/v1"
-_HOOK_TIMEOUT_SEC = 30
 
 
 def is_local_id(microvm_id: str) -> bool:
@@ -6456,61 +6578,24 @@ def is_local_id(microvm_id: str) -> bool:
     return microvm_id.startswith(_LOCAL_ID_PREFIX)
 
 
-def _local_id_for(client_token: str) -> str:
-    return _LOCAL_ID_PREFIX + sha256_hex(client_token.encode())[:16]
-
-
-class LocalLink(Link):
-    """The Unix socket of a local sandbox's daemon."""
-
-    def check_on_silent_vm(self) -> str:
-        """The sandbox's state. No proxy is there to resume it on a request, so this does, if its launch asked."""
-        try:
-            vm = self.platform.get(self.microvm_id)
-            if vm.state != "SUSPENDED" or not (vm.idle_policy and vm.idle_policy.auto_resume):
-                return vm.state
-            self.platform.resume(self.microvm_id)
-        except WindowClosedError:
-            return "TERMINATED"
-        self.state.become("RUNNING")
-        return "RUNNING"
-
-
-class LocalPlatform(Platform):
+class LocalPlatform(MachinePlatform):
     """Sandboxes on this machine, each agentd.py as PID 1 of new Linux namespaces. They share its kernel."""
 
     place = "local"
+    noun = "a local sandbox"
     default_image = _LOCAL_IMAGE
     unsupported_hint = "use AWS for that"
 
-    def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
-        super().__init__(region, state_dir)
-        self.sandboxes_folder = os.path.join(self.root, "local")
-
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
-        """What only AWS has. The idle options are accepted, although a sandbox here is never suspended for idling."""
-        refused = {}
+        """What only AWS has, images and a port."""
+        refused = super().refusals(options)
         if options.image_identifier not in (None, _LOCAL_IMAGE):
             refused["image_identifier"] = "a local sandbox has no image; it runs this machine's programs"
         if options.image_version is not None:
             refused["image_version"] = "a local sandbox has no image; it runs this machine's programs"
-        if options.egress_network_connectors:
-            refused["egress_network_connectors"] = "a local sandbox has this machine's network, or none"
-        if options.execution_role_arn is not None:
-            refused["execution_role_arn"] = "a local sandbox has no AWS role"
-        if options.shell:
-            refused["shell"] = "a local sandbox has no AWS shell endpoint, and `microvm shell` needs none"
         if options.port != DEFAULT_PORT:
             refused["port"] = "a local sandbox's daemon listens on a Unix socket, not on a port"
-        if options.log_group is not None:
-            refused["log_group"] = "a local sandbox sends no log to CloudWatch"
-        if options.log_stream is not None:
-            refused["log_stream"] = "a local sandbox sends no log to CloudWatch"
         return refused
-
-    def egress_posture(self, options: LaunchOptions) -> str:
-        """Either "open", on this machine's network, or "sealed", with only a loopback."""
-        return "open" if options.egress else "sealed"
 
     def resolve_image(self, identifier: str) -> str:
         """The one image, "local", which stands for this machine's programs. Any other is refused."""
@@ -6519,47 +6604,28 @@ class LocalPlatform(Platform):
             raise InvalidArgError(message, "leave the image out to run this machine's programs")
         return identifier
 
-    def receipt(self, launch: Launch) -> Json:
-        """The client token, from which the sandbox's id follows."""
-        return {"clientToken": launch.client_token}
-
-    def find_launched(self, receipt: Json, age: float) -> str | None:
-        """The id that the launch had, if it got as far as making a folder. Launches nothing."""
-        microvm_id = _local_id_for(receipt["clientToken"])
-        if os.path.isdir(self._folder(microvm_id)):
-            return microvm_id
-        return None
-
     def launch(self, launch: Launch) -> Microvm:
         """Start a sandbox, and return once its daemon has its token. A failure leaves nothing behind."""
         if sys.platform != "linux":
             hint = "use WSL 2, AWS, or agentd.py in a container with --endpoint"
             raise PreconditionError("the local backend runs only on Linux", hint)
-        microvm_id = _local_id_for(launch.client_token)
+        microvm_id = self.id_for(launch.client_token)
         earlier = self.get(microvm_id)
         if earlier.state != "TERMINATED":
             return earlier
         try:
             self._start(microvm_id, launch.options)
-            self._call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload})
+            self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload})
         except (OSError, MicrovmError) as error:
             self.terminate(microvm_id)
             if isinstance(error, PreconditionError):
                 raise
             message = f"cannot start a local sandbox under {self.root}: {error}"
             raise PreconditionError(message, "try another --state-dir") from error
-        return self._describe(microvm_id, "RUNNING")
+        return self.described(microvm_id, "RUNNING")
 
     def _start(self, microvm_id: str, options: LaunchOptions) -> None:
-        folder = self._folder(microvm_id)
-        remove_flat_folder(folder)
-        os.makedirs(folder, 0o700)
-        facts = {
-            "startedAt": time.time(),
-            "idlePolicy": to_json(idle_policy_for(options)),
-            "maximumDurationInSeconds": self.max_age(options),
-        }
-        save_json(f"{folder}/vm.json", facts)
+        folder = self.make_folder(microvm_id, options)
         start_local_sandbox(
             folder,
             egress=options.egress,
@@ -6572,31 +6638,21 @@ class LocalPlatform(Platform):
         """Tell a sandbox's supervisor whether to let it outlive its launcher. One that has ended is fine."""
         self._tell_supervisor(microvm_id, "keep" if is_kept else "unkeep")
 
-    def is_known_gone(self, microvm_id: str) -> bool:
-        """Whether its folder is gone, which a sandbox does not outlast."""
-        return not os.path.lexists(self._folder(microvm_id))
-
-    def link(self, microvm_id: str, endpoint: str, port: int | None = None) -> Link:
-        """The way to a sandbox's daemon. Making one calls nothing."""
-        return LocalLink(self, microvm_id, endpoint, port)
-
     def get(self, microvm_id: str) -> Microvm:
         """One sandbox as it is now. One that is unknown reads as TERMINATED."""
-        return self._describe(microvm_id, self._tell_supervisor(microvm_id, "state"))
+        return self.described(microvm_id, self._tell_supervisor(microvm_id, "state"))
 
     def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
         """The sandboxes of this state directory. None has a version, or an image other than "local"."""
         if image_identifier not in (None, _LOCAL_IMAGE) or image_version is not None:
             return []
-        if not os.path.isdir(self.sandboxes_folder):
-            return []
-        return [self.get(name) for name in sorted(os.listdir(self.sandboxes_folder))]
+        return [self.get(microvm_id) for microvm_id in self.recorded_ids()]
 
     def suspend(self, microvm_id: str) -> None:
         """Run the suspend hook, and stop every process. Raises WindowClosedError if the sandbox has ended."""
         if self._state_if_alive(microvm_id) == "RUNNING":
             with contextlib.suppress(MicrovmError):
-                self._call_hook(microvm_id, "suspend", {})
+                self.call_hook(microvm_id, "suspend", {})
             self._tell_supervisor(microvm_id, "suspend")
 
     def resume(self, microvm_id: str) -> None:
@@ -6604,24 +6660,12 @@ class LocalPlatform(Platform):
         if self._state_if_alive(microvm_id) == "SUSPENDED":
             self._tell_supervisor(microvm_id, "resume")
             with contextlib.suppress(MicrovmError):
-                self._call_hook(microvm_id, "resume", {})
+                self.call_hook(microvm_id, "resume", {})
 
     def terminate(self, microvm_id: str) -> None:
         """End a sandbox, and return once its processes and its folder are gone. One that has ended already is fine."""
         self._tell_supervisor(microvm_id, "terminate")
-        remove_flat_folder(self._folder(microvm_id))
-
-    def _folder(self, microvm_id: str) -> str:
-        check_text("a local VM's id", microvm_id, _LOCAL_ID_PREFIX + r"\w+", _LOCAL_ID_PREFIX + "…")
-        return os.path.join(self.sandboxes_folder, microvm_id)
-
-    def _endpoint(self, microvm_id: str) -> str:
-        return f"unix:{self._folder(microvm_id)}/agentd.sock"
-
-    def _describe(self, microvm_id: str, state: str) -> Microvm:
-        saved = saved_json(f"{self._folder(microvm_id)}/vm.json") or {}
-        endpoint = self._endpoint(microvm_id)
-        return from_json(Microvm, saved, microvm_id=microvm_id, state=state, image_arn=_LOCAL_IMAGE, endpoint=endpoint)
+        remove_flat_folder(self.folder_of(microvm_id))
 
     def _state_if_alive(self, microvm_id: str) -> str:
         state = self._tell_supervisor(microvm_id, "state")
@@ -6632,20 +6676,11 @@ class LocalPlatform(Platform):
     def _tell_supervisor(self, microvm_id: str, word: str) -> str:
         """Send one control word, and return the state that follows. A sandbox never outlives its supervisor."""
         try:
-            with unix_socket(f"{self._folder(microvm_id)}/control.sock") as control:
+            with unix_socket(f"{self.folder_of(microvm_id)}/control.sock") as control:
                 control.sendall(word.encode())
                 return control.recv(16).decode() or "TERMINATED"
         except (FileNotFoundError, ConnectionError):
             return "TERMINATED"
-
-    def _call_hook(self, microvm_id: str, name: str, body: Json) -> None:
-        """Call one of the daemon's lifecycle hooks, as AWS would."""
-        origin = Origin(self._endpoint(microvm_id))
-        pool = Pool(origin.dial, origin.host, keep=0)
-        response = pool.request("POST", f"{_HOOK_PREFIX}/{name}", {}, json.dumps(body).encode(), _HOOK_TIMEOUT_SEC)
-        said = response.read(KIB)
-        if said or response.status != 200:
-            raise LaunchDiedError(f"the {name} hook answered {response.status}: {said.decode(errors='replace')}")
 
 
 # ── Engine ──────────────────────────────────────────────────────────────────────────────────────
@@ -7179,6 +7214,661 @@ class ContainerImages:
         known = (remedy for sign, remedy in _ENGINE_REMEDIES.items() if re.search(sign, answer.stderr))
         hint = next(known, usual_remedy).format(engine=self._engine.name)
         return PlatformError(summary + ":" + "".join(f"\n  | {line}" for line in lines), hint, logLines=lines)
+
+
+# ── Container keeper ────────────────────────────────────────────────────────────────────────────
+# Each container has one. It listens at agentd.sock, and passes every connection through one `exec -i` to the bridge
+# in agentd.py. What it goes by is in files and locks, so if it dies, the next command starts another. Containers
+# outlive upgrades of the client, so those files must keep their meaning.
+
+_OWN_FILE = os.path.realpath(__file__)
+_KEEPER_CHECK_SEC = 0.2
+_KEEPER_INSPECT_SEC = 10  # between two looks at a container to which no bridge is open
+_KEEPER_HANDOVER_SEC = 30  # for the last keeper to finish
+_CREATION_GRACE_SEC = 30  # for an engine to finish making a container whose launcher was killed
+_REMOVAL_SEC = 30
+_MAX_KEEPER_THREADS = 1000
+_MAX_BRIDGE_COMPLAINT_BYTES = 2000
+_PORTABLE_SOCKET_PATH = 100  # macOS takes 104 bytes, and has no way round that
+_DOOR_KEY_BYTES = 32
+_DOOR_KEY_SEC = 5
+_KEEPER_LISTENS = b"listening"
+_CREATE_NO_WINDOW = 0x08000000
+_CREATE_NEW_PROCESS_GROUP = 0x200
+
+_KEEPER_PROGRAM = """# microvm: a container's keeper
+import os, sys
+from importlib import machinery, util
+if hasattr(os, "fork") and os.fork():  # so that it is no descendant of whoever started it
+    os._exit(0)
+loader = machinery.SourceFileLoader("microvm", sys.argv[1])
+module = sys.modules["microvm"] = util.module_from_spec(util.spec_from_loader("microvm", loader))
+loader.exec_module(module)
+module.keep_container(sys.argv[2])"""
+
+
+class ContainerRecord:
+    """One container, and its folder. Any process may make one; that calls nothing.
+
+    Its marks are empty files: "created" once the engine has started it, "kept" and "suspended".
+    """
+
+    def __init__(self, folder: str, engine: Engine | None = None) -> None:
+        self.folder = folder
+        self.name = os.path.basename(folder)  # its id, and what the engine calls it
+        self.root = os.path.dirname(os.path.dirname(folder))
+        self.facts = saved_json(f"{folder}/vm.json") or {}
+        self.engine = Engine(self.facts["engine"]) if "engine" in self.facts else engine or Engine()
+        self.door = KeeperDoor(f"{folder}/agentd.sock")
+
+    @property
+    def exists(self) -> bool:
+        """Whether its folder is there."""
+        return os.path.isdir(self.folder)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it has reached its maximum age."""
+        max_age = self.facts.get("maximumDurationInSeconds")
+        return max_age is not None and time.time() >= self.facts["startedAt"] + max_age
+
+    def lock(self, holder: str) -> FileLock:
+        """The lock of its "launcher" or its "keeper", or that of a "change" of state or a "revival" of the keeper."""
+        return FileLock(self.root, f"{self.name}.{holder}")
+
+    @contextlib.contextmanager
+    def holding(self, holder: str) -> Iterator[None]:
+        """Hold one of its locks, having waited for it."""
+        lock = self.lock(holder)
+        if not lock.acquire(_KEEPER_HANDOVER_SEC):
+            raise TimeoutError(f"another process is still busy with {self.name}", "try again")
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_held(self, holder: str) -> bool:
+        """Whether anyone holds one of its locks."""
+        lock = self.lock(holder)
+        is_free = lock.acquire()
+        lock.release()
+        return not is_free
+
+    def has_mark(self, mark: str) -> bool:
+        """Whether a mark is set."""
+        return os.path.exists(f"{self.folder}/{mark}")
+
+    def set_mark(self, mark: str, is_set: bool = True) -> None:
+        """Set or clear a mark. A folder that is gone stays so."""
+        if is_set:
+            with contextlib.suppress(FileNotFoundError):
+                open(f"{self.folder}/{mark}", "wb").close()
+        else:
+            remove_file(f"{self.folder}/{mark}")
+
+    def inspect(self, template: str) -> str | None:
+        """What the engine says of the container, or None if it has no such container."""
+        said = self.engine.try_call("container", "inspect", "--format", template, self.name)
+        return said and said.strip()
+
+    def ask_state(self) -> str:
+        """RUNNING, SUSPENDED or TERMINATED, by the engine's word."""
+        states = {"running": "RUNNING", "paused": "SUSPENDED"}
+        return states.get(self.inspect("{{.State.Status}}") or "", "TERMINATED")
+
+    def remove(self) -> None:
+        """Remove the container with its volumes, and then its folder. One that is gone already is fine."""
+        deadline = time.monotonic() + _REMOVAL_SEC
+        while True:
+            answer = self.engine.ask("rm", "--force", "--volumes", self.name)
+            if answer.exit_code == 0 or answer.is_absent or self.inspect("{{.Id}}") is None:
+                break
+            if time.monotonic() > deadline:
+                raise self.engine.failure(f"remove {self.name}", answer)
+            self.engine.ask("unpause", self.name)  # it is paused, or else the engine is removing it already
+            time.sleep(0.05)
+        remove_flat_folder(self.folder)
+
+
+def _receive_door_key(sock: socket.socket, expected: str) -> None:
+    """Raise an OSError unless this is what the other side sends first."""
+    deadline = time.monotonic() + _DOOR_KEY_SEC
+    said = b""
+    while len(said) < _DOOR_KEY_BYTES:
+        sock.settimeout(max(deadline - time.monotonic(), 0.001))
+        more = sock.recv(_DOOR_KEY_BYTES - len(said))
+        if not more:
+            break
+        said += more
+    if not hmac.compare_digest(said.hex(), expected):
+        raise ConnectionRefusedError("the other side does not know the key")
+    sock.settimeout(None)
+
+
+def has_room_for_socket(path: str) -> bool:
+    """Whether this system can have a Unix socket at this path."""
+    if sys.platform == "win32":
+        return False
+    return sys.platform == "linux" or len(os.fsencode(path)) < _PORTABLE_SOCKET_PATH
+
+
+class KeeperDoor:
+    """Where a keeper listens: a Unix socket, or a private file in its place that names a loopback port.
+
+    Any user can reach a port, or take it after the keeper's death. So there each side first sends a key from the file.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._keys: Json | None = None
+
+    def listen(self, on_loopback: bool) -> socket.socket:
+        """The keeper's listening socket, in place of any earlier one."""
+        remove_file(self._path)
+        if not on_loopback:
+            return unix_socket(self._path, listen=True)
+        listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        self._keys = {side: os.urandom(_DOOR_KEY_BYTES).hex() for side in ("callerKey", "keeperKey")}
+        save_json(self._path, {"port": listener.getsockname()[1], **self._keys})
+        return listener
+
+    def admit(self, sock: socket.socket) -> None:
+        """Raise an OSError unless a connection that the keeper has accepted is its owner's."""
+        if self._keys:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _receive_door_key(sock, self._keys["callerKey"])
+            sock.sendall(bytes.fromhex(self._keys["keeperKey"]))
+
+    def dial(self) -> socket.socket | None:
+        """A connection to the keeper, or None if there is no keeper."""
+        try:
+            if stat.S_ISSOCK(os.stat(self._path).st_mode):
+                return unix_socket(self._path)
+            return self._dial_loopback(saved_json(self._path) or {})
+        except (FileNotFoundError, ConnectionError, socket.timeout, KeyError):
+            return None
+
+    def _dial_loopback(self, door: Json) -> socket.socket:
+        with contextlib.ExitStack() as undo:
+            sock = undo.enter_context(socket.create_connection(("127.0.0.1", door["port"]), _DOOR_KEY_SEC))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.sendall(bytes.fromhex(door["callerKey"]))
+            _receive_door_key(sock, door["keeperKey"])
+            undo.pop_all()
+        return sock
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a keeper is there."""
+        sock = self.dial()
+        if sock:
+            sock.close()
+        return sock is not None
+
+
+class _Bridge:
+    """One run of the bridge in a container. When it is over, it leaves the reason in bridge.json and sets `ended`."""
+
+    def __init__(self, container: ContainerRecord, ended: threading.Event) -> None:
+        self._container = container
+        self._ended = ended
+        argv = [container.engine.program, "exec", "--interactive", container.name, "/agentd", "bridge"]
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
+        assert self._process.stdin and self._process.stdout
+        self.streams = agentd.Multiplexer(self._process.stdout.fileno(), self._process.stdin.fileno(), {}, is_host=True)
+        self.is_over = False
+        Task(self._serve).abandon(report_bug)
+
+    def _serve(self) -> None:
+        complaint = Task(self._read_complaint)
+        reason = ""
+        try:
+            self.streams.serve()
+        except (OSError, ValueError) as error:
+            reason = str(error)
+        self.is_over = True
+        complaint.wait(1)
+        self.close()
+        self.streams.stop_writing()
+        reason = complaint.result() or reason
+        with self._process, contextlib.suppress(OSError), replacing(f"{self._container.folder}/bridge.json") as file:
+            file.write(json.dumps({"reason": reason}).encode())
+        self._ended.set()
+
+    def _read_complaint(self) -> str:
+        assert self._process.stderr
+        said = b""
+        while more := self._process.stderr.read(CHUNK):
+            said = (said + more)[-_MAX_BRIDGE_COMPLAINT_BYTES:]
+        return said.decode(errors="replace").strip()
+
+    def close(self) -> None:
+        """End the engine's command, and with it the bridge."""
+        self._process.kill()
+
+
+class _Keeper:
+    """Serves one container until it ends. One thread accepts, and each connection has two."""
+
+    def __init__(self, container: ContainerRecord) -> None:
+        self._container = container
+        self._lock = threading.Lock()
+        self._bridge: _Bridge | None = None
+        self._bridge_ended = threading.Event()
+
+    def accept(self, listener: socket.socket) -> None:
+        """Take connections for ever."""
+        while True:
+            try:
+                sock, _ = listener.accept()
+            except OSError:  # out of descriptors
+                time.sleep(0.05)
+                continue
+            if threading.active_count() < _MAX_KEEPER_THREADS:
+                Task(functools.partial(self._carry, sock)).abandon(report_bug)
+            else:
+                sock.close()
+
+    def _carry(self, sock: socket.socket) -> None:
+        with sock:
+            self._container.door.admit(sock)
+            is_only_a_knock = not sock.recv(1, socket.MSG_PEEK)
+            if is_only_a_knock or self._container.has_mark("suspended"):
+                return
+            with self._lock:
+                if not self._bridge or self._bridge.is_over:
+                    self._bridge = _Bridge(self._container, self._bridge_ended)
+                streams = self._bridge.streams
+            streams.carry(sock, agentd.DAEMON_SERVICE)
+
+    def watch(self) -> None:
+        """Return once the container and its folder are gone. Raises if the engine cannot remove it."""
+        container = self._container
+        next_look = time.monotonic() + _KEEPER_INSPECT_SEC
+        while container.exists and not container.is_overdue and not self._is_abandoned():
+            is_bridged = self._bridge and not self._bridge.is_over
+            if self._bridge_ended.wait(_KEEPER_CHECK_SEC) or (not is_bridged and time.monotonic() > next_look):
+                self._bridge_ended.clear()
+                next_look = time.monotonic() + _KEEPER_INSPECT_SEC
+                if self._has_stopped():
+                    break
+        self._wait_for_creation()
+        container.remove()
+
+    def _is_abandoned(self) -> bool:
+        """Whether its launcher has died and left it neither kept nor named."""
+        container = self._container
+        if container.has_mark("kept") or container.is_held("launcher"):
+            return False
+        if NameRegistry(container.root).find_by_vm(container.name):
+            container.set_mark("kept")  # for good, since a VM whose name is deleted runs on
+        return not container.has_mark("kept")
+
+    def _has_stopped(self) -> bool:
+        try:
+            return self._container.has_mark("created") and self._container.ask_state() == "TERMINATED"
+        except MicrovmError:  # an engine that does not answer may yet come back with it
+            return False
+
+    def _wait_for_creation(self) -> None:
+        container = self._container
+        deadline = time.monotonic() + _CREATION_GRACE_SEC
+        while container.exists and not container.has_mark("created") and time.monotonic() < deadline:
+            if container.ask_state() != "TERMINATED":
+                return
+            time.sleep(_KEEPER_CHECK_SEC)
+
+    def close(self) -> None:
+        """Leave no command of the engine's running."""
+        if self._bridge:
+            self._bridge.close()
+
+
+def keep_container(folder: str) -> None:
+    """A keeper's whole life, as a process of its own. It prints one word once it listens, or else why it cannot."""
+    container = ContainerRecord(folder)
+    keeper = _Keeper(container)
+    with container.holding("keeper"), contextlib.closing(keeper):
+        listener = container.door.listen(container.facts["onLoopback"])
+        Task(functools.partial(keeper.accept, listener)).abandon(report_bug)
+        with contextlib.suppress(OSError):  # whoever started it may have been killed
+            os.write(1, _KEEPER_LISTENS + b"\n")
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+            os.dup2(nowhere.fileno(), 2)
+        load_daemon()  # while the engine is still starting the container
+        keeper.watch()
+
+
+@contextlib.contextmanager
+def starting_keeper(container: ContainerRecord) -> Iterator[None]:
+    """Start a container's keeper, which loads during the block and listens after it. Raises PreconditionError."""
+    argv = [sys.executable, "-I", "-S"]
+    if sys.dont_write_bytecode:
+        argv.append("-B")
+    argv += ["-c", _KEEPER_PROGRAM, _OWN_FILE, container.folder]
+    process = subprocess.Popen(
+        argv,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd=os.path.abspath(os.sep),
+        start_new_session=True,
+        creationflags=_CREATE_NO_WINDOW | _CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0,
+    )
+    Task(process.wait).abandon(report_bug)
+    assert process.stdout
+    with process.stdout:
+        yield
+        last_line = b"it exited"
+        for line in process.stdout:
+            last_line = line.strip()
+            if last_line == _KEEPER_LISTENS:
+                return
+    cause = printable(last_line.decode(errors="replace"))
+    raise PreconditionError(f"cannot start the keeper of {container.name}: {cause}", "try another --state-dir")
+
+
+# ── Container platform ──────────────────────────────────────────────────────────────────────────
+
+_CONTAINER_HOSTNAME = "microvm"
+_CONTAINER_MAX_PROCESSES = 4096  # threads count too
+_CONTAINER_CAPABILITIES = (  # a MicroVM's
+    "AUDIT_WRITE CHOWN DAC_OVERRIDE FOWNER FSETID KILL MKNOD NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID"
+    " SYS_CHROOT"
+)
+_ENGINE_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
+_LAUNCHER_LOCKS: dict[str, FileLock] = {}  # by folder, of the containers that this process launched
+
+
+def is_container_id(microvm_id: str) -> bool:
+    """Whether an id is that of a container, going by its text alone."""
+    return microvm_id.startswith("microvm-docker-")
+
+
+def _container_env(options: LaunchOptions, max_age: int | None) -> dict[str, object]:
+    env: dict[str, object] = {
+        "AGENTD_BIND": "127.0.0.1",  # out of reach of the host's users and of other containers
+        "AGENTD_PORT": options.port,
+        "AGENTD_LIFETIME_SECS": max_age or 0,
+    }
+    for name in _ENGINE_PROXY_VARIABLES:  # or the engine would pass in the host's, with any password in them
+        env[name] = ""
+        env[name.lower()] = ""
+    return env
+
+
+def _container_flags(options: LaunchOptions, size: SizeClass, max_age: int | None) -> list[str]:
+    """The flags of `run`, each of which Docker and Podman both take."""
+    flags = [
+        "--detach",
+        "--rm",
+        "--pull=never",
+        "--entrypoint=/agentd",
+        "--user=0:0",
+        "--init=false",
+        "--no-healthcheck",
+        "--log-driver=none",
+        "--stop-signal=SIGKILL",
+        f"--hostname={_CONTAINER_HOSTNAME}",
+        f"--memory={size.peak_mib}m",
+        f"--memory-swap={size.peak_mib}m",  # memory and swap together
+        f"--shm-size={size.peak_mib // 2}m",
+        f"--pids-limit={_CONTAINER_MAX_PROCESSES}",
+        "--security-opt=no-new-privileges",
+        "--cap-drop=ALL",
+    ]
+    flags += [f"--cap-add={name}" for name in _CONTAINER_CAPABILITIES.split()]
+    flags += [f"--env={name}={value}" for name, value in _container_env(options, max_age).items()]
+    if not options.egress:
+        flags += ["--network=none", f"--add-host={_CONTAINER_HOSTNAME}:127.0.0.1"]
+    return flags
+
+
+def _dial_keeper(container: ContainerRecord) -> socket.socket | None:
+    """A connection to a container's keeper, which is started if need be. None if the container has ended."""
+    sock = container.door.dial()
+    if sock or not container.has_mark("created"):
+        return sock
+    with container.holding("revival"):
+        if not container.door.is_open and container.ask_state() != "TERMINATED":
+            with starting_keeper(container):
+                pass
+    return container.door.dial()
+
+
+class _KeeperOrigin(Origin):
+    """A container's daemon, by way of its keeper."""
+
+    def __init__(self, url: str, container: ContainerRecord) -> None:
+        super().__init__(url)
+        self._container = container
+
+    def dial(self, seconds: float) -> socket.socket:
+        """A new connection. Raises RetryableError, or PreconditionError if the engine is needed and is not there."""
+        name = self._container.name
+        try:
+            sock = _dial_keeper(self._container)
+        except OSError as error:
+            raise connection_lost(f"cannot connect to {name}: {error}", maybe_done=False) from error
+        if not sock:
+            raise connection_lost(f"cannot connect to {name}: it has ended", maybe_done=False)
+        if self._container.has_mark("suspended"):
+            sock.close()
+            raise connection_lost(f"cannot connect to {name}: it is suspended", maybe_done=False)
+        return unshared(sock)
+
+
+class ContainerPlatform(MachinePlatform):
+    """Containers of the `docker` or `podman` command, each with agentd.py as PID 1.
+
+    `on_warning` is told of what is amiss without failing a launch. `on_loopback` makes keepers listen on a port with
+    a key, as they do anyway where there can be no Unix socket.
+    """
+
+    place = "docker"
+    noun = "a container"
+    builds_images = True
+    unsupported_hint = "use AWS for that"
+
+    def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
+        super().__init__(region, state_dir)
+        self.engine = Engine()
+        self.images = ContainerImages(self.engine, self.root)
+        self.on_warning = self.images.on_warning
+        self.images.on_warning = lambda warning: self.on_warning(warning)
+        self.on_loopback = False
+
+    def refusals(self, options: LaunchOptions) -> dict[str, str]:
+        """What only AWS has."""
+        refused = super().refusals(options)
+        if options.image_version is not None:
+            refused["image_version"] = "a container's image has its version in its name, as in python:3.12-slim"
+        return refused
+
+    # Images
+
+    def resolve_image(self, identifier: str) -> str:
+        """An image of ours: the one named, or the named one with the daemon added, and pulled if need be."""
+        return self.images.runnable(identifier)
+
+    def image_name(self, identifier: str) -> str:
+        """The name within one of our tags."""
+        return identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
+
+    def image_parts(self, identifier: str, name: str) -> Sequence[str]:
+        """The image alone."""
+        return [identifier]
+
+    def image_size(self, identifier: str, version: str | None) -> SizeClass | None:
+        """The size that an image was built for, which a launch takes unless it names another."""
+        return self.images.size(identifier)
+
+    def build(self, recipe: Recipe, order: BuildOrder, ledger: Ledger) -> EnsuredImage:
+        """Have the engine build an image, which is put in the ledger first."""
+        return self.images.build(recipe, order, ledger)
+
+    def list_images(self) -> Sequence[ImageSummary]:
+        """Every image of ours."""
+        return self.images.list()
+
+    def delete(self, identifier: str, patience: float) -> bool:
+        """Remove a container or an image. False if the image was not there."""
+        if is_container_id(identifier):
+            return super().delete(identifier, patience)
+        return self.images.delete(identifier, patience)
+
+    # Containers
+
+    def launch(self, launch: Launch) -> Microvm:
+        """Start a container, and return once its daemon has its token. A failure leaves nothing behind."""
+        microvm_id = self.id_for(launch.client_token)
+        if not self.is_known_gone(microvm_id):
+            earlier = self.get(microvm_id)
+            if earlier.state != "TERMINATED":
+                return earlier
+            self.terminate(microvm_id)
+        daemon_path()  # which the keeper needs
+        try:
+            self._start(microvm_id, launch)
+        except (OSError, MicrovmError) as error:
+            try:
+                self.terminate(microvm_id)
+            except PreconditionError:  # the engine cannot be reached, and a keeper ends whatever it did make
+                remove_flat_folder(self.folder_of(microvm_id))
+            if isinstance(error, MicrovmError):
+                raise
+            message = f"cannot start a container under {self.root}: {error}"
+            raise PreconditionError(message, "try another --state-dir") from error
+        return self.described(microvm_id, "RUNNING")
+
+    def _start(self, microvm_id: str, launch: Launch) -> None:
+        options = launch.options
+        image = options.image_identifier
+        if not image:
+            raise InvalidArgError("there is no image to launch", "pass image_identifier")
+        size = SizeClass(options.memory_mib) if options.memory_mib else self.image_size(image, None) or SizeClass()
+        flags = _container_flags(options, size, self.max_age(options))
+        container = self._open_record(microvm_id, options)
+        with starting_keeper(container):  # first, so that no container is ever without one
+            self.engine.call("run", f"--name={microvm_id}", *flags, image, action=f"start a container of {image}")
+            container.set_mark("created")
+        limits = Task(lambda: container.inspect("{{.HostConfig.Memory}} {{.HostConfig.PidsLimit}}"))
+        try:
+            self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload})
+        except MicrovmError as error:
+            limits.abandon(report_bug)
+            raise self._death_at_launch(container, image, error) from error
+        self._check_limits(limits.result() or "", options)
+
+    def _open_record(self, microvm_id: str, options: LaunchOptions) -> ContainerRecord:
+        folder = self.folder_of(microvm_id)
+        on_loopback = self.on_loopback or not has_room_for_socket(f"{folder}/agentd.sock")
+        with self._record(microvm_id).holding("keeper"):  # that of an earlier launch with this id must have left
+            self.make_folder(microvm_id, options, engine=self.engine.program, onLoopback=on_loopback)
+        container = self._record(microvm_id)
+        lock = _LAUNCHER_LOCKS.setdefault(folder, container.lock("launcher"))
+        if not lock.is_held:
+            lock.acquire(1)  # failing that, an earlier launcher with this client token lives, and stands for this one
+        return container
+
+    def _death_at_launch(self, container: ContainerRecord, image: str, error: MicrovmError) -> LaunchDiedError:
+        deadline = time.monotonic() + 2
+        while error.retryable and container.exists and time.monotonic() < deadline:
+            if container.has_mark("bridge.json"):
+                break
+            time.sleep(0.01)
+        reason = (saved_json(f"{container.folder}/bridge.json") or {}).get("reason") or str(error)
+        by_hand = f"{self.engine.name} run --rm --network=none --user=0 --entrypoint=/agentd {image}"
+        hint = f"/agentd in the image must be this project's agentd.py; `{by_hand}` shows why it does not start"
+        return LaunchDiedError(f"the daemon in {image} did not answer: {printable(reason)}", hint)
+
+    def _check_limits(self, limits: str, options: LaunchOptions) -> None:
+        """An engine without control groups drops a limit and starts the container all the same."""
+        memory, _, processes = limits.partition(" ")
+        remedy = "a rootless engine needs cgroup v2, with the memory and pids controllers delegated to its user"
+        if memory == "0" and options.memory_mib:
+            raise PreconditionError(f"{self.engine.name} cannot limit memory on this machine", remedy)
+        if memory == "0":
+            self.on_warning(f"{self.engine.name} cannot limit the container's memory; {remedy}")
+        if processes in ("0", "-1", "<nil>"):
+            self.on_warning(f"{self.engine.name} cannot limit the container's processes; {remedy}")
+
+    def set_kept(self, microvm_id: str, is_kept: bool) -> None:
+        """Say whether a container is to outlive its launcher. One that has ended is fine."""
+        self._record(microvm_id).set_mark("kept", is_kept)
+
+    def link(self, microvm_id: str, endpoint: str, port: int | None = None) -> Link:
+        """The way to a container's daemon. Making one calls nothing."""
+        link = super().link(microvm_id, endpoint, port)
+        link.origin = _KeeperOrigin(endpoint, self._record(microvm_id))
+        return link
+
+    def get(self, microvm_id: str) -> Microvm:
+        """One container as it is now, which is given a keeper if it has lost it. An unknown one reads as TERMINATED."""
+        container = self._record(microvm_id)
+        state = "TERMINATED"
+        if sock := _dial_keeper(container):
+            sock.close()
+            if not container.is_overdue:
+                state = "SUSPENDED" if container.has_mark("suspended") else "RUNNING"
+        return self.described(microvm_id, state)
+
+    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
+        """The containers of this state directory. None has a version."""
+        if image_version is not None:
+            return []
+        containers = [self.get(microvm_id) for microvm_id in self.recorded_ids()]
+        if image_identifier is None:
+            return containers
+        return [vm for vm in containers if image_identifier in (vm.image_arn, self.image_name(vm.image_arn))]
+
+    def suspend(self, microvm_id: str) -> None:
+        """Run the suspend hook, and freeze every process. Raises WindowClosedError if the container has ended."""
+        with self._changing(microvm_id) as (container, state):
+            if state == "RUNNING":
+                with contextlib.suppress(MicrovmError):
+                    self.call_hook(microvm_id, "suspend", {})
+            container.set_mark("suspended")  # first, so that no request is left waiting on a frozen daemon
+            if state == "RUNNING":
+                try:
+                    container.engine.call("pause", microvm_id, action=f"suspend {microvm_id}")
+                except MicrovmError:
+                    container.set_mark("suspended", False)
+                    raise
+
+    def resume(self, microvm_id: str) -> None:
+        """Let its processes go on, and run the resume hook. Raises WindowClosedError if the container has ended."""
+        with self._changing(microvm_id) as (container, state):
+            if state == "SUSPENDED":
+                container.engine.call("unpause", microvm_id, action=f"resume {microvm_id}")
+            container.set_mark("suspended", False)
+            if state == "SUSPENDED":
+                with contextlib.suppress(MicrovmError):
+                    self.call_hook(microvm_id, "resume", {})
+
+    @contextlib.contextmanager
+    def _changing(self, microvm_id: str) -> Iterator[tuple[ContainerRecord, str]]:
+        """A living container and its state by the engine's word, for one change at a time."""
+        container = self._record(microvm_id)
+        with container.holding("change"):
+            state = self.get(microvm_id).state
+            if state != "TERMINATED":
+                state = container.ask_state()
+            if state == "TERMINATED":
+                raise WindowClosedError(f"{microvm_id} has ended", "launch a new container")
+            yield container, state
+
+    def terminate(self, microvm_id: str) -> None:
+        """Remove a container, and return once it and its folder are gone. One that has ended already is fine."""
+        container = self._record(microvm_id)
+        container.remove()
+        if lock := _LAUNCHER_LOCKS.pop(container.folder, None):
+            lock.release()
+
+    def _record(self, microvm_id: str) -> ContainerRecord:
+        return ContainerRecord(self.folder_of(microvm_id), self.engine)
 
 
 # ── Choosing a platform ─────────────────────────────────────────────────────────────────────────
