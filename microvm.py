@@ -5233,7 +5233,7 @@ class Platform:
     place = "direct"  # what records call this backend: a region's name on AWS
     builds_images = False
     keeps_run_images = False  # whether an image costs nothing to keep, so that what `run` builds serves the next run
-    default_image: str | None = None  # what is launched when no image is named, if that needs no build
+    default_image: str | None = None  # what is launched when no image is named or built
     state_after_terminate = "TERMINATED"  # of a VM for which `terminate` has just returned
     longest_life_sec: int | None = None  # the age at which it ends any VM, if it has one
     unsupported_hint = "stop or start it where it runs"
@@ -7670,6 +7670,8 @@ class ContainerPlatform(MachinePlatform):
     place = "docker"
     noun = "a container"
     builds_images = True
+    keeps_run_images = True
+    default_image = BASE_REF
     unsupported_hint = "use AWS for that"
 
     def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
@@ -7718,6 +7720,14 @@ class ContainerPlatform(MachinePlatform):
         if is_container_id(identifier):
             return super().delete(identifier, patience)
         return self.images.delete(identifier, patience)
+
+    def build_refusals(self, options: ImageOptions) -> dict[str, str]:
+        """What only AWS has, and any architecture but the engine's."""
+        return self.images.refusals(options)
+
+    def recipe(self, options: ImageOptions) -> Recipe:
+        """The recipe that AWS would get, but for the engine's architecture."""
+        return super().recipe(replace(options, arch=given(options).get("arch") or self.images.architecture))
 
     # Containers
 
@@ -18221,7 +18231,9 @@ class Sandbox(ForkAware):
         None if the platform has no image to delete. `name` is the one in its build log's group, if that differs.
         """
         check_shape("image name", name)
-        identifier = identifier or self.ledger.image_identifier or self.platform.default_image
+        identifier = identifier or self.ledger.image_identifier
+        if not (identifier or self.platform.builds_images):
+            identifier = self.platform.default_image
         if not identifier:
             raise InvalidArgError("no record names this VM's image", "pass --image-identifier")
         identifier = self.platform.resolve_image(identifier)
