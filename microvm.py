@@ -231,8 +231,8 @@ __all__ = [  # noqa: RUF022
     "Sandbox", "LaunchOptions", "TeardownReport", "Detached", "FanOut", "ItemOutcome", "NameRegistry", "NameRecord",
     "TunnelIdentity", "collect_garbage", "egress_posture_for",
     # Platforms
-    "Platform", "AwsPlatform", "LocalPlatform", "ControlPlane", "Microvm", "MicrovmSummary", "IdlePolicy",
-    "ImageSummary", "Region", "Partition", "SizeClass",
+    "Platform", "AwsPlatform", "ContainerPlatform", "LocalPlatform", "ControlPlane", "Microvm", "MicrovmSummary",
+    "IdlePolicy", "ImageSummary", "Region", "Partition", "SizeClass",
     # Images
     "ImageOptions", "BuildOptions", "EnsureOptions", "BuildOrder", "Recipe", "Image", "EnsuredImage", "BaseImage",
     "RunHookTimeout", "BuildHookTimeout", "default_dockerfile", "wrap_dockerfile", "provision_agentd",
@@ -3039,7 +3039,7 @@ class CredentialChain:
             self._is_from_profile = bool(found)
         found = found or _from_container() or _from_instance(self.config)
         if not found:
-            hint = "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; --local needs no AWS account"
+            hint = "set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; or use --docker or --local"
             raise CredentialsError("no AWS credentials were found", hint)
         if found.expires_at <= time.time():
             raise CredentialsError(f"the credentials from {found.source} have expired", "renew them")
@@ -4631,7 +4631,7 @@ def check_vm_name(name: str) -> str:
 
 @record
 class NameRecord:
-    """Everything needed to reach a kept VM. `region` is "local" or "direct" for a VM that is not on AWS."""
+    """Everything needed to reach a kept VM. `region` is "docker", "local" or "direct" for a VM that is not on AWS."""
 
     name: str
     microvm_id: str
@@ -5253,6 +5253,9 @@ class Platform:
     def rate_region(self) -> str | None:
         """The region whose published rates its VMs are billed at, or None if they cost nothing."""
         return None
+
+    def report_to(self, on_output: Callable[[str], object], on_warning: Callable[[str], object]) -> None:
+        """Say who is given each line of a build on this machine, and who hears of what is amiss without failing."""
 
     def unsupported(self, what: str) -> PreconditionError:
         """The error for something that this backend cannot do."""
@@ -7682,6 +7685,11 @@ class ContainerPlatform(MachinePlatform):
         self.images.on_warning = lambda warning: self.on_warning(warning)
         self.on_loopback = False
 
+    def report_to(self, on_output: Callable[[str], object], on_warning: Callable[[str], object]) -> None:
+        """Say who is given each line of a build or a pull, and who hears of what is amiss without failing."""
+        self.images.on_output = on_output
+        self.on_warning = on_warning
+
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has."""
         refused = super().refusals(options)
@@ -7889,28 +7897,28 @@ class ContainerPlatform(MachinePlatform):
 class Backend:
     """An alternative to AWS. `name` is its flag, its value of $MICROVM_BACKEND and its platform's `place`.
 
-    `make` takes a region and a state directory. `at` takes a VM's endpoint, which may be empty, and a state directory.
-    `has_id` says whether an id is one of its own, going by the text alone.
+    `make` takes a region and a state directory. `has_id` says whether an id is its own, going by the text alone.
     """
 
     name: str
-    make: Callable[[Region | None, PathLike | None], Platform]
-    at: Callable[[str, PathLike | None], Platform]
+    make: Callable[[Region | None, PathLike | None], MachinePlatform]
     has_id: Callable[[str], bool]
 
+    def at(self, endpoint: str, state_dir: PathLike | None) -> Platform:
+        """The platform of a VM whose folder is where its endpoint says. By default its records are there too."""
+        found = re.fullmatch(rf"unix:(.*/{self.name})/[^/]+/agentd\.sock", endpoint, re.DOTALL)
+        if not found:
+            return self.make(None, state_dir)
+        sandboxes_folder = found[1]
+        platform = self.make(None, state_dir or os.path.dirname(sandboxes_folder))
+        platform.sandboxes_folder = sandboxes_folder
+        return platform
 
-def _local_platform_at(endpoint: str, state_dir: PathLike | None) -> LocalPlatform:
-    """A local sandbox is looked for where its endpoint says it is, which by default is where its records are too."""
-    found = re.fullmatch(r"unix:(.*/local)/[^/]+/agentd\.sock", endpoint, re.DOTALL)
-    if not found:
-        return LocalPlatform(None, state_dir)
-    sandboxes_folder = found[1]
-    platform = LocalPlatform(None, state_dir or os.path.dirname(sandboxes_folder))
-    platform.sandboxes_folder = sandboxes_folder
-    return platform
 
-
-BACKENDS = (Backend(LocalPlatform.place, LocalPlatform, _local_platform_at, is_local_id),)
+BACKENDS = (
+    Backend(LocalPlatform.place, LocalPlatform, is_local_id),
+    Backend(ContainerPlatform.place, ContainerPlatform, is_container_id),
+)
 
 
 def switched_backend(**switches: bool) -> Backend | None:
@@ -17968,7 +17976,7 @@ def _chosen_platform(
 class Sandbox(ForkAware):
     """One VM's life, from its image to its teardown. As a context manager it terminates on the way out.
 
-    `region` is an AWS region or a `Platform`; $MICROVM_BACKEND=local makes any region mean this machine. What a
+    `region` is an AWS region or a `Platform`; $MICROVM_BACKEND, if local or docker, wins over a region. What a
     sandbox makes is in its ledger from before the call that makes it, so `microvm ls` can name it even after a
     kill -9. A VM on this machine ends with the process that launched it, unless it is kept, named or detached.
     Any thread may use it.
@@ -18014,6 +18022,11 @@ class Sandbox(ForkAware):
     def local(*, state_dir: PathLike | None = None) -> Sandbox:
         """A sandbox on this machine, which needs no AWS account."""
         return Sandbox(LocalPlatform(None, state_dir))
+
+    @staticmethod
+    def docker(*, state_dir: PathLike | None = None) -> Sandbox:
+        """A container of Docker or Podman, which needs no AWS account. `run` takes any image that the engine knows."""
+        return Sandbox(ContainerPlatform(None, state_dir))
 
     # What it knows
 
@@ -20520,7 +20533,7 @@ def _probe_daemon(binary: PathLike | None) -> str:
 
 def _probe_sandbox(platform: Platform, image: str | None) -> str:
     if not (image or platform.default_image):
-        platform.list()
+        platform.list_images()
         return f"the {platform.place} backend answers; --image would start a sandbox too"
     with Sandbox(platform) as sandbox:
         sandbox.run(image_identifier=image).run_sync(["true"])
@@ -21342,6 +21355,13 @@ class Console:
         if not self.quiet:
             self._status(text)
 
+    def relay(self, line: str) -> None:
+        """Show a line of another program's progress as it is, unless --quiet was given."""
+        if not self.quiet:
+            with self._lock:
+                self._status("")
+                self.print(printable(line), STDERR)
+
     def warn(self, text: str) -> None:
         """Show a warning, even under --quiet."""
         self._status(f"warning: {text}")
@@ -21836,6 +21856,9 @@ class PlaceFlags(RegionFlags):
     local: Option[bool] = Option(
         False, "Use a sandbox on this machine, as MICROVM_BACKEND=local does; a name or id needs no flag"
     )
+    docker: Option[bool] = Option(
+        False, "Use a container of Docker or Podman, as MICROVM_BACKEND=docker does; $MICROVM_ENGINE names the command"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -22214,6 +22237,7 @@ def chosen_platform(flags: PlaceFlags, console: Console) -> Platform:
     if backend := flags.backend() or default_backend():
         region = Region(flags.region) if flags.region else None
         platform = backend.make(region, flags.state_dir)
+        platform.report_to(console.relay, console.warn)
     else:
         platform = aws_platform(flags, console)
     console.hurry = platform.hurry
@@ -22233,7 +22257,7 @@ def _warn_of_unknown_region(platform: Platform, console: Console) -> None:
         console.warn(f"MicroVMs are not known to run in {platform.place}; if they do not, AWS answers 'access denied'")
 
 
-def _check_backend(flags: PlaceFlags, place: str) -> None:
+def check_backend(flags: PlaceFlags, place: str) -> None:
     """Refuse a flag that contradicts where a VM is, so that nobody takes it for another kind of sandbox."""
     backend = flags.backend()
     if backend and backend.name != place:
@@ -22243,7 +22267,7 @@ def _check_backend(flags: PlaceFlags, place: str) -> None:
 def found_sandbox(name_or_id: str, flags: PlaceFlags, console: Console) -> Sandbox:
     """The VM that a name or an id stands for, in the place where it was launched. It makes no call."""
     sandbox = Sandbox.find(name_or_id, region=flags.region or None, state_dir=flags.state_dir)
-    _check_backend(flags, sandbox.platform.place)
+    check_backend(flags, sandbox.platform.place)
     if not sandbox.session:
         _warn_of_unknown_region(sandbox.platform, console)
     console.hurry = sandbox.platform.hurry
@@ -22298,7 +22322,7 @@ def attached(flags: VmFlags, console: Console) -> Iterator[Session]:
         session = Session.from_record(named, flags.place.state_dir, port=address.port)
     else:
         session = addressed_session(address, flags.place)
-    _check_backend(flags.place, session.platform.place)
+    check_backend(flags.place, session.platform.place)
     session.on_warning = console.warn
     try:
         yield session
@@ -23196,6 +23220,7 @@ def _attach(arguments: AttachArguments, console: Console) -> Reply[AttachData]:
     else:
         name = check_vm_name(arguments.new_name or "")
         session = addressed_session(arguments.address, arguments.place)
+    check_backend(arguments.place, session.platform.place)
 
     registry = NameRegistry(state_dir)
     verify = arguments.identity.verify_identity
@@ -25292,7 +25317,7 @@ def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:
 def _on_demand_sandbox(arguments: _McpArguments, console: Console) -> OnDemandSandbox:
     platform = chosen_platform(arguments.vm.place, console)
     if not (arguments.launch.image_identifier or platform.default_image):
-        raise InvalidArgError("say where the sandbox is: --local, --image IMAGE or --name VM")
+        raise InvalidArgError("say where the sandbox is: --image IMAGE, with --docker or on AWS; --local; or --name VM")
     refuse_flags(platform, arguments.launch)
     return OnDemandSandbox(platform, arguments.launch)
 
@@ -26016,6 +26041,7 @@ class DoctorArguments:
     """What `doctor` takes."""
 
     binary: Option[str | None] = Option(None, "Check this daemon instead of agentd.py", value="FILE")
+    image: Option[str | None] = Option(None, "With --docker, also start a container of this image")
     infra_dir: Option[str | None] = Option(None, "Ignored: there is no Terraform stack", value="DIR")
     config: Group[ConfigOptions] = Group(ConfigOptions)
     account: Group[AccountFlags] = Group(AccountFlags)
@@ -26057,6 +26083,8 @@ def _doctor(arguments: DoctorArguments, console: Console) -> Reply[DoctorData]:
     report = diagnose(
         arguments.place.region or settings.get("region"),
         local=arguments.place.local,
+        docker=arguments.place.docker,
+        image=arguments.image,
         state_dir=arguments.place.state_dir,
         binary=arguments.binary or settings.get("binary"),
         bucket=arguments.account.bucket,
@@ -26497,7 +26525,8 @@ def _overview() -> str:
     lines += [f"  {flag.spelling:13} {flag.help}" for flag in flags_of(GlobalFlags)]
     lines += [f"  {'--version':13} Print the version", ""]
     lines.append(
-        'Start with `microvm run --local --exec "echo hello"`, or on AWS `microvm setup && microvm quickstart`.'
+        "Start with `microvm run --docker --image python:3.12-slim -- echo hello`, or on Linux with --local alone.\n"
+        "On AWS, start with `microvm setup && microvm quickstart`."
     )
     return "\n".join(lines)
 

@@ -25,6 +25,7 @@ Sections, each using only those above it:
     Project file     microvm.toml
     Coding agents    stub agents in a local sandbox
     MCP server       the protocol over real stdio
+    Container commands  choosing the container backend, and every command on a real engine
     Estimates        cost
     Fake AWS         an account that the SDK and the CLI are pointed at
     Signatures       SigV4 against AWS's published examples
@@ -5124,6 +5125,168 @@ def test_mcp_tears_down_what_it_launched_when_the_client_goes(shell, ending):
     assert client.process.wait(PATIENCE) == 0
     wait_until_gone(pids)
     assert leftovers(shell.state) == []
+
+
+# ── Container commands ──────────────────────────────────────────────────────────────────────────
+
+IN_CONTAINER = ["--docker", "--image", TEST_IMAGE]
+
+
+@pytest.mark.parametrize("line", ["run", "build", "doctor", "gc", "ls", "mcp", "terminate box", "exec true --name box"])
+def test_two_backends_are_refused(main, line):
+    status, _, stderr = main(*line.split(), "--local", "--docker")
+    assert status == 2
+    assert "--local cannot be used with --docker" in stderr
+
+
+@pytest.mark.parametrize(("flags", "variable"), [(["--docker"], "local"), ([], "docker")])
+@pytest.mark.parametrize("line", ["run --image base --exec true", "build", "ls --remote", "doctor"])
+def test_a_missing_engine_is_named_and_no_other_backend_stands_in(main, shell, monkeypatch, line, flags, variable):
+    monkeypatch.setenv("MICROVM_ENGINE", "no-such-engine")
+    monkeypatch.setenv("MICROVM_BACKEND", variable)
+    status, stdout, stderr = main(*line.split(), *flags)
+    assert status == 12
+    assert "no-such-engine was not found" in stdout + stderr
+    assert microvm.Ledger.read_all(str(shell.state)) == []
+
+
+def test_the_variable_chooses_the_sdks_backend_and_names_the_choices(shell, monkeypatch):
+    monkeypatch.setenv("MICROVM_BACKEND", "docker")
+    assert microvm.Sandbox("us-east-1").platform.place == "docker"
+    monkeypatch.setenv("MICROVM_BACKEND", "podman")
+    assert "aws or local or docker" in str(raised(microvm.InvalidArgError, microvm.Sandbox))
+
+
+@pytest.mark.parametrize("words", [("exec", "true"), ("attach", "--from", "state/names/box.json")])
+def test_a_backends_flag_is_refused_for_a_vm_of_another(vm, words):
+    assert "not docker" in vm.cli.refusal("ERR_INVALID_ARG", *words, "--docker")["error"]
+
+
+def test_logs_does_not_ask_aws_about_a_container(shell):
+    assert "keeps no logs" in shell.refusal("ERR_PRECONDITION", "logs", "tools", "--docker")["error"]
+
+
+@pytest.fixture
+def docker(shell, engine):
+    """The CLI with an engine at hand. Every container that a test leaves is removed."""
+    yield shell
+    for folder in list(shell.state.glob("docker/*")):
+        microvm.ContainerPlatform(None, shell.state).terminate(folder.name)
+
+
+def is_in_engine(engine, kind, name):
+    return engine.try_call(kind, "inspect", name) is not None
+
+
+@needs_engine
+def test_a_kept_container_serves_every_command_by_its_name(docker, engine):
+    project = plant(docker.folder / "project", {"notes": "first\n"})
+    kept = docker.data("run", project, *IN_CONTAINER, "--keep", "--vm-name", "dev", "--identity")
+    has(kept, kept=True, endsAt=None, cost=None, egressPosture="sealed")
+    dev, microvm_id = docker.having("--name", "dev"), kept["microvmId"]
+    assert re.search(rf"docker +kept +{microvm_id} +no deadline", docker("ls").stdout.decode())
+    assert [entry["status"] for entry in docker.data("ls", "--remote", "--docker")["remote"]["entries"]] == ["live"]
+
+    plant(project, {"notes": "second\n"})
+    dev("sync", project)
+    dev("exec", "--detach", "--", "python3", "-m", "http.server", "8000", "--bind", "127.0.0.1")
+    has(docker.data("suspend", "dev"), state="SUSPENDED")
+    has(docker.data("resume", microvm_id), state="RUNNING")
+    dev("exec", "until grep -q ':1F40 ' /proc/net/tcp; do sleep .02; done; echo third >> /workspace/notes")
+    assert b"+third" in dev("diff", project).stdout
+    dev("pull", project)
+    assert tree(project) == {"notes": "second\nthird\n"}
+
+    for command, flags in (("tunnel", ["--verify-identity"]), ("port-forward", [])):
+        process, port = start_relay(dev, command, 8000, *flags)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+            connection.request("GET", "/notes")
+            assert connection.getresponse().read() == b"second\nthird\n"
+        process.send_signal(signal.SIGINT)
+        finish(process)
+    assert b"42" in dev("shell", input=b"echo $((6 * 7))\n").stdout
+    assert McpClient(dev).tool("read_file", path="notes") == "second\nthird\n"
+
+    elsewhere = docker.having("--state-dir", docker.folder / "elsewhere", "--name", "theirs")
+    has(elsewhere.data("attach", "--from", docker.state / "names/dev.json"), region="docker")
+    assert elsewhere("exec", "--", "cat", "notes").stdout == b"second\nthird\n"
+
+    assert docker.data("gc", "--docker", "--yes")["deleted"] == []
+    has(docker.data("terminate", "dev"), state="TERMINATED", leaked=[])
+    assert not is_in_engine(engine, "container", microvm_id)
+    assert (docker.data("names")["names"], docker.data("ls")["runs"]) == ([], [])
+    events = {event["event"] for event in docker.data("history", microvm_id)["events"]}
+    assert events >= {"launched", "exec", "suspended", "resumed", "terminated"}
+
+
+@needs_engine
+@needs_git
+def test_a_run_in_a_container_brings_its_files_and_commits_home(docker, engine):
+    if engine.ask("run", "--rm", "--network=none", TEST_IMAGE, "git", "--version").exit_code:
+        pytest.skip("needs git in MICROVM_TEST_IMAGE")
+    plant(docker.env["HOME"], {".gitconfig": "[user]\nname = Me\nemail = me@home.invalid\n"})
+    project = plant(docker.folder / "project", {"notes": "first\n"})
+    for words in (["init", "-b", "main"], ["add", "notes"], ["commit", "-m", "first"]):
+        git_in(project, *words)
+    script = "echo second >> notes && git commit -qam second"
+    done = docker("run", project, *IN_CONTAINER, "--git", "--pull", "--json", "--exec", script)
+    assert b"cost" not in done.stderr
+    assert (project / "notes").read_text() == "first\nsecond\n"
+    assert git_in(project, "log", "--branches=microvm/*", "--format=%s").split() == ["second", "first"]
+    assert not is_in_engine(engine, "container", json.loads(done.stdout)["data"]["microvmId"])
+
+
+@needs_engine
+def test_each_item_has_a_container_of_its_own(docker, engine):
+    plant(docker.folder, {"items": "one\ntwo\n"})
+    script = 'echo "$MICROVM_ITEM" >> seen; cat seen'
+    results = docker.data("run", *IN_CONTAINER, "--each", "items", "--exec", script)["results"]
+    assert [(row["stdout"], row["cost"]) for row in results] == [("one\n", None), ("two\n", None)]
+    assert not any(is_in_engine(engine, "container", row["microvmId"]) for row in results)
+
+
+@needs_engine
+def test_mcp_starts_a_container_and_ends_it_with_its_client(docker, engine):
+    client = McpClient(docker, *IN_CONTAINER)
+    assert "42" in client.tool("exec", command="echo $((6 * 7))")
+    (run,) = docker.data("ls")["runs"]
+    finish(client.process)
+    assert not is_in_engine(engine, "container", run["microvmId"])
+
+
+@needs_engine
+def test_a_built_image_is_launched_adopted_and_collected(docker, engine):
+    name = f"tools-{microvm.fresh_id()}"
+    plant(docker.folder, {"image/Dockerfile": f"FROM {TEST_IMAGE}\nRUN echo {name} | rev | tee /mark\n"})
+    built = docker("build", "--docker", "--context", "image", "--name", name, "--json")
+    assert name[::-1].encode() in built.stderr
+    image = json.loads(built.stdout)["data"]["imageIdentifier"]
+    try:
+        with microvm.Sandbox.docker() as sandbox:
+            sandbox.run(image_identifier=name)
+            detached = sandbox.detach()
+        adopted = microvm.Sandbox.adopt(**detached.to_dict())
+        with adopted.session as session:
+            assert session.run_sync(["cat", "/mark"]).stdout == name[::-1] + "\n"
+        assert docker.data("gc", "--local", "--all")["resources"] == []
+        assert docker.data("gc", "--docker", "--all", "--yes")["deleted"] == [detached.microvm_id, image]
+        assert not is_in_engine(engine, "container", detached.microvm_id)
+        assert not is_in_engine(engine, "image", image)
+    finally:
+        engine.ask("rmi", "--force", image)
+
+
+@needs_engine
+def test_doctor_asks_the_engine_and_not_aws(docker):
+    checks = docker.data("doctor", *IN_CONTAINER)["checks"]
+    assert [(check["name"], check["ok"]) for check in checks] == [("config", True), ("daemon", True), ("docker", True)]
+    assert "starts here" in checks[-1]["detail"]
+
+
+@needs_engine
+def test_the_conformance_suite_runs_in_a_container(docker):
+    argv = [sys.executable, str(HERE / "conformance.py"), *IN_CONTAINER, "-k", "tunnel"]
+    assert re.search(rb"\n([3-9]|\d\d+) passed, 0 failed", finish(docker.spawn(argv)).stdout)
 
 
 # ── Estimates ───────────────────────────────────────────────────────────────────────────────────
