@@ -4318,6 +4318,73 @@ def test_any_image_gets_the_daemon_once_and_again_when_it_changes(engine, images
     assert in_image(engine, images.runnable(images.theirs), "echo $FLAVOUR") == "new\n"
 
 
+@needs_engine
+def test_an_image_that_we_did_not_build_is_never_deleted_or_replaced(engine, images, shell):
+    name = f"taken-{microvm.fresh_id()}"
+    images.from_base("ENV A=1", tag=f"localhost/microvm:{name}")
+    assert not images.delete(name) and not images.delete(TEST_IMAGE)
+    plant(shell.folder, {"Dockerfile": f"FROM {TEST_IMAGE}\n"})
+    refusal = shell.refusal("ERR_PRECONDITION", "build", "--docker", "--dockerfile", "Dockerfile", "--name", name)
+    assert "did not build" in refusal["error"]
+    assert engine.try_call("image", "inspect", f"localhost/microvm:{name}", TEST_IMAGE)
+
+
+@needs_engine
+def test_a_run_builds_its_context_once_with_its_modes_and_gc_deletes_the_image(images, shell):
+    mark = microvm.fresh_id()
+    files = {"Dockerfile": f"FROM {TEST_IMAGE}\nCOPY . /in\nRUN cat /in/own\n", "Containerfile": "no", "own": mark}
+    (plant(shell.folder / "image", files) / "own").chmod(0o600)
+    plant(shell.folder, {"Dockerfile": "not this one"})
+    run = ["run", "--docker", "--context", "image", "--exec", "stat -c %a /in/own"]
+    first, second = shell(*run), shell(*run)
+    assert first.stdout == second.stdout == b"600\n"
+    assert mark.encode() in first.stderr and mark.encode() not in second.stderr
+    built = shell.data("build", "--docker", "--context", "image", "--reuse")
+    assert built["reused"]
+    shell("gc", "--image", built["imageName"], "--yes")
+    assert built["imageName"] not in [image.name for image in images.list()]
+
+
+@needs_engine
+def test_force_runs_every_step_again_and_tags_become_labels(engine, images):
+    inputs = {
+        "dockerfile": f"FROM {TEST_IMAGE}\nRUN date +%N > /when # {microvm.fresh_id()}\n",
+        "tags": {"team": "a b"},
+    }
+    with microvm.Sandbox.docker() as sandbox:
+        image = sandbox.ensure_image(**inputs, size=microvm.SizeClass(512)).image.identifier
+        before = in_image(engine, image, "cat /when")
+        assert not sandbox.ensure_image(**inputs, size=microvm.SizeClass(512), force=True).reused
+    assert in_image(engine, image, "cat /when") != before
+    assert images.size(image) == microvm.SizeClass(512)
+    assert json.loads(engine.try_call("image", "inspect", image))[0]["Config"]["Labels"]["team"] == "a b"
+
+
+@needs_engine
+def test_a_failed_build_quotes_its_step_and_leaves_nothing_in_the_ledger(engine, shell):
+    plant(shell.folder, {"Dockerfile": f"FROM {TEST_IMAGE}\nRUN echo Cannot connect to Podman $((6 * 7)); exit 7\n"})
+    refusal = shell.refusal("ERR_PLATFORM", "build", "--docker", "--dockerfile", "Dockerfile", "--quiet")
+    assert "Podman 42" in refusal["error"] and refusal["data"]["leaked"] == []
+
+
+@needs_engine
+def test_a_build_flag_that_the_engine_cannot_honour_is_refused_by_name(images, shell):
+    plant(shell.folder, {"Dockerfile": f"FROM {TEST_IMAGE}\n"})
+    other = {"arm64": "x86_64", "x86_64": "arm64"}[images.architecture]
+    for flag, *value in [
+        ("--arch", other),
+        ("--bucket", "bucket"),
+        ("--build-role-arn", "arn:aws:iam::123456789012:role/build"),
+        ("--artifact-uri", "s3://bucket/key.zip"),
+        ("--log-group", "/logs"),
+        ("--base-image-version", "1"),
+        ("--repair-identity",),
+        ("--tag", "microvm.name=other"),
+    ]:
+        refusal = shell.refusal("ERR_INVALID_ARG", "build", "--docker", "--dockerfile", "Dockerfile", flag, *value)
+        assert refusal["error"].startswith(flag)
+
+
 # ── Git history ─────────────────────────────────────────────────────────────────────────────────
 
 TEN_LINES = "".join(f"{number}\n" for number in range(10))
