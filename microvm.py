@@ -20532,7 +20532,7 @@ def _probe_daemon(binary: PathLike | None) -> str:
 
 
 def _probe_sandbox(platform: Platform, image: str | None) -> str:
-    if not (image or platform.default_image):
+    if platform.builds_images and not image:  # its default one might have to be pulled and built first
         platform.list_images()
         return f"the {platform.place} backend answers; --image would start a sandbox too"
     with Sandbox(platform) as sandbox:
@@ -25777,7 +25777,7 @@ def _gc(arguments: GcArguments, console: Console) -> Reply[GcData]:
     if rows:
         text = format_table(rows, "KIND WHAT REGION STATUS")
         if not arguments.yes:
-            text += "\n`microvm gc --yes` deletes these"
+            text += "\nthe same command with --yes deletes these"
     if not (arguments.everything or arguments.image):
         _mention_kept(console, state_root(arguments.place.state_dir))
     data = GcData(resources, dry_run=not arguments.yes, deleted=deleted, leaked=leaked)

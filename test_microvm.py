@@ -5350,6 +5350,13 @@ def test_doctor_asks_the_engine_and_not_aws(docker):
     assert "starts here" in checks[-1]["detail"]
 
 
+def test_doctor_pulls_and_builds_nothing_unless_it_is_given_an_image(shell):
+    engine = plant(shell.folder, {"engine": '#!/bin/sh\necho "$1" >> calls\n'}) / "engine"
+    engine.chmod(0o755)
+    has(shell.having(MICROVM_ENGINE=str(engine)).data("doctor", "--docker"), ok=True)
+    assert (shell.folder / "calls").read_text() == "images\n"
+
+
 @needs_engine
 def test_the_conformance_suite_runs_in_a_container(docker):
     argv = [sys.executable, str(HERE / "conformance.py"), *IN_CONTAINER, "-k", "tunnel"]
