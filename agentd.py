@@ -40,6 +40,7 @@ The local supervisor, which runs on the host and puts the daemon in a sandbox
     Sandbox plan    what microvm.py asks for
     System calls    Linux's numbers, and calls that Python lacks
     Sandbox root    a file system in memory, with the host's programs read-only
+    Call filter     the system calls that nothing in a sandbox may make
     Confinement     namespaces, ids and capabilities; becoming PID 1
     Supervisor      start, suspend, resume and terminate, and the control socket
 
@@ -62,6 +63,7 @@ import errno
 import functools
 import hashlib
 import hmac
+import io
 import itertools
 import json
 import math
@@ -151,6 +153,9 @@ class Settings(Limits):
     bind = "127.0.0.1"
     listen_fd = 0  # an inherited listening socket to serve instead of the port
     lifetime_secs = 0.0  # exit at this age; 0 for never
+    users_fd = 0  # an inherited socket on which a local sandbox's supervisor gives out user namespaces
+    command_processes = 0  # a child's soft limit on processes, if it is to be lower than the daemon's
+    command_oom_score = 0  # a child's oom_score_adj, if it is to be higher
     log = "info"
     token_file = ""
     features = FEATURES  # the additions that responses list; a client uses no others
@@ -1944,6 +1949,36 @@ class Family:
         kill_all(self.members)
 
 
+class Handicap:
+    """What makes children run short of processes and memory before the daemon does. They inherit it, like a mark."""
+
+    OOM_SCORE = "/proc/self/oom_score_adj"
+
+    def __init__(self) -> None:
+        import resource
+
+        self.own_processes = resource.getrlimit(resource.RLIMIT_NPROC)
+        self.own_score = int(read_about(os.getpid(), "oom_score_adj") or 0)
+
+    def put_on(self) -> None:
+        """Give it to this process."""
+        self._set(SETTINGS.command_processes, max(SETTINGS.command_oom_score, self.own_score))
+
+    def take_off(self) -> None:
+        """Give this process the daemon's own limit and score."""
+        self._set(self.own_processes[0], self.own_score)
+
+    def _set(self, processes: int, score: int) -> None:
+        import resource
+
+        if SETTINGS.command_processes:
+            with contextlib.suppress(ValueError, OSError):  # the hard limit is lower still
+                resource.setrlimit(resource.RLIMIT_NPROC, (processes, self.own_processes[1]))
+        if SETTINGS.command_oom_score:
+            with contextlib.suppress(OSError), open(self.OOM_SCORE, "wb", buffering=0) as file:
+                file.write(b"%d" % score)
+
+
 class Marks:
     """Hands out marks, from a range that another daemon on this machine is most unlikely to share."""
 
@@ -1957,9 +1992,10 @@ class Marks:
         self.unused = iter(self.range)
         self.lock = threading.Lock()
         self.own_limits = resource.getrlimit(RLIMIT_LOCKS)
+        self.handicap = Handicap()
 
     def start_marked(self, argv: list[str], **options: Any) -> tuple[subprocess.Popen[bytes], int]:
-        """Start a child, with Popen's options and a new mark.
+        """Start a child, with Popen's options, a new mark and the handicap.
 
         It inherits the mark from this process, which wears one at a time. If another start hangs meanwhile, as on a
         dead mount, the child marks itself, which costs a slow fork.
@@ -1968,14 +2004,17 @@ class Marks:
         if self.lock.acquire(timeout=self.PATIENCE_SECS):
             try:
                 self._wear(mark)
+                self.handicap.put_on()
                 return subprocess.Popen(argv, **options), mark
             finally:
                 self._wear(self.own_limits[0])
+                self.handicap.take_off()
                 self.lock.release()
         prepare = options.pop("preexec_fn", None)
 
         def mark_and_prepare() -> None:
             self._wear(mark)
+            self.handicap.put_on()
             if prepare:
                 prepare()
 
@@ -2143,6 +2182,31 @@ def has_one_id() -> bool:
     return False
 
 
+CLONE_NEWUSER = 0x10000000
+_ASKING_FOR_A_USER = threading.Lock()
+
+
+@functools.lru_cache(maxsize=16)
+def _borrow_user_namespace(uid: int, gid: int) -> io.FileIO:
+    """A namespace in which the one id is this user, from the supervisor. Nothing in a local sandbox may make one."""
+    with _ASKING_FOR_A_USER, socket.socket(fileno=os.dup(SETTINGS.users_fd)) as supervisor:
+        supervisor.send(b"%d %d" % (uid, gid))
+        _, fds, _, _ = socket.recv_fds(supervisor, 1, 1)
+    if not fds:
+        raise OSError(errno.EPERM, "the supervisor made no user namespace")
+    return io.FileIO(fds[0])  # which closes once neither the cache nor a starting child needs it
+
+
+def _joining(namespace: io.FileIO) -> Callable[[], None]:
+    setns = c_library().setns
+
+    def join() -> None:
+        if setns(namespace.fileno(), CLONE_NEWUSER):
+            raise OSError("cannot join a user namespace")
+
+    return join
+
+
 def demotion(account: Account) -> Json:
     """Popen's options for running as this account."""
     uid, gid = os.geteuid(), os.getegid()
@@ -2150,11 +2214,13 @@ def demotion(account: Account) -> Json:
         return {}
     if not has_one_id():
         return {"user": account.uid, "group": account.gid, "extra_groups": account.groups}
+    if SETTINGS.users_fd:
+        return {"preexec_fn": _joining(_borrow_user_namespace(account.uid, account.gid))}
     unshare = c_library().unshare
     maps = {"setgroups": "deny", "uid_map": f"{account.uid} {uid} 1", "gid_map": f"{account.gid} {gid} 1"}
 
     def rename_the_one_id() -> None:
-        unshare(0x10000000)  # CLONE_NEWUSER
+        unshare(CLONE_NEWUSER)
         for name, text in maps.items():
             os.write(os.open(f"/proc/self/{name}", os.O_WRONLY), text.encode())
 
@@ -5348,6 +5414,15 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import TypedDict
 
+    class SandboxLimits(TypedDict):
+        """What a sandbox may use of the host. A thread counts as a process."""
+
+        user_processes: int  # it starts no process once its user has this many, in and out of sandboxes
+        processes: int  # its own, with the daemon's threads
+        command_processes: int  # the same, for a command that would start another
+        file_bytes: int  # the size of its root, which is in memory
+        control_groups: list[str]  # made already; the supervisor puts the sandbox in them, and removes them
+
     class SandboxPlan(TypedDict):
         """What the launcher asks for. Every path is the host's, unless its comment says otherwise."""
 
@@ -5365,7 +5440,8 @@ if TYPE_CHECKING:
         python_links: list[str]  # other paths at which the sandbox finds it
         daemon: str  # this file
         workspace: str  # in the sandbox: the daemon's working directory
-        env: dict[str, str]  # the daemon's whole environment
+        env: dict[str, str]  # the daemon's environment, but for the settings that confine it
+        limits: SandboxLimits
 
 
 # ── System calls ────────────────────────────────────────────────────────────────────────────────
@@ -5610,8 +5686,8 @@ class SandboxRoot:
     def build(self) -> None:
         """Mount and fill it. The process must be root of its own user, mount and PID namespaces."""
         mount("/", MS_REC | MS_PRIVATE)
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        mount(_NEW_ROOT, MS_NOSUID | MS_NODEV, "tmpfs", f"mode=755,size={min(_MAX_ROOT_BYTES, memory // 2)}")
+        size = min(_MAX_ROOT_BYTES, self._plan["limits"]["file_bytes"])
+        mount(_NEW_ROOT, MS_NOSUID | MS_NODEV, "tmpfs", f"mode=755,size={size}")
         self._make_folders()
         self._borrow_from_host()
         for path, target in self._links.items():
@@ -5664,20 +5740,171 @@ class SandboxRoot:
                     os.symlink(self._plan["python"], link)
 
 
+# ── Call filter ─────────────────────────────────────────────────────────────────────────────────
+# It denies what Docker's default seccomp profile denies to a container with the same capabilities. The daemon is bound
+# by it too, since commands can change the daemon's files and memory.
+
+EVERY_NAMESPACE = (
+    CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWCGROUP | CLONE_NEWNET
+)
+
+# The architecture's name for seccomp, its column in the tables below, and the numbers that Linux had given out by 6.13.
+_SHARED_NUMBERS = range(424, 467)
+_ARCHITECTURES = {
+    "x86_64": (0xC000003E, 0, (range(336), _SHARED_NUMBERS)),
+    "aarch64": (0xC00000B7, 1, (range(244), range(260, 295), _SHARED_NUMBERS)),
+    "riscv64": (0xC00000F3, 1, (range(244), range(258, 295), _SHARED_NUMBERS)),
+}
+
+# Each call's number on x86_64, and then on the others, if they have it.
+_DENIED_CALLS = """
+    unshare:272:97 mount:165:40 umount2:166:39 pivot_root:155:41 open_tree:428:428 move_mount:429:429 fsopen:430:430
+    fsconfig:431:431 fsmount:432:432 fspick:433:433 mount_setattr:442:442 open_by_handle_at:304:265
+    swapon:167:224 swapoff:168:225 quotactl:179:60 quotactl_fd:443:443 fanotify_init:300:262
+    add_key:248:217 request_key:249:218 keyctl:250:219 bpf:321:280 perf_event_open:298:241 userfaultfd:323:282
+    io_uring_setup:425:425 io_uring_enter:426:426 io_uring_register:427:427
+    kcmp:312:272 pidfd_getfd:438:438 process_madvise:440:440
+    mbind:237:235 set_mempolicy:238:237 get_mempolicy:239:236 set_mempolicy_home_node:450:450
+    migrate_pages:256:238 move_pages:279:239
+    lsm_get_self_attr:459:459 lsm_set_self_attr:460:460 lsm_list_modules:461:461
+    init_module:175:105 finit_module:313:273 delete_module:176:106 kexec_load:246:104 kexec_file_load:320:294
+    reboot:169:142 syslog:103:116 acct:163:89 vhangup:153:58 iopl:172: ioperm:173:
+    settimeofday:164:170 clock_settime:227:112 sethostname:170:161 setdomainname:171:162
+    lookup_dcookie:212:18 nfsservctl:180:42 uselib:134: ustat:136: sysfs:139: _sysctl:156: create_module:174:
+    get_kernel_syms:177: query_module:178: getpmsg:181: putpmsg:182: afs_syscall:183: tuxcall:184: security:185:
+    vserver:236:
+"""
+_EXAMINED_CALLS = """
+    clone:56:220 clone3:435:435 setns:308:268 socket:41:198 personality:135:92
+    chown:92: lchown:94: fchown:93:55 fchownat:260:54
+"""
+_OWNER_ARGUMENTS = {"chown": (1, 2), "lchown": (1, 2), "fchown": (1, 2), "fchownat": (2, 3)}
+_UNCHANGED = 0xFFFFFFFF  # -1, as an owner or a personality
+_PERSONALITIES = (0, 0x8, 0x20000, 0x20008, _UNCHANGED)  # Linux's own, and what `linux32` and `--uname-2.6` ask for
+_DENIED_FAMILIES = (38, 40)  # AF_ALG, and AF_VSOCK, which no network namespace confines
+
+# Classic BPF. A jump names how many instructions to skip if its test holds, and how many if not.
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+_NUMBER_OFFSET, _ARCHITECTURE_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
+_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
+
+
+def _instruction(code: int, value: int, if_so: int = 0, if_not: int = 0) -> bytes:
+    return code.to_bytes(2, "little") + bytes([if_so, if_not]) + value.to_bytes(4, "little")
+
+
+_ALLOW = _instruction(_RETURN, 0x7FFF0000)
+_KILL = _instruction(_RETURN, 0x80000000)
+_PRETEND = _instruction(_RETURN, 0x00050000)  # errno 0: the call is not made, and succeeds
+_DENY = _instruction(_RETURN, 0x00050001)  # EPERM
+_NO_SUCH_CALL = _instruction(_RETURN, 0x00050026)  # ENOSYS, on which a C library tries an older call
+
+
+def _when(test: int, value: int, then: bytes) -> bytes:
+    return _instruction(test, value, if_not=len(then) // 8) + then
+
+
+def _unless(test: int, value: int, then: bytes) -> bytes:
+    return _instruction(test, value, if_so=len(then) // 8) + then
+
+
+def _when_among(values: Iterable[int], then: bytes) -> bytes:
+    return b"".join(_when(_IF_EQUAL, value, then) for value in values)
+
+
+def _load_argument(index: int) -> bytes:
+    """Its low 32 bits, which is all that the kernel reads of the arguments examined here."""
+    return _instruction(_LOAD, _ARGUMENTS_OFFSET + 8 * index)
+
+
+def _call_numbers(table: str, column: int) -> dict[str, int]:
+    rows = (word.split(":") for word in table.split())
+    return {name: int(numbers[column]) for name, *numbers in rows if numbers[column]}
+
+
+def _verdicts(id_count: int) -> dict[str, bytes]:
+    """The instructions that judge each of the examined calls."""
+    verdicts = {
+        "clone": _load_argument(0) + _when(_IF_ANY_BIT, EVERY_NAMESPACE, _DENY) + _ALLOW,
+        "clone3": _NO_SUCH_CALL,  # its flags are in memory, where a filter cannot look
+        "setns": _DENY,
+        "socket": _load_argument(0) + _when_among(_DENIED_FAMILIES, _DENY) + _ALLOW,
+        "personality": _load_argument(0) + _when_among(_PERSONALITIES, _ALLOW) + _DENY,
+    }
+    if id_count == 1:  # another user is then a user namespace, which only the supervisor can make
+        verdicts["setns"] = _load_argument(1) + _when(_IF_EQUAL, CLONE_NEWUSER, _ALLOW) + _DENY
+    pretend_if_unmapped = _unless(_IF_EQUAL, _UNCHANGED, _when(_IF_AT_LEAST, id_count, _PRETEND))
+    for name, indexes in _OWNER_ARGUMENTS.items():
+        verdicts[name] = b"".join(_load_argument(index) + pretend_if_unmapped for index in indexes) + _ALLOW
+    return verdicts
+
+
+def call_filter(machine: str, id_count: int) -> bytes:
+    """The seccomp program for a sandbox that has the ids below `id_count`.
+
+    Giving a file to any other id succeeds and changes nothing, since tar and its like expect that root may do it.
+    """
+    architecture, column, known_numbers = _ARCHITECTURES[machine]
+    verdicts = _verdicts(id_count)
+    program = _instruction(_LOAD, _ARCHITECTURE_OFFSET)
+    program += _unless(_IF_EQUAL, architecture, _KILL)  # a 32-bit call, whose number means something else
+    program += _instruction(_LOAD, _NUMBER_OFFSET)
+    for name, number in _call_numbers(_EXAMINED_CALLS, column).items():
+        program += _when(_IF_EQUAL, number, verdicts[name])
+    program += _when_among(_call_numbers(_DENIED_CALLS, column).values(), _DENY)
+    for numbers in known_numbers:
+        program += _when(_IF_AT_LEAST, numbers.start, _unless(_IF_AT_LEAST, numbers.stop, _ALLOW))
+    return program + _NO_SUCH_CALL  # a future call, or one of x32
+
+
+def filter_calls(id_count: int) -> None:
+    """Bind this process and all that it starts by `call_filter`, for good."""
+    import ctypes
+
+    program = call_filter(os.uname().machine, id_count)
+    instructions = ctypes.create_string_buffer(program)
+    header = (len(program) // 8).to_bytes(8, "little") + ctypes.addressof(instructions).to_bytes(8, "little")
+    call_libc("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, header, about="seccomp")
+
+
 # ── Confinement ─────────────────────────────────────────────────────────────────────────────────
 
 _GUEST_CAPABILITIES = 0xA80425FB  # the bounding set of a MicroVM, which has no CAP_SYS_ADMIN
 _SPARE_IDS = 0x70000000  # above the ranges that systemd and useradd hand out
 _MAPS_FOR_ROOT = (f"0 {_SPARE_IDS} 65536", "0 65534 1")  # a whole range, or else just the user nobody
 _EVERY_ID = b"4294967295"  # how many ids the host's own user namespace maps
+_MAX_NESTED_USERS = 512
+_DAEMON_OOM_SCORE = 500  # after its commands, and before the host's programs: its death frees the sandbox's files
+_COMMAND_OOM_SCORE = 1000
+_RLIMIT_NPROC = 6
+_PR_SET_DUMPABLE = 4
 
 
-def enter_namespaces(egress: bool) -> None:
-    """Move this process to new namespaces. Its next child is PID 1 there. With `egress` it keeps the network."""
-    kinds = CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWCGROUP
-    if not egress:
-        kinds |= CLONE_NEWNET
-    call_libc("unshare", kinds)
+def _limit_processes(count: int) -> None:
+    """A user namespace that this process then makes can take the one above it no further than `count`."""
+    call_libc("setrlimit", _RLIMIT_NPROC, count.to_bytes(8, "little") * 2)
+
+
+def enter_namespaces(plan: SandboxPlan) -> None:
+    """Move this process to new namespaces. Its next child is PID 1 there. With egress it keeps the network."""
+    if int(read_or_empty("/proc/self/oom_score_adj")) < _DAEMON_OOM_SCORE:
+        write_at_once("/proc/self/oom_score_adj", b"%d" % _DAEMON_OOM_SCORE)
+    _limit_processes(plan["limits"]["user_processes"])
+    call_libc("unshare", EVERY_NAMESPACE & ~CLONE_NEWNET if plan["egress"] else EVERY_NAMESPACE)
+
+
+def open_nested_user(pid: int, uid: int, gid: int, max_processes: int) -> int:
+    """Move to a new user namespace below that process's, in which its one id is `uid` and `gid`, and open it."""
+    call_libc("setns", os.open(f"/proc/{pid}/ns/user", os.O_RDONLY), CLONE_NEWUSER)
+    os.setresgid(0, 0, 0)
+    os.setresuid(0, 0, 0)
+    prctl(_PR_SET_DUMPABLE, 1)  # or a change of user would leave the maps below to the host's root
+    _limit_processes(max_processes)
+    call_libc("unshare", CLONE_NEWUSER)
+    write_at_once("/proc/self/setgroups", b"deny")
+    write_at_once("/proc/self/uid_map", b"%d 0 1" % uid)
+    write_at_once("/proc/self/gid_map", b"%d 0 1" % gid)
+    return os.open("/proc/self/ns/user", os.O_RDONLY)
 
 
 def map_ids(pid: int) -> None:
@@ -5700,7 +5927,7 @@ def _map_spare_ids(path: str) -> bool:
     return False
 
 
-def become_daemon(plan: SandboxPlan, bytecode: bytes) -> None:
+def become_daemon(plan: SandboxPlan, bytecode: bytes, users_fd: int) -> None:
     """As PID 1 of the new namespaces, shut this process in and replace it with the daemon. Never returns."""
     root = SandboxRoot(plan, bytecode)
     with contextlib.suppress(PermissionError):  # an ordinary user may not drop groups
@@ -5709,6 +5936,9 @@ def become_daemon(plan: SandboxPlan, bytecode: bytes) -> None:
     os.setresuid(0, 0, 0)
     prctl(PR_SET_PDEATHSIG, SIGKILL)  # only now, because a change of user clears it
     os.umask(0o022)
+    id_count = min(int(read_or_empty(f"/proc/self/{name}").split()[2]) for name in ("uid_map", "gid_map"))
+    with contextlib.suppress(OSError):  # a container's /proc/sys is read-only
+        write_at_once("/proc/sys/user/max_user_namespaces", b"%d" % _MAX_NESTED_USERS)
 
     root.build()
     call_libc("sethostname", GUEST_HOSTNAME, len(GUEST_HOSTNAME))
@@ -5722,7 +5952,16 @@ def become_daemon(plan: SandboxPlan, bytecode: bytes) -> None:
         _shut_out_abstract_sockets()
     os.setsid()
     point_at_null(0)
-    os.execve(plan["python"], [plan["python"], "-I", "-S", "-B", GUEST_BYTECODE], plan["env"])
+    _limit_processes(plan["limits"]["processes"])
+    filter_calls(id_count)
+    os.set_inheritable(users_fd, True)
+    env = {
+        **plan["env"],
+        "AGENTD_USERS_FD": str(users_fd),
+        "AGENTD_COMMAND_PROCESSES": str(plan["limits"]["command_processes"]),
+        "AGENTD_COMMAND_OOM_SCORE": str(_COMMAND_OOM_SCORE),
+    }
+    os.execve(plan["python"], [plan["python"], "-I", "-S", "-B", GUEST_BYTECODE], env)
 
 
 def _bring_up_loopback() -> None:
@@ -5838,15 +6077,20 @@ class Supervisor:
         self._launcher_start_time = _start_time(plan["launcher_pid"])
         self._child = 0  # the parent of the sandbox's PID 1
         self._log = -1  # the read end of the daemon's stdout and stderr
+        self._users = -1  # a socket on which the daemon asks for user namespaces
         self._frozen: list[int] = []  # the processes that a suspend stopped, parents first
         self._live_socket = f"{plan['folder']}/agentd.sock"
         self._frozen_socket = f"{plan['folder']}/frozen.sock"  # its name while suspended, so that a dial fails at once
 
     def start(self) -> bytes:
         """Start the sandbox. The result is empty once its daemon listens, and otherwise says what went wrong."""
+        import _socket  # `socket` is slow to import
+
         plan = self._plan
         bytecode = _daemon_bytecode(plan["daemon"])
         self._log, log_writer = os.pipe()
+        # Unlike a datagram socket, this kind can never be pointed at another address on the host.
+        self._users, daemons_end = (end.detach() for end in _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET))
         # Only a process outside a user namespace can map its ids, and only once it exists. So the two take turns.
         unshared_reader, unshared_writer = os.pipe()
         mapped_reader, mapped_writer = os.pipe()
@@ -5856,15 +6100,16 @@ class Supervisor:
             os.dup2(log_writer, 2)
             os.close(mapped_writer)
             os.close(plan["control_fd"])
-            enter_namespaces(plan["egress"])
+            enter_namespaces(plan)
             prctl(PR_SET_PDEATHSIG, SIGKILL)
             os.write(unshared_writer, b".")
             if os.read(mapped_reader, 1):
-                init = _fork(lambda: become_daemon(plan, bytecode))
+                init = _fork(lambda: become_daemon(plan, bytecode, daemons_end))
+                os.write(unshared_writer, b"%d" % init)
                 os.waitpid(init, 0)
 
         self._child = _fork(make_sandbox)
-        for fd in (log_writer, unshared_writer, plan["listen_fd"]):
+        for fd in (log_writer, unshared_writer, daemons_end, plan["listen_fd"]):
             os.close(fd)
         if os.read(unshared_reader, 1):
             try:
@@ -5872,7 +6117,17 @@ class Supervisor:
             except OSError as error:
                 return f"cannot map user ids: {error}".encode()
             os.write(mapped_writer, b".")
-        return self._wait_for_daemon()
+        failure = self._join_control_groups(os.read(unshared_reader, 16))
+        return self._wait_for_daemon() or failure
+
+    def _join_control_groups(self, init: bytes) -> bytes:
+        """Move PID 1 while it starts, since the kernel takes many milliseconds over it. Returns what went wrong."""
+        try:
+            for group in self._plan["limits"]["control_groups"] if init else ():
+                write_at_once(f"{group}/cgroup.procs", init)
+        except OSError as error:
+            return f"cannot join a control group: {error}".encode()
+        return b""
 
     def _wait_for_daemon(self) -> bytes:
         said = b""
@@ -5892,7 +6147,10 @@ class Supervisor:
         if self._plan["lifetime_sec"] is not None:
             deadline = time.time() + self._plan["lifetime_sec"]
         control = socket.socket(fileno=self._plan["control_fd"])
+        users = socket.socket(fileno=self._users)
+        users.setblocking(False)
         with selectors.DefaultSelector() as selector:
+            selector.register(users, selectors.EVENT_READ)
             selector.register(control, selectors.EVENT_READ)
             selector.register(self._log, selectors.EVENT_READ)
             while self._state != "TERMINATED" and time.time() < deadline:
@@ -5903,8 +6161,34 @@ class Supervisor:
                 for key, _ in ready:
                     if key.fileobj is control:
                         self._answer(control)
+                    elif key.fileobj is users:
+                        if not self._lend_user(users):
+                            selector.unregister(users)
                     elif not os.read(self._log, _LOG_READ_BYTES):  # read and dropped, so the daemon never blocks on it
                         return
+
+    def _lend_user(self, users: socket.socket) -> bool:
+        """Answer the daemon's "UID GID" with a user namespace, or without one. False once it can ask no more."""
+        import socket
+
+        def make_and_send() -> None:
+            uid, gid = map(int, request.split())
+            namespace = open_nested_user(self._child, uid, gid, self._plan["limits"]["command_processes"])
+            socket.send_fds(users, [b"."], [namespace])
+            os._exit(0)
+
+        try:
+            request = users.recv(32)
+        except OSError:
+            return False
+        if not request:
+            return False
+        with contextlib.suppress(OSError):
+            if os.waitpid(_fork(make_and_send), 0)[1] == 0:
+                return True
+        with contextlib.suppress(OSError):
+            users.send(b".")
+        return True
 
     def _is_abandoned(self) -> bool:
         """Whether its folder is gone, or its launcher has died and left it neither kept nor named."""
@@ -5976,6 +6260,9 @@ class Supervisor:
             first = next(iter(_descendants(self._child)), self._child)
             _send_signal(first, SIGKILL)
             os.waitpid(self._child, 0)
+        for group in self._plan["limits"]["control_groups"]:
+            with contextlib.suppress(OSError):
+                os.rmdir(group)
         folder = self._plan["folder"]
         with contextlib.suppress(OSError):
             for name in os.listdir(folder):

@@ -57,6 +57,8 @@ Platforms
     AWS images               building and deleting one
     AWS platform             the backend, and the link through its proxy
     VMs on this machine      what the local and container backends share
+    Local limits             a sandbox's share of this machine's processes and memory
+    Local failures           why this machine cannot make a sandbox, and what would let it
     Local sandboxes          starting the supervisor in agentd.py
     Local platform           the same lifecycle, on this machine
     Engine                   the `docker` or `podman` command, and its failures as a cause and a remedy
@@ -6427,6 +6429,229 @@ class MachinePlatform(Platform):
             raise LaunchDiedError(f"the {name} hook answered {response.status}: {said}")
 
 
+# ── Local limits ────────────────────────────────────────────────────────────────────────────────
+
+_CGROUP_MOUNT = "/sys/fs/cgroup"
+_CGROUP_LIMIT_FILES = {"memory": ("memory.max", "memory.limit_in_bytes"), "pids": ("pids.max",)}
+_CGROUP_RECORD = "cgroups.json"  # in the sandbox's folder, for whoever clears up after a killed supervisor
+_CGROUP_JOINING_SEC = 60  # a control group that is older than this, and empty, is nobody's
+_CGROUP_EMPTYING_SEC = 5
+_MAX_COMMAND_PROCESSES = 4096
+_MAX_DAEMON_THREADS = 512
+_USERS_SHARE = 0.75  # of the machine's memory, and of the user's processes, that a sandbox may fill
+
+
+def kernel_setting(path: str) -> str:
+    """The text of a file in /proc or /sys, or nothing if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read()).strip()
+    except OSError:
+        return ""
+
+
+def _numbers_in(paths: Iterable[str]) -> list[int]:
+    return [int(text) for text in map(kernel_setting, paths) if text.isdigit()]
+
+
+class _Controller:
+    """One cgroup controller, "memory" or "pids", as it applies to this process."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        rows = [line.split(":", 2) for line in kernel_setting("/proc/self/cgroup").splitlines()]
+        own_paths = {names: path for _, names, path in rows}
+        self.is_unified = name not in own_paths  # cgroup v2
+        hierarchy = "" if self.is_unified else name
+        parts = [part for part in own_paths.get(hierarchy, "").split("/") if part]
+        if ".." in parts:  # outside this cgroup namespace, and so outside what is mounted
+            self.lineage = []
+        else:
+            top = os.path.join(_CGROUP_MOUNT, hierarchy).rstrip("/")
+            self.lineage = ["/".join([top, *parts[:depth]]) for depth in range(len(parts), -1, -1)]  # own group first
+
+    def limits(self) -> list[int]:
+        """Those that bind this process."""
+        return _numbers_in(f"{group}/{file}" for group in self.lineage for file in _CGROUP_LIMIT_FILES[self.name])
+
+    def parent_for_a_sandbox(self) -> str | None:
+        """The nearest group in which this user may make a limited one. In v2, that is never one that has processes."""
+        if self.is_unified:
+            groups = [g for g in self.lineage if self.name in kernel_setting(f"{g}/cgroup.subtree_control").split()]
+        else:
+            groups = self.lineage[:1]
+        return next((group for group in groups if os.access(f"{group}/cgroup.procs", os.W_OK)), None)
+
+    def bind(self, group: str, limit: int) -> None:
+        """Make the group if need be, and set its limit. Raises OSError."""
+        os.makedirs(group, exist_ok=True)
+        if self.name == "pids":
+            _set_in_cgroup(group, "pids.max", limit)
+        elif self.is_unified:
+            _set_in_cgroup(group, "memory.max", limit)
+            with contextlib.suppress(OSError):  # not every kernel counts swap
+                _set_in_cgroup(group, "memory.swap.max", 0)
+        else:
+            _set_in_cgroup(group, "memory.limit_in_bytes", limit)
+            with contextlib.suppress(OSError):
+                _set_in_cgroup(group, "memory.memsw.limit_in_bytes", limit)
+
+
+def _set_in_cgroup(group: str, file: str, value: int) -> None:
+    with open(f"{group}/{file}", "wb", buffering=0) as setting:
+        setting.write(b"%d" % value)
+
+
+def _sweep_cgroups(parent: str, prefix: str) -> None:
+    """Remove the groups of sandboxes whose supervisor and record are both gone. The kernel keeps one that is in use."""
+    for name in os.listdir(parent):
+        if name.startswith(prefix):
+            with contextlib.suppress(OSError):
+                if os.stat(f"{parent}/{name}").st_mtime < time.time() - _CGROUP_JOINING_SEC:
+                    os.rmdir(f"{parent}/{name}")
+
+
+def _users_processes(pids: _Controller) -> int:
+    """How many processes and threads this user may have."""
+    import resource
+
+    limits = [*pids.limits(), *_numbers_in(["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"])]
+    own_limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
+    if own_limit != resource.RLIM_INFINITY:
+        limits.append(own_limit)
+    return min(limits, default=1 << 15)
+
+
+def _counts_processes_by_namespace() -> bool:
+    """Before Linux 5.14, RLIMIT_NPROC in a sandbox counts all of its user's processes outside it too."""
+    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
+
+
+def can_bound_local_memory() -> bool:
+    """Whether this user may make a control group with a memory limit."""
+    return _Controller("memory").parent_for_a_sandbox() is not None
+
+
+def make_local_limits(folder: str, memory_bytes: int | None) -> agentd.SandboxLimits:
+    """The limits of the sandbox in `folder`, with the control groups that this user may make for it.
+
+    Raises PreconditionError if `memory_bytes` is given and cannot be made to bind.
+    """
+    memory, pids = _Controller("memory"), _Controller("pids")
+    available = _users_processes(pids)
+    share = int(available * _USERS_SHARE)
+    processes = share
+    if _counts_processes_by_namespace():
+        processes = min(available // 2, _MAX_COMMAND_PROCESSES + _MAX_DAEMON_THREADS)
+
+    physical_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available_bytes = min([physical_bytes, *memory.limits()])  # which a group beside our own would not inherit
+    bound_bytes = min(memory_bytes, available_bytes) if memory_bytes else int(available_bytes * _USERS_SHARE)
+
+    prefix = os.path.basename(folder).rpartition("-")[0] + "-"
+    name = prefix + os.urandom(8).hex()
+    parents = {controller: parent for controller in (memory, pids) if (parent := controller.parent_for_a_sandbox())}
+    save_json(f"{folder}/{_CGROUP_RECORD}", {"groups": [f"{parent}/{name}" for parent in parents.values()]})
+    groups = {}
+    for controller, parent in parents.items():
+        try:
+            _sweep_cgroups(parent, prefix)
+            controller.bind(f"{parent}/{name}", bound_bytes if controller is memory else processes)
+            groups[controller] = f"{parent}/{name}"
+        except OSError:
+            if f"{parent}/{name}" not in groups.values():
+                with contextlib.suppress(OSError):
+                    os.rmdir(f"{parent}/{name}")
+    if memory_bytes and memory not in groups:
+        raise PreconditionError("--memory cannot bind: no control group could be made", "use --docker, or leave it out")
+    return {
+        "user_processes": share,
+        "processes": processes,
+        "command_processes": processes - min(processes // 4, _MAX_DAEMON_THREADS),
+        "file_bytes": (bound_bytes if memory_bytes else available_bytes) // 2,
+        "control_groups": sorted(set(groups.values())),
+    }
+
+
+def remove_local_limits(folder: str) -> None:
+    """Remove the control groups that the sandbox in `folder` has left, once its last processes are gone."""
+    deadline = time.monotonic() + _CGROUP_EMPTYING_SEC
+    for group in (saved_json(f"{folder}/{_CGROUP_RECORD}") or {}).get("groups", []):
+        while kernel_setting(f"{group}/cgroup.procs") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        with contextlib.suppress(OSError):
+            os.rmdir(group)
+
+
+# ── Local failures ──────────────────────────────────────────────────────────────────────────────
+
+_FILTERED_MACHINES = ("x86_64", "aarch64", "riscv64")  # those whose system calls agentd.py knows by number
+_NAMESPACE_KINDS = ("user", "mnt", "pid", "uts", "ipc", "cgroup", "net")
+_UNCONFINE_CONTAINER = (
+    "start the container with --security-opt seccomp=unconfined --security-opt apparmor=unconfined"
+    " --security-opt systempaths=unconfined"
+)
+# How the supervisor words a failure of the first steps that need a new user namespace's powers.
+_DENIED_A_NAMESPACE = r"(unshare|cannot map user ids|mount /):.*(not permitted|Permission denied|may not map).*"
+
+
+def check_local_host() -> None:
+    """Raise PreconditionError unless this system and processor can have local sandboxes."""
+    if sys.platform != "linux":
+        raise PreconditionError("the local backend runs only on Linux", "use --docker, or on Windows WSL 2")
+    machine = os.uname().machine
+    if machine not in _FILTERED_MACHINES or sys.maxsize < 1 << 32:
+        bits = sys.maxsize.bit_length() + 1
+        message = f"the local backend cannot filter the system calls of a {bits}-bit Python on {machine}"
+        raise PreconditionError(message, f"use --docker, or a 64-bit Python on {', '.join(_FILTERED_MACHINES)}")
+
+
+def _why_namespaces_ran_out() -> tuple[str, str]:
+    for kind in _NAMESPACE_KINDS:
+        name = f"max_{kind}_namespaces"
+        if kernel_setting(f"/proc/sys/user/{name}") == "0":
+            return f"user.{name} is 0", f"allow {kind} namespaces with `sudo sysctl user.{name}=15000`"
+    cause = "the namespaces that user.max_user_namespaces and its like allow are used up"
+    return cause, "end some sandboxes, raise the limits in /proc/sys/user"
+
+
+def _why_namespaces_are_denied() -> tuple[str, str]:
+    if os.geteuid() != 0:
+        for name, denying, allowing in (
+            ("unprivileged_userns_clone", "0", "1"),
+            ("apparmor_restrict_unprivileged_userns", "1", "0"),
+        ):
+            if kernel_setting(f"/proc/sys/kernel/{name}") == denying:
+                cause = f"kernel.{name} is {denying}, which keeps user namespaces from ordinary users"
+                return cause, f"run `sudo sysctl kernel.{name}={allowing}`"
+    if re.search(r"^Seccomp:\s*2", kernel_setting("/proc/self/status"), re.MULTILINE):
+        return "a seccomp filter, such as a container's, denies user namespaces", _UNCONFINE_CONTAINER
+    return "a chroot or a security policy denies user namespaces", "run it outside that"
+
+
+def _cause_and_remedy(said: str) -> tuple[str, str] | None:
+    if said.startswith("unshare: No space"):
+        return _why_namespaces_ran_out()
+    if said.startswith("unshare: Invalid argument"):
+        return "this kernel lacks a kind of namespace", "boot one that has CONFIG_USER_NS and the other kinds"
+    if re.fullmatch(_DENIED_A_NAMESPACE, said):
+        return _why_namespaces_are_denied()
+    if re.fullmatch(r"mount \S*/proc: Operation not permitted", said):
+        return "parts of /proc are covered, as in a container, so no new one may be mounted", _UNCONFINE_CONTAINER
+    if said.startswith("Resource temporarily unavailable"):
+        return "this user has too few processes left", "end some, raise `ulimit -u`"
+    return None
+
+
+def local_launch_failure(said: str) -> PreconditionError:
+    """The error for what a supervisor said in place of "started". It names a cause only where it finds one."""
+    found = _cause_and_remedy(said)
+    if not found:
+        return PreconditionError(f"cannot make a local sandbox: {said}", "use --docker")
+    cause, remedy = found
+    return PreconditionError(f"cannot make a local sandbox: {cause} ({said})", f"{remedy}, or use --docker")
+
+
 # ── Local sandboxes ─────────────────────────────────────────────────────────────────────────────
 # Starting one: what it may see of this machine is decided here, and enforced by the supervisor in agentd.py.
 
@@ -6435,11 +6660,6 @@ _PROGRAM_FOLDERS = r"/opt|/etc|/nix/store.*|(/usr(/local)?)?(/(s?bin|lib\w*|shar
 _AWS_FILE_VARIABLES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
 _INTERPRETER_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 _MAX_INTERPRETER_LINKS = 16
-_NO_NAMESPACES = (
-    "the local backend needs Linux user namespaces. On Ubuntu 24.04 or later: sudo sysctl"
-    " kernel.apparmor_restrict_unprivileged_userns=0. In Docker: --security-opt seccomp=unconfined --security-opt"
-    " apparmor=unconfined --security-opt systempaths=unconfined. Or run agentd.py in a container and use --endpoint"
-)
 
 # Runs the marked part of agentd.py, without the daemon's slow imports. Blank lines keep a traceback's numbers true.
 _SUPERVISOR_PROGRAM = r"""# microvm: a local sandbox's supervisor
@@ -6532,7 +6752,13 @@ def _spawn_supervisor(inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
 
 
 def start_local_sandbox(
-    folder: str, *, egress: bool, lifetime_sec: float | None, private_folders: Sequence[str], names_folder: str
+    folder: str,
+    *,
+    egress: bool,
+    lifetime_sec: float | None,
+    private_folders: Sequence[str],
+    names_folder: str,
+    memory_bytes: int | None,
 ) -> None:
     """Start a sandbox with its two sockets in `folder`, and return once its daemon listens.
 
@@ -6562,11 +6788,11 @@ def start_local_sandbox(
             "daemon": daemon_path(),
             "workspace": WORKSPACE,
             "env": _daemon_env(listen_fd),
+            "limits": make_local_limits(folder, memory_bytes),
         }
         said, _ = supervisor.communicate(marshal.dumps(dict(plan)))
     if said != b"started":
-        cause = printable(said.decode(errors="replace").strip()[-500:])
-        raise PreconditionError(f"cannot make a local sandbox: {cause}", _NO_NAMESPACES)
+        raise local_launch_failure(printable(said.decode(errors="replace").strip()[-500:]))
 
 
 # ── Local platform ──────────────────────────────────────────────────────────────────────────────
@@ -6587,15 +6813,17 @@ class LocalPlatform(MachinePlatform):
     place = "local"
     noun = "a local sandbox"
     default_image = _LOCAL_IMAGE
-    unsupported_hint = "use AWS for that"
+    unsupported_hint = "use --docker or AWS for that"
 
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
-        """What only AWS has, images and a port."""
+        """What only AWS has, images, a port, and a memory size that would not bind."""
         refused = super().refusals(options)
         if options.image_identifier not in (None, _LOCAL_IMAGE):
-            refused["image_identifier"] = "a local sandbox has no image; it runs this machine's programs"
+            refused["image_identifier"] = "a local sandbox runs this machine's programs, and --docker an image"
         if options.image_version is not None:
             refused["image_version"] = "a local sandbox has no image; it runs this machine's programs"
+        if options.memory_mib is not None and not can_bound_local_memory():
+            refused["memory_mib"] = "this user may make no control group to bound memory; --docker can bound it"
         if options.port != DEFAULT_PORT:
             refused["port"] = "a local sandbox's daemon listens on a Unix socket, not on a port"
         return refused
@@ -6604,14 +6832,12 @@ class LocalPlatform(MachinePlatform):
         """The one image, "local", which stands for this machine's programs. Any other is refused."""
         if identifier != _LOCAL_IMAGE:
             message = f"the local backend has no images, so it cannot use {identifier!r}"
-            raise InvalidArgError(message, "leave the image out to run this machine's programs")
+            raise InvalidArgError(message, "use --docker, or leave the image out to run this machine's programs")
         return identifier
 
     def launch(self, launch: Launch) -> Microvm:
         """Start a sandbox, and return once its daemon has its token. A failure leaves nothing behind."""
-        if sys.platform != "linux":
-            hint = "use WSL 2, AWS, or agentd.py in a container with --endpoint"
-            raise PreconditionError("the local backend runs only on Linux", hint)
+        check_local_host()
         microvm_id = self.id_for(launch.client_token)
         earlier = self.get(microvm_id)
         if earlier.state != "TERMINATED":
@@ -6635,6 +6861,7 @@ class LocalPlatform(MachinePlatform):
             lifetime_sec=self.max_age(options),
             private_folders=[self.root, *self.private],
             names_folder=NameRegistry(self.root).directory,
+            memory_bytes=SizeClass(options.memory_mib).peak_mib << 20 if options.memory_mib else None,
         )
 
     def set_kept(self, microvm_id: str, is_kept: bool) -> None:
@@ -6668,6 +6895,7 @@ class LocalPlatform(MachinePlatform):
     def terminate(self, microvm_id: str) -> None:
         """End a sandbox, and return once its processes and its folder are gone. One that has ended already is fine."""
         self._tell_supervisor(microvm_id, "terminate")
+        remove_local_limits(self.folder_of(microvm_id))
         remove_flat_folder(self.folder_of(microvm_id))
 
     def _state_if_alive(self, microvm_id: str) -> str:
@@ -18843,6 +19071,11 @@ DEFAULT_AGENT = "claude-code"
 PERMISSION_MODES = ("agent-default", "unrestricted")
 
 _MAX_TASK_ARGUMENT_BYTES = 100_000  # Linux takes at most 128 KiB in one argument
+# Codex's own sandbox is a user namespace. Where a seccomp filter denies those, it would fail every command.
+_CODEX_SANDBOX = (
+    "$(if grep -qs '^Seccomp:.2' /proc/self/status && LC_ALL=C unshare -U true 2>&1 | grep -q permitted;"
+    " then echo danger-full-access; else echo workspace-write; fi)"
+)
 _CODEX_CONFIG = """model = "{model}"
 model_provider = "bedrock"
 model_reasoning_effort = "medium"
@@ -18915,7 +19148,7 @@ AGENTS = {  # flags as in Claude Code 2.1 and Codex 0.177
         env={"AWS_BEARER_TOKEN_BEDROCK": "{token}", "OPENAI_API_KEY": "{token}"},
         files={".codex/config.toml": _CODEX_CONFIG},
         commands={
-            "agent-default": "codex exec --skip-git-repo-check -s workspace-write {task}",
+            "agent-default": f"codex exec --skip-git-repo-check -s {_CODEX_SANDBOX} {{task}}",
             "unrestricted": "codex exec --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox {task}",
         },
         stdin_argument="-",
@@ -24123,8 +24356,6 @@ class RunPlan:
             if build_flags:
                 reason = f"the {self.platform.place} backend builds no images"
                 raise InvalidArgError(f"{build_flags} cannot be used here: {reason}", self.platform.unsupported_hint)
-            if "memory" in given(typed.recipe):
-                self._console.warn(f"the {self.platform.place} backend uses this machine's memory, not --memory")
             return None
         if arguments.launch.image_identifier:
             if build_flags:

@@ -19,8 +19,6 @@ Sections, each using only those above it:
     Names            attach, names, history, keepalive
     Relays           tunnel, port-forward and shell
     Local sandboxes  isolation and lifecycle, for root and for an ordinary user
-    Outliving the client  which local sandboxes end with the process that launched them
-    Container images      the engine's failures, the daemon added to any image, and builds
     Git history      --git: what goes to the VM, what is refused, and the commits that come home
     Project file     microvm.toml
     Coding agents    stub agents in a local sandbox
@@ -4116,7 +4114,7 @@ def test_where_namespaces_are_denied_it_refuses_and_names_the_remedy(shell):
         pytest.skip("cannot set a namespace's limits here")
     shell.argv = [*wrapper, *shell.argv]
     envelope = shell.refusal("ERR_PRECONDITION", "run", "--local", "--exec", f"touch {shell.folder}/ran")
-    assert "user namespaces" in envelope["suggestions"][0]
+    assert ("max_user_namespaces is 0" in envelope["error"], "--docker" in envelope["suggestions"][0]) == (True, True)
     assert ((shell.folder / "ran").exists(), leftovers(shell.state)) == (False, [])
 
 
@@ -4159,6 +4157,139 @@ def test_a_project_and_a_socket_under_a_system_folder_are_hidden_too(shell):
         pytest.skip("this Python is in /opt, which the test covers")
     done = finish(shell.spawn(argv, umask=0o022), 13)
     assert done.stdout == b"tool\n", done.stderr
+
+
+# ── Local guards ────────────────────────────────────────────────────────────────────────────────
+
+CALL_ERRORS = """
+import ctypes, errno, json, sys
+libc = ctypes.CDLL(None, use_errno=True)
+for call in json.loads(sys.argv[1]):
+    failed = libc.syscall(*map(ctypes.c_long, call + [0] * 5)) == -1
+    print(errno.errorcode[ctypes.get_errno()] if failed else "made")
+"""
+FILTERED_CALLS = [  # the numbers on x86_64 and aarch64, arguments that an unfiltered call fails otherwise, the error
+    (272, 97, [-1], "EPERM"),  # unshare
+    (56, 220, [0x10000200], "EPERM"),  # clone, of a user namespace
+    (435, 435, [], "ENOSYS"),  # clone3
+    (308, 268, [-1, 0], "EPERM"),  # setns
+    (165, 40, [1, 1, 1], "EPERM"),  # mount
+    (250, 219, [-1], "EPERM"),  # keyctl
+    (425, 425, [], "EPERM"),  # io_uring_setup
+    (321, 280, [-1], "EPERM"),  # bpf
+    (41, 198, [40 + (1 << 32), -1], "EPERM"),  # socket, of AF_VSOCK in the bits that the kernel reads
+    (135, 92, [0x40000], "EPERM"),  # personality
+    (468, 468, [-1], "ENOSYS"),  # newer than the filter
+    (0x40000000 + 272, 0x40000000 + 97, [-1], "ENOSYS"),  # unshare by x32
+]
+FORK_UNTIL_REFUSED = """
+import os, time
+try:
+    for _ in range(150):
+        if os.fork() == 0:
+            break
+except OSError:
+    print("refused", flush=True)
+time.sleep(60)
+"""
+
+
+def cgroups_of(state):
+    return [
+        Path(group)
+        for record in state.glob("local/*/cgroups.json")
+        for group in json.loads(record.read_text())["groups"]
+    ]
+
+
+@needs_namespaces
+@pytest.mark.parametrize("flags", [[], ["--user", "1000"]], ids=["root", "agent"])
+def test_a_command_is_denied_the_calls_that_docker_denies_and_is_the_first_to_be_killed(host, flags):
+    is_x86 = os.uname().machine == "x86_64"
+    calls = [[x86 if is_x86 else arm, *arguments] for x86, arm, arguments, _ in FILTERED_CALLS]
+    said = host.inside(shlex.join(["/usr/bin/python3", "-c", CALL_ERRORS, json.dumps(calls)]), *flags)
+    assert said.split() == [row[-1] for row in FILTERED_CALLS]
+    assert host.inside("cat /proc/self/oom_score_adj; true", *flags) == "1000\n"
+
+
+@needs_namespaces
+def test_the_daemon_is_bound_by_the_same_filter_as_its_commands(host):
+    daemon, command = (host.inside(f"grep ^Seccomp /proc/{pid}/status").split() for pid in (1, "self"))
+    assert (daemon, daemon[1]) == (command, "2")
+
+
+@needs_namespaces
+@pytest.mark.skipif(not shutil.which("gcc") or os.uname().machine != "x86_64", reason="needs gcc on x86_64")
+def test_a_32_bit_call_ends_its_process(host):
+    source = 'int main(void) { __asm__ volatile("int $0x80" : : "a"(20)); return 0; }'
+    said = host.inside(f"cd /tmp; echo '{source}' | gcc -x c -o abi - && ./abi; kill -l $?")
+    assert said in ("SYS\n", "SEGV\n")  # the second where the kernel has no 32-bit calls at all
+
+
+@needs_namespaces
+def test_files_of_owners_that_the_sandbox_lacks_can_be_unpacked_copied_and_given_away(host):
+    script = """cd $(mktemp -d); echo hi >f; for id in 1000 3000000; do
+    tar cf a.tar --owner=$id --group=$id f && tar xf a.tar && chown -h $id:$id f && cat f; done
+    cp -a /bin/sh . && echo copied"""
+    assert host.inside(script) == "hi\nhi\ncopied\n"
+
+
+@needs_namespaces
+def test_codex_runs_without_its_own_sandbox_where_it_could_not_make_one(host):
+    script = microvm.AgentSpec.codex().command("task").partition("fi && ")[2]
+    assert "-s danger-full-access task" in host.inside(f'codex() {{ echo "$@"; }}; {script}')
+
+
+@needs_namespaces
+@pytest.mark.skipif(not shutil.which("prlimit"), reason="needs prlimit")
+def test_commands_run_out_of_processes_while_the_daemon_can_still_kill_them(host):
+    if not host.identity and os.geteuid() != 0:
+        pytest.skip("the caller's other processes would count against the small limit")
+    host = own_state(host, "forks")
+    host.argv = ["prlimit", "--nproc=200", *host.argv]
+    host("run", "--local", "--keep", "--vm-name", "box")
+    script = shlex.join(["python3", "-c", FORK_UNTIL_REFUSED])
+    read_until(host.start("exec", script, "--exec-id", "forks", "--name", "box").stdout, b"refused")
+    has(host.data("kill", "forks", "--name", "box"), killed=True)
+    assert host("exec", "echo again", "--name", "box").stdout == b"again\n"
+    host("terminate", "box")
+
+
+@needs_namespaces
+def test_a_memory_size_binds_at_four_times_the_baseline_or_is_refused(host):
+    host = own_state(host, "memory")
+    done = host("run", "--local", "--keep", "--vm-name", "box", "--memory", 512, status=None)
+    if done.returncode:
+        assert (b"--memory" in done.stderr, b"--docker" in done.stderr) == (True, True)
+        return
+    groups = cgroups_of(host.state)
+    files = [group / name for group in groups for name in ("memory.max", "memory.limit_in_bytes")]
+    (limit,) = filter(Path.exists, files)
+    assert int(limit.read_text()) == 2048 * MIB
+    said = host("exec", "df --output=size -m /; cat /proc/self/cgroup", "--name", "box").stdout.decode()
+    assert (said.split()[1], limit.parent.name in said) == ("1024", True)
+    host("terminate", "box")
+    assert not any(map(Path.exists, groups))
+
+
+@needs_namespaces
+def test_gc_removes_the_control_groups_of_a_killed_supervisor(shell):
+    shell("run", "--local", "--keep", "--vm-name", "box")
+    if not (groups := cgroups_of(shell.state)):
+        pytest.skip("this user may make no control group")
+    shell("exec", sleep := unique_sleep(), "--detach", "--name", "box")
+    pids = ancestors(wait_for_process(sleep))
+    os.kill(pids[-1], signal.SIGKILL)
+    wait_until_gone(pids)
+    shell("gc", "--all", "--yes")
+    assert not any(map(Path.exists, groups))
+
+
+@needs_namespaces
+def test_a_launch_within_a_seccomp_filter_names_it_and_offers_docker(host, kit):
+    host("cp", kit / "microvm.py", "vm:/tmp/microvm.py", "--name", "shared")
+    said = host.inside("cd /tmp; cp /agentd agentd.py; python3 microvm.py run --local --exec true 2>&1; true")
+    assert ("a seccomp filter" in said, "--docker" in said) == (True, True)
 
 
 # ── Outliving the client ────────────────────────────────────────────────────────────────────────
