@@ -8112,6 +8112,8 @@ class ContainerPlatform(MachinePlatform):
         container.remove()
         if lock := _LAUNCHER_LOCKS.pop(container.folder, None):
             lock.release()
+        for holder in ("launcher", "keeper"):
+            container.is_held(holder)  # which clears the file of one that was killed
 
     def _record(self, microvm_id: str) -> ContainerRecord:
         return ContainerRecord(self.folder_of(microvm_id), self.engine)

@@ -1343,6 +1343,166 @@ def test_line_ranges_match_slicing_however_the_file_is_split():
             )
 
 
+# ── Multiplexer ─────────────────────────────────────────────────────────────────────────────────
+
+
+@pytest.fixture
+def joined():
+    """`joined(services, from_guest)` joins two multiplexers, and returns a way to dial the other end's services."""
+    with contextlib.ExitStack() as stack:
+
+        def join(services, from_guest=False):
+            ends = [stack.enter_context(end) for end in socket.socketpair()]
+            near = agentd.Multiplexer(ends[0].fileno(), ends[0].fileno(), {}, is_host=not from_guest)
+            far = agentd.Multiplexer(ends[1].fileno(), ends[1].fileno(), services, is_host=from_guest)
+            for multiplexer in (near, far):
+                stack.callback(multiplexer.stop_writing)
+                stack.callback(agentd.in_thread(multiplexer.serve).join)
+            stack.callback(ends[0].shutdown, socket.SHUT_RDWR)
+
+            def dial(service):
+                ours, theirs = socket.socketpair()
+                ours.settimeout(30)
+                agentd.in_thread(near.carry, theirs, service)
+                return stack.enter_context(ours)
+
+            return dial
+
+        yield join
+
+
+def served_by(work):
+    """A service that gives each connection to `work`, and then closes it."""
+
+    def serve(sock):
+        with sock, contextlib.suppress(OSError):
+            work(sock)
+
+    def dial():
+        ours, theirs = socket.socketpair()
+        agentd.in_thread(serve, theirs)
+        return ours
+
+    return dial
+
+
+def all_received(sock):
+    return b"".join(iter(lambda: sock.recv(MIB), b""))
+
+
+def echo_at_the_end(sock):
+    sock.sendall(all_received(sock))
+
+
+@pytest.mark.parametrize("from_guest", [False, True])
+def test_streams_from_either_end_keep_their_bytes_apart_and_answer_after_a_half_close(joined, from_guest):
+    dial = joined({b"echo": served_by(echo_at_the_end)}, from_guest)
+
+    def round_trip(seed):
+        data = random.Random(seed).randbytes(seed * 400_000)
+        sock = dial(b"echo")
+        sock.sendall(data)
+        sock.shutdown(socket.SHUT_WR)
+        return all_received(sock) == data
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(round_trip, range(8)))
+    assert all_received(dial(b"unknown")) == b""
+
+
+def test_a_stream_that_nobody_reads_holds_back_only_its_own_sender_which_hears_of_its_close(joined):
+    sent = []
+    stopped = threading.Event()
+
+    def flood(sock):
+        try:
+            while True:
+                sent.append(sock.send(bytes(64 * KIB)))
+        finally:
+            stopped.set()
+
+    dial = joined({b"flood": served_by(flood), b"hello": served_by(lambda sock: sock.sendall(b"hello"))})
+    stalled = dial(b"flood")
+    eventually(lambda: sum(sent) >= agentd.MUX_WINDOW, "a window is sent")
+    assert [all_received(dial(b"hello")) for _ in range(agentd.MAX_MUX_STREAMS // 8)] == [b"hello"] * 50
+    assert sum(sent) < 3 * agentd.MUX_WINDOW
+    stalled.close()
+    assert stopped.wait(30)
+
+
+def serve_bytes(folder, data, services):
+    """Have the host's end read these bytes as the guest's."""
+    (folder / "pipe").write_bytes(data)
+    with open(folder / "pipe", "rb") as reader, open(os.devnull, "wb") as writer:
+        multiplexer = agentd.Multiplexer(reader.fileno(), writer.fileno(), services, is_host=True)
+        try:
+            multiplexer.serve()
+        finally:
+            multiplexer.stop_writing()
+
+
+MUX_OPENED = agentd.MUX_GREETING + agentd.mux_frame(agentd.MUX_OPEN, 2, b"slow")
+MUX_BREACHES = {
+    "began with": b"OCI runtime exec failed",
+    "may not open stream 1": agentd.MUX_GREETING + agentd.mux_frame(agentd.MUX_OPEN, 1, b"slow"),
+    "may not open stream 2": MUX_OPENED + agentd.mux_frame(agentd.MUX_OPEN, 2, b"slow"),
+    "no frame is": MUX_OPENED + agentd.MUX_HEAD.pack(agentd.MUX_DATA, 2, 2**32 - 1),
+    "more than it may": MUX_OPENED + agentd.mux_frame(agentd.MUX_DATA, 2, bytes(256 * KIB)) * 5,
+    "more than it sent": MUX_OPENED + agentd.mux_frame(agentd.MUX_CREDIT, 2, b"\0\0\0\1"),
+}
+
+
+@pytest.fixture
+def slow_service():
+    """A service that is still dialling until the test ends, and a list that has an entry for each call of it."""
+    calls = []
+    is_over = threading.Event()
+
+    def dial():
+        calls.append(None)
+        is_over.wait()
+        raise ConnectionRefusedError
+
+    yield {b"slow": dial}, calls
+    is_over.set()
+
+
+@pytest.mark.parametrize("breach", MUX_BREACHES)
+def test_a_guest_that_breaks_the_rules_of_the_pipe_ends_it(tmp_path, slow_service, breach):
+    with pytest.raises(ValueError, match=breach):
+        serve_bytes(tmp_path, MUX_BREACHES[breach], slow_service[0])
+
+
+def test_a_guest_can_open_only_so_many_streams(tmp_path, slow_service):
+    services, calls = slow_service
+    opens = [agentd.mux_frame(agentd.MUX_OPEN, 2 * number, b"slow") for number in range(2000)]
+    serve_bytes(tmp_path, agentd.MUX_GREETING + b"".join(opens), services)
+    eventually(lambda: len(calls) >= agentd.MAX_MUX_STREAMS, "the service is dialled")
+    assert len(calls) == agentd.MAX_MUX_STREAMS
+
+
+def test_frames_of_the_pipe_parse_alike_however_split_and_damaged_ones_fail_cleanly(tmp_path, capfd):
+    frames = [(1, 2, b"echo"), (2, 2, b"some data"), (3, 2, bytes(4)), (4, 2, b""), (5, 2, b"")]
+    data = b"".join(agentd.mux_frame(*frame) for frame in frames)
+    for pieces in splits(data):
+        buffer = bytearray()
+        parsed = []
+        for piece in pieces:
+            buffer += piece
+            parsed += iter(lambda: agentd.take_mux_frame(buffer), None)  # noqa: B023
+        assert parsed == frames and not buffer
+    for seed in SEEDS:
+        hostile = agentd.MUX_GREETING + damaged(data, random.Random(seed))
+        with contextlib.suppress(ValueError):
+            serve_bytes(tmp_path, hostile, {b"echo": served_by(echo_at_the_end)})
+    assert "a thread failed" not in capfd.readouterr().err
+
+
+def test_the_daemon_exits_when_its_lifetime_is_over():
+    done = run_script("agentd.py", AGENTD_PORT="0", AGENTD_LIFETIME_SECS="0.1")
+    assert done.returncode == 0 and "the lifetime is over" in done.stderr
+
+
 # ── Cryptography and tunnels ────────────────────────────────────────────────────────────────────
 
 

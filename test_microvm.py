@@ -4516,6 +4516,166 @@ def test_a_build_flag_that_the_engine_cannot_honour_is_refused_by_name(images, s
         assert refusal["error"].startswith(flag)
 
 
+# ── Containers ──────────────────────────────────────────────────────────────────────────────────
+
+CONTAINER_LAUNCHER = """
+import microvm, sys
+sandbox = microvm.Sandbox(microvm.ContainerPlatform(None, sys.argv[1]))
+sandbox.run(image_identifier=sys.argv[2])
+exec(sys.argv[3])
+print(sandbox.microvm_id, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def containers(engine, tmp_path):
+    """A platform, whose containers end with the test."""
+    platform = microvm.ContainerPlatform(None, tmp_path / "containers")
+    yield platform
+    for microvm_id in platform.recorded_ids():
+        platform.terminate(microvm_id)
+
+
+def launch_container(platform, image=TEST_IMAGE, **options):
+    sandbox = microvm.Sandbox(platform)
+    return sandbox, sandbox.run(image_identifier=image, **options)
+
+
+def engine_description(platform, microvm_id):
+    said = platform.engine.try_call("container", "inspect", microvm_id)
+    return said and json.loads(said)[0]
+
+
+def kill_keeper(platform, microvm_id):
+    folder = platform.folder_of(microvm_id)
+    (pid,) = processes_with(folder)
+    os.kill(int(pid), signal.SIGKILL)
+    wait_for_no_process(folder)
+
+
+def wait_until_removed(platform, microvm_id):
+    eventually(lambda: not engine_description(platform, microvm_id), "the container is removed")
+
+
+@needs_engine
+def test_a_container_has_its_limits_and_nothing_of_the_hosts(containers, monkeypatch, tmp_path):
+    containers.resolve_image(TEST_IMAGE)
+    proxy = "http://user:proxy-password@127.0.0.1:1"
+    monkeypatch.setenv("ftp_proxy", proxy)
+    if not ENGINE_SETTINGS.get("DOCKER_CONFIG"):
+        settings = json.dumps({"proxies": {"default": {"httpsProxy": proxy}}})
+        monkeypatch.setenv("DOCKER_CONFIG", str(plant(tmp_path / "docker", {"config.json": settings})))
+    sandbox, session = launch_container(containers, memory_mib=512, port=9100)
+    described = engine_description(containers, sandbox.microvm_id)
+    assert described["HostConfig"]["Memory"] == described["HostConfig"]["MemorySwap"] == 2048 * MIB
+    assert described["HostConfig"]["PidsLimit"] == 4096
+    assert described["Mounts"] == []
+    assert session.agent_token not in str(described) and "proxy-password" not in str(described)
+    script = "cat /proc/self/status /proc/net/route; env"
+    said = session.run_sync(script, shell=True, inherit_image_env=True).stdout
+    assert "CapBnd:\t00000000a80425fb" in said and "NoNewPrivs:\t1" in said
+    assert "_proxy" not in said.lower() and not re.search(r"(?m)^(eth|tap)", said)
+    sandbox.terminate()
+    assert not engine_description(containers, sandbox.microvm_id) and containers.list() == []
+    wait_for_no_process(containers.root)
+
+
+@needs_engine
+def test_an_images_own_settings_neither_get_in_the_way_nor_leave_a_volume(containers):
+    lines = 'VOLUME /data\nHEALTHCHECK --interval=1s CMD touch /checked\nENTRYPOINT ["false"]\nUSER nobody\n'
+    sandbox = microvm.Sandbox(containers)
+    image = sandbox.build_image(dockerfile=f"FROM {TEST_IMAGE}\n{lines}", arch=containers.images.architecture)
+    try:
+        assert sandbox.run().run_sync(["id", "-u"]).stdout == "0\n"
+        described = engine_description(containers, sandbox.microvm_id)
+        assert described["Config"]["Healthcheck"]["Test"] == ["NONE"]
+        (volume,) = described["Mounts"]
+    finally:
+        sandbox.terminate()
+        containers.delete(image.identifier, 5)
+    assert volume["Name"] not in containers.engine.call("volume", "ls", "--quiet", action="list the volumes")
+
+
+@needs_engine
+@pytest.mark.parametrize("on_loopback", [False, True])
+def test_a_container_keeps_its_work_through_the_death_of_its_keeper_or_its_bridge(containers, on_loopback):
+    containers.on_loopback = on_loopback
+    sandbox, session = launch_container(containers)
+    session.upload_file("/tmp/work", NOISE)
+    kill_keeper(containers, sandbox.microvm_id)
+    assert session.download_file("/tmp/work") == NOISE
+    assert session.run_sync("kill -9 -1; sleep 0.1; echo alive", shell=True).stdout == "alive\n"
+    assert sandbox.suspend() == "SUSPENDED"
+    kill_keeper(containers, sandbox.microvm_id)
+    assert [vm.state for vm in containers.list()] == ["SUSPENDED"]
+    assert sandbox.resume().download_file("/tmp/work") == NOISE
+
+
+@needs_engine
+@pytest.mark.parametrize("then", ["pass", "sandbox.suspend()", "sandbox.keep()"])
+def test_a_container_ends_with_its_killed_launcher_unless_it_is_kept(containers, shell, then):
+    argv = [sys.executable, "-c", CONTAINER_LAUNCHER, containers.root, TEST_IMAGE, then]
+    with subprocess.Popen(argv, env=shell.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launcher:
+        microvm_id = launcher.stdout.readline().decode().strip()
+        assert engine_description(containers, microvm_id)
+        launcher.kill()
+    if then == "sandbox.keep()":
+        time.sleep(0.6)
+        assert engine_description(containers, microvm_id)["State"]["Status"] == "running"
+        containers.set_kept(microvm_id, False)
+    wait_until_removed(containers, microvm_id)
+    eventually(lambda: containers.is_known_gone(microvm_id), "its folder is removed")
+
+
+@needs_engine
+def test_the_maximum_age_holds_for_a_suspended_container_and_for_one_with_no_keeper(containers):
+    suspended, _ = launch_container(containers, max_duration_sec=5)
+    suspended.suspend()
+    unkept, _ = launch_container(containers, max_duration_sec=4)
+    kill_keeper(containers, unkept.microvm_id)
+    for sandbox in (suspended, unkept):
+        wait_until_removed(containers, sandbox.microvm_id)
+        assert sandbox.describe().state == "TERMINATED"
+        raised(microvm.WindowClosedError, containers.resume, sandbox.microvm_id)
+
+
+def test_a_keepers_port_admits_only_who_has_the_key_and_an_impostor_is_not_trusted(tmp_path):
+    path = tmp_path / "agentd.sock"
+    door = microvm.KeeperDoor(str(path))
+    with door.listen(on_loopback=True) as listener, ThreadPoolExecutor() as pool:
+        assert mode_of(path) == 0o600
+        with socket.create_connection(listener.getsockname()) as stranger, listener.accept()[0] as accepted:
+            stranger.sendall(b"POST /aws/lambda-microvms/runtime/v1/run HTTP/1.1\r\n")
+            raised(ConnectionRefusedError, door.admit, accepted)
+        for answer, is_trusted in ((door.admit, True), (lambda sock: sock.sendall(bytes(32)), False)):
+            knock = pool.submit(lambda: microvm.KeeperDoor(str(path)).is_open)
+            with listener.accept()[0] as accepted:
+                answer(accepted)
+                assert knock.result() is is_trusted
+    assert not door.is_open
+
+
+def test_a_launch_that_the_engine_refuses_leaves_no_folder_and_no_keeper(tmp_path):
+    platform = microvm.ContainerPlatform(None, tmp_path / "state")
+    platform.engine = engine_that_says(tmp_path, DOCKER_IS_STOPPED)
+    launch = microvm.Launch(microvm.LaunchOptions(image_identifier="localhost/microvm:x", memory_mib=512))
+    assert "not running" in str(raised(microvm.PreconditionError, platform.launch, launch))
+    assert platform.list() == []
+    wait_for_no_process(platform.root)
+
+
+@pytest.mark.parametrize("option", [{"image_version": "1"}, {"shell": True}, {"log_group": "group"}])
+def test_a_container_refuses_what_only_aws_has(tmp_path, option):
+    sandbox = microvm.Sandbox(microvm.ContainerPlatform(None, tmp_path))
+    assert next(iter(option)) in str(raised(microvm.InvalidArgError, sandbox.run, image_identifier="x", **option))
+
+
+def test_aws_refuses_a_launchs_own_memory(tmp_path):
+    sandbox = microvm.Sandbox("us-east-1", state_dir=tmp_path)
+    assert "size of its image" in str(raised(microvm.InvalidArgError, sandbox.run, memory_mib=512))
+
+
 # ── Git history ─────────────────────────────────────────────────────────────────────────────────
 
 TEN_LINES = "".join(f"{number}\n" for number in range(10))
