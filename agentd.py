@@ -1952,13 +1952,12 @@ class Family:
 class Handicap:
     """What makes children run short of processes and memory before the daemon does. They inherit it, like a mark."""
 
-    OOM_SCORE = "/proc/self/oom_score_adj"
-
     def __init__(self) -> None:
         import resource
 
         self.own_processes = resource.getrlimit(resource.RLIMIT_NPROC)
         self.own_score = int(read_about(os.getpid(), "oom_score_adj") or 0)
+        self.score_files: dict[int, int] = {}  # kept open, which is quicker; by pid, since a forked child needs its own
 
     def put_on(self) -> None:
         """Give it to this process."""
@@ -1975,8 +1974,11 @@ class Handicap:
             with contextlib.suppress(ValueError, OSError):  # the hard limit is lower still
                 resource.setrlimit(resource.RLIMIT_NPROC, (processes, self.own_processes[1]))
         if SETTINGS.command_oom_score:
-            with contextlib.suppress(OSError), open(self.OOM_SCORE, "wb", buffering=0) as file:
-                file.write(b"%d" % score)
+            pid = os.getpid()
+            with contextlib.suppress(OSError):
+                if pid not in self.score_files:
+                    self.score_files[pid] = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+                os.write(self.score_files[pid], b"%d" % score)
 
 
 class Marks:
