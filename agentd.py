@@ -39,6 +39,7 @@ The daemon
 The local supervisor, which runs on the host and puts the daemon in a sandbox
     Sandbox plan    what microvm.py asks for
     System calls    Linux's numbers, and calls that Python lacks
+    Borrowed files  showing a host folder read-only, without its sockets and pipes
     Sandbox root    a file system in memory, with the host's programs read-only
     Call filter     the system calls that nothing in a sandbox may make
     Confinement     namespaces, ids and capabilities; becoming PID 1
@@ -2256,7 +2257,11 @@ class Environment:
 
     def compose(self, account: Account, extra: Mapping[str, str], image: bool, login: bool) -> dict[str, str]:
         """A child's variables. Later ones win: a login's, the image's, the account's, the launch's, `extra`."""
-        return {**(self.login if login else {}), **(self.image if image else {}), **account.env, **self.launch, **extra}
+        inherited = {**(self.login if login else {}), **(self.image if image else {}), **account.env}
+        if inherited.get("PATH", "").startswith("~/"):  # a local sandbox's begins in the home of whoever runs
+            home = account.env.get("HOME") or inherited.get("HOME", "")
+            inherited["PATH"] = home.rstrip("/") + inherited["PATH"][1:]
+        return {**inherited, **self.launch, **extra}
 
     def find(self, program: str, env: Mapping[str, str]) -> str | None:
         """Like shutil.which, whose exception for each miss costs a tenth of a short command."""
@@ -5425,6 +5430,13 @@ if TYPE_CHECKING:
         file_bytes: int  # the size of its root, which is in memory
         control_groups: list[str]  # made already; the supervisor puts the sandbox in them, and removes them
 
+    class Borrowed(TypedDict):
+        """A file or folder of the host that the sandbox may read."""
+
+        host: str  # its real path
+        guest: str
+        covers: dict[str, bytes]  # paths in the sandbox that show this content instead; a folder shows as empty
+
     class SandboxPlan(TypedDict):
         """What the launcher asks for. Every path is the host's, unless its comment says otherwise."""
 
@@ -5435,9 +5447,8 @@ if TYPE_CHECKING:
         launcher_pid: int  # the sandbox ends with this process, unless it is kept or named
         names_folder: str  # a record here that mentions the last part of `folder` gives the sandbox a name
         egress: bool  # share the host's network; without it there is only a loopback
-        system_folders: list[str]  # shown read-only at the same paths, as far as they exist
-        hidden: list[str]  # files and folders within those, or within /etc, that are covered up
-        interpreter: list[str]  # parts of Python that are shown read-only too, even within what is hidden
+        copied: list[tuple[str, int, bytes]]  # made in the sandbox: a path, its mode, and its content or link's target
+        borrowed: list[Borrowed]  # mounted in this order
         python: str  # the real path of the interpreter
         python_links: list[str]  # other paths at which the sandbox finds it
         daemon: str  # this file
@@ -5547,18 +5558,125 @@ def point_at_null(fd: int) -> None:
     os.close(null)
 
 
+# ── Borrowed files ──────────────────────────────────────────────────────────────────────────────
+# A read-only bind mount would still let the guest connect to a socket and write to a FIFO. An overlay gives each file
+# an inode of its own, so that those lead nowhere, whenever and by whatever name the host made them.
+
+
+def _unescape_mount_point(field: bytes) -> str:
+    """In mountinfo, the kernel writes a space as a backslash and three octal digits."""
+    path, *escaped = field.split(b"\\")
+    for part in escaped:
+        path += bytes([int(part[:3], 8)]) + part[3:]
+    return os.fsdecode(path)
+
+
+def _folders_with_submounts() -> set[str]:
+    folders = set()
+    for line in read_or_empty("/proc/self/mountinfo").splitlines():
+        path = _unescape_mount_point(line.split(b" ")[4])
+        while path != "/" and (path := os.path.dirname(path)) not in folders:
+            folders.add(path)
+    return folders
+
+
+def _fd_path(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"
+
+
+def make_mount_point(path: str, fd: int) -> None:
+    """Make an empty folder or file to mount this descriptor on, unless there is one."""
+    if stat.S_ISDIR(os.fstat(fd).st_mode):
+        os.makedirs(path, exist_ok=True)
+    elif not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_at_once(path, b"")
+
+
+def make_read_only(path: str) -> None:
+    """Make the mount at this path read-only."""
+    locked = os.statvfs(path).f_flag & (MS_NODEV | MS_NOEXEC)  # a user namespace may not clear these
+    mount(path, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | locked)
+
+
+def bind_read_only(source: str, target: str) -> None:
+    """Show a file, or a folder that can hold no socket, at another's path."""
+    mount(target, MS_BIND | MS_REC, source)
+    make_read_only(target)
+
+
+class Borrower:
+    """Shows the host's files and folders in the sandbox. Make it while the host's mounts are still in sight."""
+
+    def __init__(self) -> None:
+        self._with_submounts = _folders_with_submounts()
+
+    def show(self, fd: int, host_path: str, target: str) -> None:
+        """Mount what `fd` holds, whose real path is `host_path`, read-only on `target`."""
+        make_mount_point(target, fd)
+        if not stat.S_ISDIR(os.fstat(fd).st_mode):
+            bind_read_only(_fd_path(fd), target)
+        elif host_path in self._with_submounts:
+            self._show_piecemeal(fd, host_path, target)
+        else:
+            self._overlay(fd, host_path, target)
+
+    @staticmethod
+    def _overlay(fd: int, host_path: str, target: str) -> None:
+        """What `target` holds already is the second layer, so mount points can be added to a host folder."""
+        beneath = os.open(target, os.O_PATH)
+        flags = MS_RDONLY | MS_NOSUID | MS_NODEV | (os.fstatvfs(fd).f_flag & MS_NOEXEC)
+        try:
+            mount(target, flags, "overlay", f"lowerdir={_fd_path(fd)}:{_fd_path(beneath)}")
+        except OSError as error:
+            cause = f"no overlay can be mounted on {host_path} ({os.strerror(error.errno or 0)})"
+            need = "that takes Linux 5.11, and a file system that overlayfs accepts"
+            raise RuntimeError(f"{cause}, so the host's sockets there would be in reach; {need}") from error
+        finally:
+            os.close(beneath)
+
+    def _show_piecemeal(self, fd: int, host_path: str, target: str) -> None:
+        """A user namespace may not overlay a folder that has a mount within it, so this shows each entry by itself.
+
+        An entry that cannot be shown safely is left out, or empty.
+        """
+        mount(target, MS_BIND | MS_REC, target)  # a mount of its own, to be made read-only
+        with contextlib.suppress(PermissionError):
+            for name in os.listdir(_fd_path(fd)):
+                with contextlib.suppress(OSError, RuntimeError):
+                    self._show_entry(fd, name, os.path.join(host_path, name), os.path.join(target, name))
+        make_read_only(target)
+
+    def _show_entry(self, folder: int, name: str, host_path: str, target: str) -> None:
+        fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        try:
+            mode = os.fstat(fd).st_mode
+            if stat.S_ISLNK(mode):
+                os.symlink(os.readlink(name, dir_fd=folder), target)
+            elif stat.S_ISDIR(mode) or stat.S_ISREG(mode):
+                self.show(fd, host_path, target)
+        finally:
+            os.close(fd)
+
+
 # ── Sandbox root ────────────────────────────────────────────────────────────────────────────────
 
 GUEST_HOSTNAME = "microvm"
 GUEST_BYTECODE = "/.host/agentd.pyc"
 
 _NEW_ROOT = "/dev"  # any folder that exists will do: it is covered only inside the new namespace
-_HOST_ETC = "/.host/etc"  # the guest's own /etc is writable, and mostly links to this
+_COVERS = "/.host/covers"  # the files that are mounted over the host's
 _MAX_ROOT_BYTES = 8 << 30
-_PLAIN_FOLDERS = ("/root", "/home", "/run", "/etc", "/.host", "/proc", "/dev/pts", "/var/log")
-_STICKY_FOLDERS = ("/dev/shm", "/tmp", "/var/tmp")
+_PLAIN_FOLDERS = (
+    *("/root", "/home", "/run", "/etc", "/mnt", "/srv", "/proc", "/dev/pts", _COVERS),
+    *("/var/cache", "/var/lib", "/var/log", "/var/mail"),
+)
+_STICKY_FOLDERS = ("/dev/shm", "/tmp", "/var/tmp", "/run/lock")
+_HARDWARE_FOLDERS = ("/sys/devices/system/cpu", "/sys/devices/system/node")  # all that it sees of /sys
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
-_DEVICE_LINKS = {
+_LINKS = {
+    "/var/run": "../run",
+    "/var/lock": "../run/lock",
     "/dev/stdin": "/proc/self/fd/0",
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
@@ -5586,6 +5704,12 @@ def _system_accounts(path: str) -> bytes:
     return b"".join(rows)
 
 
+def _path_script(search_path: str) -> bytes:
+    """For a login shell, whose /etc/profile has just replaced PATH."""
+    quoted = search_path.replace("'", "'\\''").replace("~/", "'\"$HOME\"'/", 1)
+    return os.fsencode(f"export PATH='{quoted}'\n")
+
+
 def _own_files(plan: SandboxPlan, bytecode: bytes) -> dict[str, bytes]:
     """The content of each file that is made for the sandbox, by its path there."""
     hosts = f"127.0.0.1 localhost {GUEST_HOSTNAME}\n::1 localhost\n".encode()
@@ -5593,64 +5717,33 @@ def _own_files(plan: SandboxPlan, bytecode: bytes) -> dict[str, bytes]:
     if plan["egress"]:
         hosts += read_or_empty("/etc/hosts")
         resolver = read_or_empty("/etc/resolv.conf")
+    users = _GUEST_USERS + _system_accounts("/etc/passwd")
     return {
-        "/etc/passwd": _GUEST_USERS + _system_accounts("/etc/passwd"),
+        "/etc/passwd": users,
+        "/etc/shadow": b"".join(row.partition(b":")[0] + b":*:::::::\n" for row in users.splitlines()),
+        "/etc/subuid": b"",
+        "/etc/subgid": b"",
         "/etc/group": _GUEST_GROUPS + _system_accounts("/etc/group"),
         "/etc/hostname": f"{GUEST_HOSTNAME}\n".encode(),
         "/etc/hosts": hosts,
         "/etc/resolv.conf": resolver,
         "/etc/machine-id": f"{os.urandom(16).hex()}\n".encode(),
+        "/etc/profile.d/00-microvm-path.sh": _path_script(plan["env"]["PATH"]),
         "/agentd": read_or_empty(plan["daemon"]),
         GUEST_BYTECODE: bytecode,
     }
 
 
-def _place_in_new_root(host_path: str) -> str:
-    """Where one of the host's system paths is while the root is being built."""
-    if host_path == "/etc" or host_path.startswith("/etc/"):
-        return _NEW_ROOT + _HOST_ETC + host_path.removeprefix("/etc")
-    return _NEW_ROOT + host_path
-
-
-def _cover(path: str) -> None:
-    if os.path.isdir(path):
-        mount(path, MS_NOSUID | MS_NODEV, "tmpfs", "mode=755,size=64k")
-    elif os.path.exists(path):
-        mount(path, MS_BIND, f"{_NEW_ROOT}/dev/null")
-
-
-def _unescape_mount_point(field: bytes) -> str:
-    """In mountinfo, the kernel writes a space as a backslash and three octal digits."""
-    path, *escaped = field.split(b"\\")
-    for part in escaped:
-        path += bytes([int(part[:3], 8)]) + part[3:]
-    return os.fsdecode(path)
-
-
-def _mounts_beneath_new_root() -> list[str]:
-    """The path of every mount within the new root, at any depth."""
-    paths = {}
-    children: dict[bytes, list[bytes]] = {}
-    for line in read_or_empty("/proc/self/mountinfo").splitlines():
-        mount_id, parent_id, _, _, mount_point, *_ = line.split(b" ")
-        paths[mount_id] = _unescape_mount_point(mount_point)
-        children.setdefault(parent_id, []).append(mount_id)
-    stacked = [mount_id for mount_id, path in paths.items() if path == _NEW_ROOT]
-    beneath = children.pop(stacked[-1], [])  # ours is on top of the host's
-    for mount_id in beneath:  # which grows as it is walked
-        beneath += children.pop(mount_id, [])
-    return [paths[mount_id] for mount_id in beneath]
-
-
-def _make_read_only(path: str) -> None:
-    try:
-        locked = os.statvfs(path).f_flag & (MS_NODEV | MS_NOEXEC)  # a user namespace may not clear these
-    except (FileNotFoundError, PermissionError):  # it is covered, or out of the guest's reach too
-        return
-    try:
-        mount(path, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID | locked)
-    except OSError as error:
-        raise RuntimeError(f"cannot make a host folder read-only: {error}") from error
+def _create(path: str, mode: int, content: bytes) -> None:
+    """Make a folder, a file, or a link to `content`."""
+    if stat.S_ISLNK(mode):
+        os.symlink(content, os.fsencode(path))
+    elif stat.S_ISDIR(mode):
+        os.mkdir(path)
+    else:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777)
+        os.write(fd, content)
+        os.close(fd)
 
 
 class SandboxRoot:
@@ -5662,72 +5755,81 @@ class SandboxRoot:
     def __init__(self, plan: SandboxPlan, bytecode: bytes) -> None:
         self._plan = plan
         self._files = _own_files(plan, bytecode)
-        self._links = dict(_DEVICE_LINKS)
-
-        folders = []
-        for path in plan["system_folders"]:
-            if os.path.islink(path):
-                self._links[path] = os.readlink(path)
-            else:
-                folders.append(path)
-        self._system = self._open_those_that_exist([*folders, "/etc", *_DEVICES])
-        self._interpreter = self._open_those_that_exist(plan["interpreter"])
-
-        for item in os.scandir("/etc"):
-            if item.path in self._files:
-                continue
-            if item.is_symlink():
-                self._links[item.path] = os.readlink(item)
-            else:
-                self._links[item.path] = f"{_HOST_ETC}/{item.name}"
-
-    @staticmethod
-    def _open_those_that_exist(paths: list[str]) -> dict[str, int]:
-        return {path: os.open(path, os.O_PATH) for path in paths if os.path.exists(path)}
+        self._borrower = Borrower()
+        self._hardware = {
+            path: os.open(path, os.O_PATH) for path in (*_DEVICES, *_HARDWARE_FOLDERS) if os.path.exists(path)
+        }
+        self._borrowed = [(item, os.open(item["host"], os.O_PATH)) for item in plan["borrowed"]]
+        self._covered_folders: list[str] = []
+        self._covered_files = 0
 
     def build(self) -> None:
         """Mount and fill it. The process must be root of its own user, mount and PID namespaces."""
         mount("/", MS_REC | MS_PRIVATE)
         size = min(_MAX_ROOT_BYTES, self._plan["limits"]["file_bytes"])
         mount(_NEW_ROOT, MS_NOSUID | MS_NODEV, "tmpfs", f"mode=755,size={size}")
+        host_root = os.open("/", os.O_PATH)
+        os.chroot(_NEW_ROOT)  # so that no link which is met on the way leads to the host's files
         self._make_folders()
+        mount("/dev/pts", MS_NOSUID | MS_NOEXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
+        mount("/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "proc")
+        self._make_files()
+        self._show_hardware()
         self._borrow_from_host()
-        for path, target in self._links.items():
-            os.symlink(target, _NEW_ROOT + path)
-        for path, content in self._files.items():
-            write_at_once(_NEW_ROOT + path, content)
-        os.chmod(f"{_NEW_ROOT}/agentd", 0o755)
-        mount(f"{_NEW_ROOT}/dev/pts", MS_NOSUID | MS_NOEXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
-        mount(f"{_NEW_ROOT}/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, "proc")
+        os.fchdir(host_root)
+        os.chroot(".")
+        os.close(host_root)
 
     def _make_folders(self) -> None:
         for folder in (self._plan["workspace"], *_PLAIN_FOLDERS, _AGENT_HOME):
-            os.makedirs(_NEW_ROOT + folder, 0o755)
+            os.makedirs(folder, 0o755)
         with contextlib.suppress(OSError):  # a namespace with one id, where every user owns everything
-            os.chown(_NEW_ROOT + _AGENT_HOME, _AGENT_ID, _AGENT_ID)
+            os.chown(_AGENT_HOME, _AGENT_ID, _AGENT_ID)
         for folder in _STICKY_FOLDERS:
-            os.makedirs(_NEW_ROOT + folder)
-            os.chmod(_NEW_ROOT + folder, 0o1777)
+            os.makedirs(folder)
+            os.chmod(folder, 0o1777)
+
+    def _make_files(self) -> None:
+        for path, target in _LINKS.items():
+            os.symlink(target, path)
+        for path, mode, content in self._plan["copied"]:
+            if path not in self._files:
+                _create(path, mode, content)
+        for path, content in self._files.items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write_at_once(path, content)
+        os.chmod("/agentd", 0o755)
+        os.chmod("/etc/shadow", 0o600)
+
+    def _show_hardware(self) -> None:
+        for path, fd in self._hardware.items():
+            make_mount_point(path, fd)
+            bind_read_only(f"/proc/self/fd/{fd}", path)
 
     def _borrow_from_host(self) -> None:
-        """The order matters: the interpreter may lie within what is hidden."""
-        for path, fd in self._system.items():
-            self._bind(fd, _place_in_new_root(path))
-        for path in self._plan["hidden"]:
-            _cover(_place_in_new_root(path))
-        for path, fd in self._interpreter.items():
-            self._bind(fd, _NEW_ROOT + path)
-        for path in _mounts_beneath_new_root():
-            _make_read_only(path)
+        for item, fd in self._borrowed:  # now, because one may lie within another, which will be read-only
+            with contextlib.suppress(OSError):
+                make_mount_point(item["guest"], fd)
+        for item, fd in self._borrowed:
+            try:
+                self._borrower.show(fd, item["host"], item["guest"])
+            except OSError as error:
+                raise RuntimeError(f"cannot show {item['host']} at {item['guest']}: {error.strerror}") from error
+            for path, content in item["covers"].items():
+                self._cover(path, content)
+        for folder in self._covered_folders:
+            if os.path.ismount(folder):  # unless a later mount has buried it
+                make_read_only(folder)
 
-    @staticmethod
-    def _bind(fd: int, target: str) -> None:
-        if stat.S_ISDIR(os.fstat(fd).st_mode):
-            os.makedirs(target, exist_ok=True)
-        else:
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            write_at_once(target, b"")
-        mount(target, MS_BIND | MS_REC, f"/proc/self/fd/{fd}")
+    def _cover(self, path: str, content: bytes) -> None:
+        if os.path.isdir(path):
+            mount(path, MS_NOSUID | MS_NODEV, "tmpfs", "mode=755,size=64k")
+            self._covered_folders.append(path)
+        elif os.path.exists(path):
+            self._covered_files += 1
+            cover = f"{_COVERS}/{self._covered_files}"
+            write_at_once(cover, content)
+            bind_read_only(cover, path)
 
     def enter(self) -> None:
         """Make it the root, and go to its workspace. The host's root is then gone from this namespace."""

@@ -56,7 +56,9 @@ Platforms
     AWS control plane        the MicroVM operations
     AWS images               building and deleting one
     AWS platform             the backend, and the link through its proxy
+    Host settings            a copy of /etc for a local sandbox, without what is private or secret
     VMs on this machine      what the local and container backends share
+    Host view                which of this machine's files a local sandbox sees, and where
     Local limits             a sandbox's share of this machine's processes and memory
     Local failures           why this machine cannot make a sandbox, and what would let it
     Local sandboxes          starting the supervisor in agentd.py
@@ -1271,7 +1273,7 @@ CREDENTIAL_ENDINGS = (
     *(".tfstate", ".tfvars", ".tfvars.json", ".kubeconfig", ".env"),
     *(".p12", ".pfx", ".jks", ".keystore", ".ppk", ".kdbx", ".ovpn"),
 )
-_CREDENTIAL_PATHS = (
+CREDENTIAL_PATHS = (
     *("/.docker/config.json", "/.config/gcloud", "/.config/gh", "/.m2/settings.xml", "/.gem/credentials"),
     *("/.cargo/credentials", "/.cargo/credentials.toml", "/.codex/auth.json", "/.claude/.credentials.json"),
 )
@@ -1294,7 +1296,7 @@ def is_env_file(name: str) -> bool:
 def is_credential(path: str, name: str, is_folder: bool) -> bool:
     """Whether a path, with forward slashes and ending in `name`, is known to hold credentials."""
     name = name.lower()
-    if name in CREDENTIAL_NAMES or f"/{path}".endswith(_CREDENTIAL_PATHS):
+    if name in CREDENTIAL_NAMES or f"/{path}".endswith(CREDENTIAL_PATHS):
         return True
     if is_folder or name in ("example.env", "sample.env"):
         return False
@@ -4866,6 +4868,24 @@ def _check_baseline(name: str, mib: int) -> None:
     SizeClass(mib)
 
 
+def split_mount(spec: str) -> tuple[str, str | None]:
+    """The two paths of HOST[:GUEST]. Raises InvalidArgError if it has another form."""
+    host, colon, guest = spec.rpartition(":")
+    if spec and not colon:
+        return spec, None
+    if not host or not guest.startswith("/"):
+        hint = "a mount is always read-only, and a HOST that holds a colon needs its GUEST"
+        raise InvalidArgError(f"a mount is HOST or HOST:GUEST, with an absolute GUEST, not {spec!r}", hint)
+    return host, guest
+
+
+def _check_mounts(name: str, mounts: Sequence[str]) -> None:
+    for spec in mounts:
+        if not isinstance(spec, str) or "\0" in spec:
+            raise InvalidArgError(f"{name} takes strings of the form HOST[:GUEST], not {spec!r}")
+        split_mount(spec)
+
+
 def egress_posture_for(
     egress: bool = False,
     connectors: Sequence[str] | None = None,
@@ -4920,6 +4940,13 @@ class LaunchOptions:
     )
     launch_env: Option[Mapping[str, str]] = Option(
         {}, "Set a variable for every command; 4 KB in all", check_env, key="env"
+    )
+    mounts: Option[Sequence[str]] = Option(  # never a key, since a cloned project is not trusted
+        (),
+        "Show a file or folder of this machine in a local sandbox, read-only; by default at the same path",
+        _check_mounts,
+        flag="mount",
+        value="HOST[:GUEST]",
     )
     shell: Option[bool] = Option(
         False, "Also enable AWS's own shell endpoint; `shell` needs it only with upstream's daemon", key=True
@@ -5265,6 +5292,8 @@ class Platform:
 
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """Why it cannot honour some of these options, by field name. One that changes no result is not listed."""
+        if options.mounts:
+            return {"mounts": "only a local sandbox can be shown this machine's files; `cp` copies them in"}
         return {}
 
     def egress_posture(self, options: LaunchOptions) -> str:
@@ -6204,10 +6233,11 @@ class AwsPlatform(Platform):
         return [*self._api.items("ListManagedMicrovmImages", "/managed-microvm-images")]
 
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
-        """Memory, which a launch cannot choose."""
+        """Mounts, and memory, which a launch cannot choose."""
+        refused = super().refusals(options)
         if options.memory_mib is not None:
-            return {"memory_mib": "on AWS a VM has the size of its image, so build one with size=SizeClass(MIB)"}
-        return {}
+            refused["memory_mib"] = "on AWS a VM has the size of its image, so build one with size=SizeClass(MIB)"
+        return refused
 
     def resolve_image(self, identifier: str) -> str:
         """The ARN for a name, which takes a call; or an ARN as it is, if it is of this region."""
@@ -6308,6 +6338,139 @@ ControlPlane = AwsPlatform  # upstream's names
 MicrovmSummary = Microvm
 
 
+# ── Host settings ───────────────────────────────────────────────────────────────────────────────
+
+_MAX_SETTINGS_BYTES = 1 << 20  # a larger file is a database, which is mounted and not copied
+_NEVER_COPIED = {
+    *("/etc/passwd-", "/etc/group-", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/subuid-", "/etc/subgid-"),
+    *("/etc/apt/auth.conf", "/etc/apt/auth.conf.d", "/etc/netrc", "/etc/git-credentials"),
+}
+_TRUST_STORES = ("/etc/ssl", "/etc/pki")  # where a keystore holds the certificates that Java trusts
+_TOOL_SETTINGS = {
+    *("pip.conf", "uv.toml", "npmrc", ".npmrc", "yarnrc", ".yarnrc", ".yarnrc.yml", "condarc", ".condarc", "gemrc"),
+    *("gitconfig", ".gitconfig", "settings.xml", "gradle.properties", "go.env", "wgetrc", "curlrc", "environment"),
+}
+
+_SECRET_WORDS = (b"pass", b"token", b"secret", b"auth", b"key", b"extraheader")  # one is in each name below
+_SECRET_NAME = (
+    rb"(?:(?<!challenge)password|passwd|passphrase|_pass|token|secret|_auth|authident|authorization|extraheader"
+    rb"|(?:api|access|secret|private)[_-]?key)"
+)
+_SECRET_VALUE = rb"""(?:(?P<quote>["']).*?(?<!\\)(?P=quote)|(?<==)[^\s"'$`]\S*(?<!;)|(?<=[ \t])[^\s"'$`{\[=].*)"""
+_SECRET_ASSIGNMENT = rb"(?i)(?P<name>" + _SECRET_NAME + rb"""["']?[ \t]*%b[ \t]*)""" + _SECRET_VALUE
+_SECRET_ELEMENT = rb"(?i)(<\w*" + _SECRET_NAME + rb">)[^<]+"
+_URL_LOGIN = rb"""://(?:(?<=http://)|(?<=https://)|(?=[^\s/"'@]*:))[^\s/"'<>]*@"""  # ssh://git@host has no secret
+
+
+def _blank_secrets(line: bytes, path: str) -> bytes:
+    separator = b"[=:]" if path.endswith((".json", ".yaml", ".yml", "condarc", "gemrc")) else b"="
+    if path.endswith("yarnrc"):
+        separator = b"[ =]"
+    line = re.sub(_SECRET_ASSIGNMENT % separator, rb"\g<name>\g<quote>\g<quote>", line)
+    return re.sub(_SECRET_ELEMENT, rb"\1", line)
+
+
+def _lines_with(words: Iterable[bytes], text: bytes) -> set[tuple[int, int]]:
+    """The start and end of each line that holds one of these words. A pattern would take ten times as long."""
+    spans = set()
+    for word in words:
+        end = 0
+        while (at := text.find(word, end)) >= 0:
+            end = text.find(b"\n", at) + 1 or len(text)
+            spans.add((text.rfind(b"\n", 0, at) + 1, end))
+    return spans
+
+
+def cleaned_settings(path: str, content: bytes) -> bytes:
+    """A settings file without the logins in its URLs, or the values of keys named like a password or token."""
+    if holds_private_key(content):
+        return b""
+    if b"\0" in content or content.startswith(b"-----BEGIN"):
+        return content
+    pieces = []
+    done = 0
+    for start, end in sorted(_lines_with(_SECRET_WORDS, content.lower())):
+        pieces += [content[done:start], _blank_secrets(content[start:end], path)]
+        done = end
+    content = b"".join([*pieces, content[done:]])
+    return re.sub(_URL_LOGIN, b"://", content) if b"@" in content else content
+
+
+def is_tool_settings(name: str) -> bool:
+    """Whether a file of this name tells a package manager or git where to go, and so may hold a login."""
+    return name in _TOOL_SETTINGS
+
+
+def is_public(mode: int) -> bool:
+    """Whether a file or folder with this mode is open to every user of the machine."""
+    needed = 0o005 if stat.S_ISDIR(mode) else 0o004
+    return mode & needed == needed
+
+
+def read_settings(path: str) -> bytes:
+    """A small file's content. Raises OSError, and never waits."""
+    fd = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+    try:
+        return os.read(fd, min(os.fstat(fd).st_size, _MAX_SETTINGS_BYTES))
+    finally:
+        os.close(fd)
+
+
+class EtcCopy:
+    """What every user may read of /etc, less `hidden`. As a copy, it is the guest's to own and to change.
+
+    `entries` has each path, its mode, and its content or a link's target, parents first.
+    `large_files` are to be mounted. `linked_settings` are the real paths of tools' settings that /etc links to.
+    """
+
+    def __init__(self, hidden: Iterable[str]) -> None:
+        self.entries: list[tuple[str, int, bytes]] = []
+        self.large_files: list[str] = []
+        self.linked_settings: list[str] = []
+        self._hidden = list(hidden)
+        self._left_out = _NEVER_COPIED.union(self._hidden)
+        self._add_folder("/etc")
+
+    def _add_folder(self, folder: str) -> None:
+        with os.scandir(folder) as items:
+            for item in items:
+                if item.path in self._left_out:
+                    continue
+                try:
+                    self._add(item)
+                except OSError:  # it has just gone, or is closed to this user
+                    continue
+
+    def _add(self, item: os.DirEntry[str]) -> None:
+        if item.is_symlink() and not self._is_copied_through(item):
+            self.entries.append((item.path, stat.S_IFLNK, os.fsencode(os.readlink(item))))
+            return
+        facts = item.stat()
+        if not is_public(facts.st_mode) or self._is_credential(item):
+            return
+        if item.is_dir():
+            self.entries.append((item.path, facts.st_mode, b""))
+            self._add_folder(item.path)
+        elif item.is_file() and facts.st_size > _MAX_SETTINGS_BYTES:
+            self.large_files.append(item.path)
+        elif item.is_file():
+            self.entries.append((item.path, facts.st_mode, cleaned_settings(item.path, read_settings(item.path))))
+
+    def _is_copied_through(self, link: os.DirEntry[str]) -> bool:
+        """Whether a link becomes a copy of its file: ssh wants root to own its settings, and a tool's need cleaning."""
+        if not (is_tool_settings(link.name) or link.path.startswith("/etc/ssh/")) or not link.is_file():
+            return False
+        target = os.path.realpath(link)
+        self.linked_settings.append(target)
+        return not is_within(target, self._hidden)
+
+    @staticmethod
+    def _is_credential(item: os.DirEntry[str]) -> bool:
+        if not is_credential(item.path, item.name, item.is_dir()):
+            return False
+        return not (is_tool_settings(item.name) or is_within(item.path, _TRUST_STORES))
+
+
 # ── VMs on this machine ─────────────────────────────────────────────────────────────────────────
 # Each VM has a folder, STATE/PLACE/ID, which holds vm.json and the way to its daemon, agentd.sock.
 
@@ -6342,7 +6505,7 @@ class MachinePlatform(Platform):
 
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has. The idle options are accepted, although a VM here is never suspended for idling."""
-        refused = {}
+        refused = super().refusals(options)
         if options.egress_network_connectors:
             refused["egress_network_connectors"] = f"{self.noun} has this machine's network, or none"
         if options.execution_role_arn is not None:
@@ -6427,6 +6590,198 @@ class MachinePlatform(Platform):
         said = printable(response.read(KIB).decode(errors="replace"))
         if said or response.status != 200:
             raise LaunchDiedError(f"the {name} hook answered {response.status}: {said}")
+
+
+# ── Host view ───────────────────────────────────────────────────────────────────────────────────
+
+_SYSTEM_FOLDERS = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store"),
+    "/var/lib/ca-certificates",  # where SUSE's /etc/ssl leads
+)
+_PROGRAM_FOLDERS = (  # never hidden, since nothing would run without them
+    r"/|/opt|/etc|/nix/store.*|/usr(/local)?"
+    r"|(/usr(/local)?)?/(s?bin|share|include|lib(32|64|x32|exec)?(/\w+-linux-\w+)?)"
+)
+_SITE_FOLDERS = ("/opt", "/usr/local", "/usr/etc", "/usr/share")  # searched for private files, nearest first
+_SITE_SEARCH_ENTRIES = 1000  # in each, because all of /usr would take seconds
+_CREDENTIAL_VARIABLES = (
+    *("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "AZURE_CONFIG_DIR"),
+    *("CLOUDSDK_CONFIG", "KUBECONFIG", "DOCKER_CONFIG", "GNUPGHOME", "NETRC"),
+)
+_SETTINGS_VARIABLES = ("PIP_CONFIG_FILE", "NPM_CONFIG_GLOBALCONFIG", "NPM_CONFIG_USERCONFIG", "GIT_CONFIG_SYSTEM")
+_HOME_SETTINGS = (".gitconfig", ".config/git", ".config/pip", ".pip", ".condarc", ".yarnrc", ".yarnrc.yml")
+_INTERPRETER_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
+_KERNEL_FOLDERS = ("/proc", "/sys")
+_NO_MOUNT_WITHIN = (*_KERNEL_FOLDERS, "/dev", "/.host", "/agentd", "/var/spool/agentd", WORKSPACE)
+_NO_MOUNT_ON = ("/", "/etc", "/tmp", "/var", "/var/spool", "/usr", "/usr/bin", "/usr/lib", "/usr/lib64")
+
+
+def _listing(folder: str) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(OSError), os.scandir(folder) as items:
+        yield from items
+
+
+def _paths_in(variables: Iterable[str]) -> list[str]:
+    return [path for name in variables for path in os.environ.get(name, "").split(":") if path]
+
+
+def _homes() -> set[str]:
+    """$HOME, and the home folder that the user's account names."""
+    homes = {os.path.expanduser("~")}
+    if sys.platform == "linux":
+        import pwd
+
+        with contextlib.suppress(KeyError):
+            homes.add(pwd.getpwuid(os.geteuid()).pw_dir)
+    return homes
+
+
+def _credentials_in(home: str) -> list[str]:
+    """The usual places for credentials in a home folder, and the links directly within those."""
+    names = [*CREDENTIAL_NAMES, *CREDENTIAL_PATHS, *_HOME_SETTINGS]
+    places = [path for name in names if os.path.exists(path := f"{home}/{name}")]
+    return places + [item.path for place in places for item in _listing(place) if item.is_symlink()]
+
+
+def _search_site_folder(top: str) -> tuple[list[str], list[str]]:
+    """What is not for every user to read, and the tools' settings, among the entries nearest to `top`."""
+    private: list[str] = []
+    settings: list[str] = []
+    folders = [os.path.realpath(top)]
+    items = (item for folder in folders for item in _listing(folder))  # `folders` grows as it is walked
+    for item in itertools.islice(items, _SITE_SEARCH_ENTRIES):
+        try:
+            mode = item.stat(follow_symlinks=False).st_mode
+        except OSError:
+            continue
+        if not is_public(mode):
+            private.append(item.path)
+        elif stat.S_ISDIR(mode):
+            folders.append(item.path)
+        elif is_tool_settings(item.name):
+            settings.append(item.path)
+    return private, settings
+
+
+def _can_be_hidden(path: str) -> bool:
+    standard_library = os.path.dirname(os.path.realpath(os.__file__))
+    return not re.fullmatch(_PROGRAM_FOLDERS, path) and not is_within(path, [standard_library])
+
+
+def _moved(path: str, old: str, new: str) -> str:
+    return new + path.removeprefix(old)
+
+
+def _checked_mount(spec: str, state_folder: str) -> tuple[str, str]:
+    """The real path here, and the path in the sandbox. Raises InvalidArgError if it cannot be shown."""
+    typed, guest = split_mount(spec)
+    typed = os.path.abspath(os.path.expanduser(typed))
+    host = os.path.realpath(typed)
+    guest = os.path.normpath("/" + (guest or typed).lstrip("/"))
+    if is_within(guest, _SYSTEM_FOLDERS) and is_within(os.path.realpath(guest), _SYSTEM_FOLDERS):
+        guest = os.path.realpath(guest)  # the sandbox has the same links
+    refusal = f"cannot mount {typed}"
+    try:
+        mode = os.stat(host).st_mode
+    except OSError as error:
+        raise InvalidArgError(f"{refusal}: {error.strerror}") from error
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        raise InvalidArgError(f"{refusal}: it is neither a file nor a folder")
+    if host in ("/", "/dev") or is_within(host, _KERNEL_FOLDERS):
+        raise InvalidArgError(f"{refusal}: it would show the host's processes or devices")
+    if is_within(host, [state_folder]):
+        raise InvalidArgError(f"{refusal}: the state directory holds the tokens of your VMs")
+    if guest in _NO_MOUNT_ON or is_within(guest, _NO_MOUNT_WITHIN):
+        raise InvalidArgError(f"{refusal} on {guest}, which the sandbox needs", f"give it a place: {typed}:/mnt/data")
+    if sys.platform == "linux" and os.geteuid() == 0 and not is_public(mode):
+        reason = "a sandbox that root starts reads only what every user may"
+        raise InvalidArgError(f"{refusal}: {reason}", f"chmod -R o+rX {shlex.quote(typed)}, or copy it in with `cp`")
+    return host, guest
+
+
+class HostView:
+    """What a new local sandbox is shown of this machine. Making one reads the machine, and changes nothing.
+
+    It hides the state, home and current folders, `private_folders` and the user's credentials, wherever they lie.
+    Each of `mounts` is HOST[:GUEST], and one that cannot be shown raises InvalidArgError.
+    """
+
+    def __init__(self, state_folder: str, private_folders: Iterable[str], mounts: Iterable[str]) -> None:
+        state_folder = os.path.realpath(state_folder)
+        self._mounts = sorted((_checked_mount(spec, state_folder) for spec in mounts), key=lambda pair: pair[1])
+
+        private = [os.curdir, state_folder, *private_folders, *_paths_in(_CREDENTIAL_VARIABLES)]
+        for home in _homes():
+            private += [home, *_credentials_in(home)]
+        settings = _paths_in(_SETTINGS_VARIABLES)
+        for top in _SITE_FOLDERS:
+            found_private, found_settings = _search_site_folder(top)
+            private += found_private
+            settings += found_settings
+        self._hidden = set(filter(_can_be_hidden, map(os.path.realpath, private)))
+
+        self._etc = EtcCopy(self._hidden)
+        self._covers = self._cleaned([*settings, *self._etc.linked_settings]) | dict.fromkeys(self._hidden, b"")
+
+    @staticmethod
+    def _cleaned(settings: Iterable[str]) -> dict[str, bytes]:
+        """By real path, the content to show in place of each of these files that holds a secret."""
+        cleaned = {}
+        for path in settings:
+            with contextlib.suppress(OSError):
+                content = read_settings(path)
+                if (clean := cleaned_settings(path, content)) != content:
+                    cleaned[os.path.realpath(path)] = clean
+        return cleaned
+
+    def _is_shown_anyway(self, path: str) -> bool:
+        return is_within(path, _SYSTEM_FOLDERS) and not is_within(path, self._hidden)
+
+    def _interpreter_parts(self) -> list[str]:
+        """The parts of this Python, and of its virtual environment, that the system folders would not show."""
+        prefixes = set()
+        for prefix in (sys.base_prefix, sys.prefix):
+            prefixes.add(os.path.abspath(prefix))
+            prefixes.add(os.path.realpath(prefix))
+        parts = [f"{prefix}/{part}" for prefix in sorted(prefixes) for part in _INTERPRETER_PARTS]
+        return [path for path in parts if not self._is_shown_anyway(path)]
+
+    def borrowed(self) -> list[agentd.Borrowed]:
+        """What to mount, in order: the interpreter and the user's mounts may lie within what is hidden."""
+        folders = [path for path in _SYSTEM_FOLDERS if not os.path.islink(path)]
+        paths = [*folders, *self._etc.large_files, *self._interpreter_parts()]
+        places = [(os.path.realpath(path), path) for path in paths if os.path.exists(path)]
+        borrowed: list[agentd.Borrowed] = []
+        for host, guest in [*places, *self._mounts]:
+            within = sorted(path for path in self._covers if path.startswith(f"{host}/"))
+            covers = {_moved(path, host, guest): self._covers[path] for path in within}
+            borrowed.append({"host": host, "guest": guest, "covers": covers})
+        return borrowed
+
+    def copied(self) -> list[tuple[str, int, bytes]]:
+        """What to make in the sandbox's own root: /etc, and links such as /bin. See `EtcCopy.entries`."""
+        links = [
+            (path, stat.S_IFLNK, os.fsencode(os.readlink(path))) for path in _SYSTEM_FOLDERS if os.path.islink(path)
+        ]
+        return [*links, *self._etc.entries]
+
+    def search_path(self) -> str:
+        """The sandbox's PATH: this Python's folder, what can be seen of the host's PATH, and the usual folders."""
+        usual = SYSTEM_PATH.split(":")
+        folders = [self._place_inside(folder) for folder in _paths_in(["PATH"]) if os.path.isabs(folder)]
+        if (python_folder := os.path.dirname(sys.executable)) not in usual:
+            folders.insert(0, python_folder)
+        return ":".join(dict.fromkeys(filter(None, [*folders, *usual])))
+
+    def _place_inside(self, folder: str) -> str | None:
+        real = os.path.realpath(folder)
+        for host, guest in self._mounts:
+            if is_within(real, [host]):
+                return _moved(real, host, guest)
+        if not self._is_shown_anyway(real):
+            return None
+        return folder if self._is_shown_anyway(folder) else real
 
 
 # ── Local limits ────────────────────────────────────────────────────────────────────────────────
@@ -6653,12 +7008,8 @@ def local_launch_failure(said: str) -> PreconditionError:
 
 
 # ── Local sandboxes ─────────────────────────────────────────────────────────────────────────────
-# Starting one: what it may see of this machine is decided here, and enforced by the supervisor in agentd.py.
+# Starting one: the plan is made here, and carried out by the supervisor in agentd.py.
 
-_SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/opt", "/nix/store")
-_PROGRAM_FOLDERS = r"/opt|/etc|/nix/store.*|(/usr(/local)?)?(/(s?bin|lib\w*|share|include)(/.*)?)?"  # never hidden
-_AWS_FILE_VARIABLES = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE")
-_INTERPRETER_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
 _MAX_INTERPRETER_LINKS = 16
 
 # Runs the marked part of agentd.py, without the daemon's slow imports. Blank lines keep a traceback's numbers true.
@@ -6675,39 +7026,6 @@ exec(compile(source, sys.argv[1], "exec"), module)
 module["supervise"]()"""
 
 
-def _bound_socket_paths() -> list[str]:
-    """The path of every Unix socket on this machine that has one."""
-    try:
-        with open("/proc/net/unix", "rb") as file:
-            lines = file.read().splitlines()
-    except OSError:
-        return []
-    return [os.fsdecode(line[line.index(b" /") + 1 :]) for line in lines if b" /" in line]
-
-
-def _hidden_paths(private_folders: Iterable[str]) -> list[str]:
-    """What is the caller's own, yet lies within a system folder: a project in /opt, say, or a server's socket."""
-    paths = set()
-    for folder in map(os.path.realpath, private_folders):
-        if not re.fullmatch(_PROGRAM_FOLDERS, folder):
-            paths.add(folder)
-    for variable in _AWS_FILE_VARIABLES:
-        if os.environ.get(variable):
-            paths.add(os.path.realpath(os.environ[variable]))
-    paths.update(map(os.path.realpath, _bound_socket_paths()))
-    return sorted(path for path in paths if is_within(path, (*_SYSTEM_FOLDERS, "/etc")))
-
-
-def _interpreter_parts(hidden: Sequence[str]) -> list[str]:
-    """The parts of this Python, and of its virtual environment, that the system folders would not show."""
-    prefixes = set()
-    for prefix in (sys.base_prefix, sys.prefix):
-        prefixes.add(os.path.abspath(prefix))
-        prefixes.add(os.path.realpath(prefix))
-    parts = [f"{prefix}/{part}" for prefix in sorted(prefixes) for part in _INTERPRETER_PARTS]
-    return [path for path in parts if not is_within(path, _SYSTEM_FOLDERS) or is_within(path, hidden)]
-
-
 def _interpreter_links() -> list[str]:
     """The path that this Python was started by, and each one that it leads to."""
     path = sys.executable
@@ -6718,13 +7036,9 @@ def _interpreter_links() -> list[str]:
     return links
 
 
-def _daemon_env(listen_fd: int) -> dict[str, str]:
-    path = SYSTEM_PATH
-    python_folder = os.path.dirname(sys.executable)
-    if python_folder not in path.split(":"):
-        path = f"{python_folder}:{path}"
+def _daemon_env(listen_fd: int, search_path: str) -> dict[str, str]:
     return {
-        "PATH": path,
+        "PATH": f"~/.local/bin:{search_path}",  # the daemon puts in each command's home
         "HOME": "/root",
         "LANG": "C.UTF-8",
         "AGENTD_LISTEN_FD": str(listen_fd),
@@ -6756,13 +7070,15 @@ def start_local_sandbox(
     *,
     egress: bool,
     lifetime_sec: float | None,
+    state_folder: str,
     private_folders: Sequence[str],
+    mounts: Sequence[str],
     names_folder: str,
     memory_bytes: int | None,
 ) -> None:
     """Start a sandbox with its two sockets in `folder`, and return once its daemon listens.
 
-    It sees nothing of `private_folders`, the home or the current folder. With no lifetime it has no deadline.
+    `HostView` says what it sees of this machine. With no lifetime it has no deadline.
     It ends with this process, unless its supervisor is told to keep it or a record in `names_folder` names it.
     """
     import marshal
@@ -6771,7 +7087,7 @@ def start_local_sandbox(
         listen_fd = stack.enter_context(unix_socket(f"{folder}/agentd.sock", listen=True)).fileno()
         control_fd = stack.enter_context(unix_socket(f"{folder}/control.sock", listen=True)).fileno()
         supervisor = stack.enter_context(_spawn_supervisor([listen_fd, control_fd]))  # it loads while we plan
-        hidden = _hidden_paths([os.curdir, os.path.expanduser("~"), *private_folders])
+        view = HostView(state_folder, private_folders, mounts)
         plan: agentd.SandboxPlan = {
             "folder": folder,
             "listen_fd": listen_fd,
@@ -6780,14 +7096,13 @@ def start_local_sandbox(
             "launcher_pid": os.getpid(),
             "names_folder": names_folder,
             "egress": egress,
-            "system_folders": list(_SYSTEM_FOLDERS),
-            "hidden": hidden,
-            "interpreter": _interpreter_parts(hidden),
+            "copied": view.copied(),
+            "borrowed": view.borrowed(),
             "python": os.path.realpath(sys.executable),
             "python_links": _interpreter_links(),
             "daemon": daemon_path(),
             "workspace": WORKSPACE,
-            "env": _daemon_env(listen_fd),
+            "env": _daemon_env(listen_fd, view.search_path()),
             "limits": make_local_limits(folder, memory_bytes),
         }
         said, _ = supervisor.communicate(marshal.dumps(dict(plan)))
@@ -6818,6 +7133,7 @@ class LocalPlatform(MachinePlatform):
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has, images, a port, and a memory size that would not bind."""
         refused = super().refusals(options)
+        refused.pop("mounts", None)
         if options.image_identifier not in (None, _LOCAL_IMAGE):
             refused["image_identifier"] = "a local sandbox runs this machine's programs, and --docker an image"
         if options.image_version is not None:
@@ -6847,7 +7163,7 @@ class LocalPlatform(MachinePlatform):
             self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload})
         except (OSError, MicrovmError) as error:
             self.terminate(microvm_id)
-            if isinstance(error, PreconditionError):
+            if isinstance(error, (InvalidArgError, PreconditionError)):
                 raise
             message = f"cannot start a local sandbox under {self.root}: {error}"
             raise PreconditionError(message, "try another --state-dir") from error
@@ -6859,7 +7175,9 @@ class LocalPlatform(MachinePlatform):
             folder,
             egress=options.egress,
             lifetime_sec=self.max_age(options),
-            private_folders=[self.root, *self.private],
+            state_folder=self.root,
+            private_folders=self.private,
+            mounts=options.mounts,
             names_folder=NameRegistry(self.root).directory,
             memory_bytes=SizeClass(options.memory_mib).peak_mib << 20 if options.memory_mib else None,
         )

@@ -4144,11 +4144,11 @@ def test_work_that_neither_a_pull_nor_a_patch_can_save_keeps_its_vm(host):
 @needs_root
 @needs_namespaces
 def test_a_project_and_a_socket_under_a_system_folder_are_hidden_too(shell):
-    shown = (
-        f"{shlex.join(shell.argv)} run /opt/project --local --exec 'cat /opt/tool /opt/project/.env; test -S /opt/s'"
-    )
+    connect = 'python3 -c "import socket; socket.socket(socket.AF_UNIX).connect(\\"/opt/s\\")" 2>/dev/null'
+    inside = f"cat /opt/tool /opt/project/.env; {connect}"
+    shown = shlex.join([*shell.argv, "run", "/opt/project", "--local", "--exec", inside])
     serve = "import socket, subprocess, sys; s = socket.socket(socket.AF_UNIX); s.bind('/opt/s'); s.listen()"
-    serve += "; sys.exit(subprocess.call(sys.argv[1], shell=True))"
+    serve += "; import os; os.chmod('/opt/s', 0o666); sys.exit(subprocess.call(sys.argv[1], shell=True))"
     script = (
         "mount -t tmpfs -o mode=755 x /opt; mkdir /opt/project; echo tool >/opt/tool; echo secret >/opt/project/.env"
     )
@@ -4157,6 +4157,141 @@ def test_a_project_and_a_socket_under_a_system_folder_are_hidden_too(shell):
         pytest.skip("this Python is in /opt, which the test covers")
     done = finish(shell.spawn(argv, umask=0o022), 13)
     assert done.stdout == b"tool\n", done.stderr
+
+
+# ── What a local sandbox sees ───────────────────────────────────────────────────────────────────
+
+# Runs in a mount namespace of its own, where /etc is a copy and /opt is empty. argv: the user's id, then the launch.
+THROWAWAY_MACHINE = r"""
+import os, pathlib, socket, subprocess, sys
+user, *cli = int(sys.argv[1]), *sys.argv[2:]
+def put(name, text, mode=0o644):
+    path = pathlib.Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.write_text(text)
+    os.chown(path, 0, user)
+    path.chmod(mode)
+def run(*words):
+    env = {**os.environ, "PATH": "/opt/go/bin:/opt/site:/usr/bin:/bin"}
+    subprocess.run([*cli, *words], check=True, user=user, group=user, extra_groups=[], cwd="/opt/site", env=env)
+for name in ("/opt/site/settings", "/opt/aws/credentials", "/opt/keys/id", "/etc/apt/auth.conf"):
+    put(name, "planted\n")
+for name in ("/etc/service.key", "/opt/go/service.key"):
+    put(name, "planted\n", 0o640)
+put("/etc/pip.conf", "index-url = https://ci:pl@nted-planted@mirror.example/simple\n")
+put("/etc/environment", 'API_TOKEN="planted too"\n')
+put("/opt/go/etc/npmrc", "//mirror.example/:_authToken=planted\n")
+put("/opt/go/bin/gotool", "#!/bin/sh\necho found\n", 0o755)
+put("/opt/go/release", "linked\n")
+os.symlink("../opt/go/release", "/etc/go-release")
+os.symlink("/opt/aws", os.environ["HOME"] + "/.aws")
+os.mkdir(os.environ["HOME"] + "/.ssh")
+os.symlink("/opt/keys/id", os.environ["HOME"] + "/.ssh/id")
+os.mkdir("/opt/go/disk")
+subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "disk", "/opt/go/disk"], check=True)
+os.mkfifo("/opt/go/bin/pipe")
+os.chmod("/opt/go/bin/pipe", 0o666)
+reader = os.open("/opt/go/bin/pipe", os.O_RDONLY | os.O_NONBLOCK)
+run("run", "--local", "--keep", "--vm-name", "box", "--mount", "/opt/go:/data")
+servers = []
+for folder in ("/etc", "/opt", "/opt/go/bin", "/opt/go/disk"):
+    os.chdir(folder)
+    servers.append(socket.create_server("late.sock", family=socket.AF_UNIX))
+    os.chmod("late.sock", 0o666)
+run("exec", "--name", "box", sys.stdin.read())
+run("terminate", "box")
+"""
+THROWAWAY_FOLDERS = (
+    "mount -t tmpfs -o mode=755 x /opt; cp -a /etc /opt/etc; mount --bind /opt/etc /etc;"
+    ' mount -t tmpfs -o mode=755 x /opt; exec "$@"'
+)
+REACH = """
+import os, socket
+folders = ["/etc", "/opt", "/opt/go/bin", "/opt/go/disk", "/data/bin", "/data/disk"]
+print("reached", [f for f in folders if socket.socket(socket.AF_UNIX).connect_ex(f + "/late.sock") == 0])
+try:
+    os.open("/opt/go/bin/pipe", os.O_WRONLY | os.O_NONBLOCK)
+except OSError as error:
+    print("pipe:", error.strerror)
+"""
+
+
+@needs_root
+@needs_namespaces
+def test_the_system_folders_show_programs_but_no_socket_pipe_or_secret(host):
+    if any(os.path.realpath(path).startswith("/opt") for path in (host.argv[0], sys.executable)):
+        pytest.skip("this Python is in /opt, which the test covers")
+    home = host_project(host, {})
+    files = (
+        "/opt/site/* /opt/aws/* /opt/keys/* /etc/apt/auth.conf /etc/service.key /opt/go/service.key /data/service.key"
+    )
+    files += " /etc/pip.conf /etc/environment /opt/go/etc/npmrc /data/etc/npmrc /etc/go-release"
+    script = f"python3 -c {shlex.quote(REACH)}; cat {files} 2>/dev/null; gotool; echo $PATH | grep -c site; true"
+    argv = ["unshare", "--mount", "sh", "-ec", THROWAWAY_FOLDERS, "sh", sys.executable, "-c", THROWAWAY_MACHINE]
+    argv += [str(host.identity.get("user", 0)), *host.argv]
+    machine = own_state(host, "machine").having(HOME=str(home))
+    process = machine.spawn(argv, user=0, group=0, umask=0o022)
+    assert (
+        "reached []\npipe: No such device or address\n"
+        'index-url = https://mirror.example/simple\nAPI_TOKEN=""\n'
+        "//mirror.example/:_authToken=\n//mirror.example/:_authToken=\nlinked\nfound\n0\n"
+    ) in finish(process, 0, script.encode()).stdout.decode()
+
+
+@needs_namespaces
+@pytest.mark.parametrize("user", ["root", "agent"])
+def test_each_user_finds_the_programs_in_their_own_local_bin(host, user):
+    script = (
+        "mkdir -p ~/.local/bin; ln -s /bin/pwd ~/.local/bin/mine; command -v mine; sh -lc 'command -v mine'; echo ~"
+    )
+    found, at_login, home = host.inside(f"{script}; rm -r ~/.local", "--user", user).split()
+    assert found == at_login == f"{home}/.local/bin/mine"
+
+
+@needs_namespaces
+def test_etc_is_the_guests_own_and_sys_shows_only_the_processors(host):
+    script = "find /etc ! -user root -size -1024k; echo >>/etc/profile && ls /sys /sys/devices/system/cpu/online"
+    assert host.inside(script).split() == ["/sys/devices/system/cpu/online", "/sys:", "devices"]
+
+
+@needs_namespaces
+def test_mounts_show_folders_and_files_read_only_and_never_the_state(host):
+    data = host_project(host, {"a": "one\n", "b": "two\n"})
+    subprocess.run(["chmod", "-R", "a+rwX", data], check=True)
+    mounts = [data, f"{data}/b:/usr/local/new/b", f"{data}:/mnt/d", f"{data}/b:/mnt/d/deep/b"]
+    script = f"cat {data}/a /usr/local/new/b /mnt/d/deep/b; echo >/mnt/d/a; echo >/mnt/d/deep/b; ls -A /mnt/d/state"
+    stateful = host.having(MICROVM_STATE_DIR=str(data / "state"))
+    done = stateful("run", "--local", *as_flags({"mount": mounts}), "--exec", script)
+    assert (done.stdout, done.stderr.count(b"Read-only")) == (b"one\ntwo\ntwo\n", 2)
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    ("mount", "cause"),
+    [
+        ("absent:/data", "absent: No such file"),
+        ("/usr:ro", "absolute GUEST"),
+        ("/usr:/workspace/usr", "the sandbox needs"),
+        ("/proc:/data", "processes"),
+        ("/dev/null:/data", "neither a file nor a folder"),
+        ("state:/data", "state directory"),
+    ],
+)
+def test_a_mount_that_cannot_be_shown_is_refused_with_the_cause(shell, mount, cause):
+    assert cause in shell.refusal("ERR_INVALID_ARG", "run", "--local", "--mount", mount, "--exec", "true")["error"]
+    assert leftovers(shell.state) == []
+
+
+def test_a_mount_is_refused_by_name_on_aws(shell):
+    words = ["run", "--region", "us-east-1", "--image", "tools", "--mount", "/usr", "--exec", "true"]
+    assert "--mount" in shell.refusal("ERR_INVALID_ARG", *words)["error"]
+
+
+@needs_tomllib
+def test_a_project_file_cannot_ask_for_a_mount(shell):
+    plant(shell.folder, {"microvm.toml": 'mount = ["/usr:/data"]'})
+    assert "mount: there is no such key" in shell.envelope("run", "--local", "--exec", "true", status=None)["error"]
 
 
 # ── Local guards ────────────────────────────────────────────────────────────────────────────────
