@@ -13,6 +13,9 @@ Codecs, which the client shares
     Tunnel          one TCP connection carried over a WebSocket, at either end
     Multiplexer     many connections carried over one pipe, at either end
     Bedrock token   the presign, and the guest's own credentials
+    Gateway rules   how hosts are spelled, which a rule allows, and which addresses are public
+    Gateway wire    HTTP/1 messages, parsed strictly and written afresh; splicing two sockets
+    Gateway         a proxy to the allowed hosts, and a relay that puts each secret into requests to its origin
     Tar format      headers, and a parser that is fed bytes
 
 The daemon
@@ -80,6 +83,7 @@ import subprocess
 import sys
 import threading
 import time
+import typing
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -1000,6 +1004,933 @@ def guest_bedrock_token(region: object, seconds: object) -> Json:
         expires = min(expires, datetime.fromisoformat(found["Expiration"].replace("Z", "+00:00")).timestamp())
     token = presign_bedrock(found["AccessKeyId"], found["SecretAccessKey"], found.get("Token"), region, seconds, now)
     return {"token": token, "region": region, "expires_at": int(expires)}
+
+
+# ── Gateway rules ───────────────────────────────────────────────────────────────────────────────
+
+WEB_PORTS = (80, 443)
+NOT_PUBLIC_IPV4 = (
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "168.63.129.16/32",  # Azure's host agent
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.0.0.0/24",
+    "192.0.2.0/24",
+    "192.168.0.0/16",
+    "198.18.0.0/15",
+    "198.51.100.0/24",
+    "203.0.113.0/24",
+    "224.0.0.0/3",
+)
+NOT_PUBLIC_IPV6 = ("2001::/23", "2001:db8::/32", "3fff::/20")  # within 2000::/3; the first holds Teredo
+IPV4_CARRIERS = {"::ffff:0:0/96": 12, "64:ff9b::/96": 12, "2002::/16": 2}  # mapped, NAT64 and 6to4, with the offset
+
+
+def packed_address(host: str) -> bytes:
+    """The 4 or 16 bytes of an address in its usual spelling. Empty for anything else."""
+    try:
+        return socket.inet_pton(socket.AF_INET6 if ":" in host else socket.AF_INET, host)
+    except (OSError, ValueError):
+        return b""
+
+
+def _address_text(packed: bytes) -> str:
+    return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+
+
+def in_network(packed: bytes, network: str) -> bool:
+    """Whether an address lies in a network written as ADDRESS/BITS."""
+    text, _, bits = network.partition("/")
+    first = packed_address(text)
+    if not first or len(first) != len(packed) or not 0 <= int(bits) <= 8 * len(first):
+        return False
+    spare_bits = 8 * len(first) - int(bits)
+    return int.from_bytes(packed, "big") >> spare_bits == int.from_bytes(first, "big") >> spare_bits
+
+
+def _without_carrier(packed: bytes) -> bytes:
+    """The IPv4 address that an IPv6 address leads to, or else the address itself."""
+    for network, offset in IPV4_CARRIERS.items():
+        if in_network(packed, network):
+            return packed[offset : offset + 4]
+    return packed
+
+
+@functools.lru_cache(maxsize=256)
+def is_public_address(address: str) -> bool:
+    """Whether an address is one of the internet's: not loopback, link-local, private, reserved or multicast."""
+    packed = _without_carrier(packed_address(address))
+    if len(packed) == 4:
+        return not any(in_network(packed, network) for network in NOT_PUBLIC_IPV4)
+    return in_network(packed, "2000::/3") and not any(in_network(packed, network) for network in NOT_PUBLIC_IPV6)
+
+
+def is_loopback_host(host: str) -> bool:
+    """Whether a canonical host spells this machine's loopback."""
+    return host in ("localhost", "::1") or in_network(packed_address(host), "127.0.0.0/8")
+
+
+def _loopback_aliases() -> set[bytes]:
+    """The addresses on Linux's loopback interface. Empty where they cannot be listed."""
+    try:
+        import ctypes
+    except ImportError:
+        return set()
+
+    class Entry(ctypes.Structure):
+        _fields_ = (
+            ("next", ctypes.c_void_p),
+            ("name", ctypes.c_char_p),
+            ("flags", ctypes.c_uint),
+            ("address", ctypes.c_void_p),
+        )
+
+    loopback_flag = 8
+    spans: dict[int, tuple[int, int]] = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}
+    found = set()
+    first = ctypes.c_void_p()
+    if not sys.platform.startswith("linux") or c_library().getifaddrs(ctypes.byref(first)):
+        return set()
+    position = first.value
+    while position:
+        entry = Entry.from_address(position)
+        if entry.address and entry.flags & loopback_flag:
+            offset, size = spans.get(ctypes.c_ushort.from_address(entry.address).value, (0, 0))
+            found.add(ctypes.string_at(entry.address + offset, size))
+        position = entry.next
+    c_library().freeifaddrs(first)
+    return found
+
+
+def is_own_address(address: str) -> bool:
+    """Whether an address belongs to one of this machine's network interfaces. Sends no packet.
+
+    An alias on the loopback interface does not count: that is how an administrator serves a public site from here.
+    """
+    packed = _without_carrier(packed_address(address))
+    family = socket.AF_INET if len(packed) == 4 else socket.AF_INET6
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((_address_text(packed), 0))
+            probe.connect((_address_text(packed), 9))  # where any address may be bound, a foreign one fails here
+    except OSError as error:
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)  # unknown, so not dialled
+    return packed not in _loopback_aliases()
+
+
+def _ascii_name(text: str) -> str:
+    if text.isascii():
+        return text
+    if set(text) & set("\u00df\u1e9e\u03c2\u200c\u200d"):  # the two IDNA standards give these different names
+        raise ValueError("write this name in its xn-- form")
+    try:
+        return text.encode("idna").decode()
+    except UnicodeError:
+        raise ValueError("the host is not a valid international name") from None
+
+
+def canonical_host(text: str) -> str:
+    """The one spelling of a host: lower-case ASCII with no final dot, or an address in its usual form, unbracketed.
+
+    Raises ValueError for anything that is neither a name nor an address.
+    """
+    if text.startswith("[") and text.endswith("]"):
+        packed = packed_address(text[1:-1])
+        if len(packed) != 16 or "%" in text:
+            raise ValueError("the brackets do not hold an IPv6 address")
+        return _address_text(packed[12:] if in_network(packed, "::ffff:0:0/96") else packed)
+    name = _ascii_name(text).lower().removesuffix(".")
+    if len(name) > 253 or not re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,62}(\.[a-z0-9_-]{1,63})*", name):
+        raise ValueError("the host is neither a name nor an address")
+    if not re.fullmatch(r"[0-9]+|0x[0-9a-f]*", name.rpartition(".")[2]):
+        return name
+    try:
+        return socket.inet_ntoa(socket.inet_aton(name))  # resolvers read 127.1, 0x7f000001 and 0177.0.0.1 as addresses
+    except OSError:
+        raise ValueError("the host ends in a number but is not an IPv4 address") from None
+
+
+def split_port(text: str) -> tuple[str, int | None]:
+    """HOST[:PORT] as the host, still as it was spelled, and the port. Raises ValueError."""
+    if text.endswith("]") or ":" not in text:
+        return text, None
+    host, _, port = text.rpartition(":")
+    if ":" in host and not host.startswith("["):
+        raise ValueError("an IPv6 address goes in brackets, as in [::1]:8080")
+    if not re.fullmatch(r"[0-9]{1,5}", port) or not 0 < int(port) < 65536:
+        raise ValueError("the port is not a number from 1 to 65535")
+    return host, int(port)
+
+
+class HostPort(NamedTuple):
+    """A canonical host and a port."""
+
+    host: str
+    port: int
+
+    def spelled(self, *implied_ports: int) -> str:
+        """As a URL or a rule writes it, without the port if that is implied."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port in implied_ports else f"{host}:{self.port}"
+
+
+def parse_host_port(text: str, default_port: int | None) -> HostPort:
+    """Read HOST[:PORT]. Raises ValueError, also when there is no port and no default."""
+    host, port = split_port(text)
+    if not (port := port or default_port):
+        raise ValueError("the port is missing")
+    return HostPort(canonical_host(host), port)
+
+
+class AllowRule(NamedTuple):
+    """A canonical host, `*.name` for the names under one, or `*`; and the ports allowed there."""
+
+    host: str
+    ports: tuple[int, ...]
+
+    def matches(self, target: HostPort) -> bool:
+        """Whether the rule covers this host and port, wherever the host may lead."""
+        if target.port not in self.ports:
+            return False
+        return target.host.endswith(self.host[1:]) if self.host.startswith("*") else target.host == self.host
+
+    def spells_address(self) -> bool:
+        """Whether the rule names an address or `localhost`, so that no resolver has a say in where it leads."""
+        return self.host == "localhost" or bool(packed_address(self.host))
+
+
+def _rule_host(text: str) -> str:
+    if text == "*":
+        return text
+    name = text.removeprefix("*.")
+    if "*" in name:
+        raise ValueError("a star stands alone or as the first label, as in *.example.com")
+    host = canonical_host(name)
+    if name != text and packed_address(host):
+        raise ValueError("a star goes before a name, not an address")
+    if packed_address(host) and name != host and not name.startswith("["):
+        raise ValueError(f"write the address as {host}, if that is the one meant")
+    return host if name == text else f"*.{host}"
+
+
+def parse_allow_rule(text: str) -> AllowRule:
+    """Read HOST[:PORT], `*.NAME[:PORT]` or `*[:PORT]`. Raises a ValueError that names the fault."""
+    try:
+        if "/" in text or "@" in text:
+            raise ValueError("give a host alone, with no scheme, user, path or network size")
+        host, port = split_port(text)
+        return AllowRule(_rule_host(host), (port,) if port else WEB_PORTS)
+    except ValueError as error:
+        raise ValueError(f"{text!r} is not HOST[:PORT]: {error}") from None
+
+
+class WebUrl(NamedTuple):
+    """An http or https URL. `rest` is the path and query as written, and may be empty."""
+
+    tls: bool
+    target: HostPort
+    rest: str
+
+    def authority(self) -> str:
+        """The value of a Host header."""
+        return self.target.spelled(443 if self.tls else 80)
+
+
+def parse_web_url(text: str) -> WebUrl:
+    """Read a URL that has no user and no fragment. Raises a ValueError that does not quote it."""
+    match = re.fullmatch(r"(?i:http(s?))://([^/?#@]+)([/?][^#\x00-\x20\x7f]*)?", text)
+    if not match:
+        raise ValueError("the URL is not http://HOST[:PORT][/PATH] or the same with https")
+    tls = bool(match[1])
+    return WebUrl(tls, parse_host_port(match[2], 443 if tls else 80), match[3] or "")
+
+
+def skips_proxy(no_proxy: str, target: HostPort) -> bool:
+    """Whether a NO_PROXY list holds the target: by `*`, its name or one above it, its address, or a network."""
+    for entry in no_proxy.replace(",", " ").split():
+        with contextlib.suppress(ValueError):
+            if entry == "*" or ("/" in entry and in_network(packed_address(target.host), entry)):
+                return True
+            bracketed = f"[{entry}]" if len(packed_address(entry)) == 16 else entry
+            listed = parse_host_port(bracketed.lstrip("*."), target.port)
+            if listed.port == target.port and f".{target.host}".endswith(f".{listed.host}"):
+                return True
+    return False
+
+
+# ── Gateway wire ────────────────────────────────────────────────────────────────────────────────
+
+HTTP_TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
+HOP_BY_HOP = ("connection", "keep-alive", "proxy-connection", "proxy-authenticate", "proxy-authorization", "te")
+FRAMING_HEADERS = ("content-length", "transfer-encoding", "trailer", "upgrade")
+CHUNKED, UNTIL_CLOSE = -1, -2  # in place of a body's length
+
+HeaderList = list[tuple[str, str]]
+
+
+class GatewayLimits:
+    """The bounds of one gateway."""
+
+    max_connections = 256
+    max_head_bytes = 64 * KIB
+    max_headers = 256
+    head_secs = 10.0  # from a request's first byte to the end of its head
+    idle_secs = 300.0  # between requests, between two bytes of a request's body, and in a half-closed tunnel
+    dial_secs = 20.0
+    silence_secs = 3600.0  # a model may think for long, and a WebSocket may have nothing to say
+    hangup_check_secs = 30.0  # how often a silent reply looks for a client that has left
+
+
+class GatewayFault(Exception):
+    """Why a request goes no further: a status, and a sentence that the sandbox may read."""
+
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+
+    def reply(self) -> bytes:
+        """The whole HTTP reply, after which the connection closes."""
+        body = f"microvm gateway: {self}\n".encode()
+        headers = [("Content-Type", "text/plain"), ("Content-Length", str(len(body))), ("Connection", "close")]
+        return head_bytes(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}", headers) + body
+
+
+def head_bytes(first_line: str, headers: HeaderList) -> bytes:
+    """A message's head, ready to send."""
+    return "\r\n".join([first_line, *(f"{name}: {value}" for name, value in headers), "", ""]).encode("latin-1")
+
+
+def framing_headers(length: int | None) -> HeaderList:
+    """The headers that announce a body of this length."""
+    if length == CHUNKED:
+        return [("Transfer-Encoding", "chunked")]
+    return [] if length in (None, UNTIL_CLOSE) else [("Content-Length", str(length))]
+
+
+class MessageHead:
+    """The first line and the headers of a request or a reply."""
+
+    def __init__(self, first_line: str, headers: HeaderList) -> None:
+        self.first_line = first_line
+        self.headers = headers
+
+    def values(self, name: str) -> list[str]:
+        """The value of each header with this lower-case name."""
+        return [value for key, value in self.headers if key.lower() == name]
+
+    def words(self, name: str) -> list[str]:
+        """The lower-case items of a header that is a list."""
+        return [word.strip(" \t").lower() for value in self.values(name) for word in value.split(",")]
+
+    def end_to_end(self, *also_dropped: str) -> HeaderList:
+        """The headers that are about neither this connection nor the body's framing."""
+        dropped = {*HOP_BY_HOP, *FRAMING_HEADERS, *self.words("connection"), *also_dropped}
+        return [(name, value) for name, value in self.headers if name.lower() not in dropped]
+
+    def body_length(self) -> int | None:
+        """A size, CHUNKED, or None if no header says. Refuses whatever two readers could take differently."""
+        codings, lengths = self.words("transfer-encoding"), set(self.words("content-length"))
+        if codings:
+            if codings != ["chunked"] or lengths or "HTTP/1.0" in (self.first_line[:8], self.first_line[-8:]):
+                raise GatewayFault(400, "Transfer-Encoding must be chunked alone, in HTTP/1.1, with no Content-Length")
+            return CHUNKED
+        if len(lengths) > 1 or not all(re.fullmatch(r"[0-9]{1,18}", length) for length in lengths):
+            raise GatewayFault(400, "Content-Length is not one number")
+        return int(lengths.pop()) if lengths else None
+
+
+class HttpWire:
+    """A socket, plain or TLS, and what was read from it too early. Reading raises EOFError if it ends mid-message."""
+
+    def __init__(self, connection: socket.socket, limits: GatewayLimits) -> None:
+        self.socket = connection
+        self.limits = limits
+        self.unread = bytearray()
+        self.reader: HttpWire | None = None  # who waits for these bytes, if a silence should end when they leave
+        with contextlib.suppress(OSError):  # a Unix socket has no such option
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send(self, data: bytes) -> None:
+        """Send all of the data."""
+        self.socket.settimeout(self.limits.silence_secs)
+        self.socket.sendall(data)
+
+    def receive(self, seconds: float, size: int = CHUNK) -> bytes:
+        """The next bytes from the socket, or none at its end. Raises socket.timeout after that long a silence."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self.socket.settimeout(min(left, self.limits.hangup_check_secs))
+            with contextlib.suppress(socket.timeout):
+                return self.socket.recv(size)
+            if self.reader and self.reader.has_ended():
+                break
+        raise socket.timeout("timed out")
+
+    def has_news(self) -> bool:
+        """Whether bytes, or the end, wait to be read."""
+        return bool(self.unread) or wait_for(self.socket, selectors.EVENT_READ, 0)
+
+    def has_ended(self) -> bool:
+        """Whether the peer of a plain socket has sent all that it will."""
+        return wait_for(self.socket, selectors.EVENT_READ, 0) and not self.socket.recv(1, socket.MSG_PEEK)
+
+    def expect_more(self, seconds: float) -> bool:
+        """Wait for a message's first byte. False if the connection ends instead."""
+        if not self.unread:
+            self.unread += self.receive(seconds)
+        return bool(self.unread)
+
+    def _line(self, room: int, deadline: float) -> str:
+        searched = 0
+        while (end := self.unread.find(b"\n", searched, max(room, 0))) < 0:
+            if (searched := len(self.unread)) >= room:
+                raise GatewayFault(431, f"a head or a chunk's line is over {self.limits.max_head_bytes} bytes")
+            if not (data := self.receive(deadline - time.monotonic())):
+                raise EOFError
+            self.unread += data
+        line = self.unread[:end].decode("latin-1").removesuffix("\r")
+        del self.unread[: end + 1]
+        if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", line):
+            raise GatewayFault(400, "a line holds a control character")
+        return line
+
+    def _headers(self, room: int, deadline: float) -> HeaderList:
+        headers: HeaderList = []
+        while line := self._line(room, deadline):
+            room -= len(line) + 2
+            name, colon, value = line.partition(":")
+            if not colon or not re.fullmatch(HTTP_TOKEN, name):
+                raise GatewayFault(400, "a header is not NAME: VALUE")
+            if len(headers) == self.limits.max_headers:
+                raise GatewayFault(431, f"there are more than {self.limits.max_headers} headers")
+            headers.append((name, value.strip(" \t")))
+        return headers
+
+    def read_head(self, seconds: float) -> MessageHead:
+        """The next head, all of which must come within that time."""
+        room, deadline = self.limits.max_head_bytes, time.monotonic() + seconds
+        first_line = self._line(room, deadline) or self._line(
+            room, deadline
+        )  # old clients end a body with a blank line
+        return MessageHead(first_line, self._headers(room - len(first_line) - 2, deadline))
+
+    def _counted(self, size: int, seconds: float) -> Iterator[bytes]:
+        while size:
+            piece = bytes(self.unread[:size]) or self.receive(seconds, min(size, CHUNK))
+            if not piece:
+                raise EOFError
+            del self.unread[:size]
+            size -= len(piece)
+            yield piece
+
+    def _chunks(self, seconds: float) -> Iterator[bytes]:
+        room = self.limits.max_head_bytes
+        while match := re.fullmatch(r"([0-9A-Fa-f]{1,15})[ \t]*(;.*)?", self._line(room, time.monotonic() + seconds)):
+            if not (size := int(match[1], 16)):
+                self._headers(room, time.monotonic() + seconds)
+                return
+            yield from self._counted(size, seconds)
+            if self._line(room, time.monotonic() + seconds):
+                break
+        raise GatewayFault(400, "a chunk is malformed")
+
+    def read_body(self, length: int, seconds: float) -> Iterator[bytes]:
+        """A body's content, in pieces as they come, none empty. Chunk extensions and trailers are dropped."""
+        if length == CHUNKED:
+            yield from self._chunks(seconds)
+        elif length == UNTIL_CLOSE:
+            yield from self._counted(len(self.unread), seconds)
+            yield from iter(lambda: self.receive(seconds), b"")
+        else:
+            yield from self._counted(length, seconds)
+
+    def close_gently(self) -> None:
+        """Close after reading on for a moment, because a close with bytes unread resets the reply away."""
+        deadline = time.monotonic() + 2
+        with self.socket, contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+            while self.receive(deadline - time.monotonic()):
+                pass
+
+
+def framed(pieces: Iterable[bytes], length: int | None) -> Iterator[bytes]:
+    """A body's pieces as they are sent: each as a chunk if the length is CHUNKED, and otherwise as they are."""
+    if length != CHUNKED:
+        yield from pieces
+        return
+    for piece in pieces:
+        yield b"%x\r\n%b\r\n" % (len(piece), piece)
+    yield b"0\r\n\r\n"
+
+
+class _Flow:
+    """One direction of a splice, between sockets that do not block."""
+
+    def __init__(self, source: HttpWire, sink: HttpWire) -> None:
+        self.source = source.socket
+        self.sink = sink.socket
+        self.held = memoryview(bytes(source.unread))
+        self.ended = False
+
+    def advance(self) -> tuple[socket.socket, int] | None:
+        """Move one piece. Returns the socket and the event to wait for, if it cannot."""
+        end, event = (self.sink, selectors.EVENT_WRITE) if self.held else (self.source, selectors.EVENT_READ)
+        try:
+            if self.held:
+                self.held = self.held[self.sink.send(self.held) :]
+            elif data := self.source.recv(CHUNK):
+                self.held = memoryview(data)
+            else:
+                self._end()
+        except BlockingIOError:
+            return end, event
+        except OSError as error:
+            wanted = {"SSLWantReadError": selectors.EVENT_READ, "SSLWantWriteError": selectors.EVENT_WRITE}
+            if type(error).__name__ in wanted:  # by name, as a Python may lack the ssl module
+                return end, wanted[type(error).__name__]
+            if not self.held:
+                raise
+            self.ended = True  # the sink takes no more, but what it has already said is still owed to the source
+        return None
+
+    def _end(self) -> None:
+        self.ended = True
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(self.sink, socket.SHUT_WR)  # SSLSocket's own would stop decrypting what comes back
+
+
+def splice_wires(one: HttpWire, other: HttpWire) -> None:
+    """Carry bytes both ways, half-closes too, until both ends are done. One thread does it, as TLS requires."""
+    one.socket.setblocking(False)
+    other.socket.setblocking(False)
+    flows = [_Flow(one, other), _Flow(other, one)]
+    while flows := [flow for flow in flows if not flow.ended]:
+        waits = [flow.advance() for flow in flows]
+        if None in waits:
+            continue
+        events: dict[socket.socket, int] = {}
+        for end, event in filter(None, waits):
+            events[end] = events.get(end, 0) | event
+        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+            for end, event in events.items():
+                selector.register(end, event)
+            if not selector.select(one.limits.silence_secs if len(flows) == 2 else one.limits.idle_secs):
+                return
+
+
+# ── Gateway ─────────────────────────────────────────────────────────────────────────────────────
+
+
+class SecretPlan(typing.TypedDict):
+    """A key, the URL under which it may be used, and what the sandbox holds in its place."""
+
+    name: str
+    url: str
+    value: str
+    placeholder: str
+
+
+class GatewayPlan(typing.TypedDict):
+    """What a gateway permits. It holds real keys, so it is never stored or logged."""
+
+    allow: list[str]  # rules from flags or the SDK, which may spell a private address or localhost
+    allow_public: list[str]  # rules from a project's file, which never reach a private address
+    secrets: list[SecretPlan]
+    proxy_env: dict[str, str]  # the host's https_proxy, http_proxy, no_proxy, SSL_CERT_FILE and SSL_CERT_DIR
+
+
+class _GatewayRequest:
+    """A request from the sandbox, with its first line and its framing checked."""
+
+    def __init__(self, head: MessageHead) -> None:
+        match = re.fullmatch(rf"({HTTP_TOKEN}) ([^ \t#]+) HTTP/1\.([01])", head.first_line)
+        if not match:
+            raise GatewayFault(400, "the request line is not METHOD TARGET HTTP/1.1")
+        self.head = head
+        self.method, self.target = match[1], match[2]
+        if self.method.upper() in ("TRACE", "TRACK"):
+            raise GatewayFault(405, f"{self.method} is refused, because its reply repeats the request's credentials")
+        self.is_old = match[3] == "0"
+        self.length = head.body_length()
+        options = head.words("connection") + head.words("proxy-connection")
+        self.is_last = self.is_old or "close" in options
+        self.upgrade = ", ".join(head.values("upgrade")) if "upgrade" in options and not self.is_old else ""
+        self.headers = head.end_to_end("host", "expect")
+
+    def outgoing_head(self, target: str, url: WebUrl, extra: HeaderList) -> bytes:
+        """The head that goes upstream, whose Host is the one that was judged."""
+        headers = [("Host", url.authority()), *self.headers, *framing_headers(self.length), *extra]
+        return head_bytes(f"{self.method} {target} HTTP/1.1", headers + _upgrade_headers(self.upgrade))
+
+
+def _upgrade_headers(protocol: str) -> HeaderList:
+    return [("Connection", "Upgrade"), ("Upgrade", protocol)] if protocol else []
+
+
+class _Secret:
+    """One secret. It is a plain class so that no repr shows the key."""
+
+    def __init__(self, plan: SecretPlan) -> None:
+        if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", plan["value"]) or not plan["value"] or not plan["placeholder"]:
+            raise ValueError(f"the secret {plan['name']} is empty, or holds a character that no header can carry")
+        self.url = parse_web_url(plan["url"])
+        if "?" in self.url.rest or not self.url.rest.isascii():
+            raise ValueError(f"the URL of the secret {plan['name']} has a query, or a path that is not ASCII")
+        self._placeholder = plan["placeholder"].encode()
+        self._value = plan["value"].encode()
+
+    def fill(self, header: str) -> str:
+        """A header's value with the key for the placeholder, also inside Basic credentials."""
+        scheme, _, encoded = header.partition(" ")
+        if scheme.lower() == "basic":
+            with contextlib.suppress(ValueError):
+                if self._placeholder in (pair := base64.b64decode(encoded.strip(), validate=True)):
+                    return f"{scheme} {base64.b64encode(pair.replace(self._placeholder, self._value)).decode()}"
+        return header.encode("latin-1").replace(self._placeholder, self._value).decode("latin-1")
+
+    def locate(self, target: str) -> WebUrl:
+        """The target at the origin. The sandbox's URL holds the base path, so a target must start with it."""
+        if not target.startswith("/"):
+            raise GatewayFault(400, "this address is not a proxy: ask it for a path")
+        base = self.url.rest.rstrip("/")
+        path = target.partition("?")[0]
+        if not f"{path}/".startswith(f"{base}/"):
+            raise GatewayFault(403, f"this secret is only for paths under {base}")
+        if base and re.search(r"[/\\]\.\.($|[/\\;?#\x00-\x20])", unquote(unquote(path))):
+            raise GatewayFault(403, "a path with .. could leave the secret's base path")
+        return self.url._replace(rest=target)
+
+
+class _HostProxy:
+    """The proxy that the host's own variables name. It is a plain class so that no repr shows the password."""
+
+    def __init__(self, variable: str, url: str) -> None:
+        scheme, _, rest = url.strip().rpartition("://")
+        user, _, address = rest.rpartition("@")
+        try:
+            self.target = parse_host_port(address.partition("/")[0], 80)
+        except ValueError as error:
+            raise GatewayFault(502, f"the host's {variable} cannot be used: {error}") from None
+        if scheme.lower() not in ("", "http"):
+            raise GatewayFault(502, f"the host's {variable} cannot be used: only an http:// proxy is supported")
+        pair = unquote(user if ":" in user else f"{user}:", "latin-1").encode("latin-1", "replace")
+        self.headers = [("Proxy-Authorization", f"Basic {base64.b64encode(pair).decode()}")] if user else []
+
+
+def _resolve_host(target: HostPort) -> list[str]:
+    """The addresses of a host, or none if it has none here."""
+    if target.host == "localhost":
+        return ["127.0.0.1", "::1"]
+    if packed_address(target.host):
+        return [target.host]
+    try:
+        found = socket.getaddrinfo(target.host, target.port, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return []
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def _dial_addresses(addresses: list[str], target: HostPort, limits: GatewayLimits) -> HttpWire:
+    """Connect to the first of these very addresses that answers."""
+    reason = "the name does not resolve"
+    for address in addresses:
+        seconds = limits.dial_secs if address == addresses[-1] else limits.dial_secs / 5
+        try:
+            return HttpWire(socket.create_connection((address, target.port), seconds), limits)
+        except OSError as error:
+            reason = error.strerror or "timed out"
+    raise GatewayFault(502, f"cannot reach {target.spelled()}: {reason}")
+
+
+def _reply_status(head: MessageHead) -> int:
+    if not re.fullmatch(r"HTTP/1\.[01] [1-9][0-9][0-9]( .*)?", head.first_line):
+        raise GatewayFault(502, "the reply is not HTTP/1")
+    return int(head.first_line[9:12])
+
+
+@contextlib.contextmanager
+def _blaming(target: HostPort) -> Iterator[None]:
+    """Turn a failure to hear from upstream into a 502 or 504. None quotes what was sent or received."""
+    try:
+        yield
+    except socket.timeout:
+        raise GatewayFault(504, f"{target.spelled()} did not answer in time") from None
+    except (OSError, EOFError, GatewayFault) as error:
+        reason = getattr(error, "strerror", None) or str(error) or "it closed the connection"
+        raise GatewayFault(502, f"no usable reply from {target.spelled()}: {reason}") from None
+
+
+class _Conversation:
+    """One connection from the sandbox, and the upstream connection of its latest request. It closes both."""
+
+    def __init__(self, client: HttpWire) -> None:
+        self.client = client
+        self.limits = client.limits
+        self.upstream: HttpWire | None = None
+        self.origin: WebUrl | None = None
+        self.is_reused = False
+        self.is_replying = False  # once true, a failure can only be shown by closing
+
+    def serve(self, answer: Callable[[_Conversation, _GatewayRequest], bool]) -> None:
+        """Answer requests until `answer` returns False or either side fails."""
+        try:
+            while self.client.expect_more(self.limits.idle_secs) and answer(self, self._next_request()):
+                self.is_replying = False
+        except GatewayFault as fault:
+            if not self.is_replying:
+                self.client.send(fault.reply())
+        finally:
+            self._drop_upstream()
+
+    def _next_request(self) -> _GatewayRequest:
+        try:
+            return _GatewayRequest(self.client.read_head(self.limits.head_secs))
+        except socket.timeout:
+            raise GatewayFault(408, f"the request's head took over {self.limits.head_secs:g} seconds") from None
+
+    def _drop_upstream(self) -> None:
+        if self.upstream:
+            self.upstream.socket.close()
+        self.upstream = self.origin = None
+
+    def connect(self, url: WebUrl, dial: Callable[[], HttpWire], *, reuse: bool = True) -> HttpWire:
+        """The last request's connection if it leads to the same origin and is still open, or else a new one."""
+        origin = url._replace(rest="")
+        if reuse and self.upstream and self.origin == origin and not self.upstream.has_news():
+            self.is_reused = True
+            return self.upstream
+        self._drop_upstream()
+        self.upstream = dial()
+        self.upstream.reader = self.client
+        self.origin, self.is_reused = origin, False
+        return self.upstream
+
+    def forward(self, request: _GatewayRequest, url: WebUrl, upstream: HttpWire, proxy: _HostProxy | None) -> bool:
+        """Carry one request and its reply. Returns whether the client may send another."""
+        path = url.rest if url.rest.startswith("/") else f"/{url.rest}"
+        target = f"http://{url.authority()}{path}" if proxy else path
+        is_whole = self._send_request(
+            request, request.outgoing_head(target, url, proxy.headers if proxy else []), upstream
+        )
+        with _blaming(url.target):
+            if self._went_stale(upstream):
+                return False
+            status, reply = self._final_reply(request, upstream)
+            length = reply.body_length()
+        if proxy and (status == 407 or reply.values("x-squid-error")):  # its page may quote the proxy's password
+            raise GatewayFault(502, f"the host's proxy answered {status} for {url.target.spelled()}")
+        self.is_replying = True
+        if status == 101:
+            headers = reply.end_to_end() + _upgrade_headers(", ".join(reply.values("upgrade")))
+            self.client.send(head_bytes(reply.first_line, headers))
+            splice_wires(self.client, upstream)
+            return False
+        request.is_last |= not is_whole
+        self._send_reply(request, status, reply, length, upstream)
+        return not request.is_last
+
+    def _send_request(self, request: _GatewayRequest, head: bytes, upstream: HttpWire) -> bool:
+        """Returns False if upstream stopped listening, in which case it may have said why."""
+        if "100-continue" in request.head.words("expect") and not request.is_old:
+            self.client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = framed(self.client.read_body(request.length or 0, self.limits.idle_secs), request.length)
+        for piece in itertools.chain([head], body):
+            try:
+                upstream.send(piece)
+            except OSError:
+                return False
+        return True
+
+    def _went_stale(self, upstream: HttpWire) -> bool:
+        """Whether a reused connection closed unanswered. Closing ours too lets the client decide on a retry."""
+        try:
+            return self.is_reused and not upstream.expect_more(self.limits.silence_secs)
+        except ConnectionError:
+            return True
+
+    def _final_reply(self, request: _GatewayRequest, upstream: HttpWire) -> tuple[int, MessageHead]:
+        while True:
+            reply = upstream.read_head(self.limits.silence_secs)
+            status = _reply_status(reply)
+            if status == 101 and not request.upgrade:
+                raise GatewayFault(502, "it switched protocols unasked")
+            if status == 101 or status >= 200:
+                return status, reply
+
+    def _send_reply(
+        self, request: _GatewayRequest, status: int, reply: MessageHead, length: int | None, upstream: HttpWire
+    ) -> None:
+        has_body = request.method != "HEAD" and status not in (204, 304)
+        if has_body and length is None:
+            length = UNTIL_CLOSE
+        announced = UNTIL_CLOSE if length == CHUNKED and request.is_old else length
+        request.is_last |= announced == UNTIL_CLOSE
+        headers = reply.end_to_end() + framing_headers(announced)
+        headers += [("Connection", "close" if request.is_last else "keep-alive")]
+        self.client.send(head_bytes("HTTP/1.1" + reply.first_line[8:], headers))
+        if has_body and length:
+            for piece in framed(upstream.read_body(length, self.limits.silence_secs), announced):
+                self.client.send(piece)
+        if "close" in reply.words("connection") or reply.first_line.startswith("HTTP/1.0"):
+            self._drop_upstream()
+
+
+class Gateway:
+    """Serves a sandbox's connections, each on its caller's thread. Nothing that they send is trusted.
+
+    `on_refusal` is told each target that one more rule would allow, as `--allow` takes it. A plan with a bad rule,
+    URL or key raises a ValueError, which never quotes a key.
+    """
+
+    def __init__(
+        self, plan: GatewayPlan, on_refusal: Callable[[str], object], limits: GatewayLimits | None = None
+    ) -> None:
+        trusted = [parse_allow_rule(text) for text in plan["allow"]]
+        self._rules = trusted + [parse_allow_rule(text) for text in plan["allow_public"]]
+        self._private_rules = [rule for rule in trusted if rule.spells_address()]
+        self._secrets = {secret["name"]: _Secret(secret) for secret in plan["secrets"]}
+        self._env = {name.lower(): value for name, value in sorted(plan["proxy_env"].items()) if value}
+        self._on_refusal = on_refusal
+        self._limits = limits or GatewayLimits()
+        self._slots = threading.Semaphore(self._limits.max_connections)
+
+    def serve_proxy(self, connection: socket.socket) -> None:
+        """Be an HTTP proxy to the allowed hosts until the connection ends. Closes it, and never raises."""
+        self._serve(connection, self._answer_as_proxy)
+
+    def serve_secret(self, connection: socket.socket, name: str) -> None:
+        """Relay requests to the origin of this secret until the connection ends. Closes it, and never raises."""
+        self._serve(connection, functools.partial(self._answer_with_secret, name))
+
+    def _serve(self, connection: socket.socket, answer: Callable[[_Conversation, _GatewayRequest], bool]) -> None:
+        client = HttpWire(connection, self._limits)
+        if not self._slots.acquire(blocking=False):
+            with connection, contextlib.suppress(OSError):
+                client.send(GatewayFault(503, f"{self._limits.max_connections} connections are open already").reply())
+                client.receive(0.05)  # the request, which a close would otherwise answer with a reset
+            return
+        try:
+            _Conversation(client).serve(answer)
+        except (OSError, EOFError):
+            pass
+        except Exception as error:
+            log("error", "the gateway failed", error=type(error).__name__)  # its text could quote a key
+        finally:
+            client.close_gently()
+            self._slots.release()
+
+    def _answer_as_proxy(self, conversation: _Conversation, request: _GatewayRequest) -> bool:
+        is_tunnel = request.method == "CONNECT"
+        try:
+            url = (
+                WebUrl(True, parse_host_port(request.target, None), "") if is_tunnel else parse_web_url(request.target)
+            )
+        except ValueError as error:
+            raise GatewayFault(400, f"a proxy cannot serve this target: {error}") from None
+        if not any(rule.matches(url.target) for rule in self._rules):
+            raise self._refuse(url.target, "is not an allowed host")
+        proxy = self._proxy_for(url)
+
+        def dial() -> HttpWire:
+            return self._dial(url.target, self._permitted_addresses(url.target, proxy), proxy, tunnel=url.tls)
+
+        if not is_tunnel:
+            return self._forward(conversation, request, url, dial, proxy)
+        upstream = conversation.connect(url, dial, reuse=False)
+        conversation.client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        splice_wires(conversation.client, upstream)
+        return False
+
+    def _answer_with_secret(self, name: str, conversation: _Conversation, request: _GatewayRequest) -> bool:
+        if not (secret := self._secrets.get(name)):
+            raise GatewayFault(404, "there is no such secret")
+        if request.method.upper() == "CONNECT":
+            raise GatewayFault(405, "this address is not a proxy: ask it for a path")
+        url = secret.locate(request.target)
+        request.headers = [(header, secret.fill(value)) for header, value in request.headers]
+        if request.upgrade.lower() != "websocket":  # in h2c, later requests would pass unread
+            request.upgrade = ""
+        proxy = self._proxy_for(url)
+
+        def dial() -> HttpWire:
+            return self._dial(url.target, [] if proxy else _resolve_host(url.target), proxy, tunnel=url.tls)
+
+        return self._forward(conversation, request, url, dial, proxy)
+
+    def _forward(
+        self,
+        conversation: _Conversation,
+        request: _GatewayRequest,
+        url: WebUrl,
+        dial: Callable[[], HttpWire],
+        proxy: _HostProxy | None,
+    ) -> bool:
+        upstream = conversation.connect(url, lambda: self._secure(dial(), url.target) if url.tls else dial())
+        return conversation.forward(request, url, upstream, None if url.tls else proxy)
+
+    def _refuse(self, target: HostPort, reason: str) -> GatewayFault:
+        rule = target.spelled(*WEB_PORTS)
+        with contextlib.suppress(OSError):
+            self._on_refusal(rule)
+        return GatewayFault(403, f"{rule} {reason}. A sandbox launched with --allow '{rule}' may ask for it.")
+
+    def _permitted_addresses(self, target: HostPort, proxy: _HostProxy | None) -> list[str]:
+        """Those addresses of an allowed host that may be dialled. The host's proxy could pick any, so all must be."""
+        addresses = _resolve_host(target)
+        if any(rule.matches(target) for rule in self._private_rules):
+            return addresses
+        public = [address for address in addresses if is_public_address(address) and not is_own_address(address)]
+        if public == addresses or (public and not proxy):
+            return public
+        if target.host == "localhost" or packed_address(target.host):
+            raise self._refuse(target, "is a private address or the host's own, which only a flag can allow")
+        detail = "leads to a private address or the host's own, which no name or wildcard may reach"
+        raise GatewayFault(403, f"{target.spelled(*WEB_PORTS)} {detail}")
+
+    def _proxy_for(self, url: WebUrl) -> _HostProxy | None:
+        variable = "https_proxy" if url.tls else "http_proxy"
+        if variable not in self._env or is_loopback_host(url.target.host):
+            return None
+        if skips_proxy(self._env.get("no_proxy", ""), url.target):
+            return None
+        return _HostProxy(variable.upper(), self._env[variable])
+
+    def _dial(self, target: HostPort, addresses: list[str], proxy: _HostProxy | None, *, tunnel: bool) -> HttpWire:
+        """A connection to one of the addresses; or to the host's proxy; or, with `tunnel`, through it."""
+        if not proxy:
+            return _dial_addresses(addresses, target, self._limits)
+        wire = _dial_addresses(_resolve_host(proxy.target), proxy.target, self._limits)
+        if not tunnel:
+            return wire
+        with contextlib.ExitStack() as on_failure, _blaming(target):
+            on_failure.enter_context(wire.socket)
+            wire.send(head_bytes(f"CONNECT {target.spelled()} HTTP/1.1", [("Host", target.spelled()), *proxy.headers]))
+            if (status := _reply_status(wire.read_head(self._limits.dial_secs))) // 100 != 2:
+                raise GatewayFault(502, f"the host's proxy answered {status}")
+            on_failure.pop_all()
+        return wire
+
+    @functools.cached_property
+    def _tls(self) -> Any:
+        import ssl
+
+        context = ssl.create_default_context(
+            cafile=self._env.get("ssl_cert_file"), capath=self._env.get("ssl_cert_dir")
+        )
+        context.set_alpn_protocols(["http/1.1"])
+        return context
+
+    def _secure(self, wire: HttpWire, target: HostPort) -> HttpWire:
+        """The same connection under TLS, with the target's certificate verified."""
+        with wire.socket:  # a no-op once TLS has taken the descriptor
+            try:
+                wire.socket.settimeout(self._limits.dial_secs)
+                return HttpWire(self._tls.wrap_socket(wire.socket, server_hostname=target.host), self._limits)
+            except (OSError, ImportError) as error:
+                raise GatewayFault(502, f"TLS to {target.spelled()} failed: {error}") from None
 
 
 # ── Tar format ──────────────────────────────────────────────────────────────────────────────────
