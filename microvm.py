@@ -48,6 +48,7 @@ State
     Ledger                   a run's undo list, written before each thing is made
     Names                    the records by which kept VMs are reached
     History                  what was asked of each VM
+    Gateway settings         what `--allow` and `--secret` take from this machine, and what a VM gets instead
 
 Platforms
     Launch options           `LaunchOptions`, and the secrets of one launch
@@ -4847,6 +4848,88 @@ class History:
         return events
 
 
+# ── Gateway settings ────────────────────────────────────────────────────────────────────────────
+# The gateway itself is in agentd.py. A mistyped `--secret` may hold a key, so no error here repeats its text.
+
+PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
+LOOPBACK_BYPASS = dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1")
+
+# For each key that needs no URL: the variable from which its clients take their address, and that one's default.
+_KNOWN_SECRETS = {
+    "ANTHROPIC_API_KEY": ("ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
+    "OPENAI_API_KEY": ("OPENAI_BASE_URL", "https://api.openai.com/v1"),
+}
+
+
+def _check_secret_url(source: str, url: str) -> str:
+    try:
+        parts = urls.urlsplit(url)
+        is_sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_sound = False
+    if not is_sound or not re.fullmatch(r"[!-~]+", url) or re.search("[@?#]", url):
+        raise InvalidArgError(f"{source} must be like https://HOST[:PORT][/PATH], with no login or query")
+    return url.rstrip("/")
+
+
+def split_secret(spec: str) -> tuple[str, str | None]:
+    """The variable and the URL of NAME[@URL]. Raises InvalidArgError if it has another form."""
+    if not isinstance(spec, str) or not re.fullmatch(r"(?s)[A-Za-z_][A-Za-z0-9_]*(@.*)?", spec):
+        hint = "NAME is a variable of this machine; never pass the key itself"
+        raise InvalidArgError("a secret is NAME@URL, as in API_KEY@https://api.example.com", hint)
+    name, at, url = spec.partition("@")
+    if at:
+        return name, _check_secret_url("a secret's URL", url)
+    if name not in _KNOWN_SECRETS:
+        hint = f"only {' and '.join(_KNOWN_SECRETS)} know their origin"
+        raise InvalidArgError("a secret needs its URL, as in API_KEY@https://api.example.com", hint)
+    return name, None
+
+
+def secret_url_variables(name: str) -> list[str]:
+    """The variables that tell a VM where to send its requests with this secret."""
+    variables = [f"{name}_URL"]
+    if name in _KNOWN_SECRETS:
+        variables.append(_KNOWN_SECRETS[name][0])
+    return variables
+
+
+def secret_plan(spec: str) -> agentd.SecretPlan:
+    """NAME[@URL] with this machine's value, and a fresh placeholder. Raises PreconditionError if there is no value."""
+    name, url = split_secret(spec)
+    if url is None:
+        variable, default = _KNOWN_SECRETS[name]
+        url = _check_secret_url(f"${variable}", os.environ.get(variable) or default)
+    value = os.environ.get(name, "").strip()
+    if not value:
+        raise PreconditionError(f"the secret ${name} is not set on this machine", f"export {name} first")
+    if not (value.isascii() and value.isprintable()):
+        raise InvalidArgError(f"the secret ${name} holds a line break, or another character that no header can carry")
+    return {"name": name, "url": url, "value": value, "placeholder": f"microvm-placeholder-{os.urandom(16).hex()}"}
+
+
+def host_proxy_env() -> dict[str, str]:
+    """How this machine reaches the internet: its proxy variables, in lower case, and the certificates it trusts."""
+    names = ("https_proxy", "http_proxy", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR")
+    found = {name: os.environ.get(name) or os.environ.get(name.upper()) for name in names}
+    return {name: value for name, value in found.items() if value}
+
+
+def gateway_env(plan: agentd.GatewayPlan, proxy_port: int | None, secret_ports: Mapping[str, int]) -> dict[str, str]:
+    """What every command gets, given the gateway's ports on the VM's loopback. One with a network has no proxy port."""
+    env: dict[str, str] = {}
+    if proxy_port is not None:
+        env |= dict.fromkeys(PROXY_VARIABLES, f"http://127.0.0.1:{proxy_port}")
+        env |= LOOPBACK_BYPASS
+        env["NODE_USE_ENV_PROXY"] = "1"  # without which Node's own fetch ignores the rest
+    for secret in plan["secrets"]:
+        name = secret["name"]
+        address = f"http://127.0.0.1:{secret_ports[name]}{urls.urlsplit(secret['url']).path}"
+        env[name] = secret["placeholder"]
+        env |= dict.fromkeys(secret_url_variables(name), address)
+    return env
+
+
 # ── Launch options ──────────────────────────────────────────────────────────────────────────────
 # To add one: a row here, and the code that acts on it, in `Launch` below or in a platform's `launch`.
 # A platform that cannot honour it says so in its `refusals`.
@@ -4884,6 +4967,26 @@ def _check_mounts(name: str, mounts: Sequence[str]) -> None:
         if not isinstance(spec, str) or "\0" in spec:
             raise InvalidArgError(f"{name} takes strings of the form HOST[:GUEST], not {spec!r}")
         split_mount(spec)
+
+
+def _check_allow_rules(name: str, rules: Sequence[str]) -> None:
+    for rule in rules:
+        if not isinstance(rule, str):
+            raise InvalidArgError(f"{name} takes strings of the form HOST[:PORT], not {rule!r}")
+        try:
+            agentd.parse_allow_rule(rule)
+        except ValueError as error:
+            raise InvalidArgError(f"{name}: {printable(str(error))}") from None
+
+
+def _check_secrets(name: str, specs: Sequence[str]) -> None:
+    variables: list[str] = []
+    for spec in specs:
+        variable, _ = split_secret(spec)
+        variables += [variable, *secret_url_variables(variable)]
+    for variable in variables:
+        if variables.count(variable) > 1:
+            raise InvalidArgError(f"{name} would set ${variable} twice", "a variable goes to one origin")
 
 
 def egress_posture_for(
@@ -4926,6 +5029,26 @@ class LaunchOptions:
         False,
         "Give the VM the internet. Locally, this machine's network; on AWS, leaving it out blocks nothing",
         key=True,
+    )
+    allow: Option[Sequence[str]] = Option(
+        (),
+        "Let the VM reach this host, through a gateway: example.com, '*.example.com' or '*'. Not on AWS",
+        _check_allow_rules,
+        value="HOST[:PORT]",
+    )
+    allow_public: Option[Sequence[str]] = Option(  # a cloned project is not trusted, so its key lands here
+        (),
+        "Like `allow`, but never a loopback or private address, however it is spelled",
+        _check_allow_rules,
+        flag=None,
+        key="allow",
+    )
+    secret: Option[Sequence[str]] = Option(  # never a key, for the same reason
+        (),
+        "Let the VM use this machine's $NAME at one origin, through $NAME_URL, without seeing it. "
+        "ANTHROPIC_API_KEY and OPENAI_API_KEY need no URL",
+        _check_secrets,
+        value="NAME[@URL]",
     )
     egress_network_connectors: Option[Sequence[str]] = Option(
         (),
@@ -4994,6 +5117,8 @@ class LaunchOptions:
 
     def __post_init__(self) -> None:
         egress_posture_for(self.egress, self.egress_network_connectors, self.deny_egress)
+        if (self.allow or self.allow_public) and (self.egress or self.deny_egress):
+            raise InvalidArgError("allow cannot be combined with egress or with deny-egress", "keep only one of them")
         check_logging(self.log_group, self.log_stream)
         if self.log_group and self.disable_logging:
             raise InvalidArgError("a launch takes either a log group or disable_logging")
@@ -5008,13 +5133,26 @@ def fresh_client_token(verb: str, scope: str) -> str:
     return f"{verb}-{label}-{fresh_id()}"
 
 
-_PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
+def gateway_plan(options: LaunchOptions) -> agentd.GatewayPlan | None:
+    """What the gateway of a launch must know, or None if it needs none. Holds real keys: never store or log it.
+
+    Reads this machine's variables, and raises PreconditionError for a secret that is not set.
+    """
+    if not (options.allow or options.allow_public or options.secret):
+        return None
+    return {
+        "allow": list(options.allow),
+        "allow_public": list(options.allow_public),
+        "secrets": [secret_plan(spec) for spec in options.secret],
+        "proxy_env": host_proxy_env(),
+    }
 
 
 class Launch:
     """One launch: its options, and the secrets that are made for it alone. Making one calls nothing.
 
     `payload` is the text for the daemon's run hook. `client_token` names the launch, so that a repeat finds its VM.
+    `gateway` is the plan of its gateway, if it has one.
     """
 
     def __init__(self, options: LaunchOptions) -> None:
@@ -5023,17 +5161,24 @@ class Launch:
         self.agent_token = options.agent_token or os.urandom(32).hex()
         self.identity: TunnelIdentity | None = None
 
-        env = dict(options.launch_env)
-        if options.deny_egress:
-            env = dict.fromkeys(_PROXY_VARIABLES, "http://127.0.0.1:1") | env
-        fields = without_none(agent_token=self.agent_token, env=env or None)
-        if options.identity:
-            fields |= self._make_identity()
-        self.payload = json.dumps(fields, separators=(",", ":"))
+        self.gateway = gateway_plan(options)
+        self._identity_fields = self._make_identity() if options.identity else {}
+        self.payload = self.payload_with({})
         if len(self.payload) > MAX_PAYLOAD_BYTES:
-            sizes = f"{len(self.payload)} bytes, {len(json.dumps(env))} of them variables"
+            sizes = f"{len(self.payload)} bytes, {len(json.dumps(dict(options.launch_env)))} of them variables"
             hint = "pass large values with `exec --env`, or upload them with `cp`"
             raise InvalidArgError(f"the launch payload is {sizes}; AWS takes {MAX_PAYLOAD_BYTES}", hint)
+
+    def payload_with(self, gateway_variables: Mapping[str, str]) -> str:
+        """`payload`, with the result of `gateway_env` too. No variable of the options can override one of those."""
+        env: dict[str, str] = {}
+        if self.options.deny_egress:
+            env |= dict.fromkeys(PROXY_VARIABLES, "http://127.0.0.1:1")
+        if self.options.deny_egress and self.gateway:
+            env |= LOOPBACK_BYPASS
+        env |= {**self.options.launch_env, **gateway_variables}
+        fields = without_none(agent_token=self.agent_token, env=env or None) | self._identity_fields
+        return json.dumps(fields, separators=(",", ":"))
 
     def _make_identity(self) -> Json:
         """Keep our half of two key pairs, and return the VM's."""
@@ -5266,6 +5411,7 @@ class Platform:
     state_after_terminate = "TERMINATED"  # of a VM for which `terminate` has just returned
     longest_life_sec: int | None = None  # the age at which it ends any VM, if it has one
     unsupported_hint = "stop or start it where it runs"
+    why_no_allow = "only a VM with no network of its own can be held to a list of hosts; use --local or --docker"
 
     def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
         self._region = region
@@ -5292,9 +5438,19 @@ class Platform:
 
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """Why it cannot honour some of these options, by field name. One that changes no result is not listed."""
+        refused = {}
         if options.mounts:
-            return {"mounts": "only a local sandbox can be shown this machine's files; `cp` copies them in"}
-        return {}
+            refused["mounts"] = "only a local sandbox can be shown this machine's files; `cp` copies them in"
+        for name in ("allow", "allow_public"):
+            if getattr(options, name):
+                refused[name] = self.why_no_allow
+        if options.secret:
+            refused["secret"] = f"the {self.place} backend has no gateway"
+        return refused
+
+    def refused_hosts(self, microvm_id: str) -> Sequence[str]:
+        """What a VM's gateway has turned away, oldest first, each as `allow` would take it. Only so many are noted."""
+        return []
 
     def egress_posture(self, options: LaunchOptions) -> str:
         """How closed the network of a VM launched with these options is."""
@@ -6031,6 +6187,9 @@ class AwsPlatform(Platform):
     builds_images = True
     longest_life_sec = MAX_DURATION_SEC
     state_after_terminate = "TERMINATING"
+    why_no_allow = (
+        "on AWS a program can ignore a proxy; use --egress-network-connector with a VPC that filters its traffic"
+    )
     wedge_after_sec = 600.0  # a build that is not started by then never will be; healthy ones have taken 351 s in all
 
     def __init__(
@@ -6476,6 +6635,8 @@ class EtcCopy:
 
 _HOOK_PREFIX = "/aws/lambda-microvms/runtime/v1"
 _HOOK_TIMEOUT_SEC = 30
+_MAX_REFUSALS_BYTES = 1 << 17
+_REFUSED_HOST = r"(\w[\w.-]{0,252}|\[[0-9a-fA-F:.]{2,45}\])(:\d{1,5})?"
 
 
 class MachineLink(Link):
@@ -6519,8 +6680,19 @@ class MachinePlatform(Platform):
         return refused
 
     def egress_posture(self, options: LaunchOptions) -> str:
-        """Either "open", with a network, or "sealed", with only a loopback."""
-        return "open" if options.egress else "sealed"
+        """One of "open", with a network; "filtered", with only a gateway; and "sealed", with only a loopback."""
+        if options.egress:
+            return "open"
+        return "filtered" if options.allow or options.allow_public or options.secret else "sealed"
+
+    def refused_hosts(self, microvm_id: str) -> Sequence[str]:
+        """What the VM's gateway has noted. The guest chose these names, so only a plain HOST[:PORT] is passed on."""
+        try:
+            with open(self.refusals_path(microvm_id), encoding="ascii", errors="replace") as file:
+                whole_lines = file.read(_MAX_REFUSALS_BYTES).split("\n")[:-1]
+        except OSError:
+            return []
+        return [host for host in dict.fromkeys(whole_lines) if re.fullmatch(_REFUSED_HOST, host)]
 
     def receipt(self, launch: Launch) -> Json:
         """The client token, from which the VM's id follows."""
@@ -6562,6 +6734,10 @@ class MachinePlatform(Platform):
     def endpoint_of(self, microvm_id: str) -> str:
         """Where a VM's daemon is reached."""
         return f"unix:{self.folder_of(microvm_id)}/agentd.sock"
+
+    def refusals_path(self, microvm_id: str) -> str:
+        """The file in which a VM's gateway notes the hosts that it refuses, one a line."""
+        return os.path.join(self.folder_of(microvm_id), "refused")
 
     def make_folder(self, microvm_id: str, options: LaunchOptions, **more_facts: object) -> str:
         """Make a fresh folder for a VM that starts now, and return it."""
