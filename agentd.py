@@ -36,7 +36,7 @@ The daemon
     Uploads         bodies that arrive in retryable pieces
     Terminal        a shell on a PTY
     Routes          handlers, and the one table behind dispatch, auth and the schema
-    Server          http.server glue, and the daemon's start and stop
+    Server          socketserver glue, and the daemon's start and stop
     Bridge          in a container, the way from an engine's `exec -i` to the daemon
 
 The local supervisor, which runs on the host and puts the daemon in a sandbox
@@ -88,8 +88,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
-from http.client import HTTPException
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 from typing import Any, ClassVar, NamedTuple, Optional, Protocol
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -963,6 +962,7 @@ def presign_bedrock(key_id: str, secret: str, session_token: str | None, region:
 
 def role_credentials() -> Json:
     """The execution role's credentials, from the environment or else the metadata service (IMDSv2)."""
+    from http.client import HTTPException
     from urllib import request
 
     names = {"AccessKeyId": "AWS_ACCESS_KEY_ID", "SecretAccessKey": "AWS_SECRET_ACCESS_KEY"}
@@ -6111,7 +6111,7 @@ def read_head(peer: Peer) -> Request:
     return Request(peer, start[1], os.fsdecode(start[2].encode("latin-1")), start[3], headers)
 
 
-class Handler(BaseHTTPRequestHandler):
+class Handler(StreamRequestHandler):
     """One connection, on its own thread."""
 
     server: Server
@@ -6171,10 +6171,11 @@ def give_back_memory() -> None:
         c_library().malloc_trim(0)
 
 
-class Server(ThreadingHTTPServer):
+class Server(ThreadingTCPServer):
     """Accepts connections on a socket that is listening already, and holds them to their limits."""
 
     SPARE_CONNECTIONS = 32
+    daemon_threads = True
 
     def __init__(self, listener: socket.socket, daemon: Daemon) -> None:
         super().__init__(("", 0), Handler, bind_and_activate=False)
@@ -7117,12 +7118,11 @@ class Supervisor:
         self._live_socket = f"{plan['folder']}/agentd.sock"
         self._frozen_socket = f"{plan['folder']}/frozen.sock"  # its name while suspended, so that a dial fails at once
 
-    def start(self) -> bytes:
+    def start(self, bytecode: bytes) -> bytes:
         """Start the sandbox. The result is empty once its daemon listens, and otherwise says what went wrong."""
         import _socket  # `socket` is slow to import
 
         plan = self._plan
-        bytecode = _daemon_bytecode(plan["daemon"])
         self._log, log_writer = os.pipe()
         # Unlike a datagram socket, this kind can never be pointed at another address on the host.
         self._users, daemons_end = (end.detach() for end in _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET))
@@ -7307,13 +7307,17 @@ class Supervisor:
 
 
 def supervise() -> None:
-    """The supervisor's whole life. Stdin holds a marshalled `SandboxPlan`; stdout gets "started", or why not."""
-    plan: SandboxPlan = marshal.load(sys.stdin.buffer)
+    """The supervisor's whole life. Stdin holds a marshalled `SandboxPlan`; stdout gets "started", or why not.
+
+    `sys.argv[1]` is the path of this file.
+    """
+    bytecode = _daemon_bytecode(sys.argv[1])  # while the launcher is still planning
+    plan: SandboxPlan = marshal.loads(sys.stdin.buffer.read())
     if os.fork():  # so that the launcher has no child to reap
         os._exit(0)
     supervisor = Supervisor(plan)
     try:
-        failure = supervisor.start()
+        failure = supervisor.start(bytecode)
         os.write(1, failure or b"started")
         for fd in (0, 1, 2):  # the launcher reads until these close
             point_at_null(fd)

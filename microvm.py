@@ -7005,10 +7005,15 @@ class _Controller:
         """Those that bind this process."""
         return _numbers_in(f"{group}/{file}" for group in self.lineage for file in _CGROUP_LIMIT_FILES[self.name])
 
+    def is_offered_by(self, group: str) -> bool:
+        """Whether a new group within this v2 one would have the controller, and could take a process."""
+        is_threaded = "threaded" in kernel_setting(f"{group}/cgroup.type")
+        return self.name in kernel_setting(f"{group}/cgroup.subtree_control").split() and not is_threaded
+
     def parent_for_a_sandbox(self) -> str | None:
         """The nearest group in which this user may make a limited one. In v2, that is never one that has processes."""
         if self.is_unified:
-            groups = [g for g in self.lineage if self.name in kernel_setting(f"{g}/cgroup.subtree_control").split()]
+            groups = [group for group in self.lineage if self.is_offered_by(group)]
         else:
             groups = self.lineage[:1]
         return next((group for group in groups if os.access(f"{group}/cgroup.procs", os.W_OK)), None)
@@ -7040,6 +7045,15 @@ def _sweep_cgroups(parent: str, prefix: str) -> None:
             with contextlib.suppress(OSError):
                 if os.stat(f"{parent}/{name}").st_mtime < time.time() - _CGROUP_JOINING_SEC:
                     os.rmdir(f"{parent}/{name}")
+
+
+def _cgroup_parents(memory: _Controller, pids: _Controller) -> dict[_Controller, str]:
+    """Where to make a sandbox's groups. In v2 a process is in only one, so there memory's choice stands for both."""
+    parents = {controller: parent for controller in (memory, pids) if (parent := controller.parent_for_a_sandbox())}
+    if memory in parents and memory.is_unified and pids.is_unified:
+        parent = parents[memory]
+        return {controller: parent for controller in (memory, pids) if controller.is_offered_by(parent)}
+    return parents
 
 
 def _users_processes(pids: _Controller) -> int:
@@ -7081,7 +7095,7 @@ def make_local_limits(folder: str, memory_bytes: int | None) -> agentd.SandboxLi
 
     prefix = os.path.basename(folder).rpartition("-")[0] + "-"
     name = prefix + os.urandom(8).hex()
-    parents = {controller: parent for controller in (memory, pids) if (parent := controller.parent_for_a_sandbox())}
+    parents = _cgroup_parents(memory, pids)
     save_json(f"{folder}/{_CGROUP_RECORD}", {"groups": [f"{parent}/{name}" for parent in parents.values()]})
     groups = {}
     for controller, parent in parents.items():

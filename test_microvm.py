@@ -4408,6 +4408,33 @@ def test_a_memory_size_binds_at_four_times_the_baseline_or_is_refused(host):
 
 
 @needs_namespaces
+@pytest.mark.parametrize(
+    ("inner", "parent"),
+    [
+        ({"cgroup.subtree_control": "cpu memory pids"}, "user/apps"),
+        ({"cgroup.subtree_control": "pids"}, "user"),
+        ({"cgroup.subtree_control": "memory pids", "cgroup.type": "domain threaded"}, "user"),
+    ],
+)
+def test_under_cgroup_v2_one_group_has_both_limits(tmp_path, monkeypatch, inner, parent):
+    tree = tmp_path / "cgroup"
+    plant(tree / "user", {"cgroup.procs": "", "cgroup.subtree_control": "memory pids", "memory.max": "max"})
+    plant(tree / "user/apps", {"cgroup.procs": "", **inner})
+    plant(tree / "user/apps/shell", {"cgroup.procs": "", "memory.max": str(256 * MIB), "pids.max": "400"})
+    read = microvm.kernel_setting
+    monkeypatch.setattr(microvm, "_CGROUP_MOUNT", str(tree))
+    monkeypatch.setattr(
+        microvm, "kernel_setting", lambda path: "0::/user/apps/shell" if path == "/proc/self/cgroup" else read(path)
+    )
+    limits = microvm.make_local_limits(str(tmp_path / "microvm-local-1"), 2048 * MIB)
+    (group,) = map(Path, limits["control_groups"])
+    assert group.parent == tree / parent
+    written = {file.name: int(file.read_text()) for file in group.iterdir()}
+    assert written == {"memory.max": 256 * MIB, "memory.swap.max": 0, "pids.max": limits["processes"]}
+    assert limits["processes"] <= 300
+
+
+@needs_namespaces
 def test_gc_removes_the_control_groups_of_a_killed_supervisor(shell):
     shell("run", "--local", "--keep", "--vm-name", "box")
     if not (groups := cgroups_of(shell.state)):
