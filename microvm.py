@@ -130,6 +130,7 @@ On the public SDK
     Bedrock tokens           signed here, so that no secret key enters a VM
     Agent profiles           what each coding agent needs
     Agents in a session      installing their access, and prompting them
+    Agents of this machine   finding an installed agent, and showing a local sandbox that alone
     Agent VMs                a sandbox with agents in it
     Cost                     estimates from published rates
     Account setup            the bucket and two roles
@@ -17895,15 +17896,16 @@ class Terminal:
         user: str | None = None,
         cwd: str | None = None,
         term: str | None = None,
+        program: str | None = None,
     ) -> None:
         self.session_id: str | None = None
         self.close_code = 0
         self.close_reason = ""
         if dialect.has_terminal:
-            query = {"cols": columns, "rows": rows, "user": user, "cwd": cwd, "term": term}
+            query = {"cols": columns, "rows": rows, "user": user, "cwd": cwd, "term": term, "shell": program}
             self._connection = upgrade_to_websocket(transport, "/v1/pty", query)
             self._websocket = self._connection.websocket()
-        elif user or cwd:
+        elif user or cwd or program:
             message = "the platform's shell is always root's, in its own folder"
             raise PreconditionError(message, "build with this project's agentd.py")
         else:
@@ -18472,15 +18474,16 @@ class Session:
         user: str | None = None,
         cwd: str | None = None,
         term: str | None = None,
+        program: str | None = None,
     ) -> Terminal:
-        """Open an interactive shell, with `term` as its $TERM. Close it when done.
+        """Open an interactive shell, with `term` as its $TERM: `program`, or else bash or sh. Close it when done.
 
-        With upstream's daemon this is the platform's own shell, which needs a launch with `shell=True`, refuses `user`
-        and `cwd`, and chooses its own $TERM.
+        With upstream's daemon this is the platform's own shell, which needs a launch with `shell=True`, refuses `user`,
+        `cwd` and `program`, and chooses its own $TERM.
         """
         if cwd:
             cwd = self.expand_home(cwd, user=user)
-        return Terminal(self._transport, self._dialect, columns, rows, user=user, cwd=cwd, term=term)
+        return Terminal(self._transport, self._dialect, columns, rows, user=user, cwd=cwd, term=term, program=program)
 
     def verify_identity(self, identity: TunnelIdentity) -> None:
         """Raise PreconditionError unless the daemon proves that it holds the key that this identity pins."""
@@ -19568,6 +19571,11 @@ def mint_bedrock_token_with_credentials(
     return _mint_token(credentials, Region.parse(region), ttl_seconds)
 
 
+def bedrock_host(region: Region) -> str:
+    """The one host that an agent on Bedrock must reach."""
+    return f"bedrock-runtime.{region.name}.amazonaws.com"
+
+
 # ── Agent profiles ──────────────────────────────────────────────────────────────────────────────
 # To support another agent, add its profile to AGENTS.
 
@@ -19577,50 +19585,99 @@ AGENT_ENV_FILE = f"{AGENT_HOME_DIR}/.agent-env"
 AGENT_MARKER = f"{AGENT_HOME_DIR}/.agent-vm.json"
 OLD_AGENT_ENV_FILE = f"{WORKSPACE}/.agent-env"  # in a VM that an earlier client set up, whose home is the workspace
 OLD_AGENT_MARKER = f"{WORKSPACE}/.agent-vm.json"
+HOST_AGENTS_DIR = "/agents"  # where a local sandbox is shown this machine's agents
+AGENT_PATH_SETTING = f'export PATH="{HOST_AGENTS_DIR}/bin:$PATH:/usr/local/bin:/usr/bin:/bin"'
 DEFAULT_AGENT = "claude-code"
 PERMISSION_MODES = ("agent-default", "unrestricted")
 
+_LOAD_ACCESS = f"if [ -e {AGENT_ENV_FILE} ]; then . {AGENT_ENV_FILE}; else . {OLD_AGENT_ENV_FILE}; fi"
 _MAX_TASK_ARGUMENT_BYTES = 100_000  # Linux takes at most 128 KiB in one argument
 # Codex's own sandbox is a user namespace. Where a seccomp filter denies those, it would fail every command.
 _CODEX_SANDBOX = (
     "$(if grep -qs '^Seccomp:.2' /proc/self/status && LC_ALL=C unshare -U true 2>&1 | grep -q permitted;"
     " then echo danger-full-access; else echo workspace-write; fi)"
 )
-_CODEX_CONFIG = """model = "{model}"
-model_provider = "bedrock"
-model_reasoning_effort = "medium"
+_CODEX_SETTINGS = """model_reasoning_effort = "medium"
 web_search = "disabled"
+check_for_update_on_startup = false
+
+[analytics]
+enabled = false
+
+[features]
+plugins = false  # whose catalogue it would fetch at each start
 
 [sandbox_workspace_write]
+network_access = true  # whatever network the VM has
 writable_roots = ["{home}"]  # for the caches of npm, pip and the like
-
+"""
+_CODEX_ON_BEDROCK = f"""model = "{{model}}"
+model_provider = "bedrock"
+{_CODEX_SETTINGS}
 [model_providers.bedrock]
 name = "Amazon Bedrock"
-base_url = "https://bedrock-runtime.{region}.amazonaws.com/openai/v1"
+base_url = "https://{{bedrock_host}}/openai/v1"
 env_key = "OPENAI_API_KEY"
 wire_api = "responses"
 """
+_CODEX_ON_SECRET = f"""model = "{{model}}"
+model_provider = "gateway"
+{_CODEX_SETTINGS}
+[model_providers.gateway]
+name = "OpenAI, through the gateway"
+base_url = "{{url}}"
+env_key = "OPENAI_API_KEY"
+wire_api = "responses"
+"""
+_CLAUDE_ENV = {"ANTHROPIC_MODEL": "{model}", "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+# Its welcome screens need the internet, and advise against a key from the environment, known by its last 20 characters.
+_CLAUDE_FIRST_USE = """[ -e ~/.claude.json ] ||
+printf '{"hasCompletedOnboarding": true, "customApiKeyResponses": {"approved": ["%s"]}}' \\
+    "$(printf %s "$ANTHROPIC_API_KEY" | tail -c 20)" >~/.claude.json"""
+
+
+@record
+class ProviderSettings:
+    """What points an agent at one provider. A line that would name a model is left out if there is none.
+
+    {model} and {home} are filled in; for Bedrock {token} and {bedrock_host} too, and for a secret its {url}.
+    """
+
+    env: dict[str, str]
+    files: dict[str, str]  # by path from the agent's home
 
 
 @record
 class AgentProfile:
-    """How one coding agent is installed, pointed at Bedrock, and given a task."""
+    """How one coding agent is installed, pointed at a provider, and given a task."""
 
     package: str  # on npm
-    model: str  # unless a spec names another
-    env: dict[str, str]  # {model}, {token}, {region} and {home} are filled in
-    files: dict[str, str]  # the same, by path from the agent's home
+    version: str  # which an image gets unless a spec names another, and whose flags these are
+    program: str
+    model: str  # on Bedrock, unless a spec names another
+    secret: str  # the variable that holds its maker's key
+    on_bedrock: ProviderSettings
+    on_secret: ProviderSettings
+    first_use: str  # a script that spares it questions which make no sense in a VM
+    interface: str  # the command that opens it on a terminal
     commands: dict[str, str]  # by permission mode; {task} is filled in
     stdin_argument: str  # the {task} that makes it read the task from stdin
     subcommands: Sequence[str]  # words that it would not take for a task
 
 
-AGENTS = {  # flags as in Claude Code 2.1 and Codex 0.177
+AGENTS = {
     "claude-code": AgentProfile(
         package="@anthropic-ai/claude-code",
+        version="2.1.358",
+        program="claude",
         model="global.anthropic.claude-opus-5",
-        env={"CLAUDE_CODE_USE_BEDROCK": "1", "ANTHROPIC_MODEL": "{model}", "AWS_BEARER_TOKEN_BEDROCK": "{token}"},
-        files={},
+        secret="ANTHROPIC_API_KEY",
+        on_bedrock=ProviderSettings(
+            env=_CLAUDE_ENV | {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_BEARER_TOKEN_BEDROCK": "{token}"}, files={}
+        ),
+        on_secret=ProviderSettings(env=_CLAUDE_ENV, files={}),
+        first_use=_CLAUDE_FIRST_USE,
+        interface="claude",
         commands={
             "agent-default": "claude -p {task} --allowedTools Bash,Read,Edit,Write,Grep,Glob",
             "unrestricted": "claude -p {task} --dangerously-skip-permissions",
@@ -19654,9 +19711,17 @@ AGENTS = {  # flags as in Claude Code 2.1 and Codex 0.177
     ),
     "codex": AgentProfile(
         package="@openai/codex",
+        version="0.177.4",
+        program="codex",
         model="global.openai.gpt-5.6-sol",
-        env={"AWS_BEARER_TOKEN_BEDROCK": "{token}", "OPENAI_API_KEY": "{token}"},
-        files={".codex/config.toml": _CODEX_CONFIG},
+        secret="OPENAI_API_KEY",
+        on_bedrock=ProviderSettings(
+            env={"AWS_BEARER_TOKEN_BEDROCK": "{token}", "OPENAI_API_KEY": "{token}"},
+            files={".codex/config.toml": _CODEX_ON_BEDROCK},
+        ),
+        on_secret=ProviderSettings(env={}, files={".codex/config.toml": _CODEX_ON_SECRET}),
+        first_use="",
+        interface=f"codex -s {_CODEX_SANDBOX}",
         commands={
             "agent-default": f"codex exec --skip-git-repo-check -s {_CODEX_SANDBOX} {{task}}",
             "unrestricted": "codex exec --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox {task}",
@@ -19669,31 +19734,34 @@ AGENTS = {  # flags as in Claude Code 2.1 and Codex 0.177
 
 @record
 class AgentSpec:
-    """One agent to install, with its Bedrock model and, to pin it, its npm version.
+    """One agent to install, with its model, and its npm version if that is not the profile's.
 
-    A `model` that is left out becomes the profile's.
+    Its provider is Bedrock, unless it `uses_secret`, which a launch with the agent's own key as a secret sets.
+    A `model` that is left out is the profile's on Bedrock, and otherwise the agent's own choice.
     """
 
     agent: str
     model: str | None = None
     cli_version: str | None = None
+    uses_secret: bool = False
 
     def __post_init__(self) -> None:
         check_text("the agent", self.agent, "|".join(AGENTS), " or ".join(AGENTS))
-        if self.model is None:
+        if self.model is None and not self.uses_secret:
             self.model = self.profile.model
-        check_text("the model", self.model, r"\w[\w.:/@\[\]-]*", "a Bedrock model id or ARN")
+        if self.model is not None:
+            check_text("the model", self.model, r"\w[\w.:/@\[\]-]*", "a model's id or ARN")
         if self.cli_version is not None:
             check_text("the agent's version", self.cli_version, r"\w[\w.+-]*", "an npm version or tag")
 
     @staticmethod
     def claude_code(*, model: str | None = None, cli_version: str | None = None) -> AgentSpec:
-        """Claude Code, by default with its profile's model and at its latest version."""
+        """Claude Code, by default with its profile's model and version."""
         return AgentSpec("claude-code", model, cli_version)
 
     @staticmethod
     def codex(*, model: str | None = None, cli_version: str | None = None) -> AgentSpec:
-        """Codex, by default with its profile's model and at its latest version."""
+        """Codex, by default with its profile's model and version."""
         return AgentSpec("codex", model, cli_version)
 
     @property
@@ -19704,9 +19772,12 @@ class AgentSpec:
     @property
     def package(self) -> str:
         """What `npm install` is given."""
-        if self.cli_version:
-            return f"{self.profile.package}@{self.cli_version}"
-        return self.profile.package
+        return f"{self.profile.package}@{self.cli_version or self.profile.version}"
+
+    def with_secret(self) -> AgentSpec:
+        """The same agent with its maker's API as the provider, where the profile's Bedrock model is unknown."""
+        model = None if self.model == self.profile.model else self.model
+        return AgentSpec(self.agent, model, self.cli_version, uses_secret=True)
 
     @property
     def headless_command(self) -> str:
@@ -19724,7 +19795,12 @@ class AgentSpec:
             script = f"printf %s {shlex.quote(task)} | " + template.format(task=self.profile.stdin_argument)
         else:
             script = template.format(task=shlex.quote(task))
-        return f"if [ -e {AGENT_ENV_FILE} ]; then . {AGENT_ENV_FILE}; else . {OLD_AGENT_ENV_FILE}; fi && {script}"
+        return with_agent_access(script)
+
+
+def with_agent_access(script: str) -> str:
+    """This script, run with the agents' variables."""
+    return f"{_LOAD_ACCESS} && {script}"
 
 
 def agent_set(agents: Iterable[AgentSpec | str] | None) -> list[AgentSpec]:
@@ -19739,6 +19815,23 @@ def agent_set(agents: Iterable[AgentSpec | str] | None) -> list[AgentSpec]:
     if not specs or len(names) < len(specs):
         raise InvalidArgError("an agent VM needs at least one agent, and each agent at most once")
     return sorted(specs, key=lambda spec: spec.agent)
+
+
+def agents_for_secrets(agents: Iterable[AgentSpec] | None, secrets: Iterable[str]) -> list[AgentSpec]:
+    """The agents of a launch with these secrets. With None, the first whose key is among them, or else Claude Code.
+
+    Without any agent's key, the provider is Bedrock. With one, an agent that lacks its own is an InvalidArgError.
+    """
+    names = {split_secret(secret)[0] for secret in secrets}
+    provided = [agent for agent, profile in AGENTS.items() if profile.secret in names]
+    specs = agent_set(agents if agents is not None else provided[:1] or None)
+    if not provided and not any(spec.uses_secret for spec in specs):
+        return specs
+    for spec in specs:
+        if spec.agent not in provided:
+            hint = f"add --secret {spec.profile.secret}, or give no agent's key, so that all of them use Bedrock"
+            raise InvalidArgError(f"{spec.agent} has no model provider", hint)
+    return [spec.with_secret() for spec in specs]
 
 
 # ── Agents in a session ─────────────────────────────────────────────────────────────────────────
@@ -19771,18 +19864,49 @@ rm -f {OLD_AGENT_MARKER}
 """
 
 
-def _access_files(specs: Sequence[AgentSpec], token: BearerToken) -> dict[str, str]:
+_SHORT_TOKEN_MINUTES = 60
+_SETUP_STEP_SEC = 120
+
+
+def _run_as_agent(session: Session, script: str) -> ExecResult:
+    return session.run_sync(script, **given(agent_exec_options(ExecOptions(timeout_sec=_SETUP_STEP_SEC))))
+
+
+def _secret_url(session: Session, spec: AgentSpec) -> str:
+    """Where, in the VM, the gateway takes requests with this agent's key."""
+    name = spec.profile.secret
+    url = _run_as_agent(session, f'printf %s "${name}_URL"').stdout
+    if not re.fullmatch(r'http://[^\s"\\]+', url):
+        raise PreconditionError(f"this VM has no key for {spec.agent}", f"launch a new one with --secret {name}")
+    return url
+
+
+def _filled_setting(template: str, facts: Json) -> str:
+    lines = template.splitlines(keepends=True)
+    return "".join(line for line in lines if facts["model"] or "{model}" not in line).format_map(facts)
+
+
+def _access_files(session: Session, specs: Sequence[AgentSpec], token: BearerToken | None) -> dict[str, str]:
     """The text of each file that the agents need, by its full path in the VM."""
-    region = token.region.name
-    env = {"HOME": AGENT_HOME_DIR, "PATH": "/usr/local/bin:/usr/bin:/bin", "AWS_REGION": region}
+    region = token.region.name if token else None
+    env = without_none(HOME=AGENT_HOME_DIR, AWS_REGION=region)
     files = {}
     for spec in specs:
-        facts = {"model": spec.model, "token": token.expose(), "region": region, "home": AGENT_HOME_DIR}
-        for name, template in spec.profile.env.items():
-            env[name] = template.format_map(facts)
-        for path, template in spec.profile.files.items():
-            files[f"{AGENT_HOME_DIR}/{path}"] = template.format_map(facts)
-    files[AGENT_ENV_FILE] = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in env.items())
+        facts = {"model": spec.model, "home": AGENT_HOME_DIR}
+        if spec.uses_secret:
+            settings = spec.profile.on_secret
+            facts["url"] = _secret_url(session, spec)
+        elif token:
+            settings = spec.profile.on_bedrock
+            facts |= {"token": token.expose(), "bedrock_host": bedrock_host(token.region)}
+        else:
+            raise InvalidArgError(f"{spec.agent} uses Bedrock, so it needs a token")
+        for name, template in settings.env.items():
+            env[name] = _filled_setting(template, facts)
+        for path, template in settings.files.items():
+            files[f"{AGENT_HOME_DIR}/{path}"] = _filled_setting(template, facts)
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in env.items() if value]
+    files[AGENT_ENV_FILE] = "\n".join([*exports, AGENT_PATH_SETTING, ""])
     files[AGENT_MARKER] = json.dumps({"version": 1, "region": region, "agents": to_json(specs)})
     return files
 
@@ -19818,12 +19942,40 @@ def _hand_over_script(files: Mapping[str, str]) -> str:
     """
 
 
-def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: BearerToken) -> None:
+def check_agents_answer(session: Session, agents: Iterable[AgentSpec]) -> dict[str, str]:
+    """What each agent, by name, answers to --version as the agents' user. Raises PreconditionError if one fails."""
+    answers = {}
+    for spec in agents:
+        command = f"{spec.profile.program} --version"
+        result = _run_as_agent(session, f"export HOME={AGENT_HOME_DIR}; {AGENT_PATH_SETTING}; {command}")
+        if not result.ok:
+            said = printable((result.stderr or result.stdout).strip()[-500:]) or "it gave no reason"
+            hint = (
+                f"launch a new VM, from an image with `npm install -g {spec.package}` in it;"
+                " with --local, install it here, and show what else it needs with --mount"
+            )
+            raise PreconditionError(f"`{command}` failed in the VM: {said}", hint)
+        answers[spec.agent] = printable(result.stdout.strip()[:100])
+    return answers
+
+
+def _warn_if_short_lived(session: Session, token: BearerToken) -> None:
+    minutes = round((token.expires_at - time.time()) / 60)
+    if minutes < _SHORT_TOKEN_MINUTES:
+        session.on_warning(
+            f"the Bedrock token lasts only {max(minutes, 0)} min, and never longer than your AWS credentials;"
+            " `agent-up` with the same name renews it for later prompts"
+        )
+
+
+def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: BearerToken | None) -> None:
     """Write the agents' credentials and settings in their home, and give the workspace to their user.
 
     Repeat it to renew a token. Where an earlier client made the workspace their home, it moves them out.
+    Agents that use a secret take no token. `session.on_warning` hears of one that lasts under an hour.
     """
-    files = _access_files(agent_set(agents), token)
+    specs = agent_set(agents)
+    files = _access_files(session, specs, token)
     # As a tar, so that no link that an agent left is followed.
     session.upload_tar(AGENT_HOME_DIR, _access_archive(files))
     result = session.run_sync(_hand_over_script(files), shell=True, user=0, cwd="/")
@@ -19831,9 +19983,15 @@ def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: B
         raise ProtocolError(f"cannot hand {WORKSPACE} to the agent's user: {printable(result.stderr[-500:])}")
     if _HAS_OLD_HOME in result.stdout:
         # Not as root, since these paths may lead through an agent's links.
-        result = session.run_sync(_LEAVE_OLD_HOME, **given(agent_exec_options(ExecOptions())))
+        result = _run_as_agent(session, _LEAVE_OLD_HOME)
         if not result.ok:
             raise ProtocolError(f"cannot move the agents' files out of {WORKSPACE}: {printable(result.stderr[-500:])}")
+    for script in filter(None, (spec.profile.first_use for spec in specs)):
+        result = _run_as_agent(session, with_agent_access(script))
+        if not result.ok:
+            raise ProtocolError(f"cannot write the agents' first settings: {printable(result.stderr[-500:])}")
+    if token:
+        _warn_if_short_lived(session, token)
 
 
 def _read_marker(session: Session) -> bytes:
@@ -19853,6 +20011,31 @@ def installed_agents(session: Session) -> list[AgentSpec]:
     except (ProtocolError, InvalidArgError) as error:
         message = f"this VM has no usable {AGENT_MARKER}: {error}"
         raise PreconditionError(message, "set it up with `microvm agent-up`") from error
+
+
+def installed_bedrock_region(session: Session) -> Region | None:
+    """The region of the token that `install_agent_access` last put in this VM, if it put one."""
+    with contextlib.suppress(ProtocolError, InvalidArgError):
+        if isinstance(name := parse_json(_read_marker(session)).get("region"), str):
+            return Region(name)
+    return None
+
+
+def chosen_agent(session: Session, agent: str | None) -> AgentSpec:
+    """The installed agent of this name, or the only one. Raises PreconditionError if that settles nothing."""
+    try:
+        specs = [spec for spec in installed_agents(session) if agent in (None, spec.agent)]
+    except PreconditionError:  # `agent-up` did not equip this VM, whose image may have the agent all the same
+        if not agent:
+            raise
+        return AgentSpec(agent)
+    if not specs:
+        hint = f"bring up a VM with `microvm agent-up --agent {agent}`"
+        raise PreconditionError(f"this VM does not have {agent}", hint)
+    if len(specs) > 1:
+        names = " and ".join(spec.agent for spec in specs)
+        raise PreconditionError(f"this VM has both {names}", "choose with --agent")
+    return specs[0]
 
 
 def agent_exec_options(options: ExecOptions) -> ExecOptions:
@@ -19877,6 +20060,92 @@ def prompt_agent(
     """
     options = ExecOptions(timeout_sec=timeout_sec, exec_id=exec_id, reap_group_on_exit=reap_group_on_exit)
     return session.run(agent.command(task, permission_mode), **given(agent_exec_options(options)))
+
+
+def open_agent_terminal(
+    session: Session, agent: AgentSpec, columns: int, rows: int, *, cwd: str | None = None, term: str | None = None
+) -> Terminal:
+    """The agent's own terminal interface, as its user and with its access. It ends when the agent does."""
+    # The daemon starts a terminal's program as it would a shell: with -i alone, and as $SHELL.
+    start = with_agent_access(f"exec {agent.profile.interface}")
+    script = f'#!/bin/sh\nrm -f "$0"\nSHELL=$(command -v bash || echo /bin/sh)\n{start}\n'
+    path = f"/tmp/agent-{fresh_id()}"
+    user = str(AGENT_ID)
+    session.upload_file(path, script.encode(), mode="700", owner=user)
+    return session.shell(columns, rows, user=user, cwd=cwd or WORKSPACE, term=term, program=path)
+
+
+# ── Agents of this machine ──────────────────────────────────────────────────────────────────────
+
+_INSTALLERS_FOLDERS = ("~/.local/bin",)  # searched after the PATH, which may not have them yet
+
+
+def _find_host_program(name: str, first: Sequence[str] = ()) -> str | None:
+    folders = [*first, *os.get_exec_path(), *map(os.path.expanduser, _INSTALLERS_FOLDERS)]
+    return shutil.which(name, path=os.pathsep.join(filter(os.path.isabs, folders)))
+
+
+def _is_node_script(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return re.match(rb"#!.*\bnode\b", file.readline(200)) is not None
+    return False
+
+
+class HostAgents:
+    """The agents' programs on this machine, and the Node that they need. Raises PreconditionError if one is missing.
+
+    `mounts` shows a local sandbox each program, or its npm package, and nothing around it.
+    """
+
+    def __init__(self, specs: Iterable[AgentSpec]) -> None:
+        self._shown: dict[str, str] = {}  # the path here, by the path in the sandbox
+        self._links: dict[str, str] = {}  # the path in the sandbox, by the name of a program within a package
+        for spec in specs:
+            self._add(spec)
+
+    @property
+    def mounts(self) -> list[str]:
+        """For `LaunchOptions.mounts`."""
+        return [f"{host}:{guest}" for guest, host in self._shown.items()]
+
+    def _add(self, spec: AgentSpec) -> None:
+        profile = spec.profile
+        if spec.cli_version:
+            message = f"a local sandbox runs this machine's {profile.program}, so it cannot choose its version"
+            raise InvalidArgError(message, f"leave the version out, after `npm install -g {spec.package}`")
+        found = _find_host_program(profile.program)
+        if not found:
+            message = f"a local sandbox runs this machine's {spec.agent}, and `{profile.program}` is not on the PATH"
+            raise PreconditionError(message, f"install it with `npm install -g {spec.package}`, or use --docker")
+        program = os.path.realpath(found)
+        modules, is_packaged, within = program.rpartition(f"/node_modules/{profile.package}/")
+        if is_packaged:
+            self._add_package(f"{modules}/node_modules/{profile.package}", profile.package)
+            self._links[profile.program] = f"{HOST_AGENTS_DIR}/node_modules/{profile.package}/{within}"
+        else:
+            self._shown[f"{HOST_AGENTS_DIR}/bin/{profile.program}"] = program
+        if _is_node_script(program):
+            node = _find_host_program("node", first=[os.path.dirname(found)])  # nvm keeps the two together
+            if not node:
+                raise PreconditionError(f"{found} needs `node`, which is not on the PATH", "install Node.js")
+            self._shown[f"{HOST_AGENTS_DIR}/bin/node"] = os.path.realpath(node)
+
+    def _add_package(self, folder: str, package: str) -> None:
+        """Some installers put the package of the native program, such as codex-linux-x64, beside it and not within."""
+        parent, name = os.path.split(folder)
+        for sibling in sorted(os.listdir(parent)):
+            if sibling == name or sibling.startswith(f"{name}-linux-"):
+                guest = f"{HOST_AGENTS_DIR}/node_modules/{package}{sibling.removeprefix(name)}"
+                self._shown[guest] = f"{parent}/{sibling}"
+
+    def put_on_path(self, session: Session) -> None:
+        """In a sandbox with `mounts`, let the agents' user run each program by its name."""
+        folder = f"{HOST_AGENTS_DIR}/bin"
+        for name, target in self._links.items():
+            script = f"mkdir -p {folder} && ln -sfn {shlex.quote(target)} {folder}/{name}"
+            result = session.run_sync(script, shell=True, user=0)
+            if not result.ok:
+                raise ProtocolError(f"cannot link {name} into {folder}: {printable(result.stderr[-500:])}")
 
 
 # ── Agent VMs ───────────────────────────────────────────────────────────────────────────────────
@@ -23478,30 +23747,13 @@ class AgentPromptData(ExecData):
     model: str | None
 
 
-def _chosen_agent(session: Session, agent: str | None) -> AgentSpec:
-    """The installed agent of this name, or the only one."""
-    try:
-        specs = [spec for spec in installed_agents(session) if agent in (None, spec.agent)]
-    except PreconditionError:  # `agent-up` did not equip this VM, whose image may have the agent all the same
-        if not agent:
-            raise
-        return AgentSpec(agent)
-    if not specs:
-        hint = f"bring up a VM with `microvm agent-up --agent {agent}`"
-        raise PreconditionError(f"this VM does not have {agent}", hint)
-    if len(specs) > 1:
-        names = " and ".join(spec.agent for spec in specs)
-        raise PreconditionError(f"this VM has both {names}", "choose with --agent")
-    return specs[0]
-
-
 def _agent_prompt(arguments: AgentPromptArguments, console: Console) -> Reply[AgentPromptData]:
     AgentSpec("claude-code").command(arguments.task)  # refuses a bad task before any call
     options = agent_exec_options(arguments.options)
     wait = arguments.wait
     with attached(arguments.vm, console) as session:
         history = history_of(arguments.vm.place, session.microvm_id)
-        spec = _chosen_agent(session, arguments.agent)
+        spec = chosen_agent(session, arguments.agent)
         handle = _start(session, spec.command(arguments.task, arguments.permission_mode), options, wait)
         if wait.detach:
             result = _detach(console, history, handle)
@@ -24130,6 +24382,8 @@ _END_OF_INPUT = b"\x04"
 class ShellArguments:
     """What `shell` takes."""
 
+    agent: Option[str | None] = Option(None, "Which agent to open, if the VM has two", choices=tuple(AGENTS))
+    plain: Option[bool] = Option(False, "Open a shell even in a VM from `agent-up`, as --user does too")
     user: Option[str | None] = Option(None, "Run as this user, by name or uid")
     cwd: Option[str | None] = Option(None, "Start in this directory", value="DIR")
     vm: Group[VmFlags] = Group(VmFlags)
@@ -24199,13 +24453,33 @@ def _type_into(terminal: Terminal) -> None:
         time.sleep(0.5)
 
 
-def _shell(arguments: ShellArguments, console: Console) -> Reply[ShellData]:
+def _has_agent_to_open(session: Session) -> bool:
+    if session.features == "":  # upstream's daemon, or one whose token we lack
+        return False
+    return session.file_exists(AGENT_MARKER) and "pty" in (session.features or "").split(",")
+
+
+def _open_terminal(session: Session, arguments: ShellArguments) -> Terminal:
     size = _own_terminal_size()
+    columns = size.columns or 80
+    rows = size.lines or 24
+    term = os.environ.get("TERM")
+    if arguments.plain or arguments.user or not (arguments.agent or _has_agent_to_open(session)):
+        return session.shell(columns, rows, user=arguments.user, cwd=arguments.cwd, term=term)
+    try:
+        agent = chosen_agent(session, arguments.agent)
+    except PreconditionError as error:
+        error.hint = f"{error.hint}, or open a shell with --plain"
+        raise
+    return open_agent_terminal(session, agent, columns, rows, cwd=arguments.cwd, term=term)
+
+
+def _shell(arguments: ShellArguments, console: Console) -> Reply[ShellData]:
+    if arguments.agent and (arguments.plain or arguments.user):
+        raise InvalidArgError("--agent opens an agent as its own user, so it takes neither --plain nor --user")
     output = STDERR if console.json else STDOUT
     with _shell_session(arguments.vm, console) as session:
-        terminal = session.shell(
-            size.columns or 80, size.lines or 24, user=arguments.user, cwd=arguments.cwd, term=os.environ.get("TERM")
-        )
+        terminal = _open_terminal(session, arguments)
         with terminal, _raw_mode(terminal):
             Task(lambda: _type_into(terminal)).abandon(report_bug)  # the reader below sees a broken connection too
             for chunk in iter(terminal.read, b""):
@@ -24221,7 +24495,7 @@ SHELL_COMMAND = Command(
     _shell,
     ShellArguments,
     ShellData,
-    "Open an interactive shell in a running VM.",
+    "Open an interactive shell in a running VM; in one from `agent-up`, the agent's own interface.",
     "microvm.shell",
     usage_tip="name the VM with --name",
 )
