@@ -27,6 +27,7 @@ The daemon
     Execs           a command from start to ack, and the table of them
     Exec output     JSON, SSE and raw-frame views of a spool
     Lifecycle       bootstrap, the hook log, hook handlers, identity repair
+    Held secrets    the gateway inside a VM, for keys that only root can read
     Files           reading, describing and atomically writing single files
     Trees           walking and packing; extraction confined by a dir_fd walk
     Entries         what is at a path of a workspace, and which of its folders have changed
@@ -37,7 +38,7 @@ The daemon
     Terminal        a shell on a PTY
     Routes          handlers, and the one table behind dispatch, auth and the schema
     Server          socketserver glue, and the daemon's start and stop
-    Bridge          in a container, the way from an engine's `exec -i` to the daemon
+    Bridge          in a container, the way from an engine's `exec -i` to the daemon, and back to the gateway
 
 The local supervisor, which runs on the host and puts the daemon in a sandbox
     Sandbox plan    what microvm.py asks for
@@ -3185,6 +3186,7 @@ class Environment:
         self.image = {key: value for key, value in os.environ.items() if _is_inherited(key, value)}
         self.login = {"PATH": DEFAULT_PATH, **find_account(os.geteuid(), None, login=True).env}
         self.launch: dict[str, str] = {}
+        self.has_secrets = False  # whether the daemon holds a key, which a child of root's could read
 
     def compose(self, account: Account, extra: Mapping[str, str], image: bool, login: bool) -> dict[str, str]:
         """A child's variables. Later ones win: a login's, the image's, the account's, the launch's, `extra`."""
@@ -3325,6 +3327,10 @@ class Launch(NamedTuple):
 def plan_launch(spec: Json, environment: Environment) -> Launch:
     """Resolve a checked start request's user, environment and program. Starts nothing."""
     account = find_account(spec["user"], spec["group"], spec["login"])
+    if environment.has_secrets and spec["user"] is None and account.uid == 0:
+        raise Refusal(
+            409, "user_required", "this VM holds a secret that root can read, so a command must name its user"
+        )
     env = environment.compose(account, spec["env"], spec["inherit_image_env"], spec["login"])
     if shell := spec["shell"]:
         program = "/bin/sh" if shell is True else environment.find(shell, env)
@@ -4083,6 +4089,111 @@ class Lifecycle:
         with contextlib.suppress(Refusal, OSError):
             output = run_privately(self.reactor, plan_launch(spec, self.environment), 5)
             hashlib.sha256(b"".join(gunzip(gzip([compact(output)]))))
+
+
+# ── Held secrets ────────────────────────────────────────────────────────────────────────────────
+
+MAX_HELD_SECRETS = 64
+MAX_GUEST_GATEWAY_CONNECTIONS = 200  # which leaves the daemon's own callers their descriptors, and their streams
+_SECRET_KEYS = ("name", "url", "value", "placeholder")
+_OWN_PROXY_VARIABLES = ("https_proxy", "http_proxy", "no_proxy", "ssl_cert_file", "ssl_cert_dir")
+_PR_SET_DUMPABLE_OPTION = 4
+
+
+def serve_each(listener: socket.socket, serve: Callable[[socket.socket], object], room: threading.Semaphore) -> None:
+    """For ever, give each connection to `serve` on a thread of its own. Past the `room`, they wait their turn."""
+
+    def serve_one(connection: socket.socket) -> None:
+        try:
+            with connection:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                serve(connection)
+        finally:
+            room.release()
+
+    while True:
+        try:
+            connection, _ = listener.accept()
+        except OSError:  # out of descriptors
+            time.sleep(0.05)
+            continue
+        room.acquire()
+        try:
+            in_thread(serve_one, connection)
+        except RuntimeError:  # there is no thread to be had
+            connection.close()
+            room.release()
+
+
+def _parse_secret(fields: object) -> SecretPlan:
+    if not isinstance(fields, dict) or not all(is_text(fields.get(key)) and fields[key] for key in _SECRET_KEYS):
+        raise malformed(f"a secret is an object of strings that are not empty: {', '.join(_SECRET_KEYS)}")
+    name, url, value, placeholder = (fields[key] for key in _SECRET_KEYS)
+    return {"name": name, "url": url, "value": value, "placeholder": placeholder}
+
+
+def _gateway_for(secret: SecretPlan) -> Gateway:
+    proxy_env = {name: value for name, value in os.environ.items() if name.lower() in _OWN_PROXY_VARIABLES}
+    try:
+        return Gateway({"allow": [], "allow_public": [], "secrets": [secret], "proxy_env": proxy_env}, lambda _: None)
+    except ValueError as error:
+        raise malformed(str(error)) from None
+
+
+def _close_own_memory() -> None:
+    """Dump no core, and let nobody but root read this process. Another user cannot read root's in any case."""
+    is_closed = False
+    with contextlib.suppress(ImportError, OSError):
+        is_closed = c_library().prctl(_PR_SET_DUMPABLE_OPTION, 0, 0, 0, 0) == 0
+    if not is_closed and os.geteuid():
+        raise Refusal(500, "internal", "the daemon cannot hide its memory from its commands; it needs ctypes, or root")
+
+
+class _HeldSecret(NamedTuple):
+    gateway: Gateway
+    placeholder: str
+    port: int
+
+
+class HeldSecrets:
+    """Keys that are in this process's memory and nowhere else. Each has a loopback port, and a thread that accepts."""
+
+    def __init__(self, environment: Environment) -> None:
+        self._environment = environment
+        self._lock = threading.Lock()
+        self._held: dict[str, _HeldSecret] = {}
+        self._room = threading.Semaphore(MAX_GUEST_GATEWAY_CONNECTIONS)
+
+    def update(self, body: Json) -> Json:
+        """Take a request's `secrets` and `env`, and return the port and placeholder of every secret that is held."""
+        listed = body.get("secrets")
+        if not isinstance(listed, (list, type(None))):
+            raise malformed("secrets must be a list")
+        secrets = {secret["name"]: secret for secret in map(_parse_secret, listed or [])}
+        env = {} if body.get("env") is None else check_env(body["env"])
+        with self._lock:
+            if len(self._held.keys() | secrets.keys()) > MAX_HELD_SECRETS:
+                raise Refusal(413, "too_large", f"the daemon holds at most {MAX_HELD_SECRETS} secrets")
+            self._hold(secrets)
+            self._environment.launch = self._environment.launch | env
+            return {name: {"port": held.port, "placeholder": held.placeholder} for name, held in self._held.items()}
+
+    def _hold(self, secrets: Mapping[str, SecretPlan]) -> None:
+        for name in secrets.keys() & self._held.keys():  # so that commands that are running can use the new key
+            secrets[name]["placeholder"] = self._held[name].placeholder
+        gateways = {name: _gateway_for(secret) for name, secret in secrets.items()}
+        for name, gateway in gateways.items():
+            _close_own_memory()
+            self._environment.has_secrets = True
+            if name in self._held:
+                self._held[name] = self._held[name]._replace(gateway=gateway)
+                continue
+            listener = socket.create_server(("127.0.0.1", 0))
+            self._held[name] = _HeldSecret(gateway, secrets[name]["placeholder"], listener.getsockname()[1])
+            in_thread(serve_each, listener, functools.partial(self._serve, name), self._room)
+
+    def _serve(self, name: str, connection: socket.socket) -> None:
+        self._held[name].gateway.serve_secret(connection, name)
 
 
 # ── Files ───────────────────────────────────────────────────────────────────────────────────────
@@ -5548,6 +5659,7 @@ class Daemon:
         self.senders = Senders()
         self.execs = Execs(self.reactor, self.environment)
         self.lifecycle = Lifecycle(self.reactor, self.environment)
+        self.secrets = HeldSecrets(self.environment)
 
 
 def hook(daemon: Daemon, request: Request) -> None:
@@ -5922,6 +6034,11 @@ def bedrock_token(daemon: Daemon, request: Request) -> Json:
     return guest_bedrock_token(body.get("region"), MAX_TOKEN_SECONDS if seconds is None else seconds)
 
 
+def hold_secrets(daemon: Daemon, request: Request) -> Json:
+    """Keep keys in memory, each behind a loopback port that leads to its origin, and set variables for commands."""
+    return {"secrets": daemon.secrets.update(request.json())}
+
+
 def schema(daemon: Daemon, request: Request) -> Json:
     """This contract: routes, limits and the start request."""
     names = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
@@ -6012,6 +6129,7 @@ ROUTES = [
     Route("GET", "/v1/tcp", relay_tcp, "port identity half_close"),
     Route("GET", "/v1/pty", open_terminal, "cols rows term shell user group cwd"),
     Route("POST", "/v1/bedrock/token", bedrock_token),
+    Route("POST", "/v1/secrets", hold_secrets),
 ]
 EXACT_ROUTES = {(route.method, route.path): route for route in ROUTES if "{" not in route.path}
 
@@ -6306,6 +6424,7 @@ def serve() -> None:
 
 DAEMON_SERVICE = b"daemon"
 _DAEMON_START_SEC = 30
+_PORT_HANDOVER_SEC = 2
 
 
 def _dial_own_daemon(deadline: float) -> socket.socket:
@@ -6325,11 +6444,37 @@ def _dial_own_daemon(deadline: float) -> socket.socket:
         time.sleep(0.005)
 
 
-def serve_bridge() -> None:
-    """Join each stream on stdin and stdout to the daemon's port, until stdin ends."""
+def guest_port_service(port: int) -> bytes:
+    """What the bridge asks the host for, on behalf of a connection to one of its ports."""
+    return b"port %d" % port
+
+
+def _listen_once_free(port: int) -> socket.socket:
+    """An earlier bridge may still be on its way out."""
+    while True:
+        with contextlib.suppress(OSError):
+            return socket.create_server(("127.0.0.1", port))
+        time.sleep(0.02)
+
+
+def serve_bridge(ports: Iterable[int]) -> None:
+    """Join each stream on stdin and stdout to the daemon's port, until stdin ends.
+
+    It also listens at these loopback ports, and joins each connection there to the host's gateway.
+    """
     take_daemon_name()
     dial = functools.partial(_dial_own_daemon, time.monotonic() + _DAEMON_START_SEC)
-    Multiplexer(0, 1, {DAEMON_SERVICE: dial}, is_host=False).serve()
+    streams = Multiplexer(0, 1, {DAEMON_SERVICE: dial}, is_host=False)
+    room = threading.Semaphore(MAX_GUEST_GATEWAY_CONNECTIONS)
+
+    def open_port(port: int) -> None:
+        carry = functools.partial(streams.carry, service=guest_port_service(port))
+        in_thread(serve_each, _listen_once_free(port), carry, room)
+
+    deadline = time.monotonic() + _PORT_HANDOVER_SEC
+    for opening in [in_thread(open_port, port) for port in ports]:
+        opening.join(max(deadline - time.monotonic(), 0))  # so that no command finds its gateway closed
+    streams.serve()
 
 
 # ── Sandbox plan ────────────────────────────────────────────────────────────────────────────────
@@ -7354,12 +7499,13 @@ def main() -> int:
         mint = commands.add_parser("bedrock-token", help="print a Bedrock API key made from this VM's role")
         mint.add_argument("--region", help="defaults to $AWS_REGION")
         mint.add_argument("--ttl-seconds", type=int, default=MAX_TOKEN_SECONDS, help="at most 43200, the default")
-        commands.add_parser("bridge", help="carry connections from stdin and stdout to the daemon; for `--docker`")
+        bridge = commands.add_parser("bridge", help="carry connections from stdin and stdout; for `--docker`")
+        bridge.add_argument("ports", nargs="*", type=int, help="loopback ports that lead to the host's gateway")
         options = parser.parse_args()
     try:
-        if sys.argv[1:] == ["bridge"]:
+        if sys.argv[1:2] == ["bridge"]:
             SETTINGS.load(os.environ)
-            serve_bridge()
+            serve_bridge(options.ports)
             return 0
         if sys.argv[1:]:
             print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])

@@ -512,6 +512,30 @@ def a_bedrock_token_needs_a_region_and_a_possible_lifetime(vm: Guest) -> None:
         vm.call("POST /v1/bedrock/token", {"region": "us-east-1", **wrong}).refused(400, "malformed_request")
 
 
+@check("secrets")
+def a_secret_that_is_malformed_is_refused_without_showing_its_key(vm: Guest) -> None:
+    sound = {"name": "KEY", "url": "http://127.0.0.1:1", "value": "real-key", "placeholder": "stand-in"}
+    for wrong in ({"name": ""}, {"url": "ftp://127.0.0.1"}, {"value": "real-key\r\nX: y"}, {"placeholder": None}):
+        reply = vm.call("POST /v1/secrets", {"secrets": [sound | wrong]})
+        reply.refused(400, "malformed_request")
+        same(b"real-key" in reply.body, False)
+    same(vm.sh("echo ran"), "ran\n")
+
+
+@check("secrets")
+def a_secret_keeps_its_port_and_placeholder_and_root_must_then_be_named(vm: Guest) -> None:
+    new = vm.fresh()
+    new.hook("run", agent_token=new.token).ok()
+    uid = int(new.sh("id -u"))
+    secret = {"name": "KEY", "url": "http://127.0.0.1:1", "value": "real-key", "placeholder": "stand-in"}
+    first = new.call("POST /v1/secrets", {"secrets": [secret], "env": {"KEY": "stand-in"}}).ok().json()
+    has(first["secrets"]["KEY"], placeholder="stand-in")
+    same(new.call("POST /v1/secrets", {"secrets": [secret | {"placeholder": "other"}]}).ok().json(), first)
+    same(new.sh("echo $KEY", user=uid), "stand-in\n")
+    if uid == 0:
+        new.try_start("true").refused(409, "user_required")
+
+
 # ── Lifecycle checks ────────────────────────────────────────────────────────────────────────────
 
 

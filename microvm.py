@@ -65,6 +65,7 @@ Platforms
     Local sandboxes          starting the supervisor in agentd.py
     Local platform           the same lifecycle, on this machine
     Engine                   the `docker` or `podman` command, and its failures as a cause and a remedy
+    Container gateway        a container's gateway, which its keeper runs, and how a keeper comes by the keys
     Container images         a recipe built by the engine, and the daemon added to any other image
     Container keeper         the process on the host that carries a container's connections, and ends it
     Container platform       launching, limiting, pausing and removing containers
@@ -5407,6 +5408,7 @@ class Platform:
 
     place = "direct"  # what records call this backend: a region's name on AWS
     builds_images = False
+    daemon_holds_secrets = True  # whether a secret's key goes into the VM, for want of a gateway outside it
     keeps_run_images = False  # whether an image costs nothing to keep, so that what `run` builds serves the next run
     default_image: str | None = None  # what is launched when no image is named or built
     state_after_terminate = "TERMINATED"  # of a VM for which `terminate` has just returned
@@ -6660,6 +6662,7 @@ class MachinePlatform(Platform):
     """A backend that does AWS's part itself: it names its VMs, keeps their records and calls their hooks."""
 
     noun = "a VM on this machine"  # what messages call one
+    daemon_holds_secrets = False
 
     def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
         super().__init__(region, state_dir)
@@ -7476,6 +7479,7 @@ class Engine:
     def __init__(self, program: str | None = None) -> None:
         self._chosen = program or os.environ.get("MICROVM_ENGINE")
         self._path: str | None = None
+        self.env: Mapping[str, str] | None = None  # for `call` and `ask`, in place of this process's variables
 
     @property
     def program(self) -> str:
@@ -7518,7 +7522,9 @@ class Engine:
     def ask(self, *words: str, feed: bytes = b"", timeout: float = _ENGINE_CALL_SEC) -> EngineAnswer:
         """How the command ended, which may be badly. It raises only if the engine itself did not answer."""
         try:
-            done = subprocess.run([self.program, *words], input=feed, capture_output=True, timeout=timeout)
+            done = subprocess.run(
+                [self.program, *words], input=feed, capture_output=True, timeout=timeout, env=self.env
+            )
         except subprocess.TimeoutExpired:
             late = TimeoutError(f"`{self.name} {words[0]}` gave no answer in {timeout:g} s", "restart the engine")
             late.maybe_done = True
@@ -7610,6 +7616,171 @@ def _stop_engine_command(process: subprocess.Popen[bytes]) -> None:
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
+
+
+# ── Container gateway ───────────────────────────────────────────────────────────────────────────
+# vm.json holds all of the plan but its keys and the host's proxy. A keeper starts with no key, and marks each that it
+# lacks. Any command that has one in its environment then hands it over, through the keeper's door.
+
+KEYS_FOLLOW = b"\0"  # at a keeper's door, in place of a request
+_FIRST_GATEWAY_PORT = 61080  # above those that Linux gives out by itself
+_KEY_HANDOVER_SEC = 30
+_MAX_NOTED_REFUSALS = 200
+_LOST_KEY_DRAIN_SEC = 5
+
+
+def _key_check(placeholder: str, key: str) -> str:
+    """Enough to tell another key of the same name, which must not go to this origin; too little to find this one."""
+    return sha256_hex(f"{placeholder} {key}".encode(errors="replace"))[:6]
+
+
+@record
+class _RecordedSecret:
+    name: str
+    url: str
+    placeholder: str
+    check: str
+    port: int
+
+    def with_key(self, key: str) -> agentd.SecretPlan:
+        return {"name": self.name, "url": self.url, "value": key, "placeholder": self.placeholder}
+
+
+@record
+class GatewayRecord:
+    """What is stored of a container's gateway. Its ports are on the container's loopback. By default there is none."""
+
+    allow: Sequence[str] = ()
+    allow_public: Sequence[str] = ()
+    proxy_port: int | None = None
+    secrets: Sequence[_RecordedSecret] = ()
+
+    @staticmethod
+    def of(launch: Launch) -> GatewayRecord:
+        """The record for a launch. A container that has a network gets no proxy."""
+        plan = launch.gateway
+        if not plan:
+            return GatewayRecord()
+        ports = (port for port in range(_FIRST_GATEWAY_PORT, 65536) if port != launch.options.port)
+        proxy_port = None if launch.options.egress else next(ports)
+        secrets = []
+        for secret in plan["secrets"]:
+            check = _key_check(secret["placeholder"], secret["value"])
+            secrets.append(_RecordedSecret(secret["name"], secret["url"], secret["placeholder"], check, next(ports)))
+        return GatewayRecord(plan["allow"], plan["allow_public"], proxy_port, secrets)
+
+    @property
+    def secret_ports(self) -> dict[str, int]:
+        """Each secret's port, by its name."""
+        return {secret.name: secret.port for secret in self.secrets}
+
+    def own_keys(self) -> dict[str, str]:
+        """Those of its keys that this process has in its environment, by name."""
+        keys = {}
+        for secret in self.secrets:
+            key = os.environ.get(secret.name, "").strip()
+            if key and _key_check(secret.placeholder, key) == secret.check:
+                keys[secret.name] = key
+        return keys
+
+    def keyless_environment(self) -> dict[str, str]:
+        """This process's variables, less any that is named as one of its secrets is, or is a copy of one."""
+        keys = {os.environ.get(name, "").strip() for name in self.secret_ports} - {""}
+        return {name: value for name, value in os.environ.items() if value.strip() not in keys}
+
+
+def lacking_mark(name: str) -> str:
+    """The mark of a container whose keeper does not have this secret's key."""
+    return f"lacks.{name}"
+
+
+def send_keys(sock: socket.socket, keys: Mapping[str, str]) -> None:
+    """Hand keys to the keeper at the far end, and return once it has taken them."""
+    sock.settimeout(_KEY_HANDOVER_SEC)
+    sock.sendall(KEYS_FOLLOW + json.dumps(keys).encode() + b"\n")
+    sock.recv(1)
+
+
+def _explain_lost_key(sock: socket.socket, name: str) -> None:
+    text = (
+        f"microvm: the process that held ${name} on the host has ended, and the key was never stored. "
+        f"On the host, run any `microvm exec` in this container with the same ${name} set.\n"
+    )
+    head = "HTTP/1.1 503 Service Unavailable\r\nContent-Type: text/plain\r\nConnection: close\r\n"
+    with sock, contextlib.suppress(OSError):
+        sock.settimeout(_LOST_KEY_DRAIN_SEC)
+        sock.sendall(f"{head}Content-Length: {len(text)}\r\n\r\n{text}".encode())
+        sock.shutdown(socket.SHUT_WR)
+        while sock.recv(CHUNK):  # or a reset could overtake the reply
+            pass
+
+
+def _served_by(serve: Callable[[socket.socket], object]) -> socket.socket:
+    """A new connection, whose other end is served on a thread of its own."""
+    near, far = socket.socketpair()
+    Task(functools.partial(serve, far)).abandon(report_bug)
+    return near
+
+
+class KeepersGateway:
+    """A container's gateway, as its keeper runs it. Any thread may use it."""
+
+    def __init__(self, recorded: GatewayRecord, refusals_path: str) -> None:
+        self._recorded = recorded
+        self._refusals_path = refusals_path
+        self._lock = threading.Lock()
+        self._keys: dict[str, str] = {}
+        self._gateway: agentd.Gateway | None = None
+
+    def services(self) -> dict[int, Callable[[], socket.socket]]:
+        """For each of its ports in the container, what connects to it."""
+        servers: dict[int, Callable[[socket.socket], object]] = {}
+        if self._recorded.proxy_port:
+            servers[self._recorded.proxy_port] = self._serve_proxy
+        for name, port in self._recorded.secret_ports.items():
+            servers[port] = functools.partial(self._serve_secret, name)
+        return {port: functools.partial(_served_by, serve) for port, serve in servers.items()}
+
+    def receive_keys(self, sock: socket.socket) -> list[str]:
+        """Take what `send_keys` sent, and return the names."""
+        with sock.makefile("rb") as stream:
+            keys = parse_json(stream.readline(MIB).removeprefix(KEYS_FOLLOW))
+        with self._lock:
+            self._keys |= keys
+            self._gateway = None
+        return list(keys)
+
+    def _current(self) -> agentd.Gateway:
+        recorded = self._recorded
+        with self._lock:
+            if not self._gateway:
+                usable = [secret for secret in recorded.secrets if secret.name in self._keys]
+                plan: agentd.GatewayPlan = {
+                    "allow": list(recorded.allow),
+                    "allow_public": list(recorded.allow_public),
+                    "secrets": [secret.with_key(self._keys[secret.name]) for secret in usable],
+                    "proxy_env": host_proxy_env(),
+                }
+                self._gateway = agentd.Gateway(plan, self._note_refusal)
+            return self._gateway
+
+    def _note_refusal(self, host: str) -> None:
+        with self._lock, open(self._refusals_path, "a+", encoding="ascii") as file:
+            file.seek(0)
+            noted = file.read().split()
+            if host not in noted and len(noted) < _MAX_NOTED_REFUSALS:
+                file.write(f"{host}\n")
+
+    def _serve_proxy(self, sock: socket.socket) -> None:
+        with sock:
+            self._current().serve_proxy(sock)
+
+    def _serve_secret(self, name: str, sock: socket.socket) -> None:
+        with sock:
+            if name in self._keys:
+                self._current().serve_secret(sock, name)
+            else:
+                _explain_lost_key(sock, name)
 
 
 # ── Container images ────────────────────────────────────────────────────────────────────────────
@@ -7965,6 +8136,7 @@ _OWN_FILE = os.path.realpath(__file__)
 _KEEPER_CHECK_SEC = 0.2
 _KEEPER_INSPECT_SEC = 10  # between two looks at a container to which no bridge is open
 _KEEPER_HANDOVER_SEC = 30  # for the last keeper to finish
+_BRIDGE_RETRY_SEC = 2
 _CREATION_GRACE_SEC = 30  # for an engine to finish making a container whose launcher was killed
 _REMOVAL_SEC = 30
 _MAX_KEEPER_THREADS = 1000
@@ -7990,7 +8162,7 @@ module.keep_container(sys.argv[2])"""
 class ContainerRecord:
     """One container, and its folder. Any process may make one; that calls nothing.
 
-    Its marks are empty files: "created" once the engine has started it, "kept" and "suspended".
+    Its marks are empty files: "created" once the engine has started it, "kept", "suspended" and each `lacking_mark`.
     """
 
     def __init__(self, folder: str, engine: Engine | None = None) -> None:
@@ -8000,6 +8172,9 @@ class ContainerRecord:
         self.facts = saved_json(f"{folder}/vm.json") or {}
         self.engine = Engine(self.facts["engine"]) if "engine" in self.facts else engine or Engine()
         self.door = KeeperDoor(f"{folder}/agentd.sock")
+        self.gateway = from_json(GatewayRecord, self.facts.get("gateway", {}))
+        if self.gateway.secrets:  # Podman leaves a process behind, with the variables that it was given
+            self.engine.env = self.gateway.keyless_environment()
 
     @property
     def exists(self) -> bool:
@@ -8045,6 +8220,13 @@ class ContainerRecord:
                 open(f"{self.folder}/{mark}", "wb").close()
         else:
             remove_file(f"{self.folder}/{mark}")
+
+    def hand_over(self, keys: Mapping[str, str]) -> None:
+        """Give its keeper, if it has one, those of these keys that it lacks."""
+        lacking = {name: key for name, key in keys.items() if self.has_mark(lacking_mark(name))}
+        if lacking and (sock := self.door.dial()):
+            with sock:
+                send_keys(sock, lacking)
 
     def inspect(self, template: str) -> str | None:
         """What the engine says of the container, or None if it has no such container."""
@@ -8149,14 +8331,19 @@ class KeeperDoor:
 class _Bridge:
     """One run of the bridge in a container. When it is over, it leaves the reason in bridge.json and sets `ended`."""
 
-    def __init__(self, container: ContainerRecord, ended: threading.Event) -> None:
+    def __init__(self, container: ContainerRecord, gateway: KeepersGateway, ended: threading.Event) -> None:
         self._container = container
         self._ended = ended
+        by_port = gateway.services()
+        services = {agentd.guest_port_service(port): dial for port, dial in by_port.items()}
         argv = [container.engine.program, "exec", "--interactive", container.name, "/agentd", "bridge"]
+        argv += map(str, by_port)
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
         assert self._process.stdin and self._process.stdout
-        self.streams = agentd.Multiplexer(self._process.stdout.fileno(), self._process.stdin.fileno(), {}, is_host=True)
+        self.streams = agentd.Multiplexer(
+            self._process.stdout.fileno(), self._process.stdin.fileno(), services, is_host=True
+        )
         self.is_over = False
         Task(self._serve).abandon(report_bug)
 
@@ -8196,6 +8383,8 @@ class _Keeper:
         self._lock = threading.Lock()
         self._bridge: _Bridge | None = None
         self._bridge_ended = threading.Event()
+        self._gateway = KeepersGateway(container.gateway, f"{container.folder}/refused")
+        self._next_unasked_bridge = 0.0
 
     def accept(self, listener: socket.socket) -> None:
         """Take connections for ever."""
@@ -8213,14 +8402,28 @@ class _Keeper:
     def _carry(self, sock: socket.socket) -> None:
         with sock:
             self._container.door.admit(sock)
-            is_only_a_knock = not sock.recv(1, socket.MSG_PEEK)
-            if is_only_a_knock or self._container.has_mark("suspended"):
-                return
-            with self._lock:
-                if not self._bridge or self._bridge.is_over:
-                    self._bridge = _Bridge(self._container, self._bridge_ended)
-                streams = self._bridge.streams
-            streams.carry(sock, agentd.DAEMON_SERVICE)
+            opening = sock.recv(1, socket.MSG_PEEK)  # which a mere knock lacks
+            if opening == KEYS_FOLLOW:
+                for name in self._gateway.receive_keys(sock):
+                    self._container.set_mark(lacking_mark(name), False)
+            elif opening and not self._container.has_mark("suspended"):
+                self._open_bridge().streams.carry(sock, agentd.DAEMON_SERVICE)
+
+    def _open_bridge(self) -> _Bridge:
+        with self._lock:
+            if not self._bridge or self._bridge.is_over:
+                self._bridge = _Bridge(self._container, self._gateway, self._bridge_ended)
+            return self._bridge
+
+    def _keep_gateway_open(self) -> None:
+        """A detached command needs the bridge although nobody calls from outside."""
+        container = self._container
+        if not self._gateway.services() or time.monotonic() < self._next_unasked_bridge:
+            return
+        if container.has_mark("created") and not container.has_mark("suspended"):
+            self._next_unasked_bridge = time.monotonic() + _BRIDGE_RETRY_SEC
+            with contextlib.suppress(OSError, MicrovmError):  # the engine may come back
+                self._open_bridge()
 
     def watch(self) -> None:
         """Return once the container and its folder are gone. Raises if the engine cannot remove it."""
@@ -8233,6 +8436,8 @@ class _Keeper:
                 next_look = time.monotonic() + _KEEPER_INSPECT_SEC
                 if self._has_stopped():
                     break
+            if not is_bridged:
+                self._keep_gateway_open()
         self._wait_for_creation()
         container.remove()
 
@@ -8270,6 +8475,8 @@ def keep_container(folder: str) -> None:
     container = ContainerRecord(folder)
     keeper = _Keeper(container)
     with container.holding("keeper"), contextlib.closing(keeper):
+        for name in container.gateway.secret_ports:
+            container.set_mark(lacking_mark(name))
         listener = container.door.listen(container.facts["onLoopback"])
         Task(functools.partial(keeper.accept, listener)).abandon(report_bug)
         with contextlib.suppress(OSError):  # whoever started it may have been killed
@@ -8279,6 +8486,13 @@ def keep_container(folder: str) -> None:
             os.dup2(nowhere.fileno(), 2)
         load_daemon()  # while the engine is still starting the container
         keeper.watch()
+
+
+def _keeper_environment(container: ContainerRecord) -> dict[str, str]:
+    env = container.gateway.keyless_environment()
+    if env.get("SSL_CERT_FILE"):  # since a keeper has another working folder
+        env["SSL_CERT_FILE"] = os.path.abspath(env["SSL_CERT_FILE"])
+    return env
 
 
 @contextlib.contextmanager
@@ -8294,6 +8508,7 @@ def starting_keeper(container: ContainerRecord) -> Iterator[None]:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=os.path.abspath(os.sep),
+        env=_keeper_environment(container),
         start_new_session=True,
         creationflags=_CREATE_NO_WINDOW | _CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0,
     )
@@ -8369,13 +8584,16 @@ def _container_flags(options: LaunchOptions, size: SizeClass, max_age: int | Non
 def _dial_keeper(container: ContainerRecord) -> socket.socket | None:
     """A connection to a container's keeper, which is started if need be. None if the container has ended."""
     sock = container.door.dial()
-    if sock or not container.has_mark("created"):
-        return sock
-    with container.holding("revival"):
-        if not container.door.is_open and container.ask_state() != "TERMINATED":
-            with starting_keeper(container):
-                pass
-    return container.door.dial()
+    if not sock and container.has_mark("created"):
+        with container.holding("revival"):
+            if not container.door.is_open and container.ask_state() != "TERMINATED":
+                with starting_keeper(container):
+                    pass
+        sock = container.door.dial()
+    if sock:
+        with contextlib.suppress(OSError):  # a keeper that is dying fails the request too
+            container.hand_over(container.gateway.own_keys())
+    return sock
 
 
 class _KeeperOrigin(Origin):
@@ -8430,6 +8648,8 @@ class ContainerPlatform(MachinePlatform):
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has."""
         refused = super().refusals(options)
+        for name in ("allow", "allow_public", "secret"):
+            refused.pop(name, None)
         if options.image_version is not None:
             refused["image_version"] = "a container's image has its version in its name, as in python:3.12-slim"
         return refused
@@ -8505,23 +8725,31 @@ class ContainerPlatform(MachinePlatform):
             raise InvalidArgError("there is no image to launch", "pass image_identifier")
         size = SizeClass(options.memory_mib) if options.memory_mib else self.image_size(image, None) or SizeClass()
         flags = _container_flags(options, size, self.max_age(options))
-        container = self._open_record(microvm_id, options)
+        container = self._open_record(microvm_id, options, GatewayRecord.of(launch))
         with starting_keeper(container):  # first, so that no container is ever without one
-            self.engine.call("run", f"--name={microvm_id}", *flags, image, action=f"start a container of {image}")
+            container.engine.call("run", f"--name={microvm_id}", *flags, image, action=f"start a container of {image}")
             container.set_mark("created")
+        variables = {}
+        if plan := launch.gateway:
+            container.hand_over({secret["name"]: secret["value"] for secret in plan["secrets"]})
+            variables = gateway_env(plan, container.gateway.proxy_port, container.gateway.secret_ports)
         limits = Task(lambda: container.inspect("{{.HostConfig.Memory}} {{.HostConfig.PidsLimit}}"))
         try:
-            self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload})
+            self.call_hook(
+                microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload_with(variables)}
+            )
         except MicrovmError as error:
             limits.abandon(report_bug)
             raise self._death_at_launch(container, image, error) from error
         self._check_limits(limits.result() or "", options)
 
-    def _open_record(self, microvm_id: str, options: LaunchOptions) -> ContainerRecord:
+    def _open_record(self, microvm_id: str, options: LaunchOptions, gateway: GatewayRecord) -> ContainerRecord:
         folder = self.folder_of(microvm_id)
         on_loopback = self.on_loopback or not has_room_for_socket(f"{folder}/agentd.sock")
         with self._record(microvm_id).holding("keeper"):  # that of an earlier launch with this id must have left
-            self.make_folder(microvm_id, options, engine=self.engine.program, onLoopback=on_loopback)
+            self.make_folder(
+                microvm_id, options, engine=self.engine.program, onLoopback=on_loopback, gateway=to_json(gateway)
+            )
         container = self._record(microvm_id)
         lock = _LAUNCHER_LOCKS.setdefault(folder, container.lock("launcher"))
         if not lock.is_held:
@@ -8701,6 +8929,7 @@ def platform_for(
 # The daemon is untrusted: every reply is bounded in size and time, and checked for shape.
 
 VERSION_HEADER = "microvms-agentd-version"  # on every reply of a daemon's, and on none of a proxy's
+USER_REQUIRED = "user_required"  # the slug of a daemon that holds a secret, for a command that would be root's unasked
 
 
 @record
@@ -8787,7 +9016,11 @@ _STATUS_MEANINGS = {
     507: _Meaning(PlatformError, "InsufficientStorage", "free some space in the VM, or launch a larger one"),
 }
 # Where the daemon's own name for an error overrules its status on whether to retry.
-_SLUG_ERRORS: dict[str, type[MicrovmError]] = {"body_cut": RetryableError, "too_many_unacked": ProtocolError}
+_SLUG_ERRORS: dict[str, type[MicrovmError]] = {
+    "body_cut": RetryableError,
+    "too_many_unacked": ProtocolError,
+    USER_REQUIRED: PreconditionError,
+}
 
 
 def _refusal_by_daemon(status: int, slug: str, detail: str, action: str) -> MicrovmError:
@@ -8796,6 +9029,8 @@ def _refusal_by_daemon(status: int, slug: str, detail: str, action: str) -> Micr
     hint = meaning.hint
     if slug == "spawn_failed" and re.match(r"cannot run '[^']* ", detail):
         hint = "a command line in one string needs shell=True"
+    if slug == USER_REQUIRED:
+        hint = "pass --user 1000, or any user but root; --user root lets the command read the key"
     message = detail or f"the daemon answered {action} with HTTP {status}"
     return error_class(message, hint, wire_kind=meaning.wire_kind)
 
@@ -10201,6 +10436,7 @@ class PiecewiseUpload:
 #   sync          it lists a workspace, for diff and pull    commands list it
 #   half-close    a tunnel passes on the end of one side     the first end closes both
 #   pty           the daemon serves a terminal               the platform's own shell stands in
+#   secrets       the daemon runs a gateway for keys         a secret is refused, and its key is never sent
 
 LINGER_SEC = 0.4  # how long output is awaited from children that outlive their command
 
@@ -10417,6 +10653,21 @@ class Dialect:
     def checks_each_write(self) -> bool:
         """Whether a sync can say what it expects at each path, so that the daemon keeps no manifest."""
         return self._has("expect")
+
+    # Secrets
+
+    def give_secrets(self, secrets: Sequence[agentd.SecretPlan]) -> None:
+        """Have the daemon hold these keys, and give every later command their placeholders and addresses."""
+        self._require("secrets", "hold a secret")
+        answer = self._transport.call("POST", "/v1/secrets", body={"secrets": secrets})
+        listed = conform(answer.get("secrets"), "Json", "secrets")
+        plan: agentd.GatewayPlan = {"allow": [], "allow_public": [], "secrets": [], "proxy_env": {}}
+        ports = {}
+        for secret in secrets:
+            held = conform(listed.get(secret["name"]), "Json", "a held secret")
+            ports[secret["name"]] = conform(held.get("port"), "int", "port")
+            plan["secrets"].append({**secret, "placeholder": conform(held.get("placeholder"), "str", "placeholder")})
+        self._transport.call("POST", "/v1/secrets", body={"env": gateway_env(plan, None, ports)})
 
     # Relays
 

@@ -39,6 +39,7 @@ Sections, each using only those above it:
     Account          setup, doctor and gc
     Fan-out          one VM per item
     Items' results   what `--each` keeps, what it sets aside, and what it holds in memory
+    Gateways elsewhere  --allow and --secret in a container, and a secret that a daemon holds
     Interruptions    signals, kill -9 and a shared state directory
     Keeping the work  every way out of `run --pull`, and how long a kept VM lives
     Chaos            whole workflows under seeded faults
@@ -8025,6 +8026,85 @@ def test_as_completed_keeps_no_outcome_and_leaving_it_ends_every_vm(shell):
         assert next(outcomes).value == {"b"}
     assert ([row.item for row in fan.outcomes], leftovers(shell.state)) == (["slow"], [])
     raised(microvm.PreconditionError, fan.run, work)
+
+
+# ── Gateways elsewhere ──────────────────────────────────────────────────────────────────────────
+
+FAR_KEY = "sk-far-" + "0123456789abcdef" * 2
+FAR_FETCH = """
+import os, sys, urllib.request as web
+request = web.Request(os.path.expandvars(sys.argv[1]), headers={"x-api-key": os.environ.get("FAR_KEY", "")})
+if "$" not in sys.argv[1]:
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = ""
+try:
+    reply = web.urlopen(request, timeout=20)
+except web.HTTPError as error:
+    reply = error
+print(reply.status, reply.read().decode())
+"""
+FAR_USER = 65534 if os.geteuid() == 0 else os.geteuid()
+
+
+@pytest.fixture
+def far_origin(serve, monkeypatch):
+    """A server that notes each `path` and key in `seen`. `secret` lets a VM use $FAR_KEY there."""
+
+    class Origin(http.server.BaseHTTPRequestHandler):
+        seen = []  # noqa: RUF012
+
+        def do_GET(self):
+            self.seen.append((self.path, self.headers["x-api-key"]))
+            self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello")
+
+    Origin.address = f"127.0.0.1:{serve(Origin)}"
+    Origin.secret = f"FAR_KEY@http://{Origin.address}/v1"
+    monkeypatch.setenv("FAR_KEY", FAR_KEY)
+    return Origin
+
+
+def far_fetch(session, url="$FAR_KEY_URL/ask", **options):
+    result = session.run_sync(["python3", "-c", FAR_FETCH, url], **options)
+    assert result.ok, result.stderr
+    return result.stdout.strip()
+
+
+def files_with_far_key(folder):
+    return [path for path in Path(folder).rglob("*") if path.is_file() and FAR_KEY.encode() in path.read_bytes()]
+
+
+@needs_engine
+@pytest.mark.parametrize("on_loopback", [False, True])
+def test_a_containers_gateway_outlasts_a_suspend_and_its_keeper(containers, far_origin, monkeypatch, on_loopback):
+    containers.on_loopback = on_loopback
+    sandbox, session = launch_container(containers, allow=[far_origin.address], secret=[far_origin.secret])
+    assert session.egress_posture == "filtered"
+    assert far_fetch(session) == "200 hello"
+    assert far_fetch(session, "http://127.0.0.1:1/").startswith("403")
+    assert list(containers.refused_hosts(sandbox.microvm_id)) == ["127.0.0.1:1"]
+    assert FAR_KEY not in session.run_sync("env; cat /proc/*/environ /proc/*/cmdline", shell=True).stdout
+    for pid in processes_with(sandbox.microvm_id):
+        assert FAR_KEY.encode() not in Path(f"/proc/{pid}/environ").read_bytes()
+    sandbox.suspend()
+    assert far_fetch(sandbox.resume()) == "200 hello"
+
+    monkeypatch.setenv("FAR_KEY", "a key that is meant for someone else")
+    kill_keeper(containers, sandbox.microvm_id)
+    assert re.match(r"503 .*the same \$FAR_KEY set", far_fetch(session))
+    assert far_fetch(session, f"http://{far_origin.address}/open") == "200 hello"
+    monkeypatch.setenv("FAR_KEY", FAR_KEY)
+    session.close()
+    assert far_fetch(session) == "200 hello"
+    assert [key for path, key in far_origin.seen if path != "/open"] == [FAR_KEY] * 3
+    assert files_with_far_key(containers.root) == []
+
+
+@needs_engine
+def test_a_detached_command_gets_its_gateway_back_when_the_bridge_dies(containers, far_origin):
+    _, session = launch_container(containers, secret=[far_origin.secret])
+    script = "sleep 0.3; kill -9 -1; until python3 -c \"$1\" '$FAR_KEY_URL/late'; do sleep 0.1; done"
+    session.run(["sh", "-c", script, "sh", FAR_FETCH])
+    eventually(lambda: far_origin.seen, "the request arrives")
+    assert far_origin.seen == [("/v1/late", FAR_KEY)]
 
 
 # ── Interruptions ────────────────────────────────────────────────────────────────────────────────
