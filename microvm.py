@@ -159,6 +159,7 @@ CLI
     Results folder           where `run --each` puts artifacts, and where an earlier run's go
     Run command              run, quickstart
     Agent-up command         agent-up
+    MCP project              the named VM in which `mcp --project` serves a copy of a folder
     MCP command              mcp
     Lifecycle commands       suspend, resume, wait, terminate
     Record commands          ls, gc, names, history
@@ -4528,6 +4529,12 @@ class Ledger:
         """The folder whose work had not come home from its VM, if that is why the VM is kept."""
         folder = self._fields.get("unpulledFolder")
         return folder if isinstance(folder, str) else None
+
+    @property
+    def allowed_hosts(self) -> list[str]:
+        """The `allow` rules that its VM was launched with."""
+        rules = self._fields.get("allowedHosts")
+        return [str(rule) for rule in rules] if isinstance(rules, list) else []
 
     def of(self, *kinds: str) -> list[str]:
         """What it names of these kinds, in the order of deletion."""
@@ -19335,6 +19342,8 @@ class Sandbox(ForkAware):
             if self._may_be_repeat and vm.started_at:
                 asked_at = min(asked_at, vm.started_at)
             self._note_deadline(launch.options, session.link, asked_at)
+            if rules := [*launch.options.allow, *launch.options.allow_public]:
+                self.ledger.note(allowedHosts=rules)
         return session
 
     def _note_deadline(self, options: LaunchOptions, link: Link, born_at: float) -> None:
@@ -22316,9 +22325,19 @@ class McpTools:
 
 # ── MCP server ──────────────────────────────────────────────────────────────────────────────────
 
-MCP_VERSIONS = ("2024-11-05", "2025-06-18", "2025-11-25")  # 2025-03-26 would require batches
+_HANDSHAKE_VERSIONS = ("2024-11-05", "2025-06-18", "2025-11-25")  # 2025-03-26 would require batches
+_STATELESS_VERSIONS = ("2026-07-28",)  # these have no initialize: each request names its version
+MCP_VERSIONS = (*_HANDSHAKE_VERSIONS, *_STATELESS_VERSIONS)
+_VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+_CLIENT_CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+_SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
+_NOT_CACHEABLE = {"cacheScope": "private", "ttlMs": 0}
+
 _MAX_MCP_MESSAGE_BYTES = 32 * MIB
 _MAX_QUEUED_CALLS = 256
+_CALLS_AT_ONCE = 5  # AWS allows a small VM eight connections
+_QUICK_COMMAND_SEC = 1.0  # how long a command may hold up the reads that come after it
+_READING_TOOLS = ("read_file", "list_files", "search", "job")
 _LAST_CALL_GRACE_SEC = 1.5  # clients wait two seconds before they signal
 
 # JSON-RPC's error codes
@@ -22327,20 +22346,39 @@ _INVALID_REQUEST = -32600
 _METHOD_NOT_FOUND = -32601
 _INVALID_PARAMS = -32602
 _INTERNAL_ERROR = -32603
+_UNSUPPORTED_VERSION = -32022  # MCP's own
 
 
 def _rpc_error(code: int, message: str) -> Json:
     return {"error": {"code": code, "message": message}}
 
 
-def _introduction(wanted_version: object) -> Json:
-    """The answer to initialize, in our newest version that is no newer than the client's, or else in our newest."""
-    usable = [version for version in MCP_VERSIONS if version <= str(wanted_version)]
-    return {
-        "protocolVersion": max(usable or MCP_VERSIONS),
-        "capabilities": {"tools": {}},
-        "serverInfo": {"name": "microvm", "version": __version__},
-    }
+def _server_info() -> Json:
+    return {"name": "microvm", "version": __version__}
+
+
+def _handshake_version(wanted: object) -> str:
+    """Our newest that is no newer than the client's, or else our newest."""
+    usable = [version for version in _HANDSHAKE_VERSIONS if version <= str(wanted)]
+    return max(usable or _HANDSHAKE_VERSIONS)
+
+
+def _stateless_fault(meta: Json) -> Json | None:
+    """The error for a request whose `_meta` does not do as the stateless versions ask."""
+    version = meta.get(_VERSION_KEY)
+    if isinstance(version, str) and version not in _STATELESS_VERSIONS:
+        fault = _rpc_error(_UNSUPPORTED_VERSION, "unsupported protocol version")
+        fault["error"]["data"] = {"supported": MCP_VERSIONS, "requested": version}
+        return fault
+    if not isinstance(version, str) or not isinstance(meta.get(_CLIENT_CAPABILITIES_KEY), dict):
+        return _rpc_error(_INVALID_PARAMS, f"params._meta needs {_VERSION_KEY} and {_CLIENT_CAPABILITIES_KEY}")
+    return None
+
+
+def _rpc_result(result: Json, is_stateless: bool) -> Json:
+    if is_stateless:
+        result = {**result, "resultType": "complete", "_meta": {_SERVER_INFO_KEY: _server_info()}}
+    return {"result": result}
 
 
 def _skip_rest_of_line(source: IO[bytes], start: bytes) -> None:
@@ -22349,41 +22387,117 @@ def _skip_rest_of_line(source: IO[bytes], start: bytes) -> None:
         piece = source.readline(MIB)
 
 
+class _Turn:
+    """A tool call's place in the line."""
+
+    def __init__(self, call: McpCall, is_stateless: bool) -> None:
+        self.call = call
+        self.is_stateless = is_stateless
+        self.is_read = call.name in _READING_TOOLS
+        self.came_at = time.monotonic()
+        self.has_started = False
+        self.wants_answer = True
+
+    def may_pass(self, earlier: Sequence[_Turn]) -> bool:
+        """Whether it may start before these have ended. Only a read may: past reads, and past a slow command."""
+        if not self.is_read:
+            return not earlier
+        changes = [turn for turn in earlier if not turn.is_read]
+        if any(turn.call.name != "exec" for turn in changes):
+            return False
+        return not changes or time.monotonic() - changes[0].came_at > _QUICK_COMMAND_SEC
+
+
+class _CallLine:
+    """The tool calls that have not ended, in the order in which they came. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+        self._changed = threading.Condition()
+        self._is_closed = False
+
+    def join(self, turn: _Turn) -> None:
+        """Add a call, once there is room."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._turns) < _MAX_QUEUED_CALLS)
+            self._turns.append(turn)
+            self._changed.notify_all()
+
+    def take(self) -> _Turn | None:
+        """Wait for a call that may start. None once the line is closed, and all in it have started."""
+        with self._changed:
+            while True:
+                waiting = [index for index, turn in enumerate(self._turns) if not turn.has_started]
+                for index in waiting:
+                    turn = self._turns[index]
+                    if turn.may_pass(self._turns[:index]):
+                        turn.has_started = True
+                        return turn
+                if self._is_closed and not waiting:
+                    return None
+                has_read = any(self._turns[index].is_read for index in waiting)  # which time alone may let pass
+                self._changed.wait(_QUICK_COMMAND_SEC / 10 if has_read else None)
+
+    def claim_answer(self, turn: _Turn) -> bool:
+        """Whether a call is to be answered. Of an answer and a cancellation that race, only one takes effect."""
+        with self._changed:
+            wanted, turn.wants_answer = turn.wants_answer, False
+            return wanted
+
+    def leave(self, turn: _Turn) -> None:
+        """Note that a call has ended."""
+        with self._changed:
+            self._turns.remove(turn)
+            self._changed.notify_all()
+
+    def cancel(self, is_meant: Callable[[McpCall], bool]) -> None:
+        """Stop those of the unanswered calls that are meant. None of them will be answered."""
+        with self._changed:
+            meant = [turn for turn in self._turns if is_meant(turn.call) and self.claim_answer(turn)]
+            self._turns = [turn for turn in self._turns if turn.has_started or turn not in meant]
+            self._changed.notify_all()
+        for turn in meant:
+            turn.call.cancel()
+
+    def close(self, patience: float) -> bool:
+        """Expect no more calls, wait this long at most for the last to end, and say whether it has."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            return self._changed.wait_for(lambda: not self._turns, patience)
+
+
 class McpServer:
     """The Model Context Protocol: JSON-RPC, a message a line. `write` gets each line, and never two at once.
 
-    `serve` reads on its caller's thread, and owns one more, which runs the tool calls in order. So pings and
-    cancellations are heard while a command runs. A bug in a tool is answered as an error, and printed to stderr.
+    `serve` reads on its caller's thread, and owns a few more, which run the tool calls. So pings and cancellations are
+    heard while a command runs. Calls take effect in order, except that a read does not wait for a slow command.
+    A bug in a tool is answered as an error, and printed to stderr. `instructions` are for the model.
     """
 
-    def __init__(self, tools: McpTools, write: Callable[[bytes], object]) -> None:
+    def __init__(self, tools: McpTools, write: Callable[[bytes], object], instructions: str | None = None) -> None:
         self._tools = tools
         self._write = write
+        self._offer = without_none(capabilities={"tools": {}}, instructions=instructions)
         self._write_lock = threading.Lock()
-        self._queue: queue.Queue[McpCall | None] = queue.Queue(_MAX_QUEUED_CALLS)
-        self._unanswered: list[McpCall] = []
-        self._unanswered_lock = threading.Lock()
+        self._line = _CallLine()
 
     def serve(self, source: IO[bytes]) -> None:
         """Answer messages until `source` ends, and give the calls that are left a moment to finish."""
-        worker = Task(self._run_calls)
-        worker.abandon(report_bug)  # it may outlast us; short of a bug, it fails only if the client has gone
+        for _ in range(_CALLS_AT_ONCE):
+            Task(self._run_calls).abandon(report_bug)  # it may outlast us
         while line := source.readline(_MAX_MCP_MESSAGE_BYTES):
             if len(line) == _MAX_MCP_MESSAGE_BYTES:
                 _skip_rest_of_line(source, line)
                 self._refuse(_INVALID_REQUEST, "the message is over 32 MiB")
             elif line.strip():
                 self._receive(line)
-        self._queue.put(None)
-        worker.wait(_LAST_CALL_GRACE_SEC)
+        self._line.close(_LAST_CALL_GRACE_SEC)
 
-    def stop(self) -> None:
-        """Cancel every call that has no answer yet, which stops its command. None of them will get one."""
-        with self._unanswered_lock:
-            calls = self._unanswered
-            self._unanswered = []
-        for call in reversed(calls):  # the running one last, so that the next cannot start in its place
-            call.cancel()
+    def stop(self) -> bool:
+        """Cancel every call that has no answer yet, which stops its command. True if none is still at work."""
+        self._line.cancel(lambda call: True)
+        return self._line.close(patience=0.2)
 
     def _send(self, request_id: object, outcome: Json) -> None:
         line = json.dumps({"jsonrpc": "2.0", "id": request_id, **outcome}).encode() + b"\n"
@@ -22413,56 +22527,58 @@ class McpServer:
         elif request_id is not None:
             self._take_request(request_id, method, params)
         elif method == "notifications/cancelled":
-            self._cancel(params.get("requestId"))
+            self._line.cancel(lambda call: call.request_id == params.get("requestId"))
 
     def _take_request(self, request_id: object, method: str, params: Json) -> None:
-        if method == "initialize":
-            self._send(request_id, {"result": _introduction(params.get("protocolVersion"))})
-        elif method == "ping":
-            self._send(request_id, {"result": {}})
-        elif method == "tools/list":
-            self._send(request_id, {"result": {"tools": self._tools.describe()}})
+        meta = params["_meta"] if isinstance(params.get("_meta"), dict) else {}
+        is_stateless = method == "server/discover" or (_VERSION_KEY in meta and method != "initialize")
+        if is_stateless and (fault := _stateless_fault(meta)):
+            self._send(request_id, fault)
         elif method == "tools/call":
-            self._queue_call(request_id, params)
+            self._queue_call(request_id, params, is_stateless)
+        elif (result := self._ready_answer(method, params, is_stateless)) is not None:
+            self._send(request_id, _rpc_result(result, is_stateless))
         else:
             self._refuse(_METHOD_NOT_FOUND, f"no method {method!r:.80}", request_id)
 
-    def _queue_call(self, request_id: object, params: Json) -> None:
+    def _ready_answer(self, method: str, params: Json, is_stateless: bool) -> Json | None:
+        """The result of a method that needs no sandbox, or None if there is no such method."""
+        caching = _NOT_CACHEABLE if is_stateless else {}
+        if method == "initialize":
+            version = _handshake_version(params.get("protocolVersion"))
+            return {"protocolVersion": version, "serverInfo": _server_info(), **self._offer}
+        if method == "server/discover":
+            return {"supportedVersions": MCP_VERSIONS, **self._offer, **caching}
+        if method == "tools/list":
+            return {"tools": self._tools.describe(), **caching}
+        if method == "ping":
+            return {}
+        return None
+
+    def _queue_call(self, request_id: object, params: Json, is_stateless: bool) -> None:
         names = self._tools.names
         arguments = params.get("arguments") or {}
         if params.get("name") not in names or not isinstance(arguments, dict):
             self._refuse(_INVALID_PARAMS, f"the tools are {', '.join(names)}, and take an object", request_id)
             return
-        call = McpCall(request_id, params["name"], arguments)
-        with self._unanswered_lock:
-            self._unanswered.append(call)
-        self._queue.put(call)
-
-    def _cancel(self, request_id: object) -> None:
-        with self._unanswered_lock:
-            calls = [call for call in self._unanswered if call.request_id == request_id]
-        if calls and self._settle(calls[0]):
-            calls[0].cancel()
-
-    def _settle(self, call: McpCall) -> bool:
-        """Take a call off the unanswered list. Of an answer and a cancellation that race, only one gets True."""
-        with self._unanswered_lock:
-            if call not in self._unanswered:
-                return False
-            self._unanswered.remove(call)
-            return True
+        self._line.join(_Turn(McpCall(request_id, params["name"], arguments), is_stateless))
 
     def _run_calls(self) -> None:
-        while call := self._queue.get():
-            if call.is_cancelled:
-                continue
+        while turn := self._line.take():
             try:
-                outcome = {"result": self._tools.run(call)}
-            except Exception as error:
-                report_bug(error)
-                outcome = _rpc_error(_INTERNAL_ERROR, f"internal error: {type(error).__name__}")
-            if self._settle(call):
-                self._send(call.request_id, outcome)
+                outcome = self._outcome_of(turn)
+                if self._line.claim_answer(turn):
+                    with contextlib.suppress(KeyboardInterrupt, MicrovmError, OSError):  # the client has gone
+                        self._send(turn.call.request_id, outcome)
+            finally:
+                self._line.leave(turn)
+
+    def _outcome_of(self, turn: _Turn) -> Json:
+        try:
+            return _rpc_result(self._tools.run(turn.call), turn.is_stateless)
+        except Exception as error:
+            report_bug(error)
+            return _rpc_error(_INTERNAL_ERROR, f"internal error: {type(error).__name__}")
 
 
 # ── Console ─────────────────────────────────────────────────────────────────────────────────────
@@ -26541,18 +26657,248 @@ AGENT_UP_COMMAND = Command(
 )
 
 
+# ── MCP project ─────────────────────────────────────────────────────────────────────────────────
+# The VM is kept and named before any tool runs, so that no end of a server loses work. Its name follows from the
+# folder and the flags, so that a restarted server finds it, and never takes one with another network or other files.
+# Servers that run at once share it. Each holds a lock of its own as a sign of life, and they come and go one at a time.
+
+_GATE_PATIENCE_SEC = 900  # for another server's launch and upload
+_LAST_PATCH_LEAD_SEC = 120  # before the VM's maximum age
+
+
+def waking(session: Session) -> Callable[[], Session]:
+    """Each tool call keeps a VM awake for a while. After a longer pause, it may have been suspended."""
+    awake_until = 0.0
+    lock = threading.Lock()
+
+    def connect() -> Session:
+        nonlocal awake_until
+        with lock:
+            if time.monotonic() > awake_until and session.platform.state_of(session.microvm_id) == "SUSPENDED":
+                session.platform.resume(session.microvm_id)
+            awake_until = time.monotonic() + MCP_AWAKE_SEC
+        return session
+
+    return connect
+
+
+def _served_vm_name(project: Project, platform: Platform, launch: LaunchOptions) -> str:
+    label = re.sub(r"[^A-Za-z0-9]+", "-", os.path.basename(project.root))[:32].strip("-") or "project"
+    settings = json.dumps([project.root, platform.place, given(launch), given(project.options)], sort_keys=True)
+    return f"mcp-{label}-{sha256_hex(settings.encode())[:8]}"
+
+
+class ServedProject:
+    """One server's use of a folder's VM, which is found or launched when it is first wanted. Any thread may use it.
+
+    It owns the thread that saves the work shortly before the VM's maximum age.
+    """
+
+    def __init__(
+        self, folder: str, filters: ProjectOptions, platform: Platform, launch: LaunchOptions, console: Console
+    ) -> None:
+        project = project_from(filters, folder)
+        self.folder = project.root
+        self.name = _served_vm_name(project, platform, launch)
+        self._filters = filters
+        self._platform = platform
+        self._launch = launch
+        self._console = console
+        self._registry = NameRegistry(platform.root)
+        self._presence = FileLock(platform.root, f"{self.name}.server-{fresh_id()}")
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._launching: Sandbox | None = None  # until it has the name
+        self._wake: Callable[[], Session] | None = None
+        platform.private.append(self.folder)
+        Sandbox(platform).check(launch)
+
+    @property
+    def way_home(self) -> str:
+        """The commands that show and fetch the work."""
+        diff = pasteable(self._platform.root, "diff", self.folder, "--name", self.name)
+        pull = pasteable(self._platform.root, "pull", self.folder, "--name", self.name)
+        return f"{diff} shows it, and {pull} brings it home"
+
+    def mention_other_vms(self) -> None:
+        """Name the other VMs that were kept for this folder's work, such as one from before a change of flags."""
+        for ledger in Ledger.read_all(self._platform.root):
+            if ledger.unpulled_folder == self.folder and ledger.microvm_id:
+                named = self._registry.find_by_vm(ledger.microvm_id)
+                if named and named.name != self.name:
+                    diff = pasteable(self._platform.root, "diff", self.folder, "--name", named.name)
+                    self._console.warn(f"another VM may hold work on this folder: {diff} shows it")
+
+    def session(self) -> Session:
+        """The session of a VM that has the project, and is alive as far as is known."""
+        with self._lock:
+            if self._wake and (session := self._wake()).lifecycle not in ENDED:
+                return session
+            self._wake = None
+            with self._gate(_GATE_PATIENCE_SEC):
+                self._refuse_if_closed()
+                self._presence.release()
+                self._presence.acquire()
+                project = self._project()
+                project.check()
+                session = self._rejoin(project) or self._launch_with(project)
+            self._wake = waking(session)
+            Task(lambda: self._save_before_deadline(session)).abandon(self._warn_of_failed_save)
+            return session
+
+    def _project(self) -> Project:
+        """Afresh, since its microvm.toml may exclude more by now."""
+        return project_from(self._filters, self.folder)
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed.is_set():
+            raise InterruptedError("the server is stopping")
+
+    @contextlib.contextmanager
+    def _gate(self, patience: float) -> Iterator[None]:
+        gate = FileLock(self._platform.root, f"{self.name}.gate")
+        if not gate.acquire(patience):
+            raise RetryableError(f"another server is busy starting or leaving {self.name}")
+        try:
+            yield
+        finally:
+            gate.release()
+
+    def _rejoin(self, project: Project) -> Session | None:
+        """The VM that has the name, with the folder's changes, unless there is none alive."""
+        named = self._registry.get(self.name)
+        if not named:
+            return None
+        session = Session.from_record(named, self._platform.root)
+        if session.platform.state_of(named.microvm_id) in ENDED:
+            self._forget_ended(named.microvm_id)
+            return None
+        session.on_warning = self._console.warn
+        waking(session)()
+        try:
+            mention_left_out(self._console, session.sync_dir(project).left_out_reasons)
+        except SyncError as error:
+            self._console.warn(f"{self.name} is served without the folder's latest changes: {error}; {self.way_home}")
+        return session
+
+    def _forget_ended(self, microvm_id: str) -> None:
+        ledger = Ledger.for_vm(self._platform.root, microvm_id)
+        if ledger and not self._platform.owns(ledger.image_identifier):
+            raise PreconditionError(f"{self.name} is in another AWS account than that of these credentials")
+        self._registry.release_by_vm(microvm_id)
+        self._console.warn(f"the earlier {self.name} has ended, so this is a fresh copy")
+
+    def _launch_with(self, project: Project) -> Session:
+        sandbox = self._launching = Sandbox(self._platform)
+        try:
+            self._refuse_if_closed()
+            if project.wants_git and self._platform.keeps_run_images and not self._launch.image_identifier:
+                recipe = self._platform.recipe(ImageOptions(binary=provision_agentd(), install_git=True))
+                sandbox.build(recipe, BuildOrder(recipe.name(REUSED_IMAGE_PREFIX), reuse=True))
+            session = sandbox.launch(self._launch)
+            session.on_warning = self._console.warn
+            note_launch(sandbox)
+            if not session.can_pull:
+                raise PreconditionError("this image cannot list its files for a pull; it needs GNU coreutils")
+            mention_left_out(self._console, session.sync_dir(project, full=True).left_out_reasons)
+            self._refuse_if_closed()
+            sandbox.ledger.note(unpulledFolder=self.folder)
+            self._registry.register(self.name, sandbox)
+        except BaseException:
+            tear_down(self._console, sandbox, delete_image=False)
+            raise
+        finally:
+            self._launching = None
+        return session
+
+    def _save_before_deadline(self, session: Session) -> None:
+        ledger = Ledger.for_vm(self._platform.root, session.microvm_id)
+        if not (ledger and ledger.ends_at):
+            return
+        left = ledger.ends_at - time.time()
+        if not self._closed.wait(left - min(_LAST_PATCH_LEAD_SEC, left / 3)) and session.lifecycle not in ENDED:
+            self._console.warn(f"{self.name} {deadline_text(ledger)}")
+            self._save_patch(waking(session)())
+
+    def _warn_of_failed_save(self, error: BaseException) -> None:
+        self._console.warn(f"the work in {self.name} could not be saved as a patch: {as_failure(error)}")
+
+    def _save_patch(self, session: Session) -> bool:
+        """Save the files' changes that are not home, and fetch any commits. False if there are no such changes."""
+        patch = session.save_patch(self._project())
+        if patch:
+            History(self._platform.root, session.microvm_id).append("patchSaved", path=patch)
+            self._console.say(f"the work so far is also saved in {patch}, for `git apply`")
+        return bool(patch)
+
+    def close(self, is_quiet: bool) -> None:
+        """Leave the VM, and end it if nothing would be lost. `is_quiet` says that no tool call is still at work."""
+        self._closed.set()
+        if launching := self._launching:  # no tool has run in it
+            tear_down(self._console, launching, delete_image=False)
+        wake = self._wake
+        if not wake:
+            self._presence.release()
+            return
+        try:
+            with self._gate(patience=1):
+                self._presence.release()
+                is_over = self._end_if_spent(wake(), is_quiet)
+        except MicrovmError as error:
+            self._warn_of_failed_save(error)
+            is_over = False
+        self._presence.release()
+        if not is_over:
+            ending = pasteable(self._platform.root, "terminate", self.name)
+            self._console.say(f"the work waits in {self.name}: {self.way_home}; {ending} ends the VM")
+
+    def _end_if_spent(self, session: Session, is_quiet: bool) -> bool:
+        if session.platform.state_of(session.microvm_id) in ENDED:
+            return True
+        may_yet_change = not is_quiet or self._has_company() or any(group.pids for group in session.procs())
+        if self._save_patch(session) or may_yet_change:
+            return False
+        sandbox = Sandbox.find(session.microvm_id, state_dir=self._platform.root)
+        tear_down(self._console, sandbox, delete_image=False)
+        commits = f", and any commits are on the branch microvm/{self.name}" if self._project().wants_git else ""
+        self._console.say(f"{self.name} had no changes to pull, so it has been ended{commits}")
+        return True
+
+    def _has_company(self) -> bool:
+        """Whether another server uses the VM. The locks of servers that were killed are cleared away."""
+        for entry in os.listdir(os.path.dirname(self._presence.path)):
+            if entry.startswith(f"{self.name}.server-"):
+                lock = FileLock(self._platform.root, entry)
+                if not lock.acquire():
+                    return True
+                lock.release()
+        return False
+
+
 # ── MCP command ─────────────────────────────────────────────────────────────────────────────────
 
 # A VM that the server launches is suspended while it is idle, and woken by the next tool call.
 _MCP_LAUNCH_DEFAULTS = {
     LaunchOptions.suspended_sec: MAX_DURATION_SEC,
-    LaunchOptions.max_duration_sec: MAX_DURATION_SEC,
+    LaunchOptions.max_duration_sec: None,  # it depends on --project
     LaunchOptions.auto_resume: True,
 }
+_NETWORK_BY_POSTURE = {
+    "sealed": "It has no network, only its own localhost, so nothing can be downloaded or installed from a registry.",
+    "filtered": "Its network reaches only {hosts}, through the proxy that $HTTPS_PROXY and $HTTP_PROXY name. "
+    "Any other host is refused with a 403, and only the user can allow it.",
+    "open": "It has an open network, with the internet.",
+    "best-effort": "The user wants no use of the network: its proxy variables point at a dead port.",
+}
+_UNKNOWN_NETWORK = "Its network is not restricted by this server, and is whatever the place where it runs gives it."
 
 
 @option_record
 class _McpArguments:
+    project: Option[str | None] = Option(
+        None, "Serve a copy of this directory; the work waits in a named VM for `diff` and `pull`", value="DIR"
+    )
+    filters: Group[ProjectOptions] = Group(ProjectOptions)
     vm: Group[VmFlags] = Group(VmFlags)
     launch: Group[LaunchOptions] = Group(
         LaunchOptions,
@@ -26561,48 +26907,95 @@ class _McpArguments:
     )
 
 
+class _McpSandbox:
+    """What a server serves. Making one launches nothing, and asks no VM anything."""
+
+    def __init__(self, arguments: _McpArguments, console: Console, cleanup: contextlib.ExitStack) -> None:
+        self.is_quiet = False  # whether every tool call has ended
+        self._arguments = arguments
+        self._console = console
+        self._cleanup = cleanup
+        self.connect: Callable[[], Session]
+        is_running = arguments.vm.name or arguments.vm.address.endpoint
+        facts = self._attach() if is_running else self._plan_launch()
+        workspace = os.environ.get("MICROVM_WORKSPACE") or WORKSPACE
+        self.instructions = " ".join([f"These tools work in a Linux sandbox, and start in {workspace}.", *facts])
+
+    def _attach(self) -> list[str]:
+        session = self._cleanup.enter_context(attached(self._arguments.vm, self._console))
+        self.connect = waking(session)
+        ledger = Ledger.for_vm(session.platform.root, session.microvm_id)
+        name = self._arguments.vm.name
+        lasting = f"It is the VM named {name}, and" if name else "It"
+        network = _network_text(session.egress_posture, ledger.allowed_hosts if ledger else ())
+        return [f"{lasting} keeps its files after this session.", network]
+
+    def _plan_launch(self) -> list[str]:
+        launch = self._arguments.launch
+        platform = chosen_platform(self._arguments.vm.place, self._console)
+        if not (launch.image_identifier or platform.default_image):
+            places = "--image IMAGE, with --docker or on AWS; --local; or --name VM"
+            raise InvalidArgError(f"say where the sandbox is: {places}")
+        refuse_flags(platform, launch)
+        if self._arguments.project is None:
+            files = self._serve_empty(platform, launch)
+        else:
+            files = self._serve_project(self._arguments.project, platform, launch)
+        return [files, _network_text(platform.egress_posture(launch), [*launch.allow, *launch.allow_public])]
+
+    def _serve_empty(self, platform: Platform, launch: LaunchOptions) -> str:
+        if "max_duration_sec" not in given(launch):
+            launch = replace(launch, max_duration_sec=MAX_DURATION_SEC)
+        on_demand = OnDemandSandbox(platform, launch)
+        self._cleanup.callback(lambda: tear_down(self._console, on_demand.close(), delete_image=False))
+        self.connect = _one_at_a_time(on_demand.session)
+        return "It starts without the user's project, and its files are deleted when this session ends."
+
+    def _serve_project(self, folder: str, platform: Platform, launch: LaunchOptions) -> str:
+        launch = replace(launch, long_lived=True)
+        served = ServedProject(folder, self._arguments.filters, platform, launch, self._console)
+        self._cleanup.callback(lambda: served.close(self.is_quiet))
+        self.connect = served.session
+        self._console.say(f"serving a copy of {served.folder}; the work will be in {served.name}: {served.way_home}")
+        served.mention_other_vms()
+        return (
+            f"That folder is a copy of the user's project {served.folder}, without its ignored files and credentials. "
+            f"Nothing done here changes the original. The work waits in the VM named {served.name}, also after this "
+            f"session. When you finish, tell the user that on their own machine {served.way_home}."
+        )
+
+
+def _network_text(posture: str, allowed_hosts: Sequence[str]) -> str:
+    hosts = ", ".join("any public host" if rule == "*" else rule for rule in allowed_hosts)
+    return _NETWORK_BY_POSTURE.get(posture, _UNKNOWN_NETWORK).format(hosts=hosts or "the hosts that the user allowed")
+
+
+def _one_at_a_time(connect: Callable[[], Session]) -> Callable[[], Session]:
+    """So that a call which comes during the launch waits for it."""
+    lock = threading.Lock()
+
+    def connect_alone() -> Session:
+        with lock:
+            return connect()
+
+    return connect_alone
+
+
 def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:
     console.json = False  # stdout belongs to the protocol
     console.dense = False
     console.streamed = True
     with contextlib.ExitStack() as cleanup:
-        if arguments.vm.name or arguments.vm.address.endpoint:
-            connect = _waking(cleanup.enter_context(attached(arguments.vm, console)))
-        else:
-            on_demand = _on_demand_sandbox(arguments, console)
-            cleanup.callback(lambda: tear_down(console, on_demand.close(), delete_image=False))
-            connect = on_demand.session
-        server = McpServer(McpTools(connect), functools.partial(console.write, STDOUT))
+        sandbox = _McpSandbox(arguments, console, cleanup)
+        server = McpServer(McpTools(sandbox.connect), functools.partial(console.write, STDOUT), sandbox.instructions)
         with contextlib.suppress(KeyboardInterrupt):
             server.serve(sys.stdin.buffer)
         console.shielded = True
-        server.stop()
+        sandbox.is_quiet = server.stop()
     return Reply(NoData(), "")
 
 
-def _on_demand_sandbox(arguments: _McpArguments, console: Console) -> OnDemandSandbox:
-    platform = chosen_platform(arguments.vm.place, console)
-    if not (arguments.launch.image_identifier or platform.default_image):
-        raise InvalidArgError("say where the sandbox is: --image IMAGE, with --docker or on AWS; --local; or --name VM")
-    refuse_flags(platform, arguments.launch)
-    return OnDemandSandbox(platform, arguments.launch)
-
-
-def _waking(session: Session) -> Callable[[], Session]:
-    """Each tool call keeps a VM awake for a while. After a longer pause, it may have been suspended."""
-    awake_until = 0.0
-
-    def connect() -> Session:
-        nonlocal awake_until
-        if time.monotonic() > awake_until and session.platform.state_of(session.microvm_id) == "SUSPENDED":
-            session.platform.resume(session.microvm_id)
-        awake_until = time.monotonic() + MCP_AWAKE_SEC
-        return session
-
-    return connect
-
-
-_LAUNCH_ONLY_ROWS = [row for row in options_of(LaunchOptions).values() if row.name != "port"]
+_LAUNCH_ONLY_ROWS = [_McpArguments.project, *(row for row in options_of(LaunchOptions).values() if row.name != "port")]
 MCP_COMMAND = Command(
     "mcp",
     _mcp,
@@ -26610,7 +27003,10 @@ MCP_COMMAND = Command(
     NoData,
     "Serve a sandbox to a coding agent, over the Model Context Protocol on stdin and stdout.",
     "microvm.mcp",
-    rules=[Excludes(row, VmFlags.name, AddressFlags.endpoint) for row in _LAUNCH_ONLY_ROWS],
+    rules=[
+        *(Excludes(row, VmFlags.name, AddressFlags.endpoint) for row in _LAUNCH_ONLY_ROWS),
+        *(Needs(row, _McpArguments.project) for row in options_of(ProjectOptions).values()),
+    ],
 )
 
 

@@ -23,7 +23,6 @@ Sections, each using only those above it:
     Project file     microvm.toml
     Coding agents    stub agents in a local sandbox
     MCP server       the protocol over real stdio
-    Container commands  choosing the container backend, and every command on a real engine
     Estimates        cost
     Fake AWS         an account that the SDK and the CLI are pointed at
     Signatures       SigV4 against AWS's published examples
@@ -5646,6 +5645,197 @@ def test_mcp_tears_down_what_it_launched_when_the_client_goes(shell, ending):
     assert client.process.wait(PATIENCE) == 0
     wait_until_gone(pids)
     assert leftovers(shell.state) == []
+
+
+# ── MCP sessions ────────────────────────────────────────────────────────────────────────────────
+
+
+def mcp_meta(version="2026-07-28"):
+    return {"io.modelcontextprotocol/protocolVersion": version, "io.modelcontextprotocol/clientCapabilities": {}}
+
+
+def mcp_answers(client, *calls):
+    """Send these calls at once, each with its index as its id. Returns (id, text) for each, as they are answered."""
+    for index, (name, arguments) in enumerate(calls):
+        client.send(id=index, method="tools/call", params={"name": name, "arguments": arguments})
+    lines = read_until(client.process.stdout, b"^(?:[^\n]*\n){%d}" % len(calls))[0].splitlines()
+    return [(reply["id"], reply["result"]["content"][0]["text"]) for reply in map(json.loads, lines)]
+
+
+def vm_names(cli):
+    return [named["name"] for named in cli.data("names")["names"]]
+
+
+@pytest.fixture
+def served_folder(shell):
+    return plant(shell.folder / "my app", {"notes": "before\n", "other": "1\n", "private": "x"})
+
+
+def test_mcp_serves_the_stateless_protocol_with_no_handshake(vm):
+    client = McpClient(vm.cli)
+    result = client.ask("tools/call", name="exec", arguments={"command": "true"}, _meta=mcp_meta())
+    has(result, resultType="complete", isError=False)
+    has(client.ask("tools/list", _meta=mcp_meta()), resultType="complete", cacheScope="private", ttlMs=0)
+    found = client.ask("server/discover", _meta=mcp_meta())
+    assert "2026-07-28" in found["supportedVersions"]
+    assert str(vm.workspace) in found["instructions"]
+    client.send(id=1, method="tools/list", params={"_meta": mcp_meta("2099-01-01")})
+    has(error := client.receive()["error"], code=-32022)
+    has(error["data"], requested="2099-01-01", supported=found["supportedVersions"])
+    client.send(id=2, method="server/discover")
+    has(client.receive()["error"], code=-32602)
+    has(client.ask("initialize", protocolVersion="2026-07-28"), protocolVersion="2025-11-25")
+
+
+def test_mcp_reads_while_a_command_runs_and_a_cancelled_write_holds_nothing_up(vm):
+    plant(vm.workspace, {"notes": "before"})
+    (client := McpClient(vm.cli)).start_sleeping()
+    assert client.tool("read_file", path="notes") == "before"
+    write = {"name": "write_file", "arguments": {"path": "notes", "content": "after"}}
+    client.send(id=8, method="tools/call", params=write)
+    client.send(method="notifications/cancelled", params={"requestId": 8})
+    assert client.tool("read_file", path="notes") == "before"
+
+
+def test_mcp_keeps_the_order_of_calls_that_are_sent_at_once(vm):
+    calls = []
+    for number in range(10):
+        calls.append(("write_file", {"path": "n", "content": str(number)}))
+        calls += [("read_file", {"path": "n"})] * 6
+        calls.append(("exec", {"command": "cat n >> all"}))
+    texts = dict(mcp_answers(McpClient(vm.cli), *calls))
+    reads = [texts[index] for index, (name, _) in enumerate(calls) if name == "read_file"]
+    assert reads == [str(number) for number in range(10) for _ in range(6)]
+    assert (vm.workspace / "all").read_text() == "0123456789"
+
+
+@needs_namespaces
+def test_mcp_launches_one_sandbox_for_reads_that_come_at_once(shell):
+    answers = mcp_answers(McpClient(shell, "--local"), *[("list_files", {})] * 4)
+    assert [text for _, text in answers] == ["[empty]"] * 4
+    assert len(list(shell.state.glob("local/microvm-*"))) == 1
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [([], "no network"), (["--egress"], "open network")],
+)
+def test_mcp_tells_the_model_its_network_also_in_a_named_vm(shell, flags, said):
+    shell("run", "--local", "--keep", "--vm-name", "box", *flags)
+    for client in (McpClient(shell, "--local", *flags), McpClient(shell, "--name", "box")):
+        assert said in client.ask("initialize")["instructions"]
+
+
+@needs_namespaces
+@pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
+def test_mcp_keeps_a_projects_work_however_it_ends_and_a_restart_goes_on_with_it(shell, served_folder, ending):
+    flags = ["--local", "--project", served_folder, "--exclude", "private"]
+    client = McpClient(shell, *flags)
+    instructions = client.ask("initialize")["instructions"]
+    assert vm_names(shell) == []
+    assert client.tool("exec", command="echo after > notes; ls").startswith("notes\nother\n[")
+    if ending:
+        client.process.send_signal(ending)
+    stderr = finish(client.process, status=None).stderr.decode()
+    [name] = vm_names(shell)
+    assert [name in text for text in (instructions, stderr, shell("ls").stdout.decode())] == [True] * 3
+
+    plant(served_folder, {"other": "2\n"})
+    client = McpClient(shell, *flags)
+    assert client.tool("exec", command="cat notes other").startswith("after\n2\n")
+    finish(client.process)
+    assert (vm_names(shell), tree(served_folder)["notes"]) == ([name], "before\n")
+    shell("pull", served_folder, "--name", name)
+    assert tree(served_folder)["notes"] == "after\n"
+
+    client = McpClient(shell, *flags)
+    client.tool("list_files")
+    finish(client.process)
+    assert (vm_names(shell), leftovers(shell.state)) == ([], [])
+
+
+@needs_namespaces
+def test_two_mcp_servers_share_a_folders_vm_and_the_last_to_leave_ends_it(shell, served_folder):
+    first, second = (McpClient(shell, "--local", "--project", served_folder) for _ in range(2))
+    for client in (first, second):
+        client.send(id=1, method="tools/call", params={"name": "list_files"})
+    assert [client.receive()["result"]["isError"] for client in (first, second)] == [False, False]
+    first.tool("write_file", path="/tmp/shared", content="yes")
+    finish(first.process)
+    assert second.tool("read_file", path="/tmp/shared") == "yes"
+    finish(second.process)
+    assert vm_names(shell) == []
+
+
+@needs_namespaces
+def test_mcp_keeps_both_sides_of_a_conflict_and_takes_no_vm_that_had_other_flags(shell, served_folder):
+    client = McpClient(shell, "--local", "--project", served_folder)
+    client.tool("write_file", path="notes", content="theirs\n")
+    finish(client.process)
+    [name] = vm_names(shell)
+    plant(served_folder, {"notes": "mine\n"})
+    for flags, text, warning in (
+        ([], "theirs\n", "latest changes"),
+        (["--exclude", "private"], "mine\n", "another VM"),
+    ):
+        client = McpClient(shell, "--local", "--project", served_folder, *flags)
+        assert client.tool("read_file", path="notes") == text
+        assert re.search(f"{warning}.*--name {name}", finish(client.process).stderr.decode())
+    assert (vm_names(shell), tree(served_folder)["notes"]) == ([name], "mine\n")
+
+
+@needs_namespaces
+def test_mcp_keeps_a_vm_whose_process_may_yet_write_and_replaces_one_that_has_ended(shell, served_folder):
+    client = McpClient(shell, "--local", "--project", served_folder)
+    client.tool("list_files")
+    [name] = vm_names(shell)
+    shell("terminate", name)
+    assert "its files with it" in client.tool("list_files", True)
+    assert client.tool("read_file", path="notes") == "before\n"
+    shell("exec", "--name", name, "--detach", unique_sleep())
+    finish(client.process)
+    assert vm_names(shell) == [name]
+
+
+@needs_namespaces
+def test_mcp_saves_the_work_before_its_vm_reaches_its_maximum_age(shell, served_folder):
+    first, client = (McpClient(shell, "--local", "--project", served_folder) for _ in range(2))
+    first.tool("write_file", path="notes", content="after\n")
+    [ledger] = microvm.Ledger.read_all(str(shell.state))
+    assert (ledger.knows_deadline, ledger.ends_at) == (True, None)
+    ledger.note(endsAt=time.time() + 0.5)
+    client.send(id=1, method="tools/call", params={"name": "list_files"})
+    patch = read_until(client.process.stderr, rb"saved in (\S+\.patch)")[1]
+    assert "+after" in Path(os.fsdecode(patch)).read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--local", "--git"], "needs --project"),
+        (["--name", "box", "--project", "."], "cannot be used with"),
+        (["--local", "--project", "absent"], "not a directory"),
+    ],
+)
+def test_mcp_refuses_project_flags_that_it_cannot_honour(shell, flags, said):
+    done = shell("mcp", *flags, status=None)
+    assert done.returncode
+    assert said in done.stderr.decode()
+
+
+def test_mcp_keeps_a_projects_work_on_aws_and_wakes_the_vm_at_a_restart(aws, served_folder):
+    flags = ["--image", "img", "--project", served_folder]
+    client = McpClient(aws.cli, *flags)
+    client.tool("write_file", path="notes", content="after\n")
+    finish(client.process)
+    [name] = vm_names(aws.cli)
+    aws.cli("suspend", name)
+    client = McpClient(aws.cli, *flags)
+    assert client.tool("read_file", path="notes") == "after\n"
+    aws.cli("pull", served_folder, "--name", name)
+    finish(client.process)
+    assert (tree(served_folder)["notes"], vm_names(aws.cli), aws.billing()) == ("after\n", [], [])
 
 
 # ── Container commands ──────────────────────────────────────────────────────────────────────────
