@@ -4401,7 +4401,7 @@ class FileSink:
             raise Refusal(400, "bad_path", f"{path} is not a regular file")
         if old:
             self.mode = stat.S_IMODE(old.st_mode) if mode is None else mode
-            self.owner = self.owner or (None if os.geteuid() or owner_text else (old.st_uid, old.st_gid))
+            self.owner = self.owner or (None if os.geteuid() else (old.st_uid, old.st_gid))
         self.folder, self.name = os.path.split(self.path)
         make_folders(self.folder, self.owner)
         require_room(self.folder, size)

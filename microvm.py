@@ -138,6 +138,11 @@ On the public SDK
     Diagnosis                whether a launch could work
     Ledger audit             the ledger beside what a platform lists
     Logs                     an image's, from CloudWatch
+    MCP shell                a folder and variables that last from one command to the next
+    MCP calls                one call of a tool, its answer, and the output of commands and background jobs
+    MCP commands             what the tools share in one VM; exec and job
+    MCP files                read, write, edit and list
+    MCP search               find files by name and by text
     MCP tools                what a model can do in a sandbox
     MCP server               JSON-RPC on stdin and stdout
 
@@ -11302,6 +11307,10 @@ class ExecHandle:
         result.phase = "acked"
         return result
 
+    def release(self) -> None:
+        """Free the output of a command that has ended, without fetching it as `ack` does."""
+        self._dialect.ack_now(self.exec_id)
+
     def kill(self) -> bool:
         """SIGTERM the command and its descendants, and SIGKILL them after a grace. False if all were already gone."""
         answer = self._transport.call("POST", exec_route(self.exec_id) + "/kill")
@@ -22039,18 +22048,136 @@ def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_a
         backoff.pause(absence)
 
 
-# ── MCP tools ───────────────────────────────────────────────────────────────────────────────────
-# To add one: a function that takes a `_Workbench` and the tool's arguments by name, and a row in `_MCP_TOOLS`.
+# ── MCP shell ────────────────────────────────────────────────────────────────────────────────────
+# Each command has a shell of its own, so none can break the next. As it ends, it leaves its folder and variables in a
+# private file, which a second command takes away. Not on a pipe, which whatever it left running would hold open.
 
-MCP_AWAKE_SEC = 900  # after a tool call, while the model thinks
-_MAX_EDIT_BYTES = 8 * MIB
-_MAX_ANSWER_BYTES = 24_000
-_MAX_LISTED_ENTRIES = 400
-_MAX_LISTED_WIDTH = 300
 _MAX_SCRIPT_ARGUMENT = 25_000  # characters that are sure to fit in one argument of a program
-_EXEC_GRACE_SEC = 60  # how long past a command's deadline its end is awaited
-_PREFER_BASH = '[ -z "$BASH_VERSION" ] && command -v bash >/dev/null && exec bash -c "$1"; eval "set --; $1"'
-_SCHEMA_TYPES = {"string": (str,), "number": (int, float), "integer": (int,), "boolean": (bool,)}
+_MAX_SHELL_STATE_BYTES = 256 * KIB  # so that a program can always be started with it
+_SHELLS_OWN_VARIABLES = r"_|SHLVL|PWD|__microvm_\w+"
+_FIND_SHELL_SCRIPT = r"""mkdir -p -- "$1"
+printf '%s\0' "$(command -v bash || echo /bin/sh)"
+cat /proc/self/environ"""
+# One line, so that errors give the command's own line numbers. The trap is for `exit`, and the call after `eval` for
+# a command that sets a trap of its own.
+_KEEPING_SCRIPT = (
+    r"__microvm_keep() ( set +eu -C; umask 077;"
+    r""" { printf '%s\0' "$PWD" && command -p cat /proc/self/environ && printf end; } >STATE_FILE; exit 0 );"""
+    r" trap '{ __microvm_keep; } >/dev/null 2>&1' EXIT;"
+    r' eval "$__microvm_command";'
+    r" { __microvm_status=$?; set +x; __microvm_keep; } >/dev/null 2>&1;"
+    r' exit "$__microvm_status"'
+)
+_TAKE_STATE_SCRIPT = 'head -c "$2" "$1"; rm -f "$1"; cd "$3"'
+
+
+def _lasting_variables(entries: Iterable[bytes]) -> dict[str, str]:
+    """Those NAME=VALUE entries that the next shell can be given."""
+    variables = {}
+    for entry in entries:
+        with contextlib.suppress(UnicodeDecodeError):
+            name, _, value = entry.decode().partition("=")
+            if name.isascii() and name.isidentifier() and not re.fullmatch(_SHELLS_OWN_VARIABLES, name):
+                variables[name] = value
+    return variables
+
+
+def _plain_folder(path: str) -> str:
+    import posixpath
+
+    return posixpath.normpath(path)
+
+
+@record
+class ShellTurn:
+    """A command that has started, and what it started from."""
+
+    handle: ExecHandle
+    folder: str
+    variables: Mapping[str, str]
+    state_file: str
+
+
+class LastingShell:
+    """Starts scripts in one VM, with the `cd`, `export` and `unset` of earlier ones. Any thread may use it.
+
+    Of commands that overlap, each passes on only what it changed.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.folder = session.workspace
+        self._session = session
+        self._lock = threading.Lock()
+        found = session.run_sync(["/bin/sh", "-c", _FIND_SHELL_SCRIPT, "sh", session.workspace], cwd="/")
+        program, *entries = found.stdout_bytes.split(b"\0")
+        self._program = program.decode(errors="replace")
+        self._first_variables = _lasting_variables(entries)
+        self._variables = self._first_variables  # replaced, and never changed in place
+
+    def start(self, command: str, folder: str | None, timeout: float | None, *, background: bool) -> ShellTurn:
+        """Start a script, by default in the current folder. Unless it is in the `background`, `finish` must follow."""
+        with self._lock:
+            folder = folder or self.folder
+            variables = self._variables
+        state_file = f"/tmp/.microvm-shell-{fresh_id()}"
+        ending = 'eval "$__microvm_command"' if background else _KEEPING_SCRIPT.replace("STATE_FILE", state_file)
+        argv = self._argv(command, variables, ending)
+        env = dict(variables.items() - self._first_variables.items())
+        env["PWD"] = folder  # or a shell would resolve the links in it
+        begin = self._session.run if background else self._session.prepare
+        try:
+            handle = begin(argv, cwd=folder, env=env, timeout_sec=timeout)
+            handle.start()
+        except ProtocolError:
+            if folder != self.folder or self._can_enter(folder):
+                raise
+            self._return_to_workspace()
+            raise InvalidArgError(
+                f"nothing ran, as {folder} is gone; the current folder is now {self.folder}"
+            ) from None
+        return ShellTurn(handle, folder, variables, state_file)
+
+    def _argv(self, command: str, variables: Mapping[str, str], ending: str) -> list[str]:
+        pieces = [command[at : at + _MAX_SCRIPT_ARGUMENT] for at in range(0, len(command), _MAX_SCRIPT_ARGUMENT)]
+        joined = "".join(f"${{{number}}}" for number in range(1, len(pieces) + 1))
+        steps = [f'__microvm_command="{joined}"', "set --"]
+        steps += [f"unset {name}" for name in self._first_variables if name not in variables]
+        return [self._program, "-c", "; ".join([*steps, ending]), self._program.rpartition("/")[2], *pieces]
+
+    def finish(self, turn: ShellTurn, *, keep: bool) -> None:
+        """Clear up after a command that has ended, and with `keep` take over its changes, if it left any."""
+        current = self.folder
+        arguments = [turn.state_file, str(_MAX_SHELL_STATE_BYTES), current]
+        taken = self._session.run_sync(["/bin/sh", "-c", _TAKE_STATE_SCRIPT, "sh", *arguments], cwd="/")
+        can_stay = taken.ok
+        if keep and taken.stdout_bytes.endswith(b"\0end"):
+            last_folder, *entries, _ = taken.stdout_bytes.split(b"\0")
+            self._take_variables(turn.variables, _lasting_variables(entries))
+            folder = last_folder.decode(errors="replace")
+            if folder.startswith("/") and _plain_folder(folder) != _plain_folder(turn.folder):
+                self.folder = folder
+                can_stay = self._can_enter(folder)
+        if not can_stay:
+            self._return_to_workspace()
+
+    def _take_variables(self, before: Mapping[str, str], after: Mapping[str, str]) -> None:
+        unset = before.keys() - after.keys()
+        with self._lock:
+            kept = {name: value for name, value in self._variables.items() if name not in unset}
+            self._variables = kept | dict(after.items() - before.items())
+
+    def _can_enter(self, folder: str) -> bool:
+        return self._session.run_sync(["/bin/sh", "-c", 'cd "$1"', "sh", folder], cwd="/").ok
+
+    def _return_to_workspace(self) -> None:
+        self._session.run_sync(["mkdir", "-p", "--", self._session.workspace], cwd="/")
+        self.folder = self._session.workspace
+
+
+# ── MCP calls ────────────────────────────────────────────────────────────────────────────────────
+
+MAX_TOOL_ANSWER_BYTES = 24_000
+_JOB_READ_SEC = 5  # between looks at whether the call was cancelled
 
 
 class McpCall:
@@ -22079,106 +22206,291 @@ class McpCall:
 
 
 @record
-class _Workbench:
-    """What a tool works with."""
+class ToolAnswer:
+    """What a tool tells the model. With an `image_type`, `image` is shown after the text."""
 
-    session: Session
-    call: McpCall
-
-    def resolve(self, path: str) -> str:
-        """A path in the VM, where a relative one starts at the workspace."""
-        if path.startswith(("/", "~")):
-            return self.session.expand_home(path)
-        return f"{self.session.workspace}/{path}"
-
-
-@record
-class _ToolAnswer:
     text: str
     failed: bool = False
+    image_type: str = ""
+    image: bytes = b""
 
 
-def _exec_tool(bench: _Workbench, command: str, cwd: str | None = None, timeout: float = 120) -> _ToolAnswer:
-    session = bench.session
-    folder = bench.resolve(cwd) if cwd else session.workspace
-    if len(command) < _MAX_SCRIPT_ARGUMENT:
-        handle = session.prepare(["/bin/sh", "-c", _PREFER_BASH, "sh", command], cwd=folder, timeout_sec=timeout)
-    else:
-        handle = session.prepare(command, shell=True, cwd=folder, timeout_sec=timeout)
-    handle.start()
-    bench.call.own(handle)
+class ToolOutput:
+    """A command's output, cut to fit an answer."""
 
-    # A third for the start, which the two streams share, and a third for the end of each.
-    excerpt = Excerpt(head_bytes=_MAX_ANSWER_BYTES // 3, tail_bytes=_MAX_ANSWER_BYTES // 3)
+    def __init__(self) -> None:
+        # A third for the start, which the two streams share, and a third for the end of each.
+        self._excerpt = Excerpt(head_bytes=MAX_TOOL_ANSWER_BYTES // 3, tail_bytes=MAX_TOOL_ANSWER_BYTES // 3)
+
+    def add(self, event: ExecEvent) -> None:
+        """Take the next event. A character that is not yet whole waits for the handle's next chunk."""
+        if isinstance(event, OutputChunk):
+            event = OutputChunk(event.stream, event.offset, event.text_bytes)
+        self._excerpt.add(event)
+
+    def answer(self, result: ExecResult | None, notes: Sequence[str] = ()) -> ToolAnswer:
+        """The output, and how the command ended; with no result, that it has not."""
+        lines = []
+        if stdout := self._text("stdout"):
+            lines.append(stdout.removesuffix("\n"))
+        if stderr := self._text("stderr"):
+            lines.append("[stderr]")
+            lines.append(stderr.removesuffix("\n"))
+        status = [f"exit code {result.posix_exit_code}", *result.notes] if result else ["still running"]
+        lines.extend(f"[{note}]" for note in [*status, *notes])
+        return ToolAnswer("\n".join(lines), failed=bool(result and not result.ok))
+
+    def _text(self, stream: str) -> str:
+        excerpt = self._excerpt
+        dropped = excerpt.dropped(stream)
+        if not dropped:
+            return (excerpt.head(stream) + excerpt.tail(stream)).decode(errors="replace")
+        head = excerpt.head(stream).decode(errors="replace")
+        tail = excerpt.tail(stream).decode(errors="replace")
+        return f"{head}\n[... {dropped} bytes cut; redirect the output to a file and read parts of it ...]\n{tail}"
+
+
+class BackgroundJob:
+    """A command that outlasts its call. Its output waits in the VM until it is read. Any thread may use it."""
+
+    def __init__(self, handle: ExecHandle) -> None:
+        self._handle = handle
+        self._reading = threading.Lock()
+        self._offset = 0
+        self._result: ExecResult | None = None
+
+    def stop(self) -> None:
+        """End it, with all that it started."""
+        self._handle.kill()
+
+    def read(self, seconds: float, call: McpCall) -> ToolAnswer:
+        """Its status and the output that is new, once it ends or after `seconds`. A cancelled call takes nothing."""
+        deadline = time.monotonic() + seconds
+        output = ToolOutput()
+        with self._reading:
+            offset = self._offset
+            result = self._result
+            while not (result or call.is_cancelled):
+                patience = min(max(deadline - time.monotonic(), 0.5), _JOB_READ_SEC)
+                try:
+                    result = self._handle.follow(
+                        output.add, timeout=patience, offset=offset, ack=False, keep_output=False, mend_gaps=False
+                    )
+                except TimeoutError as error:
+                    offset = error.data["nextOffset"]
+                if time.monotonic() >= deadline:
+                    break
+            if not call.is_cancelled:
+                if result and not self._result:
+                    self._handle.release()
+                self._offset = offset
+                self._result = result
+        return output.answer(result)
+
+
+# ── MCP commands ─────────────────────────────────────────────────────────────────────────────────
+
+EXEC_TOOL_TIMEOUT_SEC = 120
+_EXEC_GRACE_SEC = 60  # how long past a command's deadline its end is awaited
+_STOP_WAIT_SEC = 30
+
+
+class Workbench:
+    """What the tools share in one VM. Any thread may use it."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.shell = LastingShell(session)
+        self.jobs: dict[str, BackgroundJob] = {}
+        self.writing = threading.Lock()  # so that no edit undoes another
+
+    def resolve(self, path: str) -> str:
+        """A path in the VM, where a relative one starts at the shell's current folder."""
+        if path.startswith(("/", "~")):
+            return self.session.expand_home(path)
+        return f"{self.shell.folder}/{path}"
+
+
+def follow_for_call(call: McpCall, handle: ExecHandle, timeout: float, output: ToolOutput | None = None) -> ExecResult:
+    """See out a started command, which ends with the call. Without an `output`, the result holds its streams."""
+    call.own(handle)
     patience = min(timeout + _EXEC_GRACE_SEC, MAX_NUMBER)
     with handle.discard_on(TimeoutError, RetryableError, ProtocolError):  # no tool can come back for it
-        result = handle.follow(excerpt.add, timeout=patience, keep_output=False)
-
-    lines = []
-    if stdout := _excerpt_text(excerpt, "stdout"):
-        lines.append(stdout.removesuffix("\n"))
-    if stderr := _excerpt_text(excerpt, "stderr"):
-        lines.append("[stderr]")
-        lines.append(stderr.removesuffix("\n"))
-    lines.append(f"[exit code {result.posix_exit_code}]")
-    lines.extend(f"[{note}]" for note in result.notes)
-    return _ToolAnswer("\n".join(lines), failed=not result.ok)
+        return handle.follow(output.add if output else do_nothing, timeout=patience, keep_output=not output)
 
 
-def _excerpt_text(excerpt: Excerpt, stream: str) -> str:
-    dropped = excerpt.dropped(stream)
-    if not dropped:
-        return (excerpt.head(stream) + excerpt.tail(stream)).decode(errors="replace")
-    head = excerpt.head(stream).decode(errors="replace")
-    tail = excerpt.tail(stream).decode(errors="replace")
-    return f"{head}\n[... {dropped} bytes cut; redirect the output to a file and read parts of it ...]\n{tail}"
+def exec_tool(
+    bench: Workbench,
+    call: McpCall,
+    command: str,
+    cwd: str | None = None,
+    timeout: float | None = None,
+    background: bool = False,
+) -> ToolAnswer:
+    """Run a script to its end, or start it as a job."""
+    shell = bench.shell
+    folder = bench.resolve(cwd) if cwd else None
+    if background:
+        handle = shell.start(command, folder, timeout, background=True).handle
+        call.own(handle)
+        bench.jobs[handle.exec_id] = BackgroundJob(handle)
+        return ToolAnswer(f"started job {handle.exec_id}; give that id to the job tool to read its output or stop it")
+
+    if timeout is None:
+        timeout = EXEC_TOOL_TIMEOUT_SEC
+    folder_before = shell.folder
+    turn = shell.start(command, folder, timeout, background=False)
+    output = ToolOutput()
+    result = follow_for_call(call, turn.handle, timeout, output)
+    notes = []
+    try:
+        shell.finish(turn, keep=not (result.timed_out or call.is_cancelled))
+    except MicrovmError as error:
+        notes.append(f"any cd or export was not kept: {error}")
+    if shell.folder != folder_before:
+        notes.append(f"the current folder is now {shell.folder}")
+    return output.answer(result, notes)
 
 
-def _read_file_tool(
-    bench: _Workbench, path: str, start_line: int | None = None, end_line: int | None = None
-) -> _ToolAnswer:
+def job_tool(bench: Workbench, call: McpCall, id: str, wait: float = 0, stop: bool = False) -> ToolAnswer:
+    """Read a background job, after stopping it if that is asked."""
+    check_seconds("wait", wait, allow_zero=True)
+    job = bench.jobs.get(id)
+    if not job:
+        newest_first = list(bench.jobs)[::-1]
+        raise InvalidArgError(f"there is no job {id!r:.80}; this sandbox has {some_of(newest_first) or 'none'}")
+    if not stop:
+        return job.read(wait, call)
+    job.stop()
+    return ToolAnswer(job.read(max(wait, _STOP_WAIT_SEC), call).text)  # its exit code is no failure of this call
+
+
+# ── MCP files ────────────────────────────────────────────────────────────────────────────────────
+
+_MAX_EDIT_BYTES = 8 * MIB
+_MAX_IMAGE_BYTES = 3_750_000  # five million as base64, which is the most that some models take
+_MAX_LISTED_ENTRIES = 400
+_MAX_LISTED_WIDTH = 300
+_IMAGE_SIGNATURE_BYTES = 12
+_IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+}
+_NOT_UTF8_NOTICE = (
+    "[some bytes are not UTF-8, and are shown as \ufffd; write_file would lose them, edit_file keeps them]"
+)
+
+
+def read_file_tool(
+    bench: Workbench, _call: McpCall, path: str, start_line: int | None = None, end_line: int | None = None
+) -> ToolAnswer:
+    """Some lines of a text file, or the whole of an image."""
     remote = bench.resolve(path)
-    data = bench.session.download_start(remote, _MAX_ANSWER_BYTES, start_line=start_line, end_line=end_line)
-    if b"\0" in data:
-        return _ToolAnswer(f"{path} is not a text file; look at it with exec", failed=True)
-    if len(data) <= _MAX_ANSWER_BYTES:
-        return _ToolAnswer(data.decode(errors="replace"))
+    data = bench.session.download_start(remote, MAX_TOOL_ANSWER_BYTES, start_line=start_line, end_line=end_line)
+    shown = data
+    notices = []
+    if len(data) > MAX_TOOL_ANSWER_BYTES:
+        shown = data[:MAX_TOOL_ANSWER_BYTES]
+        shown = shown.removesuffix(unfinished_character(shown))
+        if b"\n" in shown:
+            shown = shown[: shown.rindex(b"\n") + 1]
+        next_line = (start_line or 1) + max(shown.count(b"\n"), 1)
+        notices.append(f"[cut after {len(shown)} bytes; continue with start_line={next_line}]")
 
-    shown = data[:_MAX_ANSWER_BYTES]
-    shown = shown.removesuffix(unfinished_character(shown))
-    if b"\n" in shown:
-        shown = shown[: shown.rindex(b"\n") + 1]
-    next_line = (start_line or 1) + max(shown.count(b"\n"), 1)
-    notice = f"[cut after {len(shown)} bytes; continue with start_line={next_line}]"
-    return _ToolAnswer(f"{shown.decode(errors='replace')}\n{notice}")
+    text = shown.decode(errors="replace")
+    if b"\0" in data or text.encode() != shown:
+        start = bench.session.download_start(remote, _IMAGE_SIGNATURE_BYTES) if start_line or end_line else data
+        for image_type, signature in _IMAGE_SIGNATURES.items():
+            if re.match(signature, start, re.DOTALL):
+                return _image_answer(bench.session, remote, image_type)
+        if b"\0" in data:
+            return ToolAnswer(f"{path} is not a text file in UTF-8, nor an image; look at it with exec", failed=True)
+        notices.insert(0, _NOT_UTF8_NOTICE)
+    return ToolAnswer("\n".join([text, *notices]))
 
 
-def _write_file_tool(bench: _Workbench, path: str, content: str) -> _ToolAnswer:
+def _image_answer(session: Session, remote: str, image_type: str) -> ToolAnswer:
+    image = session.download_start(remote, _MAX_IMAGE_BYTES)
+    if len(image) > _MAX_IMAGE_BYTES:
+        text = f"{remote} is an image of over {_MAX_IMAGE_BYTES} bytes; make a smaller copy with exec, and read that"
+        return ToolAnswer(text, failed=True)
+    return ToolAnswer(f"{remote}: {image_type}, {len(image)} bytes", image_type=image_type, image=image)
+
+
+def write_file_tool(bench: Workbench, _call: McpCall, path: str, content: str) -> ToolAnswer:
+    """Create or replace a file."""
+    remote = bench.resolve(path)
     data = content.encode()
-    bench.session.upload_file(bench.resolve(path), data)
-    return _ToolAnswer(f"wrote {len(data)} bytes to {path}")
+    with bench.writing:
+        bench.session.upload_file(remote, data)
+    return ToolAnswer(f"wrote {len(data)} bytes to {remote}")
 
 
-def _edit_file_tool(
-    bench: _Workbench, path: str, old_text: str, new_text: str, replace_all: bool = False
-) -> _ToolAnswer:
+def edit_file_tool(
+    bench: Workbench, _call: McpCall, path: str, old_text: str, new_text: str, replace_all: bool = False
+) -> ToolAnswer:
+    """Replace text in a file, and leave every other byte as it is."""
     remote = bench.resolve(path)
-    data = bench.session.download_file(remote, max_bytes=_MAX_EDIT_BYTES)
-    old = old_text.encode()
-    count = data.count(old) if old else 0
-    if count == 0 or (count > 1 and not replace_all):
-        text = f"old_text occurs {count} times in {path}, so nothing changed; it must occur exactly once"
-        return _ToolAnswer(text, failed=True)
-    bench.session.upload_file(remote, data.replace(old, new_text.encode()))
-    return _ToolAnswer(f"replaced {count} occurrence(s) in {path}")
+    with bench.writing:
+        data = bench.session.download_file(remote, max_bytes=_MAX_EDIT_BYTES)
+        edited, count = _replace_text(data, old_text.encode(), new_text.encode())
+        if count == 0 or (count > 1 and not replace_all):
+            text = f"old_text occurs {count} times in {remote}, so nothing changed; it must occur exactly once"
+            return ToolAnswer(text, failed=True)
+        bench.session.upload_file(remote, edited)
+    return ToolAnswer(f"replaced {count} occurrence(s) in {remote}")
 
 
-def _list_files_tool(bench: _Workbench, path: str = ".") -> _ToolAnswer:
+def _replace_text(data: bytes, old: bytes, new: bytes) -> tuple[bytes, int]:
+    """The data with each `old` replaced, and how many there were. Unless `old` spells a CR, its LF matches CRLF too."""
+    if not old:
+        return data, 0
+    if b"\r" in old or b"\r\n" not in data:
+        return data.replace(old, new), data.count(old)
+    pattern = rb"\r?\n".join(map(re.escape, old.split(b"\n")))
+    return re.subn(pattern, lambda found: _with_endings_of(found, new), data)
+
+
+def _with_endings_of(found: re.Match[bytes], new: bytes) -> bytes:
+    """New text for a match. A line that was there keeps its ending, and another takes that of the line in its place."""
+    *lines, unended = new.split(b"\n")
+    if not lines:
+        return new
+    old_lines = re.findall(rb"(.*?)(\r?\n)", found[0]) if b"\n" in found[0] else []
+    endings = [ending for _, ending in old_lines] or [_ending_near(found.string, found.end())]
+    endings_by_line: dict[bytes, list[bytes]] = {}
+    for line, ending in reversed(old_lines):
+        endings_by_line.setdefault(line, []).append(ending)
+
+    parts = []
+    for number, line in enumerate(lines):
+        if line.endswith(b"\r"):
+            ending = b"\n"
+        elif endings_by_line.get(line):
+            ending = endings_by_line[line].pop()
+        else:
+            ending = endings[min(number, len(endings) - 1)]
+        parts.append(line + ending)
+    return b"".join(parts) + unended
+
+
+def _ending_near(data: bytes, position: int) -> bytes:
+    """How the line at a position ends, or the line before if it has no end."""
+    line_feed = data.find(b"\n", position)
+    if line_feed < 0:
+        line_feed = data.rfind(b"\n")
+    return b"\r\n" if data.endswith(b"\r", 0, line_feed) else b"\n"
+
+
+def list_files_tool(bench: Workbench, _call: McpCall, path: str = ".") -> ToolAnswer:
+    """What a folder holds."""
     entries = bench.session.list_dir(bench.resolve(path))
     lines = [_entry_line(entry)[:_MAX_LISTED_WIDTH] for entry in entries[:_MAX_LISTED_ENTRIES]]
     if len(entries) > _MAX_LISTED_ENTRIES:
         lines.append(f"[cut: {len(entries) - _MAX_LISTED_ENTRIES} more entries]")
-    return _ToolAnswer("\n".join(lines) or "[empty]")
+    return ToolAnswer("\n".join(lines) or "[empty]")
 
 
 def _entry_line(entry: FileInfo) -> str:
@@ -22191,6 +22503,152 @@ def _entry_line(entry: FileInfo) -> str:
     return entry.name
 
 
+# ── MCP search ───────────────────────────────────────────────────────────────────────────────────
+# It needs only sh, grep, cut and head, as minimal images have no `find`. The model's words are only ever arguments.
+
+_SEARCH_SEC = 60
+_MAX_SEARCH_HITS = 200
+_MAX_WALK_BYTES = 6 * MIB  # upstream's daemon keeps eight
+_GREP_BATCH_CHARACTERS = 60_000
+# Each path is printed after a letter: f for a file, d for a folder and l for a link.
+_WALK_SCRIPT = r"""walk() {
+    for p in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+        case $p in */.git | */node_modules | /proc | /sys | /dev) continue;; esac
+        if [ -L "$p" ]; then printf 'l%s\0' "$p"
+        elif [ -d "$p" ]; then printf 'd%s\0' "$p"; walk "$p"
+        elif [ -f "$p" ]; then printf 'f%s\0' "$p"
+        fi
+    done
+}
+if [ -f "$1" ]; then printf 'f%s\0' "$1"
+elif [ -d "$1" ] && [ -r "$1" ]; then walk "${1%/}" | head -c "$2"
+else printf '%s is not a file or a folder that can be read' "$1" >&2
+fi"""
+_GREP_SCRIPT = 'most=$1; shift; grep -HnIs "$@" | cut -b -500 | head -n "$most"'
+
+
+def _name_filter(name: str) -> Callable[[str], object]:
+    """A test of a path below the searched folder. Unless `name` has a slash, it tests only the last part."""
+    is_glob = any(character in name for character in "*?[{")
+    pattern = any_glob([name if is_glob else f"*{name}*"])
+    if "/" in name:
+        return pattern.fullmatch
+    return lambda path: pattern.fullmatch(path.rpartition("/")[2])
+
+
+def _grep_batches(files: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for file in files:
+        batch.append(file)
+        size += len(file)
+        if size > _GREP_BATCH_CHARACTERS:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch
+
+
+class _Search:
+    """One search, from the shell's current folder and under one deadline. `notes` says what it left out."""
+
+    def __init__(self, bench: Workbench, call: McpCall) -> None:
+        self.notes: list[str] = []
+        self._session = bench.session
+        self._folder = bench.shell.folder
+        self._call = call
+        self._deadline = time.monotonic() + _SEARCH_SEC
+        self._is_late = False
+
+    def _run(self, script: str, arguments: Sequence[str], locale: str = "C") -> bytes:
+        seconds = max(self._deadline - time.monotonic(), 0.01)
+        argv = ["/bin/sh", "-c", script, "sh", *arguments]
+        handle = self._session.prepare(argv, cwd=self._folder, env={"LC_ALL": locale}, timeout_sec=seconds)
+        handle.start()
+        result = follow_for_call(self._call, handle, seconds)
+        if result.timed_out:
+            self._is_late = True
+            self.notes.append(f"[stopped after {_SEARCH_SEC} seconds; search a smaller path]")
+        elif result.stderr and not result.stdout_bytes:
+            raise InvalidArgError(f"the search failed: {result.stderr.strip()[:500]}")
+        return result.stdout_bytes
+
+    def walk(self, root: str) -> dict[str, str]:
+        """Each path at or below `root`, with the letter of its kind."""
+        listing = self._run(_WALK_SCRIPT, [root, str(_MAX_WALK_BYTES)])
+        if len(listing) >= _MAX_WALK_BYTES:
+            self.notes.append("[there are too many files to search them all; search a smaller path]")
+        rows = listing.decode(errors="replace").split("\0")[:-1]
+        return {row[1:]: row[:1] for row in rows}
+
+    def grep(self, files: Iterable[str], text: str, flags: Sequence[str]) -> list[str]:
+        """The lines that match, as PATH:NUMBER:TEXT. It stops soon after there are more than can be shown."""
+        locale = "C" if text.isascii() else "C.UTF-8"  # in which grep would take Latin-1 files for binary
+        hits: list[str] = []
+        for batch in _grep_batches(files):
+            if len(hits) > _MAX_SEARCH_HITS or self._is_late or self._call.is_cancelled:
+                break
+            found = self._run(_GREP_SCRIPT, [str(_MAX_SEARCH_HITS + 1), *flags, "-e", text, "--", *batch], locale)
+            hits += [line.removesuffix("\r") for line in found.decode(errors="replace").split("\n") if line]
+        return hits
+
+
+def search_tool(
+    bench: Workbench,
+    call: McpCall,
+    text: str = "",
+    name: str = "",
+    path: str = ".",
+    regex: bool = False,
+    ignore_case: bool = False,
+) -> ToolAnswer:
+    """The lines that hold `text`, in the files that fit `name`; or with no text, the paths that fit it."""
+    if not (text or name):
+        raise InvalidArgError("search needs text, name or both")
+    if "\n" in text:
+        raise InvalidArgError("text is matched within one line, so it cannot hold a line break")
+    if regex and not text:
+        raise InvalidArgError("regex applies to text; name takes a glob")
+    fold = str.lower if ignore_case else str
+    fits = _name_filter(fold(name))
+    root = bench.session.expand_home(path or ".")
+    if not root.startswith(("/", "./")) and root != ".":
+        root = f"./{root}"  # as grep takes a file named - for its stdin
+
+    search = _Search(bench, call)
+    kinds = search.walk(root)
+    paths = [found for found in kinds if fits(fold(found.removeprefix(root.rstrip("/") + "/")))]
+    if text:
+        flags = ["-E" if regex else "-F"]
+        if ignore_case:
+            flags.append("-i")
+        hits = search.grep([found for found in paths if kinds[found] == "f"], text, flags)
+    else:
+        hits = [f"{found}/" if kinds[found] == "d" else found for found in paths]
+    return ToolAnswer("\n".join([*_hits_that_fit(hits), *search.notes]))
+
+
+def _hits_that_fit(hits: Sequence[str]) -> list[str]:
+    lines = []
+    room = MAX_TOOL_ANSWER_BYTES
+    for hit in hits[:_MAX_SEARCH_HITS]:
+        room -= len(hit.encode())
+        if room < 0:
+            break
+        lines.append(hit.removeprefix("./"))
+    if len(lines) < len(hits):
+        lines.append(f"[cut after {len(lines)} matches; narrow the search]")
+    return lines or ["[no matches]"]
+
+
+# ── MCP tools ───────────────────────────────────────────────────────────────────────────────────
+# To add one: a function that takes a `Workbench`, the `McpCall` and the arguments by name, and a row in `_MCP_TOOLS`.
+
+MCP_AWAKE_SEC = 900  # after a tool call, while the model thinks
+_SCHEMA_TYPES = {"string": (str,), "number": (int, float), "integer": (int,), "boolean": (bool,)}
+
+
 @record
 class _ToolArgument:
     type: str  # as JSON Schema names it
@@ -22201,7 +22659,7 @@ class _ToolArgument:
 @record
 class _Tool:
     name: str
-    run: Callable[..., _ToolAnswer]
+    run: Callable[..., ToolAnswer]
     summary: str
     arguments: Mapping[str, _ToolArgument]
 
@@ -22227,24 +22685,41 @@ class _Tool:
                 raise InvalidArgError(f"{name!r} is unknown, missing or of the wrong type; {usage}")
 
 
-_PATH_ARGUMENT = _ToolArgument(
-    "string", "A path in the sandbox; a relative one starts at the workspace, and ~ is the home folder.", required=True
-)
+_PATH_RULE = "A relative path starts at the current folder, which a cd in exec changes; ~ is the home folder."
+_PATH_ARGUMENT = _ToolArgument("string", f"The file. {_PATH_RULE}", required=True)
 _MCP_TOOLS = [
     _Tool(
         "exec",
-        _exec_tool,
-        "Run a shell command in the sandbox and return its exit status and output. Files persist between calls.",
+        exec_tool,
+        "Run a shell command in the sandbox and return its exit status and output. Files, the current folder (at first"
+        " the workspace) and exported variables last from one call to the next; functions, aliases and shell options"
+        " do not. For a server or a long task, set background instead of using &.",
         {
             "command": _ToolArgument("string", "The shell script.", required=True),
-            "cwd": _ToolArgument("string", "The working directory; by default the workspace."),
-            "timeout": _ToolArgument("number", "Seconds until the command is stopped; 120 by default."),
+            "cwd": _ToolArgument("string", f"A folder to run this one command in. {_PATH_RULE}"),
+            "timeout": _ToolArgument(
+                "number",
+                f"Seconds until it is stopped; by default {EXEC_TOOL_TIMEOUT_SEC}, or in the background never.",
+            ),
+            "background": _ToolArgument(
+                "boolean", "Answer at once with an id for the job tool. A job's own cd and export do not last."
+            ),
+        },
+    ),
+    _Tool(
+        "job",
+        job_tool,
+        "Return a background job's status, and its output since it was last read. It can also stop the job.",
+        {
+            "id": _ToolArgument("string", "The id that exec gave.", required=True),
+            "wait": _ToolArgument("number", "First wait up to this many seconds for the job to end."),
+            "stop": _ToolArgument("boolean", "Stop the job, and all that it started."),
         },
     ),
     _Tool(
         "read_file",
-        _read_file_tool,
-        "Read a text file in the sandbox, or a range of its lines.",
+        read_file_tool,
+        "Read a text file in the sandbox, or a range of its lines. A PNG, JPEG, GIF or WebP comes as an image.",
         {
             "path": _PATH_ARGUMENT,
             "start_line": _ToolArgument("integer", "The first line, counted from 1."),
@@ -22253,14 +22728,15 @@ _MCP_TOOLS = [
     ),
     _Tool(
         "write_file",
-        _write_file_tool,
+        write_file_tool,
         "Create or replace a text file in the sandbox, with its parent folders.",
         {"path": _PATH_ARGUMENT, "content": _ToolArgument("string", "The whole new content.", required=True)},
     ),
     _Tool(
         "edit_file",
-        _edit_file_tool,
-        "Replace exact text in a file in the sandbox. The text must occur once, unless replace_all is set.",
+        edit_file_tool,
+        "Replace exact text in a file in the sandbox. The text must occur once, unless replace_all is set."
+        " Write line breaks as LF: they match CRLF too, and the file keeps its own.",
         {
             "path": _PATH_ARGUMENT,
             "old_text": _ToolArgument("string", "The text to find, white space included.", required=True),
@@ -22270,23 +22746,40 @@ _MCP_TOOLS = [
     ),
     _Tool(
         "list_files",
-        _list_files_tool,
+        list_files_tool,
         "List a folder in the sandbox.",
-        {"path": _ToolArgument("string", "The folder; by default the workspace.")},
+        {"path": _ToolArgument("string", f"The folder; by default the current one. {_PATH_RULE}")},
+    ),
+    _Tool(
+        "search",
+        search_tool,
+        "Find lines by text, as path:line:text, or paths by name, or lines only in the files of some name."
+        " It skips .git, node_modules and the content of binary files, and follows no link.",
+        {
+            "text": _ToolArgument("string", "The text to find within a line; literal, unless regex is set."),
+            "name": _ToolArgument("string", "A part of a name, or a glob such as *.py or src/**/test_*.{js,ts}."),
+            "path": _ToolArgument(
+                "string", f"The folder or file to search; by default the current folder. {_PATH_RULE}"
+            ),
+            "regex": _ToolArgument("boolean", "Take text as a POSIX extended regular expression, as grep -E does."),
+            "ignore_case": _ToolArgument("boolean", "Match text and name in either case."),
+        },
     ),
 ]
 
 
 class McpTools:
-    """The tools, one call at a time. None touches the host.
+    """The tools. None touches the host. Any thread may run a call, and calls may overlap.
 
-    `connect` is asked for a session at every call whose arguments are sound. Launching or waking a VM is its job.
+    `connect` is asked for a session at every call whose arguments are sound, by one thread at a time. Launching or
+    waking a VM is its job.
     """
 
     def __init__(self, connect: Callable[[], Session]) -> None:
         self._connect = connect
         self._tools = {tool.name: tool for tool in _MCP_TOOLS}
-        self._prepared: Session | None = None  # the session whose workspace is known to exist
+        self._bench: Workbench | None = None
+        self._lock = threading.Lock()  # over `connect` and the bench
 
     @property
     def names(self) -> list[str]:
@@ -22302,25 +22795,35 @@ class McpTools:
         tool = self._tools[call.name]
         try:
             tool.check(call.arguments)
-            answer = self._run_in(self._connect(), tool, call)
+            with self._lock:
+                session = self._connect()
+            answer = self._run_in(session, tool, call)
         except (MicrovmError, UnicodeError) as error:
-            answer = _ToolAnswer(str(error), failed=True)
+            answer = ToolAnswer(str(error), failed=True)
         text = answer.text.encode(errors="replace").decode()  # without lone surrogates
-        return {"content": [{"type": "text", "text": text}], "isError": answer.failed}
+        content = [{"type": "text", "text": text}]
+        if answer.image_type:
+            data = base64.b64encode(answer.image).decode()
+            content.append({"type": "image", "data": data, "mimeType": answer.image_type})
+        return {"content": content, "isError": answer.failed}
 
-    def _run_in(self, session: Session, tool: _Tool, call: McpCall) -> _ToolAnswer:
+    def _bench_in(self, session: Session) -> Workbench:
+        with self._lock:
+            if not self._bench or self._bench.session is not session:
+                self._bench = Workbench(session)
+            return self._bench
+
+    def _run_in(self, session: Session, tool: _Tool, call: McpCall) -> ToolAnswer:
         try:
             session.stay_awake(MCP_AWAKE_SEC)
-            if self._prepared is not session:
-                session.run_sync(["mkdir", "-p", "--", session.workspace], cwd="/")
-                self._prepared = session
+            bench = self._bench_in(session)
             if call.is_cancelled:
-                return _ToolAnswer("cancelled", failed=True)
-            return tool.run(_Workbench(session, call), **call.arguments)
+                return ToolAnswer("cancelled", failed=True)
+            return tool.run(bench, call, **call.arguments)
         except PreconditionError as error:
             if session.lifecycle not in ENDED:
                 raise
-            return _ToolAnswer(f"{error}, and its files with it", failed=True)
+            return ToolAnswer(f"{error}, and its files with it", failed=True)
 
 
 # ── MCP server ──────────────────────────────────────────────────────────────────────────────────

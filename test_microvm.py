@@ -5838,6 +5838,191 @@ def test_mcp_keeps_a_projects_work_on_aws_and_wakes_the_vm_at_a_restart(aws, ser
     assert (tree(served_folder)["notes"], vm_names(aws.cli), aws.billing()) == ("after\n", [], [])
 
 
+# ── MCP tools ───────────────────────────────────────────────────────────────────────────────────
+
+
+class ToolBox:
+    """The tools in this process, with a VM's session."""
+
+    def __init__(self, vm):
+        self.tools = microvm.McpTools(lambda: vm.session)
+
+    def content(self, tool, /, fails=False, **arguments):
+        result = self.tools.run(microvm.McpCall(1, tool, arguments))
+        assert result["isError"] is fails, result
+        return result["content"]
+
+    def __call__(self, tool, /, fails=False, **arguments):
+        return self.content(tool, fails, **arguments)[0]["text"]
+
+    def sh(self, command, fails=False, **arguments):
+        return self("exec", fails, command=command, **arguments).removesuffix("\n[exit code 0]")
+
+    def start_job(self, command):
+        return re.search(r"job (\S+);", self("exec", command=command, background=True))[1]
+
+
+@pytest.fixture
+def box(vm):
+    return ToolBox(vm)
+
+
+@pytest.fixture(params=["bash", "sh"])
+def box_of_each_shell(request, vm, tmp_path, monkeypatch):
+    """For sh, every command has a PATH with a few programs on it, and neither bash nor find."""
+    if request.param == "sh":
+        names = ["mkdir", "cat", "head", "rm", "grep", "cut", "sleep", "env"]
+        programs = plant(tmp_path / "programs", {name: Path(shutil.which(name)) for name in names})
+
+        def with_path(start, command, env=(), **options):
+            return start(command, env={"PATH": str(programs), **dict(env)}, **options)
+
+        for method in ("run", "run_sync", "prepare"):
+            monkeypatch.setattr(vm.session, method, functools.partial(with_path, getattr(vm.session, method)))
+    box = ToolBox(vm)
+    assert box.sh("echo $0") == (request.param if shutil.which("bash") else "sh")
+    return box
+
+
+@on_both_daemons
+def test_mcp_keeps_the_folder_and_variables_even_of_a_command_that_fails(vm, box_of_each_shell):
+    box = box_of_each_shell
+    plant(vm.workspace, {"a b/file": "inner", "link": Path("a b"), "activate": 'export PATH="/venv:$PATH"'})
+    said = box.sh(". ./activate; cd link; export V='é \"\n$x'; unset FROM_IMAGE; local_only=1; false", True)
+    assert said == f"[exit code 1]\n[the current folder is now {vm.workspace}/link]"
+    shown = box.sh('echo "$PWD|$V|${FROM_IMAGE-unset}|$local_only|${PATH%%:*}|$#"')
+    assert shown == f'{vm.workspace}/link|é "\n$x|unset||/venv|0'
+    assert (box("read_file", path="file"), box("list_files")) == ("inner", "file  (5 bytes)")
+    assert (box.sh("echo *", cwd=".."), box.sh("echo *")) == ("a b activate link", "file")
+    assert box.sh("cd - >/dev/null").endswith(f"now {vm.workspace}]")
+    assert sorted(os.listdir(vm.workspace)) == ["a b", "activate", "link"]
+
+
+def test_no_mcp_command_breaks_the_next_or_shows_how_its_state_is_kept(vm, box_of_each_shell):
+    box = box_of_each_shell
+    kept = {"exit 3": "[exit code 3]", "trap 'echo bye' EXIT": "bye", "set -eu; false": "[exit code 1]"}
+    kept |= {"exec >/dev/null 2>&1": "[exit code 0]", "set -a; IFS=x; umask 777": "[exit code 0]"}
+    kept |= {f"echo long #{'é' * 200_000}": "long", "export BAD=$(printf '\\377')": "[exit code 0]"}
+    for number, (command, said) in enumerate(kept.items()):
+        assert box.sh(f"export N={number}; {command}", said in ("[exit code 3]", "[exit code 1]")) == said
+        assert box.sh("echo $N") == str(number)
+    assert re.fullmatch(r"\[stderr\]\n\++ true", box.sh("set -x; true"))
+    assert box.sh("export N=lost; exec cat") == "[exit code 0]"
+    assert "deadline" in box.sh("export N=lost; sleep 30", True, timeout=0.1)
+    assert "microvm" not in box.sh("if", True)
+    box.sh(f"export N={'x' * 300_000}")
+    assert box.sh("echo $N") == str(len(kept) - 1)
+    assert "__microvm" not in box.sh("env")
+    box.sh("export PATH=/nowhere")
+    assert box.sh("echo $PATH") == "/nowhere"
+
+
+@on_both_daemons
+def test_mcp_returns_to_the_workspace_when_its_folder_goes_and_says_so(vm, box):
+    back = f"the current folder is now {vm.workspace}"
+    box.sh("mkdir d; cd d")
+    assert box.sh('rmdir "$PWD"').endswith(f"[{back}]")
+    box.sh("mkdir d; cd d")
+    (vm.workspace / "d").rmdir()
+    assert box.sh("touch misplaced", True).endswith(back)
+    assert os.listdir(vm.workspace) == []
+    box.sh('rmdir "$PWD"')
+    assert box.sh("pwd") == str(vm.workspace)
+
+
+def test_mcp_calls_that_overlap_lose_no_variable_and_no_edit(vm, box):
+    plant(vm.workspace, {"file": "abcdef"})
+    with concurrent.futures.ThreadPoolExecutor(7) as pool:
+        slow = pool.submit(box.sh, "touch began; until [ -e go ]; do sleep 0.02; done; export A=1")
+        eventually((vm.workspace / "began").exists, "the command starts")
+        list(pool.map(lambda old: box("edit_file", path="file", old_text=old, new_text=old.upper()), "abcdef"))
+        box.sh("export B=2; cd /")
+        (vm.workspace / "go").touch()
+        slow.result()
+    assert (box.sh("echo $A $B $PWD"), (vm.workspace / "file").read_text()) == ("1 2 /", "ABCDEF")
+
+
+@on_both_daemons
+def test_an_mcp_job_gives_each_piece_of_output_once_and_can_be_stopped(vm, box):
+    box.sh("export WORD=early")
+    job = box.start_job(r"printf $WORD'\303'; touch began; until [ -e go ]; do sleep 0.02; done; printf '\251'; exit 4")
+    eventually((vm.workspace / "began").exists, "the job starts")
+    assert eventually(lambda: box("job", id=job).removesuffix("[still running]"), "it is read") == "early\n"
+    (vm.workspace / "go").touch()
+    assert box("job", True, id=job, wait=PATIENCE) == "é\n[exit code 4]"
+    assert box("job", True, id=job) == "[exit code 4]"
+    assert vm.session.exec(job).poll().phase == "acked"
+
+    sleeper = box.start_job(sleep := unique_sleep())
+    pid = wait_for_process(sleep)
+    assert "[exit code 143]" in box("job", id=sleeper, stop=True)
+    wait_until_gone([pid])
+    assert job in box("job", True, id="unknown")
+
+
+def test_mcp_knows_an_image_by_its_content_and_says_what_is_not_utf8(vm, box):
+    images = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff\xe0", "gif": b"GIF89a", "webp": b"RIFF\n\0\0\0WEBP"}
+    for kind, start in images.items():
+        (vm.workspace / "file").write_bytes(image := start + bytes(range(256)) * 1000)
+        expected = {"type": "image", "mimeType": f"image/{kind}", "data": base64.b64encode(image).decode()}
+        assert box.content("read_file", path="file")[1] == expected
+    assert box.content("read_file", path="file", start_line=2)[1] == expected
+    (vm.workspace / "file").write_bytes(images["png"] + bytes(4 * MIB))
+    assert "smaller copy" in box("read_file", True, path="file")
+    (vm.workspace / "file").write_bytes(b"price: \x80")
+    assert box("read_file", path="file").startswith("price: \ufffd\n[some bytes are not UTF-8")
+    (vm.workspace / "text.png").write_bytes("GIF89a \ufffd".encode())
+    assert box("read_file", path="text.png") == "GIF89a \ufffd"
+
+
+@on_both_daemons
+def test_an_mcp_edit_keeps_line_endings_odd_bytes_mode_and_owner(vm, box):
+    edits = [
+        (b"\xef\xbb\xbfa\r\nb\r\n\xff\n", "a\nb", "a\nx\ny", b"\xef\xbb\xbfa\r\nx\r\ny\r\n\xff\n"),
+        (b"a\r\nb\nc\r\n", "a\nb\nc\n", "new\na\nb\nc\n", b"new\r\na\r\nb\nc\r\n"),
+        (b"a\nb\r\nc", "a", "1\n2", b"1\n2\nb\r\nc"),
+        (b"a\nb\r\nc", "c", "1\n\\1", b"a\nb\r\n1\r\n\\1"),
+        (b"a\r\nb\r\n", "\nb", "", b"a\r\n"),
+        (b"a\r\nb\r\n", "a\n", "1\r\n2\n", b"1\r\n2\r\nb\r\n"),
+        (b"a\r\nb\r\n", "a\r\n", "a\n", b"a\nb\r\n"),
+    ]
+    file = plant(vm.workspace, {"file": ""}) / "file"
+    owners = [(1234, 4321), (0, 4321)] if os.geteuid() == 0 else [(os.geteuid(), os.getegid())]
+    for owner, (before, old, new, after) in zip(itertools.cycle(owners), edits):
+        file.write_bytes(before)
+        os.chown(file, *owner)
+        file.chmod(0o750)
+        box("edit_file", path="file", old_text=old, new_text=new)
+        assert (file.read_bytes(), mode_of(file), file.stat().st_uid, file.stat().st_gid) == (after, 0o750, *owner)
+    file.write_bytes(b"a\r\nb a\nb")
+    assert "2 times" in box("edit_file", True, path="file", old_text="a\nb", new_text="")
+
+
+@on_both_daemons
+def test_mcp_searches_text_and_names_and_takes_no_pattern_for_shell(vm, box_of_each_shell):
+    odd = "-e $(touch ran) `x` '\" .*"
+    files = {"src/a b.py": "one\r\nZebra\r\n", "src/deep/.zebra": f"zebra\n{odd}", "-": "zebra", "loop": Path(".")}
+    plant(vm.workspace, files | {".git/zebra": "zebra", "src/node_modules/zebra": "zebra", "binary": "\0zebra"})
+    search = functools.partial(box_of_each_shell, "search")
+    assert search(text="zebra") == "-:1:zebra\nsrc/deep/.zebra:1:zebra"
+    assert search(text="^z.b", name="*.PY", regex=True, ignore_case=True) == "src/a b.py:2:Zebra"
+    assert search(text=odd, path="src/") == f"src/deep/.zebra:2:{odd}"
+    assert (search(text="zebra", path="-"), search(text="z.bra")) == ("-:1:zebra", "[no matches]")
+    assert {search(name=name) for name in ("zebra", "*zebra", "**/.z*", "src/**/.zebra")} == {"src/deep/.zebra"}
+    assert search(name="dee", path=str(vm.workspace)) == f"{vm.workspace}/src/deep/"
+    for fault in [{}, {"text": "(", "regex": True}, {"text": "a\nb"}, {"name": "["}, {"name": "x", "path": "absent"}]:
+        assert search(True, **fault)
+    assert not (vm.workspace / "ran").exists()
+
+
+def test_an_mcp_search_is_bounded_and_reaches_the_last_of_many_files(vm, box):
+    plant(vm.workspace, {f"{'n' * 200}{number}": "hay" for number in range(400)})
+    plant(vm.workspace, {"wide": ("straw" * 2000 + "\n") * 300, "z": "needle"})
+    for answer in (box("search", text="hay"), box("search", text="straw"), box("search", name="n")):
+        assert (len(answer) < 25_000, answer.endswith("narrow the search]")) == (True, True)
+    assert box("search", text="needle") == "z:1:needle"
+
+
 # ── Container commands ──────────────────────────────────────────────────────────────────────────
 
 IN_CONTAINER = ["--docker", "--image", TEST_IMAGE]
