@@ -7028,10 +7028,7 @@ class _Controller:
 
     def parent_for_a_sandbox(self) -> str | None:
         """The nearest group in which this user may make a limited one. In v2, that is never one that has processes."""
-        if self.is_unified:
-            groups = [group for group in self.lineage if self.is_offered_by(group)]
-        else:
-            groups = self.lineage[:1]
+        groups = filter(self.is_offered_by, self.lineage) if self.is_unified else self.lineage[:1]
         return next((group for group in groups if os.access(f"{group}/cgroup.procs", os.W_OK)), None)
 
     def bind(self, group: str, limit: int) -> None:
