@@ -99,6 +99,7 @@ VERSION = "0.1.0"
 PROTOCOL_VERSION = "2"
 FEATURES = (
     "run,gzip,gzip-members,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
+    ",secrets"
 )
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB

@@ -10178,6 +10178,20 @@ class SpawnOptions(StreamOptions, RunOptions):
     )
 
 
+if TYPE_CHECKING:
+    _OwnOptions = TypeVar("_OwnOptions", bound=RunOptions)
+
+
+def even_beside_secrets(run: Callable[[_OwnOptions], T], options: _OwnOptions) -> T:
+    """Run a script of our own that is safe for root. A daemon that holds a secret must be told that root is meant."""
+    try:
+        return run(options)
+    except PreconditionError as error:
+        if error.slug != USER_REQUIRED:
+            raise
+    return run(replace(options, user=0))
+
+
 # Any other option is sent only if it was given, so a daemon that is older than an option meets it only then.
 _SENT_EVEN_BY_DEFAULT = ("shell", "stdin", "reap_group_on_exit", "inherit_image_env")
 _EXEC_DEFAULTS = {name: row.default for name, row in options_of(ExecOptions).items()}
@@ -11902,7 +11916,8 @@ def expand_home(commands: Commands, path: str, user: int | str | None) -> str:
     name, slash, rest = path[1:].partition("/")
     if not name and user is not None:
         name = str(user).partition(":")[0]
-    result = commands.run_or_discard(RunSyncOptions(["/bin/sh", "-c", _HOME_SCRIPT, "sh", name], cwd="/"))
+    lookup = RunSyncOptions(["/bin/sh", "-c", _HOME_SCRIPT, "sh", name], cwd="/")
+    result = even_beside_secrets(commands.run_or_discard, lookup)
     home = os.fsdecode(result.stdout_bytes)
     if not (result.ok and home.startswith("/")):
         whom = f"the user {name!r:.80}" if name else "the user that commands run as"
@@ -14941,11 +14956,14 @@ class GuestGit:
             else:
                 errors.add(event)
 
+        def follow(options: RunOptions) -> ExecResult:
+            handle = self._commands.prepare(options)
+            with handle.discard_on(KeyboardInterrupt, TimeoutError):
+                return handle.follow(on_event, timeout=2 * _GUEST_GIT_SEC, keep_output=False, mend_gaps=False)
+
         command = ["/bin/sh", "-c", _PROLOGUE + script, "sh", self._workspace, *arguments]
         options = RunOptions(command, cwd="/", env=PLAIN_GIT_ENV, timeout_sec=_GUEST_GIT_SEC)
-        handle = self._commands.prepare(options)
-        with handle.discard_on(KeyboardInterrupt, TimeoutError):
-            result = handle.follow(on_event, timeout=2 * _GUEST_GIT_SEC, keep_output=False, mend_gaps=False)
+        result = even_beside_secrets(follow, options)
         if result.exit_code == _NO_GIT_STATUS and not errors.tail("stderr"):
             hint = (
                 "add `RUN dnf install -y git-core` (or the like) to the image's Dockerfile, or leave out --git;"
