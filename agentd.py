@@ -1373,7 +1373,8 @@ class HttpWire:
 
     def has_news(self) -> bool:
         """Whether bytes, or the end, wait to be read."""
-        return bool(self.unread) or wait_for(self.socket, selectors.EVENT_READ, 0)
+        decrypted = getattr(self.socket, "pending", int)()
+        return bool(self.unread or decrypted) or wait_for(self.socket, selectors.EVENT_READ, 0)
 
     def has_ended(self) -> bool:
         """Whether the peer of a plain socket has sent all that it will."""
@@ -1525,6 +1526,9 @@ def splice_wires(one: HttpWire, other: HttpWire) -> None:
 
 # ── Gateway ─────────────────────────────────────────────────────────────────────────────────────
 
+# An API may quote a bad header in its error, key and all. Where the key's own headers are known, no other gets it.
+KEY_HEADERS = {"api.anthropic.com": ("authorization", "x-api-key"), "api.openai.com": ("authorization",)}
+
 
 class SecretPlan(typing.TypedDict):
     """A key, the URL under which it may be used, and what the sandbox holds in its place."""
@@ -1584,8 +1588,10 @@ class _Secret:
         self._placeholder = plan["placeholder"].encode()
         self._value = plan["value"].encode()
 
-    def fill(self, header: str) -> str:
+    def fill(self, name: str, header: str) -> str:
         """A header's value with the key for the placeholder, also inside Basic credentials."""
+        if name.lower() not in KEY_HEADERS.get(self.url.target.host, (name.lower(),)):
+            return header
         scheme, _, encoded = header.partition(" ")
         if scheme.lower() == "basic":
             with contextlib.suppress(ValueError):
@@ -1852,7 +1858,7 @@ class Gateway:
         if request.method.upper() == "CONNECT":
             raise GatewayFault(405, "this address is not a proxy: ask it for a path")
         url = secret.locate(request.target)
-        request.headers = [(header, secret.fill(value)) for header, value in request.headers]
+        request.headers = [(header, secret.fill(header, value)) for header, value in request.headers]
         if request.upgrade.lower() != "websocket":  # in h2c, later requests would pass unread
             request.upgrade = ""
         proxy = self._proxy_for(url)
@@ -1919,9 +1925,11 @@ class Gateway:
     def _tls(self) -> Any:
         import ssl
 
-        context = ssl.create_default_context(
-            cafile=self._env.get("ssl_cert_file"), capath=self._env.get("ssl_cert_dir")
-        )
+        usual = ssl.get_default_verify_paths()
+        file, folder = self._env.get("ssl_cert_file"), self._env.get("ssl_cert_dir")
+        if file or folder:  # as in OpenSSL, each variable replaces only its own default
+            file, folder = file or usual.cafile, folder or usual.capath
+        context = ssl.create_default_context(cafile=file, capath=folder)
         context.set_alpn_protocols(["http/1.1"])
         return context
 

@@ -15,6 +15,7 @@ import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import symtable
 import sys
@@ -1647,3 +1648,604 @@ def test_the_token_subcommand_prints_a_token_or_says_what_is_missing(metadata):
     assert re.search("ASIAROLE.*Expires=60&", url_in(run_script(*command, **metadata[1]).stdout.strip()))
     done = run_script(*command, **{**metadata[1], "AWS_EC2_METADATA_DISABLED": "true"})
     assert (done.returncode, done.stdout) == (1, "") and done.stderr.startswith("agentd: no AWS keys")
+
+
+# ── Gateway ─────────────────────────────────────────────────────────────────────────────────────
+
+SITE_ADDRESS = "192.88.99.44"
+REAL_KEY, STAND_IN = "sk-real-0123456789", "placeholder-abc"
+FINE = b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\nfine"
+
+
+def head_from(stream):
+    """The next head, or what there is of it when the connection ends."""
+    head = b""
+    while not head.endswith(b"\r\n\r\n") and (line := stream.readline()):
+        head += line
+    return head
+
+
+def proxied(url, *headers, method="GET", body=b""):
+    return "\r\n".join([f"{method} {url} HTTP/1.1", *headers, "", ""]).encode() + body
+
+
+def statuses(replies):
+    return [int(status) for status in re.findall(rb"HTTP/1\.1 (\d{3}) ", replies)]
+
+
+class Internet:
+    """Stands in for the resolver and the network: whatever is dialled is a socket pair, served by `serve`."""
+
+    def __init__(self):
+        self.names = {"example.com": [SITE_ADDRESS], "a.example.com": [SITE_ADDRESS], "proxy.test": ["192.88.99.1"]}
+        self.lookups, self.dialled, self.heads, self.bodies, self.refused = [], [], [], [], []
+        self.reply = FINE
+        self.limits = agentd.GatewayLimits()
+        self.gateway = None
+
+    def getaddrinfo(self, host, port, **_):
+        self.lookups.append(host)
+        if host not in self.names:
+            raise socket.gaierror(socket.EAI_NONAME, "unknown")
+        return [(0, 0, 0, "", (address, port)) for address in self.names[host]]
+
+    def create_connection(self, address, _):
+        self.dialled.append(address)
+        near, far = socket.socketpair()
+        agentd.in_thread(self.run_server, far)
+        return near
+
+    def run_server(self, connection):
+        with contextlib.suppress(OSError), connection, connection.makefile("rb") as stream:
+            self.serve(connection, stream)
+
+    def serve(self, connection, stream):
+        while head := head_from(stream):
+            self.heads.append(head)
+            if b"Transfer-Encoding: chunked" in head:
+                self.bodies.append(head_from(stream))
+            elif length := re.search(rb"Content-Length: (\d+)", head):
+                self.bodies.append(stream.read(int(length[1])))
+            connection.sendall(self.reply)
+
+    def start(self, *allow, public=(), secret=None, **proxy_env):
+        secrets = [{"name": "KEY", "url": secret, "value": REAL_KEY, "placeholder": STAND_IN}] if secret else []
+        plan = {"allow": list(allow), "allow_public": list(public), "secrets": secrets, "proxy_env": proxy_env}
+        self.gateway = agentd.Gateway(plan, self.refused.append, self.limits)
+        self.door = (lambda end: self.gateway.serve_secret(end, "KEY")) if secret else self.gateway.serve_proxy
+
+    @contextlib.contextmanager
+    def open(self, data=b""):
+        """A connection to the gateway that has sent this, and a file that reads from it."""
+        near, far = socket.socketpair()
+        near.settimeout(30)
+        thread = agentd.in_thread(self.door, far)
+        with near, near.makefile("rb") as stream:
+            near.sendall(data)
+            yield near, stream
+        thread.join(30)
+        assert not thread.is_alive()
+        assert far.fileno() == -1
+
+    def ask(self, data):
+        """All that the gateway says to a client that sends this and then half-closes."""
+        with self.open(data) as (connection, stream):
+            connection.shutdown(socket.SHUT_WR)
+            return stream.read()
+
+
+@pytest.fixture
+def internet(monkeypatch, capfd):
+    fake = Internet()
+    monkeypatch.setattr(socket, "getaddrinfo", fake.getaddrinfo)
+    monkeypatch.setattr(socket, "create_connection", fake.create_connection)
+    yield fake
+    assert capfd.readouterr().err == "", "the gateway logged a bug"
+
+
+@pytest.mark.parametrize(
+    ("text", "host", "ports"),
+    [
+        ("Example.COM.", "example.com", (80, 443)),
+        ("*.example.com:8443", "*.example.com", (8443,)),
+        ("*", "*", (80, 443)),
+        ("*:22", "*", (22,)),
+        ("bücher.example", "xn--bcher-kva.example", (80, 443)),
+        ("[2001:DB8:0::1]:81", "2001:db8::1", (81,)),
+        ("[::ffff:127.0.0.1]", "127.0.0.1", (80, 443)),
+    ],
+)
+def test_a_rule_is_read_into_one_spelling(text, host, ports):
+    assert agentd.parse_allow_rule(text) == (host, ports)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        *[(text, "neither a name") for text in ("", "a..b", "a b", "a,b", ".a", "-a", "a\n", "a" * 64, "*.", "a..")],
+        *[(text, "a host alone") for text in ("https://a.com", "a.com/x", "me@a.com", "10.0.0.0/8")],
+        *[(text, "port") for text in ("a:", "a:0", "a:65536", "a:*", "a:+1", "a:\u0661")],
+        *[(text, "star") for text in ("*a.com", "a.*.com", "*.*", "*.1.2.3.4")],
+        *[(text, "brackets") for text in ("::1", "[a.com]", "[1.2.3.4]", "[fe80::1%lo]")],
+        ("010.0.0.1", "as 8.0.0.1"),
+        ("1.2.3.256", "not an IPv4"),
+        ("faß.de", "xn--"),
+    ],
+)
+def test_a_bad_rule_is_refused_with_its_fault(text, fault):
+    with pytest.raises(ValueError, match=fault):
+        agentd.parse_allow_rule(text)
+
+
+def test_an_ipv4_address_is_judged_alike_inside_every_ipv6_carrier():
+    private = "0.0.0.0 10.1.2.3 100.64.0.1 100.127.255.255 127.9.9.9 169.254.0.1 172.16.0.0 172.31.255.255 192.168.0.1"
+    private += " 224.0.0.1 255.255.255.255"
+    public = "1.2.3.4 100.63.255.255 100.128.0.0 172.15.255.255 172.32.0.0 223.255.255.255"
+    for address in f"{private} {public}".split():
+        digits = socket.inet_aton(address).hex()
+        spellings = [address, f"::ffff:{address}", f"64:ff9b::{address}", f"2002:{digits[:4]}:{digits[4:]}::1"]
+        assert {agentd.is_public_address(each) for each in spellings} == {address in public.split()}, address
+
+
+def test_only_global_ipv6_addresses_are_public():
+    others = [
+        ":: ::1 ::1.2.3.4 fe80::1 fe80::1%lo fec0::1 fd00::1 ff02::1",
+        "64:ff9b:1::1 2001::1 2001:db8::1 nonsense",
+    ]
+    assert [address for address in " ".join(others).split() if agentd.is_public_address(address)] == []
+    assert agentd.is_public_address("2606:4700::1")
+
+
+@needs_namespaces
+@pytest.mark.skipif(not shutil.which("ip"), reason="needs ip")
+def test_a_public_address_of_the_hosts_own_interface_is_refused():
+    script = f"""
+import agentd, socket
+for host in ("{SITE_ADDRESS}", "192.88.99.45", "192.88.99.46"):
+    near, far = socket.socketpair()
+    near.sendall(f"CONNECT {{host}}:80 HTTP/1.1\\r\\n\\r\\n".encode())
+    near.shutdown(socket.SHUT_WR)
+    agentd.Gateway(dict(allow=["*"], allow_public=[], secrets=[], proxy_env={{}}), len).serve_proxy(far)
+    print(near.recv(99).split()[1].decode())
+"""
+    setup = f"""ip link set lo up; ip link add one type veth peer name two || exit 77; ip link set one up
+    ip address add {SITE_ADDRESS}/31 dev one; ip address add 192.88.99.45/31 dev one; exec "$@" """
+    argv = ["unshare", "-rn", "sh", "-c", setup, "sh", sys.executable, "-c", script]
+    done = subprocess.run(argv, cwd=HERE, capture_output=True, text=True, timeout=60)
+    if done.returncode == 77:
+        pytest.skip("needs veth")
+    assert done.stdout.split() == ["403", "403", "502"], done.stderr
+
+
+@pytest.mark.parametrize(
+    ("authority", "refused"),
+    [
+        ("example.com:80", None),
+        ("A.Example.Com.:443", None),
+        ("example.com:443", "example.com"),
+        ("a.example.com:22", "a.example.com:22"),
+        ("notexample.com:80", "notexample.com"),
+        ("a.example.com.evil.test:80", "a.example.com.evil.test"),
+        ("[2606:4700::1]:81", "[2606:4700::1]:81"),
+        (f"{SITE_ADDRESS}:80", SITE_ADDRESS),
+    ],
+)
+def test_only_an_allowed_host_is_looked_up_or_dialled(internet, authority, refused):
+    internet.start("example.com:80", public=["*.example.com"])
+    replies = internet.ask(proxied(f"http://{authority}/")) + internet.ask(proxied(authority, method="CONNECT"))
+    assert statuses(replies) == [403 if refused else 200] * 2
+    if refused:
+        assert f"--allow '{refused}'".encode() in replies
+        assert (internet.refused, internet.lookups, internet.dialled) == ([refused] * 2, [], [])
+        internet.start(refused)
+        assert statuses(internet.ask(proxied(authority, method="CONNECT"))) != [403]
+
+
+@pytest.mark.parametrize(
+    "host", ["127.0.0.1", "127.1", "2130706433", "0x7f.1", "0177.0.0.1", "0", "[::1]", "[::ffff:7f00:1]", "LOCALHOST."]
+)
+def test_neither_a_wildcard_nor_a_projects_rule_reaches_loopback(internet, host):
+    internet.start("*", public=["127.0.0.1", "localhost", "[::1]", "0.0.0.0"])
+    assert statuses(internet.ask(proxied(f"http://{host}/"))) == [403]
+    assert internet.dialled == []
+
+
+def test_a_flag_that_spells_loopback_reaches_it_without_the_resolver_or_the_hosts_proxy(internet):
+    internet.start("localhost:81", "127.0.0.2:82", http_proxy="proxy.test:3128")
+    requests = proxied("http://localhost:81/") + proxied("http://127.0.0.2:82/") + proxied("http://localhost:82/")
+    assert statuses(internet.ask(requests)) == [200, 200, 403]
+    assert (internet.lookups, internet.dialled) == ([], [("127.0.0.1", 81), ("127.0.0.2", 82)])
+
+
+def test_a_name_is_resolved_once_and_only_its_public_address_is_dialled(internet):
+    internet.names = {"mixed.test": ["127.0.0.1", SITE_ADDRESS], "inner.test": ["127.0.0.1"]}
+    internet.start("*.test", "127.0.0.1")
+    assert statuses(internet.ask(proxied("http://mixed.test/") + proxied("http://inner.test/"))) == [200, 403]
+    assert (internet.lookups, internet.dialled) == (["mixed.test", "inner.test"], [(SITE_ADDRESS, 80)])
+    assert internet.refused == [], "no rule for that name would help"
+
+
+def test_each_request_on_a_connection_is_judged_and_sent_under_its_targets_name(internet):
+    internet.start("example.com", "a.example.com")
+    hosts = ["example.com", "example.com", "a.example.com", "evil.test", "example.com"]
+    replies = internet.ask(b"".join(proxied(f"http://{host}?q", "Host: evil.test") for host in hosts))
+    assert statuses(replies) == [200, 200, 200, 403]
+    assert internet.heads == [proxied("/?q", f"Host: {host}") for host in hosts[:3]]
+    assert len(internet.dialled) == 2
+
+
+def test_headers_about_one_hop_are_dropped_both_ways_and_cannot_unframe_a_body(internet):
+    internet.start("example.com")
+    internet.reply = b"HTTP/1.1 200 OK\r\nConnection: x\r\nX: 1\r\nKeep-Alive: 5\r\nY: 2\r\nContent-Length: 0\r\n\r\n"
+    hop = ["Connection: X, Content-Length, Host", "X: 1", "Proxy-Authorization: a", "TE: trailers", "Upgrade: h2c"]
+    reply = internet.ask(proxied("http://example.com/", *hop, "Y: 2", "Content-Length: 2", body=b"hi"))
+    assert (internet.heads, internet.bodies) == (
+        [proxied("/", "Host: example.com", "Y: 2", "Content-Length: 2")],
+        [b"hi"],
+    )
+    assert reply == b"HTTP/1.1 200 OK\r\nY: 2\r\nContent-Length: 0\r\nConnection: keep-alive\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("request_bytes", "status"),
+    [
+        *[
+            (proxied("http://example.com/", *headers), 400)
+            for headers in (
+                ["Content-Length: 1", "Transfer-Encoding: chunked"],
+                ["Content-Length: 1", "Content-Length: 2"],
+                ["Content-Length: +1"],
+                ["Content-Length:"],
+                ["Content-Length : 1"],
+                ["Transfer-Encoding: gzip, chunked"],
+                ["Transfer-Encoding: chunked", "Transfer-Encoding: chunked"],
+                ["A: b", " folded: c"],
+                ["A: b\rHost: evil.test"],
+                ["A: \0"],
+            )
+        ],
+        (b"GET http://example.com/ HTTP/1.0\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
+        *[(proxied(url), 400) for url in ("/", "ftp://example.com/", "http://example.com@a/", "http://example.com#@a")],
+        (proxied("example.com", method="CONNECT"), 400),
+        (proxied("http://example.com/", method="TRACE"), 405),
+        pytest.param(proxied("http://example.com/" + "x" * 64 * KIB), 431, id="long line"),
+        pytest.param(proxied("http://example.com/", *["A: " + "x" * KIB] * 64), 431, id="long head"),
+        pytest.param(proxied("http://example.com/", *["A: b"] * 257), 431, id="many headers"),
+    ],
+)
+def test_an_ambiguous_or_oversized_request_goes_nowhere(internet, request_bytes, status):
+    internet.start("*")
+    assert statuses(internet.ask(request_bytes + proxied("http://example.com/"))) == [status]
+    assert internet.dialled == []
+
+
+def test_a_chunked_body_is_asked_for_and_sent_on_without_extensions_or_trailers(internet):
+    internet.start("example.com")
+    head = proxied("http://example.com/", "Transfer-Encoding: Chunked", "Expect: 100-continue", method="PUT")
+    with internet.open(head) as (connection, stream):
+        assert statuses(head_from(stream)) == [100]
+        connection.sendall(b"02;x=y\r\nab\r\n0\r\nHost: evil.test\r\n\r\n")
+        assert statuses(head_from(stream)) == [200]
+    assert internet.heads == [proxied("/", "Host: example.com", "Transfer-Encoding: chunked", method="PUT")]
+    assert internet.bodies == [b"2\r\nab\r\n0\r\n\r\n"]
+
+
+IN_CHUNKS = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "reply", "ending"),
+    [
+        ("HEAD / HTTP/1.1", FINE[:-4], b"Content-Length: 4\r\nConnection: keep-alive\r\n\r\n"),
+        ("GET / HTTP/1.1", b"HTTP/1.1 304 Same\r\n\r\n", b"304 Same\r\nConnection: keep-alive\r\n\r\n"),
+        ("GET / HTTP/1.1", b"HTTP/1.1 103 Hints\r\n\r\n" + FINE, b"keep-alive\r\n\r\nfine"),
+        ("GET / HTTP/1.1", b"HTTP/1.0 200 OK\n\nto the end", b"Connection: close\r\n\r\nto the end"),
+        ("GET / HTTP/1.0", IN_CHUNKS + b"2\r\nab\r\n0\r\n\r\n", b"200 OK\r\nConnection: close\r\n\r\nab"),
+        ("GET / HTTP/1.1", IN_CHUNKS + b"2\r\nab\r\n", b"\r\n\r\n2\r\nab\r\n"),
+        ("GET / HTTP/1.1", IN_CHUNKS + b"2\r\nab\r\nnonsense\r\n", b"\r\n\r\n2\r\nab\r\n"),
+        ("GET / HTTP/1.1", b"", b"it closed the connection\n"),
+        ("GET / HTTP/1.1", b"SSH-2.0\r\n\r\n", b"not HTTP/1\n"),
+        ("GET / HTTP/1.1", b"HTTP/1.1 101 Go\r\n\r\n", b"unasked\n"),
+    ],
+)
+def test_a_reply_keeps_its_framing_and_a_broken_one_never_looks_whole(internet, line, reply, ending):
+    internet.start("example.com")
+    internet.serve = lambda connection, stream: head_from(stream) and connection.sendall(reply)
+    assert internet.ask(line.replace(" /", " http://example.com/").encode() + b"\r\n\r\n").endswith(ending)
+
+
+def test_a_refusal_that_comes_before_the_whole_body_is_passed_on(internet):
+    internet.start("example.com")
+    internet.serve = lambda connection, stream: head_from(stream) and connection.sendall(b"HTTP/1.1 413 No\r\n\r\n")
+    request = proxied("http://example.com/", f"Content-Length: {2 * MIB}", method="PUT", body=bytes(2 * MIB))
+    assert statuses(internet.ask(request)) == [413]
+
+
+def test_a_request_is_never_sent_twice_when_a_reused_connection_closes(internet):
+    def answer_once(connection, stream):
+        head_from(stream)
+        connection.sendall(FINE)
+        head_from(stream)
+
+    internet.start("example.com")
+    internet.serve = answer_once
+    assert statuses(internet.ask(proxied("http://example.com/", method="POST") * 2)) == [200]
+    assert len(internet.dialled) == 1
+
+
+def test_a_tunnel_carries_early_bytes_and_outlives_a_half_close(internet):
+    data = random.Random(1).randbytes(3 * MIB)
+    internet.start("example.com")
+    internet.serve = lambda connection, stream: connection.sendall(stream.read()[::-1])
+    reply = internet.ask(proxied("example.com:443", method="CONNECT", body=data))
+    assert reply == b"HTTP/1.1 200 Connection established\r\n\r\n" + data[::-1]
+
+
+def test_a_connection_over_the_limit_gets_a_503_until_another_ends(internet):
+    internet.limits.max_connections = 1
+    internet.start("example.com")
+    with internet.open(proxied("http://example.com/")) as (_, stream):
+        assert statuses(head_from(stream)) == [200]
+        with internet.open() as (_, second):
+            assert statuses(second.read()) == [503]
+    assert statuses(internet.ask(proxied("http://example.com/"))) == [200]
+
+
+def test_a_head_that_trickles_in_runs_out_of_time(internet):
+    internet.limits.head_secs = 0.1
+    internet.start("example.com")
+    with internet.open(b"GET http://example.com/") as (connection, stream):
+        while not agentd.wait_for(connection, 1, 0.02):
+            connection.sendall(b"x")
+        assert statuses(stream.read()) == [408]
+
+
+def test_a_silent_origin_is_dropped_once_the_client_has_left(internet):
+    dropped = threading.Event()
+    internet.limits.hangup_check_secs = 0.02
+    internet.start("example.com")
+    internet.serve = lambda connection, stream: stream.read() and dropped.set()
+    assert statuses(internet.ask(proxied("http://example.com/"))) == [504]
+    assert dropped.wait(30)
+
+
+HOST_PROXY = "http://me:p%40ss@proxy.test:3128/"
+PROXY_LOGIN = "Proxy-Authorization: Basic " + base64.b64encode(b"me:p@ss").decode()
+
+
+def test_the_hosts_proxy_gets_its_login_and_names_that_do_not_resolve_here(internet):
+    internet.start("*", http_proxy=HOST_PROXY, HTTPS_PROXY=HOST_PROXY)
+    assert statuses(internet.ask(proxied("http://far.test/x", "Proxy-Authorization: mine"))) == [200]
+    assert statuses(internet.ask(proxied("example.com:443", method="CONNECT"))) == [200]
+    assert internet.dialled == [("192.88.99.1", 3128)] * 2
+    assert internet.heads == [
+        proxied("http://far.test/x", "Host: far.test", PROXY_LOGIN),
+        proxied("example.com:443", "Host: example.com:443", PROXY_LOGIN, method="CONNECT"),
+    ]
+
+
+def test_behind_the_hosts_proxy_a_name_with_any_private_address_is_refused(internet):
+    internet.names["mixed.test"] = [SITE_ADDRESS, "127.0.0.1"]
+    internet.start("*", https_proxy=HOST_PROXY)
+    assert statuses(internet.ask(proxied("mixed.test:443", method="CONNECT"))) == [403]
+    assert internet.dialled == []
+
+
+@pytest.mark.parametrize("proxy", [HOST_PROXY, "socks5://me:p%40ss@proxy.test", "http://me:p%40ss"])
+def test_no_failure_of_the_hosts_proxy_shows_its_login(internet, proxy):
+    internet.reply = f"HTTP/1.1 407 p@ss\r\nContent-Length: {len(PROXY_LOGIN)}\r\n\r\n{PROXY_LOGIN}".encode()
+    internet.start("*", http_proxy=proxy, https_proxy=proxy)
+    replies = internet.ask(proxied("http://example.com/")) + internet.ask(proxied("example.com:443", method="CONNECT"))
+    assert statuses(replies) == [502, 502]
+    assert not re.search(rb"p@ss|p%40ss|Basic", replies)
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "host", "is_direct"),
+    [
+        *[(text, "a.example.com", True) for text in ("*", "x, Example.com", ".example.com", "*.example.com:80")],
+        *[(text, "a.example.com", False) for text in ("ample.com", "example.com:81", "::1,/,1.2.3.4/x,")],
+        ("192.88.99.0/24", SITE_ADDRESS, True),
+        ("192.88.98.0/24", SITE_ADDRESS, False),
+    ],
+)
+def test_no_proxy_is_honoured(internet, no_proxy, host, is_direct):
+    internet.start("*", http_proxy=HOST_PROXY, no_proxy=no_proxy)
+    internet.ask(proxied(f"http://{host}/"))
+    assert internet.dialled == [(SITE_ADDRESS, 80) if is_direct else ("192.88.99.1", 3128)]
+
+
+def test_the_key_replaces_the_placeholder_in_headers_alone_and_a_redirect_comes_back(internet):
+    def request(host, key):
+        basic = base64.b64encode(f"me:{key}".encode()).decode()
+        headers = [
+            f"Host: {host}",
+            f"X-Key: {key}",
+            f"Authorization: Basic {basic}",
+            f"Content-Length: {len(STAND_IN)}",
+        ]
+        return proxied(f"/v1/{STAND_IN}", *headers)
+
+    internet.reply = b"HTTP/1.1 307 Go\r\nLocation: http://a.example.com/\r\nContent-Length: 0\r\n\r\n"
+    internet.start(secret="http://example.com:81/v1/")
+    assert statuses(internet.ask((request("evil.test", STAND_IN) + STAND_IN.encode()) * 2)) == [307, 307]
+    assert internet.heads == [request("example.com:81", REAL_KEY)] * 2
+    assert (internet.bodies, internet.dialled) == ([STAND_IN.encode()] * 2, [(SITE_ADDRESS, 81)])
+    assert REAL_KEY not in repr(vars(internet.gateway))
+
+
+def test_a_known_api_gets_the_key_only_in_the_header_that_it_reads_it_from(internet):
+    internet.names["api.anthropic.com"] = [SITE_ADDRESS]
+    internet.start(secret="http://api.anthropic.com")
+    internet.ask(proxied("/", f"X-Api-Key: {STAND_IN}", f"Anthropic-Version: {STAND_IN}"))
+    assert internet.heads[0].endswith(f"X-Api-Key: {REAL_KEY}\r\nAnthropic-Version: {STAND_IN}\r\n\r\n".encode())
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "status"),
+    [
+        *[("GET", path, 403) for path in ("/", "/v10", "//v1", "/v1/..", "/v1/%2E%2e/x", "/v1/..;/x", "/v1/a\\..\\..")],
+        ("GET", "http://example.com/v1/", 400),
+        ("CONNECT", "example.com:80", 405),
+        ("TRACE", "/v1/", 405),
+        ("trace", "/v1/", 405),
+    ],
+)
+def test_a_secret_goes_nowhere_but_under_its_base_path(internet, method, target, status):
+    internet.start("*", secret="http://example.com/v1")
+    assert statuses(internet.ask(proxied(target, f"X-Key: {STAND_IN}", method=method))) == [status]
+    assert internet.dialled == []
+
+
+def test_a_key_that_would_break_a_header_is_refused_without_being_shown():
+    secret = {"name": "KEY", "url": "http://example.com", "value": f"{REAL_KEY}\r\nA: b", "placeholder": STAND_IN}
+    with pytest.raises(ValueError, match="KEY") as caught:
+        agentd.Gateway({"allow": [], "allow_public": [], "secrets": [secret], "proxy_env": {}}, print)
+    assert REAL_KEY not in str(caught.value)
+
+
+def test_a_reply_streams_through_a_silence_longer_than_every_other_limit(internet):
+    heard = threading.Event()
+
+    def stream_events(connection, stream):
+        head_from(stream)
+        connection.sendall(IN_CHUNKS + b"5\r\nfirst\r\n")
+        heard.wait(30)
+        time.sleep(0.3)
+        connection.sendall(b"4\r\nlast\r\n0\r\n\r\n")
+
+    internet.limits.hangup_check_secs = internet.limits.dial_secs = 0.02
+    internet.start(secret="http://example.com")
+    internet.serve = stream_events
+    with internet.open(proxied("/", "Connection: close")) as (_, stream):
+        assert statuses(head_from(stream)) == [200]
+        assert stream.read(10) == b"5\r\nfirst\r\n"
+        internet.limits.head_secs = internet.limits.idle_secs = 0.02
+        heard.set()
+        assert stream.read() == b"4\r\nlast\r\n0\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def site_certificate(tmp_path_factory):
+    """The file of a certificate for example.com, and a server's context that presents it."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl, to make a certificate")
+    folder = tmp_path_factory.mktemp("tls")
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=example.com -addext subjectAltName=DNS:example.com"
+    subprocess.run([*command.split(), "-keyout", "key", "-out", "crt"], cwd=folder, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "crt", folder / "key")
+    return str(folder / "crt"), context
+
+
+def behind_tls(context, serve, *, after_connect=False):
+    def serve_securely(connection, stream):
+        if after_connect:
+            head_from(stream)
+            connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+        with context.wrap_socket(connection.dup(), server_side=True) as secure, secure.makefile("rb") as decrypted:
+            serve(secure, decrypted)
+
+    return serve_securely
+
+
+@pytest.mark.parametrize(
+    ("host", "is_trusted", "proxy", "status"),
+    [
+        ("example.com", True, "", 200),
+        ("example.com", True, HOST_PROXY, 200),
+        ("example.com", False, "", 502),
+        ("a.example.com", True, "", 502),
+    ],
+)
+def test_the_key_is_sent_only_to_a_verified_origin(internet, site_certificate, host, is_trusted, proxy, status):
+    file, context = site_certificate
+    internet.serve = behind_tls(context, internet.serve, after_connect=bool(proxy))
+    internet.start(secret=f"https://{host}", SSL_CERT_FILE=file if is_trusted else "", https_proxy=proxy)
+    reply = internet.ask(proxied("/", f"X-Key: {STAND_IN}"))
+    assert statuses(reply) == [status]
+    assert internet.heads == ([proxied("/", f"Host: {host}", f"X-Key: {REAL_KEY}")] if status == 200 else [])
+    assert (b"certificate verify failed" in reply) == (status == 502)
+
+
+def test_a_websocket_is_carried_both_ways_at_once_under_tls(internet, site_certificate):
+    upgrade = ["Connection: Upgrade", "Upgrade: websocket"]
+    switch = "\r\n".join(["HTTP/1.1 101 Go", *upgrade, "", "early"]).encode()
+    data = random.Random(2).randbytes(2 * MIB)
+
+    def echo(connection, stream):
+        internet.heads.append(head_from(stream))
+        connection.sendall(switch)
+        for piece in iter(stream.read1, b""):
+            connection.sendall(piece)
+
+    file, context = site_certificate
+    internet.serve = behind_tls(context, echo)
+    internet.start(secret="https://example.com", SSL_CERT_FILE=file)
+    with internet.open(proxied("/", f"X-Key: {STAND_IN}", *upgrade)) as (connection, stream):
+        agentd.in_thread(connection.sendall, data)
+        assert stream.read(len(switch + data)) == switch + data
+    assert internet.heads == [proxied("/", "Host: example.com", f"X-Key: {REAL_KEY}", *upgrade)]
+
+
+def requests_in(data):
+    """The Host of each request that the gateway sent, by a grammar that allows one reading. The last may be cut."""
+    header = rb"(?!(?i:host|content-length|transfer-encoding):)[!-9;-~]+: [^\0\r\n]*\r\n"
+    framing = rb"(?:Content-Length: (\d+)\r\n|(Transfer-Encoding: chunked\r\n))?"
+    hosts = []
+    while data:
+        head = re.match(rb"[!-~]+ /[^\0- ]* HTTP/1\.1\r\nHost: (\S+)\r\n(?:%b)*%b\r\n" % (header, framing), data)
+        assert head, data
+        hosts.append(head[1])
+        data = data[head.end() + int(head[2] or 0) :]
+        while head[3] and data:
+            digits, _, data = data.partition(b"\r\n")
+            size = int(digits, 16)
+            assert data[size : size + 2] == b"\r\n"
+            data = data[size + 2 :]
+            if not size:
+                break
+    return hosts
+
+
+@pytest.mark.parametrize("secret", [None, "http://example.com/v1"])
+def test_damaged_traffic_reaches_no_other_host_and_shows_no_key(internet, secret):
+    url = "/v1/x" if secret else "http://example.com:80/x"
+    inner = proxied("http://evil.test/", "Host: evil.test")
+    sample = proxied(url, f"X-Key: {STAND_IN}", f"Content-Length: {len(inner)}", method="PUT", body=inner)
+    sample += proxied(url, "Transfer-Encoding: chunked", body=b"%x;a\r\n%b\r\n0\r\nT: 1\r\n\r\n" % (len(inner), inner))
+    sample += proxied(url, "Host: evil.test", "Connection: close")
+    received = []
+
+    def record(connection, stream):
+        seen = b""
+        try:
+            for piece in iter(stream.read1, b""):
+                seen += piece
+                connection.sendall(internet.reply)
+                connection.shutdown(socket.SHUT_WR)
+                seen += stream.read()
+        finally:
+            received.append(seen)
+
+    internet.serve = record
+    internet.start("example.com", secret=secret)
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        reply = IN_CHUNKS + b"2\r\nab\r\n0\r\n\r\n"
+        internet.reply = reply + b"x" if seed % 3 else damaged(reply, rng) + b"x"  # the extra byte forbids reuse
+        assert REAL_KEY.encode() not in internet.ask(damaged(sample, rng)), seed
+    eventually(lambda: len(received) == len(internet.dialled), "every connection to the origin ends")
+    assert {host for data in received for host in requests_in(data)} <= {b"example.com", b"example.com:443"}
+    assert {address for address, _ in internet.dialled} == {SITE_ADDRESS}
+    assert set(internet.lookups) == {"example.com"}
+
+
+def test_a_damaged_rule_is_refused_or_reads_back_as_itself():
+    for seed, sample in itertools.product(SEEDS, ["*.Bücher.example.:8443", "[::ffff:1.2.3.4]:80", "10.0.0.1:1"]):
+        try:
+            rule = agentd.parse_allow_rule(damaged(sample.encode(), random.Random(seed)).decode(errors="replace"))
+        except ValueError as error:
+            assert "is not HOST[:PORT]" in str(error)
+        else:
+            assert agentd.parse_allow_rule(agentd.HostPort(rule.host, rule.ports[0]).spelled()).host == rule.host
