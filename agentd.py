@@ -39,6 +39,7 @@ The daemon
     Routes          handlers, and the one table behind dispatch, auth and the schema
     Server          socketserver glue, and the daemon's start and stop
     Bridge          in a container, the way from an engine's `exec -i` to the daemon, and back to the gateway
+    Local gateway   the process that runs a local sandbox's gateway, outside it
 
 The local supervisor, which runs on the host and puts the daemon in a sandbox
     Sandbox plan    what microvm.py asks for
@@ -6486,6 +6487,85 @@ def serve_bridge(ports: Iterable[int]) -> None:
     streams.serve()
 
 
+# ── Local gateway ───────────────────────────────────────────────────────────────────────────────
+# The launcher starts it beside the supervisor, so nothing that is forked into the sandbox ever held a key. The two
+# share a socket pair, the lifeline. Over it come sockets of the sandbox's own network, and its end is this one's end.
+
+_MAX_REFUSALS_NOTED = 256
+_MAX_LOCAL_CONNECTIONS = 300  # above the gateway's own bound, so that it can answer those that it turns away
+_ACCEPT_RETRY_SEC = 0.1
+
+
+class RefusalNotes:
+    """A file of the hosts that a gateway has refused, one a line, each once, up to a bound. Any thread may add."""
+
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._noted: set[str] = set()
+        self._lock = threading.Lock()
+
+    def add(self, host: str) -> None:
+        """Note a host. A full disk loses the note, and fails nothing."""
+        with self._lock, contextlib.suppress(OSError):
+            if host not in self._noted and len(self._noted) < _MAX_REFUSALS_NOTED:
+                self._noted.add(host)
+                os.write(self._fd, f"{host}\n".encode(errors="replace"))
+
+
+def _accept_for_gateway(listener: socket.socket, serve_one: Callable[[socket.socket], None]) -> None:
+    """Give each connection a thread. Those past the bound wait in the listener's backlog."""
+    places = threading.Semaphore(_MAX_LOCAL_CONNECTIONS)
+
+    def serve_and_leave(connection: socket.socket) -> None:
+        try:
+            serve_one(connection)
+        finally:
+            places.release()
+
+    while places.acquire():
+        try:
+            connection, _ = listener.accept()
+            threading.Thread(target=serve_and_leave, args=(connection,), daemon=True).start()
+        except (OSError, RuntimeError):  # out of descriptors or threads, for now
+            places.release()
+            time.sleep(_ACCEPT_RETRY_SEC)
+
+
+def serve_local_gateway() -> None:
+    """The gateway process's whole life. Stdin holds its orders, as JSON.
+
+    Stdout gets a list of ports: each secret's, and then the proxy's if the orders ask for one.
+    """
+    assert sys.platform == "linux"
+    orders = json.load(sys.stdin)
+    if os.fork():  # so that the launcher has no child to reap
+        os._exit(0)
+    plan: GatewayPlan = orders["plan"]
+    gateway = Gateway(plan, RefusalNotes(orders["refusals_path"]).add)
+    services: list[Callable[[socket.socket], None]] = [
+        functools.partial(gateway.serve_secret, name=secret["name"]) for secret in plan["secrets"]
+    ]
+    if orders["has_proxy"]:
+        services.append(gateway.serve_proxy)
+
+    lifeline = socket.socket(fileno=orders["lifeline_fd"])
+    _, fds, _, _ = socket.recv_fds(lifeline, 1, len(services))
+    ports = []
+    for fd, service in zip(fds, services):
+        listener = socket.socket(fileno=fd)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(socket.SOMAXCONN)
+        ports.append(listener.getsockname()[1])
+        threading.Thread(target=_accept_for_gateway, args=(listener, service), daemon=True).start()
+    os.write(1, json.dumps(ports).encode())
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):  # the launcher reads until these close
+        os.dup2(null, fd)
+    with contextlib.suppress(OSError):
+        lifeline.recv(1)
+    os._exit(0)
+
+
 # ── Sandbox plan ────────────────────────────────────────────────────────────────────────────────
 # From here to "Main" is the supervisor of a local sandbox. It is a fresh interpreter outside the sandbox, with an
 # empty environment. It forks a child that makes the namespaces, whose own child builds a root in memory, drops its
@@ -6533,6 +6613,8 @@ if TYPE_CHECKING:
         launcher_pid: int  # the sandbox ends with this process, unless it is kept or named
         names_folder: str  # a record here that mentions the last part of `folder` gives the sandbox a name
         egress: bool  # share the host's network; without it there is only a loopback
+        lifeline_fd: int | None  # a socket to the process of "Local gateway", if there is one
+        gateway_sockets: int  # how many sockets of the sandbox's network that process needs
         copied: list[tuple[str, int, bytes]]  # made in the sandbox: a path, its mode, and its content or link's target
         borrowed: list[Borrowed]  # mounted in this order
         python: str  # the real path of the interpreter
@@ -7197,6 +7279,7 @@ _START_TIME_FIELD = 19  # of those that follow a process's name in /proc/PID/sta
 _FOLDER_CHECK_SEC = 2
 _LAUNCHER_CHECK_SEC = 0.2
 _CALLER_TIMEOUT_SEC = 2
+_GATEWAY_EXIT_SEC = 2
 _LOG_READ_BYTES = 1 << 16
 
 
@@ -7257,6 +7340,27 @@ def _daemon_bytecode(path: str) -> bytes:
     return _bootstrap_external.MAGIC_NUMBER + flags_time_and_size + marshal.dumps(code)
 
 
+def _send_gateway_sockets(lifeline_fd: int, count: int) -> None:
+    """Hand the gateway unbound sockets of this process's network, and close the lifeline, which the guest must lack."""
+    import socket
+
+    with socket.socket(fileno=lifeline_fd) as lifeline:
+        fds = [socket.socket().detach() for _ in range(count)]
+        socket.send_fds(lifeline, [b"."], fds)
+    for fd in fds:
+        os.close(fd)
+
+
+def _end_gateway(lifeline_fd: int) -> None:
+    """Tell the gateway to exit, and wait a while for that."""
+    import socket
+
+    with contextlib.suppress(OSError), socket.socket(fileno=lifeline_fd) as lifeline:
+        lifeline.settimeout(_GATEWAY_EXIT_SEC)
+        lifeline.shutdown(socket.SHUT_WR)
+        lifeline.recv(1)
+
+
 class Supervisor:
     """Owns one sandbox: starts it, answers its control socket, and ends it when `serve` returns."""
 
@@ -7291,6 +7395,8 @@ class Supervisor:
             os.close(plan["control_fd"])
             enter_namespaces(plan)
             prctl(PR_SET_PDEATHSIG, SIGKILL)
+            if plan["lifeline_fd"] is not None:
+                _send_gateway_sockets(plan["lifeline_fd"], plan["gateway_sockets"])
             os.write(unshared_writer, b".")
             if os.read(mapped_reader, 1):
                 init = _fork(lambda: become_daemon(plan, bytecode, daemons_end))
@@ -7449,6 +7555,8 @@ class Supervisor:
             first = next(iter(_descendants(self._child)), self._child)
             _send_signal(first, SIGKILL)
             os.waitpid(self._child, 0)
+        if self._plan["lifeline_fd"] is not None:
+            _end_gateway(self._plan["lifeline_fd"])
         for group in self._plan["limits"]["control_groups"]:
             with contextlib.suppress(OSError):
                 os.rmdir(group)

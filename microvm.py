@@ -152,6 +152,7 @@ CLI
     Project file             microvm.toml
     Finding the VM           from a name, an id or an address
     Showing a command        its output, live
+    Network notices          telling the user what a command could not reach
     Exec commands            exec, agent-prompt, ack, kill, stdin, ps
     Copy command             cp
     Connection commands      health, keepalive, attach, tunnel, port-forward, shell
@@ -4876,13 +4877,13 @@ _KNOWN_SECRETS = {
 
 
 def _check_secret_url(source: str, url: str) -> str:
+    shape = f"{source} must be like https://HOST[:PORT][/PATH], in ASCII, with no login or query"
+    if "?" in url or not url.isascii():
+        raise InvalidArgError(shape)
     try:
-        parts = urls.urlsplit(url)
-        is_sound = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        agentd.parse_web_url(url)
     except ValueError:
-        is_sound = False
-    if not is_sound or not re.fullmatch(r"[!-~]+", url) or re.search("[@?#]", url):
-        raise InvalidArgError(f"{source} must be like https://HOST[:PORT][/PATH], with no login or query")
+        raise InvalidArgError(shape) from None
     return url.rstrip("/")
 
 
@@ -4938,7 +4939,7 @@ def gateway_env(plan: agentd.GatewayPlan, proxy_port: int | None, secret_ports: 
         env["NODE_USE_ENV_PROXY"] = "1"  # without which Node's own fetch ignores the rest
     for secret in plan["secrets"]:
         name = secret["name"]
-        address = f"http://127.0.0.1:{secret_ports[name]}{urls.urlsplit(secret['url']).path}"
+        address = f"http://127.0.0.1:{secret_ports[name]}{agentd.parse_web_url(secret['url']).rest}"
         env[name] = secret["placeholder"]
         env |= dict.fromkeys(secret_url_variables(name), address)
     return env
@@ -7228,6 +7229,15 @@ module = {"__name__": "agentd"}
 exec(compile(source, sys.argv[1], "exec"), module)
 module["supervise"]()"""
 
+_GATEWAY_PROGRAM = """# microvm: a local sandbox's gateway
+import resource, sys
+from importlib import util
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the keys
+spec = util.spec_from_file_location("agentd", sys.argv[1])
+agentd = util.module_from_spec(spec)
+spec.loader.exec_module(agentd)
+agentd.serve_local_gateway()"""
+
 
 def _interpreter_links() -> list[str]:
     """The path that this Python was started by, and each one that it leads to."""
@@ -7250,12 +7260,12 @@ def _daemon_env(listen_fd: int, search_path: str) -> dict[str, str]:
     }
 
 
-def _spawn_supervisor(inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
+def _spawn_local_helper(program: str, inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
     """A fresh interpreter, which gets none of this process's memory or environment."""
     argv = [sys.executable, "-I", "-S"]
     if sys.dont_write_bytecode:
         argv.append("-B")
-    argv += ["-c", _SUPERVISOR_PROGRAM, daemon_path()]
+    argv += ["-c", program, daemon_path()]
     return subprocess.Popen(
         argv,
         stdin=subprocess.PIPE,
@@ -7268,10 +7278,46 @@ def _spawn_supervisor(inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
     )
 
 
+class LocalGateway:
+    """The start of one sandbox's gateway process, which then lasts as long as the supervisor holds `lifeline`.
+
+    A sandbox with egress gets no proxy. Close this, whether or not the sandbox has started.
+    """
+
+    def __init__(self, plan: agentd.GatewayPlan, refusals_path: str, has_proxy: bool) -> None:
+        self._plan = plan
+        self._has_proxy = has_proxy
+        self.socket_count = len(plan["secrets"]) + has_proxy
+        self.lifeline, its_end = socket.socketpair()
+        with its_end:
+            self._orders = {"refusals_path": refusals_path, "has_proxy": has_proxy, "lifeline_fd": its_end.fileno()}
+            self._process = _spawn_local_helper(_GATEWAY_PROGRAM, [its_end.fileno()])  # it loads beside the sandbox
+
+    def open(self) -> dict[str, str]:
+        """Have it listen in the sandbox, which must have started, and return the variables that lead there."""
+        said, _ = self._process.communicate(json.dumps({**self._orders, "plan": self._plan}).encode())
+        try:
+            ports = json.loads(said)
+        except ValueError:
+            keys = [secret["value"] for secret in self._plan["secrets"]]
+            last_line = said.decode(errors="replace").strip().rpartition("\n")[2]
+            raise PreconditionError(f"the gateway did not start: {printable(without_known(last_line, keys))}") from None
+        proxy_port = ports.pop() if self._has_proxy else None
+        names = [secret["name"] for secret in self._plan["secrets"]]
+        return gateway_env(self._plan, proxy_port, dict(zip(names, ports)))
+
+    def close(self) -> None:
+        """Let go of the lifeline, and end a process that was never opened."""
+        self.lifeline.close()
+        with self._process:
+            self._process.kill()  # an opened one has forked, and its parent has been waited for
+
+
 def start_local_sandbox(
     folder: str,
     *,
     egress: bool,
+    gateway: LocalGateway | None,
     lifetime_sec: float | None,
     state_folder: str,
     private_folders: Sequence[str],
@@ -7289,7 +7335,9 @@ def start_local_sandbox(
     with contextlib.ExitStack() as stack:
         listen_fd = stack.enter_context(unix_socket(f"{folder}/agentd.sock", listen=True)).fileno()
         control_fd = stack.enter_context(unix_socket(f"{folder}/control.sock", listen=True)).fileno()
-        supervisor = stack.enter_context(_spawn_supervisor([listen_fd, control_fd]))  # it loads while we plan
+        lifeline_fd = gateway.lifeline.fileno() if gateway else None
+        inherited_fds = [fd for fd in (listen_fd, control_fd, lifeline_fd) if fd is not None]
+        supervisor = stack.enter_context(_spawn_local_helper(_SUPERVISOR_PROGRAM, inherited_fds))  # loads as we plan
         view = HostView(state_folder, private_folders, mounts)
         plan: agentd.SandboxPlan = {
             "folder": folder,
@@ -7299,6 +7347,8 @@ def start_local_sandbox(
             "launcher_pid": os.getpid(),
             "names_folder": names_folder,
             "egress": egress,
+            "lifeline_fd": lifeline_fd,
+            "gateway_sockets": gateway.socket_count if gateway else 0,
             "copied": view.copied(),
             "borrowed": view.borrowed(),
             "python": os.path.realpath(sys.executable),
@@ -7336,7 +7386,8 @@ class LocalPlatform(MachinePlatform):
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has, images, a port, and a memory size that would not bind."""
         refused = super().refusals(options)
-        refused.pop("mounts", None)
+        for honoured in ("mounts", "allow", "allow_public", "secret"):
+            refused.pop(honoured, None)
         if options.image_identifier not in (None, _LOCAL_IMAGE):
             refused["image_identifier"] = "a local sandbox runs this machine's programs, and --docker an image"
         if options.image_version is not None:
@@ -7362,8 +7413,8 @@ class LocalPlatform(MachinePlatform):
         if earlier.state != "TERMINATED":
             return earlier
         try:
-            self._start(microvm_id, launch.options)
-            self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload})
+            payload = launch.payload_with(self._start(microvm_id, launch))
+            self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": payload})
         except (OSError, MicrovmError) as error:
             self.terminate(microvm_id)
             if isinstance(error, (InvalidArgError, PreconditionError)):
@@ -7372,11 +7423,23 @@ class LocalPlatform(MachinePlatform):
             raise PreconditionError(message, "try another --state-dir") from error
         return self.described(microvm_id, "RUNNING")
 
-    def _start(self, microvm_id: str, options: LaunchOptions) -> None:
+    def _start(self, microvm_id: str, launch: Launch) -> dict[str, str]:
+        """Start the sandbox, and its gateway if it has one. Returns the variables that lead to that."""
+        options = launch.options
         folder = self.make_folder(microvm_id, options)
+        if not launch.gateway:
+            self._start_sandbox(folder, options, None)
+            return {}
+        gateway = LocalGateway(launch.gateway, self.refusals_path(microvm_id), has_proxy=not options.egress)
+        with contextlib.closing(gateway):
+            self._start_sandbox(folder, options, gateway)
+            return gateway.open()
+
+    def _start_sandbox(self, folder: str, options: LaunchOptions, gateway: LocalGateway | None) -> None:
         start_local_sandbox(
             folder,
             egress=options.egress,
+            gateway=gateway,
             lifetime_sec=self.max_age(options),
             state_folder=self.root,
             private_folders=self.private,
@@ -18331,6 +18394,10 @@ class Session:
             tunnel_identity=record.tunnel_identity,
         )
 
+    def refused_hosts(self) -> Sequence[str]:
+        """The hosts that the VM's gateway has turned away so far, each as `allow` would take it. Makes no call."""
+        return self.platform.refused_hosts(self.microvm_id)
+
     def name_record(self, name: str) -> NameRecord:
         """All that `from_record` needs to reach this VM, secrets included. Nothing is stored."""
         named = NameRecord(
@@ -24003,6 +24070,8 @@ def _is_of_kind(value: Any, kind: type) -> bool:
 def _check_setting(key: str, value: Any, settings: Json) -> None:
     """Raise InvalidArgError if a key is wrong, by itself or beside the others."""
     rows = config_rows()
+    if key == "secret":
+        raise InvalidArgError("a project cannot ask for this machine's keys; pass --secret")
     if key not in rows:
         import difflib
 
@@ -24015,6 +24084,8 @@ def _check_setting(key: str, value: Any, settings: Json) -> None:
         raise InvalidArgError(f"it must be {_KIND_NAMES[row.kind]}")
     if key == "egress":
         egress_posture_for(value, settings.get("egress-network-connectors"), settings.get("deny-egress") is True)
+    if key == "allow" and value and True in (settings.get("egress"), settings.get("deny-egress")):
+        raise InvalidArgError("it cannot be combined with egress or with deny-egress")
     if key == "log-stream" and "log-group" not in settings:
         check_logging(None, value)
     row.validate(key, value)
@@ -24034,6 +24105,13 @@ def load_config(path: PathLike) -> Json:
     if "binary" in settings:
         settings["binary"] = os.path.join(os.path.dirname(path), settings["binary"])
     return settings
+
+
+def without_host_network(settings: Json, platform: Platform) -> Json:
+    """A file's settings, with `egress = true` as `allow = ["*"]` where egress would be this machine's network."""
+    if not settings.get("egress") or platform.egress_posture(LaunchOptions()) != "sealed":
+        return settings
+    return settings | {"egress": False, "allow": ["*"]}
 
 
 def config_path(flags: ConfigOptions) -> str | None:
@@ -24104,6 +24182,18 @@ def _merged_value(row: Option[Any], from_flag: Any, from_file: Any) -> object:
     if row.key == "exclude":  # one more exclusion never sends what the file keeps home
         return [*from_file, *from_flag]
     return from_flag
+
+
+def announce_network(console: Console, path: str, merged: Merged[T]) -> None:
+    """Say what network a microvm.toml opens, since whoever runs it may not have read it."""
+    chosen = {key: merged.values[key] for key in merged.from_file}
+    if chosen.get("egress"):
+        console.warn(f"{path} gives the VM the internet")
+    for connector in chosen.get("egress-network-connectors", ()):
+        console.warn(f"{path} gives the VM the network of {connector}")
+    if rules := chosen.get("allow"):
+        hosts = "every public host" if "*" in rules else "these hosts, where public"
+        console.warn(f"{path} lets the VM reach {hosts}: {some_of(rules, len(rules))}")
 
 
 def project_from(options: FilterOptions, folder: str) -> Project:
@@ -24377,6 +24467,45 @@ def own_stdin() -> Iterator[bytes]:
             yield chunk
 
 
+# ── Network notices ─────────────────────────────────────────────────────────────────────────────
+
+_MAX_HOSTS_SHOWN = 8
+NO_NETWORK_REMINDER = "the sandbox had no network; if the command needs one, launch with --allow HOST"
+
+
+def mention_refused(console: Console, hosts: Sequence[str]) -> None:
+    """Say which hosts a gateway turned away, if any, and the flags that would let them through."""
+    if not hosts:
+        return
+    flags = shlex.join(word for host in hosts[:_MAX_HOSTS_SHOWN] for word in ("--allow", host))
+    console.warn(f"the gateway refused {some_of(hosts, _MAX_HOSTS_SHOWN)}; to permit that, launch with {flags}")
+
+
+class NetworkNotice:
+    """Explains a command's trouble with the network, once it is over. Make it before the command starts."""
+
+    def __init__(self, console: Console, session: Session) -> None:
+        self._console = console
+        self._session = session
+        self._refused_before = set(session.refused_hosts())
+
+    def see_through(self, wait: Callable[[], ExecResult]) -> ExecResult:
+        """Wait for the command. Then name the hosts newly refused, or if it failed while sealed, remind of that."""
+        has_failed = False
+        try:
+            result = wait()
+            has_failed = exit_code_for(result) == ExecFailedError.exit_code
+            return result
+        except TimeoutError:
+            has_failed = True
+            raise
+        finally:
+            newly_refused = [host for host in self._session.refused_hosts() if host not in self._refused_before]
+            mention_refused(self._console, newly_refused)
+            if has_failed and self._session.egress_posture == "sealed":
+                self._console.say(NO_NETWORK_REMINDER)
+
+
 # ── Exec commands ───────────────────────────────────────────────────────────────────────────────
 # exec, agent-prompt, ack, kill, stdin, ps, health and keepalive.
 
@@ -24551,11 +24680,12 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
 
     with attached(arguments.vm, console) as session:
         history = history_of(arguments.vm.place, session.microvm_id)
+        notice = NetworkNotice(console, session)
         handle = session.exec(str(options.exec_id)) if command is None else _start(session, command, options, wait)
         if wait.detach:
             return Reply(_exec_data(_detach(console, history, handle)), handle.exec_id)
         stream = Echo(console, arguments.from_offset or 0) if arguments.stream else None
-        result = _see_through(console, handle, options, wait, stream)
+        result = notice.see_through(lambda: _see_through(console, handle, options, wait, stream))
         note_exec(history, result)
     if not stream:
         return _exec_reply(_exec_data(result), result)
@@ -24576,6 +24706,7 @@ def _poll(exec_id: str, vm: VmFlags, console: Console) -> Reply[ExecData]:
     show_result(console, result)
     if result.phase != "exited":
         console.say(f"{exec_id} is {result.phase}")
+    mention_refused(console, session.refused_hosts())
     return _exec_reply(_exec_data(result), result)
 
 
@@ -24639,11 +24770,12 @@ def _agent_prompt(arguments: AgentPromptArguments, console: Console) -> Reply[Ag
     with attached(arguments.vm, console) as session:
         history = history_of(arguments.vm.place, session.microvm_id)
         spec = chosen_agent(session, arguments.agent)
+        notice = NetworkNotice(console, session)
         handle = _start(session, spec.command(arguments.task, arguments.permission_mode), options, wait)
         if wait.detach:
             result = _detach(console, history, handle)
         else:
-            result = _see_through(console, handle, options, wait)
+            result = notice.see_through(lambda: _see_through(console, handle, options, wait))
             note_exec(history, result)
     data = AgentPromptData(**given(_exec_data(result)), agent=spec.agent, model=spec.model)
     if wait.detach:
@@ -24673,6 +24805,7 @@ def _ack(arguments: ExecIdArguments, console: Console) -> Reply[ExecData]:
     with attached(arguments.vm, console) as session:
         result = session.exec(arguments.exec_id).ack()
     show_result(console, result)
+    mention_refused(console, session.refused_hosts())
     return _exec_reply(_exec_data(result), result)
 
 
@@ -25976,16 +26109,18 @@ class RunPlan:
     def _merge_file(self, typed: RunArguments) -> Merged[RunArguments]:
         """Put microvm.toml under the flags, and choose the platform, whose region may come from the file."""
         settings = load_config(self.config_path) if self.config_path else {}
-        skipped = _keys_overruled_by(typed)
-        merged = merge_config(typed, settings, skip=skipped)
-        self.platform = chosen_platform(merged.arguments.place, self._console)
-        foreign = [key for key in merged.from_file if key in _foreign_keys(self.platform, merged.arguments)]
-        if not foreign:
-            return merged
-        self._console.warn(
-            f"{self.config_path} sets {', '.join(foreign)}, which the {self.platform.place} backend does not use"
-        )
-        return merge_config(typed, settings, skip=[*skipped, *foreign])
+        overruled = _keys_overruled_by(typed)
+        settings = {key: value for key, value in settings.items() if key not in overruled}
+        self.platform = chosen_platform(merge_config(typed, settings).arguments.place, self._console)
+        settings = without_host_network(settings, self.platform)
+        merged = merge_config(typed, settings)
+        if foreign := [key for key in merged.from_file if key in _foreign_keys(self.platform, merged.arguments)]:
+            self._console.warn(
+                f"{self.config_path} sets {', '.join(foreign)}, which the {self.platform.place} backend does not use"
+            )
+            merged = merge_config(typed, settings, skip=foreign)
+        announce_network(self._console, str(self.config_path), merged)
+        return merged
 
     def _launch_options(self) -> LaunchOptions:
         """A VM's life is fixed at its launch, so one that may come to hold the only copy of some work is told now."""
@@ -26004,6 +26139,8 @@ class RunPlan:
         resolved["maxDurationSec"]["value"] = self.max_age
         resolved["suspendedSec"]["value"] = policy.suspended_sec
         resolved["autoResume"]["value"] = policy.auto_resume
+        if self.launch.allow:  # which adds to the file's
+            resolved["allow"] = {"value": [*self.launch.allow_public, *self.launch.allow], "source": "flag"}
         return resolved
 
     def _check_timeout(self) -> None:
@@ -26091,6 +26228,10 @@ def _keys_overruled_by(typed: RunArguments) -> list[str]:
         keys += ["deny-egress", "egress-network-connectors"]
     if typed.launch.deny_egress or typed.launch.egress_network_connectors:
         keys.append("egress")
+    if typed.launch.allow:
+        keys += ["egress", "deny-egress"]
+    if typed.launch.egress or typed.launch.deny_egress:
+        keys.append("allow")
     return keys
 
 
@@ -26698,6 +26839,7 @@ class _ItemRuns:
         self._outputs: dict[int, _ItemOutput] = {}  # by index, until they are shown
         self._envelope_file = SpoolFile(plan.platform.root)
         self._passed: list[bool] = []
+        self._refused: list[str] = []
         self._lock = threading.Lock()
 
     def execute(self, launch: LaunchOptions) -> None:
@@ -26712,6 +26854,7 @@ class _ItemRuns:
             self._console.shielded = True
             self._console.meter("")
             self._sum_up(fan.outcomes)
+            self._mention_network(fan.outcomes)
         self._console.say(f"{self._passed.count(True)} of {count} succeeded")
 
     def _run_item(self, session: Session, index: int) -> ExecResult:
@@ -26724,6 +26867,8 @@ class _ItemRuns:
         except MicrovmError:
             self._salvage_artifacts(job, index)
             raise
+        finally:
+            self._refused.extend(session.refused_hosts())
         job.collect_artifacts(item_folder(index))
         return result
 
@@ -26764,6 +26909,15 @@ class _ItemRuns:
         if not console.json and outcome.item in self._outputs:
             console.streamed = True
             self._outputs.pop(outcome.item).show_and_discard(console)
+
+    def _mention_network(self, outcomes: Sequence[ItemOutcome]) -> None:
+        """Once for all the items, what `NetworkNotice` says of one command."""
+        mention_refused(self._console, sorted(set(self._refused)))
+        has_timed_out = any(isinstance(outcome.error, TimeoutError) for outcome in outcomes)
+        exit_codes = [exit_code_for(outcome.value) for outcome in outcomes if not outcome.error]
+        is_sealed = self._plan.platform.egress_posture(self._plan.launch) == "sealed"
+        if is_sealed and (has_timed_out or ExecFailedError.exit_code in exit_codes):
+            self._console.say(NO_NETWORK_REMINDER)
 
     def _sum_up(self, outcomes: Sequence[ItemOutcome]) -> None:
         error_codes = []
@@ -26903,7 +27057,8 @@ class _Run:
     def _follow(self, job: Job, history: History) -> None:
         if self._arguments.settings.command is None:
             return
-        result = job.execute(functools.partial(follow_command, self._console), {})
+        notice = NetworkNotice(self._console, job.session)
+        result = notice.see_through(lambda: job.execute(functools.partial(follow_command, self._console), {}))
         note_exec(history, result)
         self._exit_code = exit_code_for(result)
 
