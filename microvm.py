@@ -6410,6 +6410,9 @@ class AwsPlatform(Platform):
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """Mounts, and memory, which a launch cannot choose."""
         refused = super().refusals(options)
+        refused.pop("secret", None)
+        if options.secret and not options.wait:
+            refused["secret"] = "on AWS the daemon is given the key once it answers, so the launch must wait"
         if options.memory_mib is not None:
             refused["memory_mib"] = "on AWS a VM has the size of its image, so build one with size=SizeClass(MIB)"
         return refused
@@ -18624,6 +18627,17 @@ class Session:
         """Each command that the daemon knows, with the live pids of all that it started."""
         return self._commands.procs()
 
+    def give_secret(self, secret: str) -> None:
+        """Let later commands use this machine's key, given as NAME[@URL], as `Sandbox.run(secret=...)` does.
+
+        The daemon holds it, where root can read it, so from then on a command that would be root's must name its
+        `user`. Repeat it to replace the key. A local sandbox or a container takes secrets only at its launch.
+        """
+        if not self.platform.daemon_holds_secrets:
+            message = f"the {self.platform.place} backend keeps keys outside the VM, and takes them only at a launch"
+            raise PreconditionError(message, "launch a new VM with the secret")
+        self._dialect.give_secrets([secret_plan(secret)])
+
     # Files. Upstream's daemon cannot make, move, remove or set an owner: those raise PreconditionError.
 
     def expand_home(self, path: str, *, user: int | str | None = None) -> str:
@@ -19383,6 +19397,9 @@ class Sandbox(ForkAware):
             session = self._start_vm(launch, image)
             if options.wait:
                 self.wait_until_running(timeout=options.ready_timeout)
+            if self.platform.daemon_holds_secrets:
+                for secret in options.secret:
+                    session.give_secret(secret)
             return session
         except BaseException as error:
             if self.ledger.of(*VM_KINDS):
@@ -26087,6 +26104,7 @@ class RunPlan:
         if "timeout" in given(typed):
             self._check_timeout()
         refuse_flags(self.platform, self.launch)
+        self._check_user()
         Sandbox(self.platform).check(self.launch)
         self.project_options = replace(typed.filters, config=self.config_path)
         self.left_out = LeftOutNotice(console)
@@ -26142,6 +26160,14 @@ class RunPlan:
         if self.launch.allow:  # which adds to the file's
             resolved["allow"] = {"value": [*self.launch.allow_public, *self.launch.allow], "source": "flag"}
         return resolved
+
+    def _check_user(self) -> None:
+        has_command = self.arguments.settings.command is not None
+        user = str(self.arguments.exec_options.user or "root")
+        is_root = re.fullmatch("root|0+", user)
+        if self.launch.secret and self.platform.daemon_holds_secrets and has_command and is_root:
+            message = "--secret needs a user other than root here, since root can read the key in the daemon's memory"
+            raise InvalidArgError(message, "add --user 1000, or another user of the image")
 
     def _check_timeout(self) -> None:
         timeout = self.arguments.timeout

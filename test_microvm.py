@@ -8480,6 +8480,47 @@ def test_a_detached_command_gets_its_gateway_back_when_the_bridge_dies(container
     session.run(["sh", "-c", script, "sh", FAR_FETCH])
     eventually(lambda: far_origin.seen, "the request arrives")
     assert far_origin.seen == [("/v1/late", FAR_KEY)]
+    assert "launch" in str(raised(microvm.PreconditionError, session.give_secret, far_origin.secret))
+
+
+def test_on_aws_the_key_reaches_its_origin_and_no_request_to_aws_or_file(aws, far_origin, monkeypatch):
+    search_path = {"PATH": f"/usr/bin:{os.environ['PATH']}"}  # this Python may be closed to another user
+    with microvm.Sandbox() as sandbox:
+        session = sandbox.run(image_identifier=aws.image, secret=[far_origin.secret], deny_egress=True)
+        as_user = {"user": FAR_USER, "cwd": "/", "env": search_path}
+        assert far_fetch(session, **as_user) == "200 hello"
+        said = session.run_sync("env; cat /proc/$PPID/environ; : </proc/$PPID/mem", shell=True, **as_user)
+        assert FAR_KEY not in said.stdout and "mem: Permission denied" in said.stderr
+        assert session.expand_home("~root") == os.path.expanduser("~root")
+        assert files_with_far_key(aws.cli.folder) == []
+        sandbox.suspend()
+        monkeypatch.setenv("FAR_KEY", "renewed")
+        sandbox.resume().give_secret(far_origin.secret)
+        assert far_fetch(session, **as_user) == "200 hello"
+    assert far_origin.seen == [("/v1/ask", FAR_KEY), ("/v1/ask", "renewed")]
+    assert FAR_KEY not in str([call.params for call in aws.sent("RunMicrovm")])
+
+
+@pytest.mark.parametrize("user", [[], ["--user", "root"], ["--user", "0"]])
+def test_on_aws_a_secret_is_refused_for_roots_command_before_any_launch(aws, far_origin, user):
+    words = [*RUN_IMG, "--secret", far_origin.secret, *user, "--exec", "true"]
+    assert "root" in aws.cli.having(FAR_KEY=FAR_KEY).refusal("ERR_INVALID_ARG", *words)["error"]
+    assert aws.sent("RunMicrovm") == []
+
+
+@needs_root
+def test_beside_a_held_secret_a_command_or_shell_is_roots_only_if_it_says_so(aws_session, far_origin):
+    aws_session.give_secret(far_origin.secret)
+    assert "--user" in raised(microvm.PreconditionError, aws_session.run_sync, ["true"]).hint
+    assert "secret" in str(raised(microvm.PreconditionError, aws_session.shell))
+    assert aws_session.run_sync(["id", "-u"], user="root").stdout == "0\n"
+
+
+def test_a_daemon_that_cannot_hold_a_secret_is_refused_and_leaves_no_vm(aws, far_origin):
+    aws.images[aws.image]["daemon"] = PLAIN_DAEMON
+    words = [*KEEP_AS, "box", "--secret", far_origin.secret]
+    assert "cannot hold a secret" in aws.cli.having(FAR_KEY=FAR_KEY).refusal("ERR_PRECONDITION", *words)["error"]
+    assert aws.billing() == []
 
 
 # ── Interruptions ────────────────────────────────────────────────────────────────────────────────
