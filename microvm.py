@@ -27363,19 +27363,19 @@ AGENT_UP_COMMAND = Command(
 
 _GATE_PATIENCE_SEC = 900  # for another server's launch and upload
 _LAST_PATCH_LEAD_SEC = 120  # before the VM's maximum age
+# Not `find`, which small images lack.
+_LIST_ALL_BUT_CACHES = ["du", "-al0", "--exclude=.git", "--exclude=__pycache__", "--exclude=.*_cache", "."]
 
 
 def waking(session: Session) -> Callable[[], Session]:
     """Each tool call keeps a VM awake for a while. After a longer pause, it may have been suspended."""
     awake_until = 0.0
-    lock = threading.Lock()
 
     def connect() -> Session:
         nonlocal awake_until
-        with lock:
-            if time.monotonic() > awake_until and session.platform.state_of(session.microvm_id) == "SUSPENDED":
-                session.platform.resume(session.microvm_id)
-            awake_until = time.monotonic() + MCP_AWAKE_SEC
+        if time.monotonic() > awake_until and session.platform.state_of(session.microvm_id) == "SUSPENDED":
+            session.platform.resume(session.microvm_id)
+        awake_until = time.monotonic() + MCP_AWAKE_SEC
         return session
 
     return connect
@@ -27555,13 +27555,27 @@ class ServedProject:
         if session.platform.state_of(session.microvm_id) in ENDED:
             return True
         may_yet_change = not is_quiet or self._has_company() or any(group.pids for group in session.procs())
-        if self._save_patch(session) or may_yet_change:
+        if self._save_patch(session) or may_yet_change or self._may_hold_ignored_work(session):
             return False
         sandbox = Sandbox.find(session.microvm_id, state_dir=self._platform.root)
         tear_down(self._console, sandbox, delete_image=False)
         commits = f", and any commits are on the branch microvm/{self.name}" if self._project().wants_git else ""
         self._console.say(f"{self.name} had no changes to pull, so it has been ended{commits}")
         return True
+
+    def _may_hold_ignored_work(self, session: Session) -> bool:
+        """Whether the workspace may have a file, such as an ignored report, that only `pull --include` would bring."""
+        listing = session.run_sync(_LIST_ALL_BUT_CACHES, cwd=session.workspace)
+        if not listing.ok or listing.truncated:
+            return True
+        project = self._project()
+        project.check()
+        for line in listing.stdout.split("\0"):
+            path = line.partition("\t./")[2]
+            is_left_out = any(name in project.left_out for name in (*parent_names(path), path))
+            if is_left_out or not os.path.lexists(os.path.join(self.folder, path)):
+                return True
+        return False
 
     def _has_company(self) -> bool:
         """Whether another server uses the VM. The locks of servers that were killed are cleared away."""
@@ -27647,10 +27661,12 @@ class _McpSandbox:
             launch = replace(launch, max_duration_sec=MAX_DURATION_SEC)
         on_demand = OnDemandSandbox(platform, launch)
         self._cleanup.callback(lambda: tear_down(self._console, on_demand.close(), delete_image=False))
-        self.connect = _one_at_a_time(on_demand.session)
+        self.connect = on_demand.session
         return "It starts without the user's project, and its files are deleted when this session ends."
 
     def _serve_project(self, folder: str, platform: Platform, launch: LaunchOptions) -> str:
+        if not folder:  # as from an unset variable, and not to be taken for wherever the client started us
+            raise InvalidArgError("--project is empty", "give the folder's path")
         launch = replace(launch, long_lived=True)
         served = ServedProject(folder, self._arguments.filters, platform, launch, self._console)
         self._cleanup.callback(lambda: served.close(self.is_quiet))
@@ -27667,17 +27683,6 @@ class _McpSandbox:
 def _network_text(posture: str, allowed_hosts: Sequence[str]) -> str:
     hosts = ", ".join("any public host" if rule == "*" else rule for rule in allowed_hosts)
     return _NETWORK_BY_POSTURE.get(posture, _UNKNOWN_NETWORK).format(hosts=hosts or "the hosts that the user allowed")
-
-
-def _one_at_a_time(connect: Callable[[], Session]) -> Callable[[], Session]:
-    """So that a call which comes during the launch waits for it."""
-    lock = threading.Lock()
-
-    def connect_alone() -> Session:
-        with lock:
-            return connect()
-
-    return connect_alone
 
 
 def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:

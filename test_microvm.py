@@ -5799,6 +5799,16 @@ def test_mcp_keeps_a_vm_whose_process_may_yet_write_and_replaces_one_that_has_en
 
 
 @needs_namespaces
+@pytest.mark.parametrize(("path", "kept"), [("report.log", 1), ("old.log", 1), ("__pycache__/a.pyc", 0)])
+def test_mcp_keeps_a_vm_for_an_ignored_file_but_not_for_a_cache(shell, served_folder, path, kept):
+    plant(served_folder, {".gitignore": "*.log\n__pycache__\n", "old.log": "mine"})
+    client = McpClient(shell, "--local", "--project", served_folder)
+    client.tool("write_file", path=path, content="result")
+    finish(client.process)
+    assert len(vm_names(shell)) == kept
+
+
+@needs_namespaces
 def test_mcp_saves_the_work_before_its_vm_reaches_its_maximum_age(shell, served_folder):
     first, client = (McpClient(shell, "--local", "--project", served_folder) for _ in range(2))
     first.tool("write_file", path="notes", content="after\n")
@@ -5816,6 +5826,7 @@ def test_mcp_saves_the_work_before_its_vm_reaches_its_maximum_age(shell, served_
         (["--local", "--git"], "needs --project"),
         (["--name", "box", "--project", "."], "cannot be used with"),
         (["--local", "--project", "absent"], "not a directory"),
+        (["--local", "--project", ""], "--project is empty"),
     ],
 )
 def test_mcp_refuses_project_flags_that_it_cannot_honour(shell, flags, said):
