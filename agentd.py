@@ -85,6 +85,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import typing
 import zlib
 from array import array
@@ -160,6 +161,7 @@ class Settings(Limits):
     bind = "127.0.0.1"
     listen_fd = 0  # an inherited listening socket to serve instead of the port
     lifetime_secs = 0.0  # exit at this age; 0 for never
+    instance = ""  # what sync calls this daemon's files, if they outlive it
     users_fd = 0  # an inherited socket on which a local sandbox's supervisor gives out user namespaces
     command_processes = 0  # a child's soft limit on processes, if it is to be lower than the daemon's
     command_oom_score = 0  # a child's oom_score_adj, if it is to be higher
@@ -4055,7 +4057,7 @@ class Lifecycle:
         with self.lock:
             if won := not self.token:
                 self.token, self.keys, self.environment.launch = token, keys, env
-                self.instance = os.urandom(8).hex()
+                self.instance = SETTINGS.instance or os.urandom(8).hex()
         if not hmac.compare_digest(token, self.token):
             raise Refusal(409, "already_bootstrapped", "another token is already installed")
         if won:
@@ -7595,10 +7597,10 @@ def supervise() -> None:
 # ── Main ────────────────────────────────────────────────────────────────────────────────────────
 
 
-def restart_from_bytecode() -> None:
+def restart_from_bytecode(code: types.CodeType) -> None:
     """Compiling this file leaves 10 MiB that the interpreter never gives back. The pid stays the same."""
-    with contextlib.suppress(OSError, AttributeError), open(__file__, "rb") as source:
-        write_all(fd := os.memfd_create("agentd", 0), marshal.dumps(compile(source.read(), __file__, "exec")))
+    with contextlib.suppress(OSError, AttributeError):
+        write_all(fd := os.memfd_create("agentd", 0), marshal.dumps(code))
         os.lseek(fd, 0, os.SEEK_SET)
         load = f"import marshal, sys; sys.path = [*filter(None, sys.path)]; code = open({fd}, 'rb').read()"
         flags = ["-S", *(["-I"] if sys.flags.isolated else [])]
@@ -7641,5 +7643,5 @@ def main() -> int:
 
 if __name__ == "__main__":
     if not sys.argv[1:] and globals().get("__file__", "").endswith((".py", "/agentd")):
-        restart_from_bytecode()
+        restart_from_bytecode(sys._getframe().f_code)
     sys.exit(main())

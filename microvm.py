@@ -7912,6 +7912,7 @@ class _EngineImage:
     user: str
     entrypoint: list[str]
     workdir: str
+    env: list[str]
 
     @staticmethod
     def parse(described: Json) -> _EngineImage:
@@ -7925,6 +7926,7 @@ class _EngineImage:
             user=config.get("User") or "",
             entrypoint=config.get("Entrypoint") or [],
             workdir=config.get("WorkingDir") or "/",
+            env=config.get("Env") or [],
         )
 
     @property
@@ -7982,6 +7984,12 @@ class ContainerImages:
         image = self._own(identifier)
         memory = image.labels.get(_MEMORY_LABEL, "") if image else ""
         return SizeClass(int(memory)) if memory.isdecimal() else None
+
+    def env(self, identifier: str) -> dict[str, str]:
+        """The variables that an image of ours sets."""
+        image = self._own(identifier)
+        settings = [setting.partition("=") for setting in image.env] if image else []
+        return {name: value for name, _, value in settings}
 
     def delete(self, identifier: str, patience: float = 0) -> bool:
         """Delete an image of ours, with some `patience` for its containers to go. False if there is none."""
@@ -8262,6 +8270,13 @@ class ContainerRecord:
         max_age = self.facts.get("maximumDurationInSeconds")
         return max_age is not None and time.time() >= self.facts["startedAt"] + max_age
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether it is to outlive its launcher. A name makes it so for good: a VM whose name is deleted runs on."""
+        if not self.has_mark("kept") and NameRegistry(self.root).find_by_vm(self.name):
+            self.set_mark("kept")
+        return self.has_mark("kept")
+
     def lock(self, holder: str) -> FileLock:
         """The lock of its "launcher" or its "keeper", or that of a "change" of state or a "revival" of the keeper."""
         return FileLock(self.root, f"{self.name}.{holder}")
@@ -8309,9 +8324,15 @@ class ContainerRecord:
         return said and said.strip()
 
     def ask_state(self) -> str:
-        """RUNNING, SUSPENDED or TERMINATED, by the engine's word."""
-        states = {"running": "RUNNING", "paused": "SUSPENDED"}
-        return states.get(self.inspect("{{.State.Status}}") or "", "TERMINATED")
+        """RUNNING, SUSPENDED or TERMINATED, by the engine's word; or STOPPED, if it is to be started again."""
+        status = self.inspect("{{.State.Status}}")
+        if status == "running":
+            return "RUNNING"
+        if status == "paused":
+            return "SUSPENDED"
+        if status in (None, "removing", "dead") or self.is_overdue or not self.is_kept:
+            return "TERMINATED"
+        return "STOPPED"
 
     def remove(self) -> None:
         """Remove the container with its volumes, and then its folder. One that is gone already is fine."""
@@ -8460,6 +8481,7 @@ class _Keeper:
         self._bridge_ended = threading.Event()
         self._gateway = KeepersGateway(container.gateway, f"{container.folder}/refused")
         self._next_unasked_bridge = 0.0
+        self._state = "RUNNING"  # at the last look
 
     def accept(self, listener: socket.socket) -> None:
         """Take connections for ever."""
@@ -8509,9 +8531,9 @@ class _Keeper:
             if self._bridge_ended.wait(_KEEPER_CHECK_SEC) or (not is_bridged and time.monotonic() > next_look):
                 self._bridge_ended.clear()
                 next_look = time.monotonic() + _KEEPER_INSPECT_SEC
-                if self._has_stopped():
+                if self._has_ended():
                     break
-            if not is_bridged:
+            if not is_bridged and self._state != "STOPPED":
                 self._keep_gateway_open()
         self._wait_for_creation()
         container.remove()
@@ -8519,17 +8541,13 @@ class _Keeper:
     def _is_abandoned(self) -> bool:
         """Whether its launcher has died and left it neither kept nor named."""
         container = self._container
-        if container.has_mark("kept") or container.is_held("launcher"):
-            return False
-        if NameRegistry(container.root).find_by_vm(container.name):
-            container.set_mark("kept")  # for good, since a VM whose name is deleted runs on
-        return not container.has_mark("kept")
+        return not (container.has_mark("kept") or container.is_held("launcher") or container.is_kept)
 
-    def _has_stopped(self) -> bool:
-        try:
-            return self._container.has_mark("created") and self._container.ask_state() == "TERMINATED"
-        except MicrovmError:  # an engine that does not answer may yet come back with it
-            return False
+    def _has_ended(self) -> bool:
+        if self._container.has_mark("created"):
+            with contextlib.suppress(MicrovmError):  # an engine that does not answer may yet come back with it
+                self._state = self._container.ask_state()
+        return self._state == "TERMINATED"
 
     def _wait_for_creation(self) -> None:
         container = self._container
@@ -8617,23 +8635,23 @@ def is_container_id(microvm_id: str) -> bool:
     return microvm_id.startswith("microvm-docker-")
 
 
-def _container_env(options: LaunchOptions, max_age: int | None) -> dict[str, object]:
+def _container_env(options: LaunchOptions, max_age: int | None, image_env: Mapping[str, str]) -> dict[str, object]:
     env: dict[str, object] = {
         "AGENTD_BIND": "127.0.0.1",  # out of reach of the host's users and of other containers
         "AGENTD_PORT": options.port,
         "AGENTD_LIFETIME_SECS": max_age or 0,
+        "AGENTD_INSTANCE": os.urandom(8).hex(),  # the files outlive a daemon, and so must what was synced to them
     }
     for name in _ENGINE_PROXY_VARIABLES:  # or the engine would pass in the host's, with any password in them
-        env[name] = ""
-        env[name.lower()] = ""
+        for spelling in (name, name.lower()):
+            env[spelling] = image_env.get(spelling, "")
     return env
 
 
-def _container_flags(options: LaunchOptions, size: SizeClass, max_age: int | None) -> list[str]:
+def _container_flags(options: LaunchOptions, size: SizeClass, env: Mapping[str, object]) -> list[str]:
     """The flags of `run`, each of which Docker and Podman both take."""
     flags = [
         "--detach",
-        "--rm",
         "--pull=never",
         "--entrypoint=/agentd",
         "--user=0:0",
@@ -8650,7 +8668,7 @@ def _container_flags(options: LaunchOptions, size: SizeClass, max_age: int | Non
         "--cap-drop=ALL",
     ]
     flags += [f"--cap-add={name}" for name in _CONTAINER_CAPABILITIES.split()]
-    flags += [f"--env={name}={value}" for name, value in _container_env(options, max_age).items()]
+    flags += [f"--env={name}={value}" for name, value in env.items()]
     if not options.egress:
         flags += ["--network=none", f"--add-host={_CONTAINER_HOSTNAME}:127.0.0.1"]
     return flags
@@ -8661,7 +8679,10 @@ def _dial_keeper(container: ContainerRecord) -> socket.socket | None:
     sock = container.door.dial()
     if not sock and container.has_mark("created"):
         with container.holding("revival"):
-            if not container.door.is_open and container.ask_state() != "TERMINATED":
+            if not container.door.is_open:
+                if container.ask_state() == "TERMINATED":
+                    container.remove()
+                    return None
                 with starting_keeper(container):
                     pass
         sock = container.door.dial()
@@ -8691,6 +8712,28 @@ class _KeeperOrigin(Origin):
             sock.close()
             raise connection_lost(f"cannot connect to {name}: it is suspended", maybe_done=False)
         return unshared(sock)
+
+
+class _ContainerLink(MachineLink):
+    """The way to a container's daemon, which starts the container again if it was stopped from outside."""
+
+    platform: ContainerPlatform
+    _has_lost_its_token = False
+
+    def note_failure(self, error: MicrovmError, min_token_age: float = 0) -> None:
+        """Hear of a failed request. A daemon with no token is in a container that someone else has restarted."""
+        super().note_failure(error, min_token_age)
+        self._has_lost_its_token = error.slug == "not_bootstrapped"
+
+    def check_on_silent_vm(self) -> str:
+        """The container's state. Raises PreconditionError if the engine is not running."""
+        state = super().check_on_silent_vm()
+        if state == "RUNNING":
+            try:
+                self.platform.revive(self.microvm_id, needs_token=self._has_lost_its_token)
+            except WindowClosedError:
+                return "TERMINATED"
+        return state
 
 
 class ContainerPlatform(MachinePlatform):
@@ -8799,7 +8842,8 @@ class ContainerPlatform(MachinePlatform):
         if not image:
             raise InvalidArgError("there is no image to launch", "pass image_identifier")
         size = SizeClass(options.memory_mib) if options.memory_mib else self.image_size(image, None) or SizeClass()
-        flags = _container_flags(options, size, self.max_age(options))
+        env = _container_env(options, self.max_age(options), self.images.env(image))
+        flags = _container_flags(options, size, env)
         container = self._open_record(microvm_id, options, GatewayRecord.of(launch))
         with starting_keeper(container):  # first, so that no container is ever without one
             container.engine.call("run", f"--name={microvm_id}", *flags, image, action=f"start a container of {image}")
@@ -8808,11 +8852,11 @@ class ContainerPlatform(MachinePlatform):
         if plan := launch.gateway:
             container.hand_over({secret["name"]: secret["value"] for secret in plan["secrets"]})
             variables = gateway_env(plan, container.gateway.proxy_port, container.gateway.secret_ports)
+        run_hook = {"microvmId": microvm_id, "runHookPayload": launch.payload_with(variables)}
+        save_json(f"{container.folder}/run-hook.json", run_hook)  # for a daemon that starts again
         limits = Task(lambda: container.inspect("{{.HostConfig.Memory}} {{.HostConfig.PidsLimit}}"))
         try:
-            self.call_hook(
-                microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": launch.payload_with(variables)}
-            )
+            self.call_hook(microvm_id, "run", run_hook)
         except MicrovmError as error:
             limits.abandon(report_bug)
             raise self._death_at_launch(container, image, error) from error
@@ -8859,7 +8903,7 @@ class ContainerPlatform(MachinePlatform):
 
     def link(self, microvm_id: str, endpoint: str, port: int | None = None) -> Link:
         """The way to a container's daemon. Making one calls nothing."""
-        link = super().link(microvm_id, endpoint, port)
+        link = _ContainerLink(self, microvm_id, endpoint, port)
         link.origin = _KeeperOrigin(endpoint, self._record(microvm_id))
         return link
 
@@ -8905,6 +8949,24 @@ class ContainerPlatform(MachinePlatform):
             if state == "SUSPENDED":
                 with contextlib.suppress(MicrovmError):
                     self.call_hook(microvm_id, "resume", {})
+            elif state == "STOPPED":
+                self._start_again(container, state)
+
+    def revive(self, microvm_id: str, *, needs_token: bool = False) -> None:
+        """Start a kept container again, with a warning, if it was stopped from outside or its daemon `needs_token`.
+
+        Raises WindowClosedError if it has ended. One that is suspended stays so.
+        """
+        with self._changing(microvm_id) as (container, state):
+            if (state == "STOPPED" or needs_token) and not container.has_mark("suspended"):
+                self._start_again(container, state)
+
+    def _start_again(self, container: ContainerRecord, state: str) -> None:
+        name = container.name
+        if state == "STOPPED":
+            container.engine.call("start", name, action=f"start {name} again")
+        self.call_hook(name, "run", saved_json(f"{container.folder}/run-hook.json") or {})
+        self.on_warning(f"{name} had been stopped, and was started again: it has its files, but its processes are gone")
 
     @contextlib.contextmanager
     def _changing(self, microvm_id: str) -> Iterator[tuple[ContainerRecord, str]]:
@@ -24274,6 +24336,7 @@ def found_sandbox(name_or_id: str, flags: PlaceFlags, console: Console) -> Sandb
     check_backend(flags, sandbox.platform.place)
     if not sandbox.session:
         _warn_of_unknown_region(sandbox.platform, console)
+    sandbox.platform.report_to(console.relay, console.warn)
     console.hurry = sandbox.platform.hurry
     return sandbox
 
@@ -24328,6 +24391,7 @@ def attached(flags: VmFlags, console: Console) -> Iterator[Session]:
         session = addressed_session(address, flags.place)
     check_backend(flags.place, session.platform.place)
     session.on_warning = console.warn
+    session.platform.report_to(console.relay, console.warn)
     try:
         yield session
     finally:

@@ -4746,10 +4746,12 @@ def test_a_container_has_its_limits_and_nothing_of_the_hosts(containers, monkeyp
 @needs_engine
 def test_an_images_own_settings_neither_get_in_the_way_nor_leave_a_volume(containers):
     lines = 'VOLUME /data\nHEALTHCHECK --interval=1s CMD touch /checked\nENTRYPOINT ["false"]\nUSER nobody\n'
+    lines += "ENV https_proxy=http://mirror:3128\n"
     sandbox = microvm.Sandbox(containers)
     image = sandbox.build_image(dockerfile=f"FROM {TEST_IMAGE}\n{lines}", arch=containers.images.architecture)
     try:
-        assert sandbox.run().run_sync(["id", "-u"]).stdout == "0\n"
+        said = sandbox.run().run_sync("id -u; env | grep -i _proxy", shell=True, inherit_image_env=True).stdout
+        assert said == "0\nhttps_proxy=http://mirror:3128\n"
         described = engine_description(containers, sandbox.microvm_id)
         assert described["Config"]["Healthcheck"]["Test"] == ["NONE"]
         (volume,) = described["Mounts"]
@@ -4796,10 +4798,45 @@ def test_the_maximum_age_holds_for_a_suspended_container_and_for_one_with_no_kee
     suspended.suspend()
     unkept, _ = launch_container(containers, max_duration_sec=4)
     kill_keeper(containers, unkept.microvm_id)
+    unkept.keep()
+    eventually(lambda: not engine_description(containers, unkept.microvm_id)["State"]["Running"], "its daemon exits")
+    wait_until_removed(containers, suspended.microvm_id)
     for sandbox in (suspended, unkept):
-        wait_until_removed(containers, sandbox.microvm_id)
         assert sandbox.describe().state == "TERMINATED"
+        assert not engine_description(containers, sandbox.microvm_id)
         raised(microvm.WindowClosedError, containers.resume, sandbox.microvm_id)
+
+
+@needs_engine
+def test_a_kept_container_that_is_stopped_from_outside_comes_back_with_its_unpulled_work(containers, tmp_path):
+    warnings = []
+    sandbox, session = launch_container(containers, launch_env={"GIVEN": "at launch"})
+    containers.on_warning = warnings.append
+    sandbox.keep()
+    microvm_id = sandbox.microvm_id
+    project = plant(tmp_path / "project", {"notes": "one\n"})
+    session.sync_dir(project)
+    session.run_sync("echo two >> /workspace/notes", shell=True)
+
+    kill_keeper(containers, microvm_id)  # as a reboot does
+    containers.engine.call("stop", microvm_id, action="stop it")
+    assert session.run_sync(["printenv", "GIVEN"]).stdout == "at launch\n"
+    containers.engine.call("restart", microvm_id, action="restart it")
+    session.sync_dir(project)
+    sandbox.suspend()
+    containers.engine.call("kill", microvm_id, action="kill it")
+    containers.engine.call("wait", microvm_id, action="wait for it")
+    sandbox.resume().pull_dir(project)
+    assert (project / "notes").read_text() == "one\ntwo\n"
+    assert len(warnings) == 3 and all("its processes are gone" in warning for warning in warnings)
+
+
+@needs_engine
+def test_a_container_that_is_stopped_from_outside_and_was_not_kept_is_removed(containers):
+    sandbox, session = launch_container(containers)
+    containers.engine.call("stop", sandbox.microvm_id, action="stop it")
+    assert "has ended" in str(raised(microvm.PreconditionError, session.run_sync, ["true"]))
+    wait_until_removed(containers, sandbox.microvm_id)
 
 
 def test_a_keepers_port_admits_only_who_has_the_key_and_an_impostor_is_not_trusted(tmp_path):
