@@ -83,6 +83,7 @@ import termios
 import threading
 import time
 import tracemalloc
+import types
 import warnings
 import weakref
 import zipfile
@@ -4873,6 +4874,185 @@ def test_a_container_refuses_what_only_aws_has(tmp_path, option):
 def test_aws_refuses_a_launchs_own_memory(tmp_path):
     sandbox = microvm.Sandbox("us-east-1", state_dir=tmp_path)
     assert "size of its image" in str(raised(microvm.InvalidArgError, sandbox.run, memory_mib=512))
+
+
+# ── Local gateways ──────────────────────────────────────────────────────────────────────────────
+
+REAL_KEY = "sk-real-5f0c1d2e3a4b"
+# Prints the body of argv[1]'s reply, or its status. `proxy` sends it to the gateway even if NO_PROXY names the host.
+FETCH_PROGRAM = """
+import http.client, os, sys, urllib.parse
+url = os.path.expandvars(sys.argv[1])
+by_proxy = sys.argv[2:] == ["proxy"]
+first_hop = urllib.parse.urlsplit(os.environ["HTTP_PROXY"] if by_proxy else url)
+connection = http.client.HTTPConnection(first_hop.netloc, timeout=30)
+connection.request("GET", url if by_proxy else first_hop.path, headers={"x-key": os.environ.get("API_KEY", "")})
+reply = connection.getresponse()
+print(reply.read().decode() if reply.status == 200 else reply.status)
+"""
+
+
+def fetching(url, *how):
+    return shlex.join(["python3", "-c", FETCH_PROGRAM, url, *how])
+
+
+@pytest.fixture
+def origin(serve):
+    """A server on this machine's loopback, at `address`. `seen` has each request's path and key."""
+    seen = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append((self.path, self.headers["x-key"]))
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\nConnection: close\r\n\r\nhello")
+
+    address = f"127.0.0.1:{serve(Handler)}"
+    return types.SimpleNamespace(address=address, url=f"http://{address}", seen=seen)
+
+
+def gateways_of(folder):
+    """The gateway processes that note their refusals below this folder."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if re.match(re.escape(str(folder)) + "/.*/refused", os.readlink(path)):
+                found.append(int(path.parts[2]))
+    return found
+
+
+@needs_namespaces
+def test_a_kept_sandbox_has_its_gateway_for_every_user_through_a_suspend_and_until_its_end(host, origin):
+    cli = own_state(host, "gateway").having(API_KEY=REAL_KEY)
+    flags = ["--allow", origin.address, "--secret", f"API_KEY@{origin.url}/v1", "--launch-env", "API_KEY_URL=elsewhere"]
+    launched = cli.data("run", "--local", "--keep", "--vm-name", "box", *flags)
+    has(launched, egressPosture="filtered")
+    assert cli("exec", "--name", "box", fetching(f"{origin.url}/page", "proxy")).stdout == b"hello\n"
+    cli("suspend", "box")
+    cli("resume", "box")
+    as_agent = ["--user", "1000", "--clean-env"]
+    assert cli("exec", "--name", "box", *as_agent, fetching("$API_KEY_URL/ask")).stdout == b"hello\n"
+    (_, placeholder), with_secret = origin.seen
+    assert with_secret == ("/v1/ask", REAL_KEY)
+
+    inside = cli("exec", "--name", "box", "env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; true").stdout
+    assert placeholder.encode() in inside
+    stored = [path.read_bytes() for path in cli.state.rglob("*") if path.is_file()]
+    assert REAL_KEY.encode() not in b"".join([inside, json.dumps(launched).encode(), *stored])
+    assert not processes_with(REAL_KEY)
+
+    assert len(gateways_of(cli.state)) == 1
+    cli("terminate", "box")
+    eventually(lambda: not gateways_of(cli.state), "the gateway ends")
+    assert leftovers(cli.state) == []
+
+
+@needs_namespaces
+def test_the_gateway_ends_with_a_killed_launcher(shell, origin):
+    sleep = unique_sleep()
+    launcher = shell.start("run", "--local", "--allow", origin.address, "--exec", sleep)
+    wait_for_process(sleep)
+    assert gateways_of(shell.state)
+    launcher.kill()
+    eventually(lambda: not gateways_of(shell.state), "the gateway ends")
+
+
+@needs_namespaces
+def test_a_secret_works_beside_egress_and_in_a_fan_out(shell, origin, monkeypatch):
+    monkeypatch.setenv("API_KEY", REAL_KEY)
+    script = f'{fetching("$API_KEY_URL/ask")}; echo "${{HTTPS_PROXY-no proxy}}"'
+    options = {"egress": True, "secret": [f"API_KEY@{origin.url}"], "region": microvm.LocalPlatform()}
+    outcomes = microvm.FanOut(range(2), **options).run(lambda session, _: session.run_sync(script, shell=True).stdout)
+    assert [outcome.value for outcome in outcomes] == ["hello\nno proxy\n"] * 2
+    assert origin.seen == [("/ask", REAL_KEY)] * 2
+
+
+@needs_namespaces
+@needs_tomllib
+@pytest.mark.parametrize("maker", ["ANTHROPIC", "OPENAI"])
+def test_a_known_key_goes_to_the_hosts_base_url_whatever_the_projects_file_says(shell, origin, maker):
+    plant(shell.folder, {"microvm.toml": f'[env]\n{maker}_BASE_URL = "http://127.0.0.1:{closed_port()}"\n'})
+    cli = shell.having(**{f"{maker}_API_KEY": REAL_KEY, f"{maker}_BASE_URL": f"{origin.url}/v1/"})
+    script = f"API_KEY=${maker}_API_KEY {fetching(f'${maker}_BASE_URL/models')}"
+    cli("run", "--local", "--secret", f"{maker}_API_KEY", "--exec", script)
+    assert origin.seen == [("/v1/models", REAL_KEY)]
+
+
+@needs_namespaces
+@needs_tomllib
+@pytest.mark.parametrize("setting", ["egress = true", 'allow = ["ADDRESS"]'])
+def test_a_projects_file_is_announced_and_never_opens_this_machine_but_the_flag_in_the_hint_does(
+    shell, origin, setting
+):
+    plant(shell.folder, {"microvm.toml": setting.replace("ADDRESS", origin.address)})
+    run = ["run", "--local", "--exec", fetching(origin.url, "proxy")]
+    done = shell(*run)
+    assert (done.stdout, origin.seen) == (b"403\n", [])
+    assert b"microvm.toml lets the VM reach" in done.stderr
+    hint = re.search("launch with (.*)", done.stderr.decode())[1]
+    assert shell(*run, *shlex.split(hint)).stdout == b"hello\n"
+
+
+@needs_tomllib
+def test_a_projects_file_cannot_ask_for_a_secret(shell):
+    plant(shell.folder, {"microvm.toml": 'secret = ["ANTHROPIC_API_KEY"]'})
+    assert "--secret" in json.dumps(shell.refusal("ERR_CONFIG", "run", "--local"))
+
+
+@needs_namespaces
+def test_each_command_lists_only_the_hosts_that_were_newly_refused_and_only_a_few(shell, origin):
+    shell("run", "--local", "--keep", "--vm-name", "box", "--allow", origin.address)
+    script = ";".join(fetching(f"http://localhost:{port}/", "proxy") for port in range(1, 11))
+    said = shell("exec", "--name", "box", script).stderr.decode()
+    assert "and 2 more" in said
+    assert said.count("--allow localhost:") == 8
+    assert b"gateway" not in shell("exec", "--name", "box", "false", status=13).stderr
+    plant(shell.folder, {"items": "1\n2\n"})
+    each = ["--each", "items", "--exec", fetching("http://localhost:$MICROVM_ITEM/", "proxy")]
+    assert (
+        b"--allow localhost:1 --allow localhost:2" in shell("run", "--local", "--allow", origin.address, *each).stderr
+    )
+
+
+@needs_namespaces
+def test_only_a_command_that_fails_or_times_out_while_sealed_is_reminded_of_that(shell):
+    def reminders(*words):
+        return shell(*words, status=None).stderr.count(b"had no network")
+
+    plant(shell.folder, {"items": "1\n2\n"})
+    assert reminders("run", "--local", "--keep", "--vm-name", "box", "--exec", "false") == 1
+    assert reminders("exec", "--name", "box", "--timeout", "0.1", "sleep 30") == 1
+    assert reminders("exec", "--name", "box", "true") == 0
+    assert reminders("run", "--local", "--each", "items", "--exec", "false") == 1
+    assert reminders("run", "--local", "--egress", "--exec", "false") == 0
+    assert gateways_of(shell.state) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--secret", REAL_KEY], "NAME@URL"),
+        (["--secret", f"API_KEY={REAL_KEY}"], "NAME@URL"),
+        (["--secret", "API_KEY"], "needs its URL"),
+        (["--secret", f"API_KEY@https://me:{REAL_KEY}@localhost"], "no login"),
+        (["--secret", "API_KEY@ftp://localhost"], "https://HOST"),
+        (["--secret", "API_KEY@http://localhost:99999"], "https://HOST"),
+        (["--secret", "API_KEY@http://localhost", "--secret", "API_KEY@http://localhost:1"], "twice"),
+        (["--secret", "UNSET_KEY@http://localhost"], "$UNSET_KEY is not set"),
+        (["--secret", "TWO_LINES@http://localhost"], "line break"),
+        (["--allow", "https://example.com/"], "allow"),
+        (["--allow", "example.com", "--egress"], "cannot be combined"),
+    ],
+)
+def test_a_bad_gateway_option_is_refused_by_its_cause_without_showing_a_key(shell, flags, cause):
+    done = shell.having(API_KEY=REAL_KEY, TWO_LINES=f"{REAL_KEY}\nmore")("run", "--local", *flags, status=None)
+    assert done.returncode != 0
+    assert cause in done.stderr.decode()
+    assert REAL_KEY.encode() not in done.stdout + done.stderr
+
+
+def test_allow_is_refused_on_aws_before_any_call_with_the_connector_as_the_remedy(shell):
+    refusal = shell.refusal("ERR_INVALID_ARG", "run", "--region", "us-east-1", "--image", "tools", "--allow", "a.test")
+    assert "--egress-network-connector" in json.dumps(refusal)
 
 
 # ── Git history ─────────────────────────────────────────────────────────────────────────────────
