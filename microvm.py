@@ -20039,7 +20039,7 @@ plugins = false  # whose catalogue it would fetch at each start
 
 [sandbox_workspace_write]
 network_access = true  # whatever network the VM has
-writable_roots = ["{home}"]  # for the caches of npm, pip and the like
+writable_roots = ["{home}", "/workspace/.git"]  # for the caches of npm and the like, and for commits
 """
 _CODEX_ON_BEDROCK = f"""model = "{{model}}"
 model_provider = "bedrock"
@@ -20153,7 +20153,7 @@ AGENTS = {
         first_use="",
         interface=f"codex -s {_CODEX_SANDBOX}",
         commands={
-            "agent-default": f"codex exec --skip-git-repo-check -s {_CODEX_SANDBOX} {{task}}",
+            "agent-default": f"codex exec --skip-git-repo-check -c approval_policy=never -s {_CODEX_SANDBOX} {{task}}",
             "unrestricted": "codex exec --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox {task}",
         },
         stdin_argument="-",
@@ -20588,11 +20588,12 @@ _RESULT_GRACE_SEC = 60  # for the daemon to stop an agent that has run out of ti
 
 
 class AgentVm:
-    """A sandbox with coding agents in it, which reach Bedrock with a token that expires.
+    """A sandbox with coding agents in it, which use their own keys as secrets, or else Bedrock with a token.
 
-    The steps are `ensure_image`, `launch`, `install_access`, and then any number of prompts. `region` is where the VM
-    runs, or a `Sandbox` to use; `agents` is by default Claude Code alone. As a context manager it terminates on the
-    way out.
+    The steps are `ensure_image`, `launch`, `install_access`, and then any number of prompts. A local sandbox runs
+    this machine's agents, so it skips the first, as does a launch of your own image. `region` is where the VM runs,
+    or a `Sandbox` to use; `agents` is by default Claude Code alone, or Codex if only its key is a secret of the
+    launch. As a context manager it terminates on the way out.
 
     The image's methods take the same three inputs: `binary`, a daemon to bake in instead of agentd.py; `size`, by
     default 1024 MiB; and the daemon's `port`.
@@ -20600,6 +20601,7 @@ class AgentVm:
 
     def __init__(self, region: Region | str | Sandbox | None = None, agents: Iterable[AgentSpec] | None = None) -> None:
         self.agents = agent_set(agents)
+        self._may_choose_agent = agents is None
         self.sandbox = region if isinstance(region, Sandbox) else Sandbox(region)
 
     @property
@@ -20643,7 +20645,7 @@ class AgentVm:
         """The image's Dockerfile: the default one, with Node, the agents and their user."""
         layers = [DNF.format(_AGENT_PACKAGES)]
         for spec in self.agents:
-            layers.append(f"RUN npm install -g {spec.package}")
+            layers.append(f"RUN npm install -g --allow-scripts={spec.profile.package} {spec.package}")
         add_user = f"echo 'agent:x:{AGENT_ID}:{AGENT_ID}::{AGENT_HOME_DIR}:/bin/bash' >> /etc/passwd"
         add_group = f"echo 'agent:x:{AGENT_ID}:' >> /etc/group"
         layers.append(f"RUN {add_user} && {add_group}")
@@ -20748,22 +20750,57 @@ class AgentVm:
 
     @takes(LaunchOptions)
     def launch(self, options: LaunchOptions) -> Session:
-        """`Sandbox.run`, but with egress by default, since the agents must reach Bedrock.
+        """`Sandbox.run`, with what the agents need in order to run and to reach their provider.
 
-        `egress=False`, `deny_egress` and VPC connectors each take the place of that default.
+        On AWS that is egress. Elsewhere it is Bedrock's host alone, or with the agents' keys as secrets, no host.
+        `egress`, `deny_egress` and VPC connectors each take the place of that default.
         """
+        self.agents, options, host_agents = self._plan_launch(options)
+        session = self.sandbox.launch(options)
+        try:
+            host_agents.put_on_path(session)
+        except BaseException:
+            self.sandbox.terminate()
+            raise
+        return session
+
+    def check(self, options: LaunchOptions) -> None:
+        """Raise whatever a launch with these options would refuse, making no call."""
+        self.sandbox.check(self._plan_launch(options)[1])
+
+    def _plan_launch(self, options: LaunchOptions) -> tuple[list[AgentSpec], LaunchOptions, HostAgents]:
+        platform = self.sandbox.platform
+        is_open_choice = self._may_choose_agent and not self.sandbox.image
+        agents = agents_for_secrets(None if is_open_choice else self.agents, options.secret)
+        host_agents = HostAgents(() if platform.builds_images else agents)
+        if host_agents.mounts:
+            options = replace(options, mounts=[*options.mounts, *host_agents.mounts])
         chose_network = "egress" in given(options) or options.deny_egress or options.egress_network_connectors
         if not chose_network:
-            options = replace(options, egress=True)
-        return self.sandbox.launch(options)
+            if platform.rate_region:  # AWS's network, and not this machine's
+                options = replace(options, egress=True)
+            elif not agents[0].uses_secret:
+                options = replace(options, allow=[*options.allow, f"{bedrock_host(self.region)}:443"])
+        return agents, options, host_agents
 
-    def install_access(self, *, token: BearerToken | None = None, ttl_seconds: float | None = None) -> BearerToken:
-        """Install your token, or a fresh one that lasts for `ttl_seconds`, and return it. Call it again to renew."""
-        if token is None:
+    def install_access(
+        self, *, token: BearerToken | None = None, ttl_seconds: float | None = None
+    ) -> BearerToken | None:
+        """Set the agents up, once each has answered --version in the VM. Raises PreconditionError if one does not.
+
+        On Bedrock it installs your token, or a fresh one that lasts for `ttl_seconds`, and returns it; call it again
+        to renew. Agents that use a secret have no token.
+        """
+        if self.agents[0].uses_secret:
+            if token or ttl_seconds is not None:
+                raise InvalidArgError("these agents use a secret, so they take neither a token nor ttl_seconds")
+        elif token is None:
             token = mint_bedrock_token(self.region, ttl_seconds=ttl_seconds)
         elif ttl_seconds is not None:
             raise InvalidArgError("ttl_seconds is the life of a fresh token, so give it or a token, not both")
-        install_agent_access(self.sandbox.require_session(), self.agents, token)
+        session = self.sandbox.require_session()
+        check_agents_answer(session, self.agents)
+        install_agent_access(session, self.agents, token)
         return token
 
     def _spec_of(self, agent: str) -> AgentSpec:
@@ -20815,6 +20852,10 @@ class AgentVm:
         unwanted_after = () if exec_id else (KeyboardInterrupt, SystemExit, TimeoutError)
         with handle.discard_on(*unwanted_after):
             return handle.wait_and_ack(min(seconds + _RESULT_GRACE_SEC, MAX_NUMBER))
+
+    def shell(self, agent: str, columns: int = 80, rows: int = 24, *, term: str | None = None) -> Terminal:
+        """Open one agent's own terminal interface, as its user and with its access. Close it when done."""
+        return open_agent_terminal(self.sandbox.require_session(), self._spec_of(agent), columns, rows, term=term)
 
     def detach(self) -> Detached:
         """Hand the VM over to another process, which gives the result and the same agents to `adopt`."""
@@ -27213,29 +27254,34 @@ class _AgentUpArguments:
     daemon: Option[str | None] = Positional(DAEMON_HELP, "BINARY", optional=True)
     vm_name: Option[str] = Required("The VM's name", "NAME")
     agents: Option[Sequence[str]] = Option(
-        (), "An agent to install; claude-code if none is given", flag="agent", choices=tuple(AGENTS)
+        (),
+        "An agent to set up; by default the one whose key is a --secret, or claude-code",
+        flag="agent",
+        choices=tuple(AGENTS),
     )
     claude_model: Option[str | None] = Option(
-        None, f"Claude Code's Bedrock model, if not {AGENTS['claude-code'].model}", value="MODEL"
+        None, f"Claude Code's model; on Bedrock, {AGENTS['claude-code'].model} by default", value="MODEL"
     )
     codex_model: Option[str | None] = Option(
-        None, f"Codex's Bedrock model, if not {AGENTS['codex'].model}", value="MODEL"
+        None, f"Codex's model; on Bedrock, {AGENTS['codex'].model} by default", value="MODEL"
     )
-    claude_version: Option[str | None] = Option(None, "Pin Claude Code's npm version", value="VERSION")
-    codex_version: Option[str | None] = Option(None, "Pin Codex's npm version", value="VERSION")
+    claude_version: Option[str | None] = Option(
+        None, f"Build with this npm version of Claude Code, not {AGENTS['claude-code'].version}", value="VERSION"
+    )
+    codex_version: Option[str | None] = Option(
+        None, f"Build with this npm version of Codex, not {AGENTS['codex'].version}", value="VERSION"
+    )
     project: Option[str | None] = Option(None, "Upload this directory to /workspace", value="DIR")
     filters: Group[ProjectOptions] = Group(ProjectOptions)
-    size: Group[SizeFlags] = Group(SizeFlags, defaults={SizeFlags.memory: 1024})
+    memory: Option[int] = Option(
+        AGENT_MEMORY_MIB, options_of(SizeFlags)["memory"].help, value="MIB", choices=MEMORY_SIZES
+    )
     token_ttl_hours: Option[float] = Option(
         12, "The Bedrock token's life; at most 12, and never past your credentials'", check_seconds, value="HOURS"
     )
     launch: Group[LaunchOptions] = Group(
         LaunchOptions,
         without=[
-            LaunchOptions.image_identifier,
-            LaunchOptions.image_version,
-            LaunchOptions.egress,
-            LaunchOptions.egress_network_connectors,
             LaunchOptions.deny_egress,
             LaunchOptions.launch_env,
             LaunchOptions.shell,
@@ -27252,6 +27298,7 @@ class _AgentData:
     model: str | None
     cli_version: str | None
     headless_command: str
+    reported_version: str
 
 
 @record
@@ -27273,13 +27320,16 @@ class _AgentUpData:
     image_name: str | None = None
     image_reused: bool | None = None
     agents: Sequence[_AgentData] = ()
-    credential_expires_at: int = 0
+    credential_expires_at: int | None = None
     workdir: str = WORKSPACE
     project: _AgentProjectData | None = None
     egress_posture: str = ""
     ends_at: float | None = SOMETIMES
 
 
+_BUILD_FIELDS = ("claude_version", "codex_version")
+_BUILD_ACCOUNT_FIELDS = ("bucket", "build_role_arn")
+_ACCESS_FIELDS = ("secret", "allow", "egress", "egress_network_connectors", "mounts", "image_identifier")
 _LIFE_KEYS = ("max-idle-sec", "suspended-sec", "max-duration-sec", "auto-resume")
 
 
@@ -27314,8 +27364,14 @@ class _AgentUp:
             self._renew()
         else:
             self._launch()
-        until = utc_text(data.credential_expires_at)
-        lines = [f"{data.vm_name} is ready, with Bedrock access until {until}"]
+        if data.credential_expires_at:
+            until = utc_text(data.credential_expires_at)
+            lines = [f"{data.vm_name} is ready, with Bedrock access until {until}"]
+        else:
+            until = "-"
+            keys = " and ".join(f"${AGENTS[each.agent].secret}" for each in data.agents)
+            lines = [f"{data.vm_name} is ready, with the use of {keys} through the gateway"]
+        lines += [f"{each.agent}: {each.reported_version}" for each in data.agents]
         ledger = Ledger.for_vm(self._registry.root, data.microvm_id)
         if ledger and ledger.knows_deadline:
             data.ends_at = ledger.ends_at
@@ -27330,10 +27386,11 @@ class _AgentUp:
         models = {"claude-code": arguments.claude_model, "codex": arguments.codex_model}
         versions = {"claude-code": arguments.claude_version, "codex": arguments.codex_version}
         known = {spec.agent: spec for spec in installed}
+        uses_secret = any(spec.uses_secret for spec in installed)
         specs = []
-        for agent in dict.fromkeys(arguments.agents or known or ["claude-code"]):
-            old = known.get(agent) or AgentSpec(agent)
-            specs.append(AgentSpec(agent, models[agent] or old.model, versions[agent] or old.cli_version))
+        for agent in dict.fromkeys(arguments.agents or known):
+            old = known.get(agent) or AgentSpec(agent, uses_secret=uses_secret)
+            specs.append(AgentSpec(agent, models[agent] or old.model, versions[agent] or old.cli_version, uses_secret))
         return agent_set(specs)
 
     def _renew(self) -> None:
@@ -27343,20 +27400,68 @@ class _AgentUp:
             installed: list[AgentSpec] = []
             with contextlib.suppress(PreconditionError):
                 installed = installed_agents(session)
-            token = mint_bedrock_token(place.region or session.platform.region, ttl_seconds=self._token_seconds)
-            self._equip(session, self._specs(installed), token)
+            specs = self._specs(installed) if installed else self._new_specs()
+            region = session.platform.region
+            if not session.platform.rate_region:  # its gateway lets it reach one region's Bedrock
+                region = installed_bedrock_region(session) or region
+            self._equip(session, specs, place.region or region)
+        typed = [flag_spelling(LaunchOptions, name) for name in _ACCESS_FIELDS if name in given(self._arguments.launch)]
+        if typed:
+            self._console.warn(f"{self._data.vm_name} is running, so only a new VM would take {', '.join(typed)} anew")
+
+    def _new_specs(self) -> list[AgentSpec]:
+        """The agents of a VM that has none yet, each with its provider."""
+        secrets = self._arguments.launch.secret
+        default = () if self._arguments.agents else agents_for_secrets(None, secrets)
+        return agents_for_secrets(self._specs(default), secrets)
+
+    def _token(self, specs: Sequence[AgentSpec], region: Region | str) -> BearerToken | None:
+        """A fresh Bedrock token, unless the agents use secrets."""
+        if specs[0].uses_secret:
+            if "token_ttl_hours" in given(self._arguments):
+                raise InvalidArgError("--token-ttl-hours is for Bedrock, and these agents use a --secret")
+            return None
+        try:
+            return mint_bedrock_token(region, ttl_seconds=self._token_seconds)
+        except CredentialsError as error:
+            instead = " ".join(f"--secret {spec.profile.secret}" for spec in specs)
+            error.hint = "; ".join(filter(None, [error.hint, f"or do without Bedrock, in a new VM with {instead}"]))
+            raise
 
     def _launch(self) -> None:
         platform = chosen_platform(self._arguments.place, self._console)
-        vm = AgentVm(Sandbox(platform), self._specs(()))
+        vm = AgentVm(Sandbox(platform), self._new_specs())
         launch = self._launch_options()
+        if not self._builds(platform, launch):
+            self._refuse_build_flags(platform)
+        if "memory" in given(self._arguments) and not platform.rate_region:  # a billed VM has the size of its image
+            launch = replace(launch, memory_mib=self._arguments.memory)
         refuse_flags(platform, launch)
-        if self._arguments.daemon and not platform.builds_images:
-            raise InvalidArgError(f"a daemon file cannot be used here: the {platform.place} backend builds no images")
-        vm.sandbox.check(launch)
-        mint_bedrock_token(vm.region, ttl_seconds=self._token_seconds)  # so that a fault shows before anything bills
+        self._token(vm.agents, vm.region)  # so that a fault shows before anything bills
+        vm.check(launch)
         with self._registry.claim(self._data.vm_name):
             work_then_tear_down(self._console, vm.sandbox, lambda: self._bring_up(vm, launch), delete_image=False)
+
+    @staticmethod
+    def _builds(platform: Platform, launch: LaunchOptions) -> bool:
+        return platform.builds_images and not launch.image_identifier
+
+    def _refuse_build_flags(self, platform: Platform) -> None:
+        arguments = self._arguments
+        fields = (*_BUILD_FIELDS, "memory") if platform.rate_region else _BUILD_FIELDS
+        typed = [flag_spelling(_AgentUpArguments, name) for name in fields if name in given(arguments)]
+        typed += [
+            flag_spelling(AccountFlags, name) for name in _BUILD_ACCOUNT_FIELDS if name in given(arguments.account)
+        ]
+        if arguments.daemon:
+            typed.append("a daemon file")
+        if typed:
+            reason = (
+                "--image is built already"
+                if platform.builds_images
+                else f"the {platform.place} backend builds no images"
+            )
+            raise InvalidArgError(f"{typed[0]} cannot be used here: {reason}")
 
     def _launch_options(self) -> LaunchOptions:
         """With a project, the VM lives as long as it can, unless a flag or the project's file says otherwise."""
@@ -27367,13 +27472,15 @@ class _AgentUp:
         return replace(merge_config(arguments.launch, settings).arguments, long_lived=True)
 
     def _bring_up(self, vm: AgentVm, launch: LaunchOptions) -> None:
-        if vm.sandbox.platform.builds_images:
+        if self._builds(vm.sandbox.platform, launch):
             self._ensure_image(vm)
         with self._console.step("launching"):
             session = vm.launch(**given(launch))
             session.on_warning = self._console.warn
             note_launch(vm.sandbox)
-            self._equip(session, vm.agents, mint_bedrock_token(vm.region, ttl_seconds=self._token_seconds))
+            self._equip(session, vm.agents, vm.region)
+        if launch.image_identifier:
+            self._data.image_identifier = vm.sandbox.ledger.image_identifier
         self._registry.put(session.name_record(self._data.vm_name))
         vm.sandbox.keep()
 
@@ -27382,7 +27489,7 @@ class _AgentUp:
         with self._console.step("finding or building the agents' image"):
             ensured = vm.ensure_image(
                 binary=provision_agentd(binary=arguments.daemon),
-                size=SizeClass(arguments.size.memory),
+                size=SizeClass(arguments.memory),
                 port=arguments.launch.port,
                 build_role_arn=arguments.account.build_role_arn,
                 s3_bucket=arguments.account.bucket,
@@ -27391,8 +27498,10 @@ class _AgentUp:
         self._data.image_name = ensured.image.name
         self._data.image_reused = ensured.reused
 
-    def _equip(self, session: Session, specs: Sequence[AgentSpec], token: BearerToken) -> None:
+    def _equip(self, session: Session, specs: Sequence[AgentSpec], region: Region | str) -> None:
         data = self._data
+        token = self._token(specs, region)
+        answers = check_agents_answer(session, specs)
         if self._project:
             sent = session.sync_dir(self._project, full=not data.vm_reused)
             self._left_out.mention(sent.left_out_reasons)
@@ -27401,8 +27510,11 @@ class _AgentUp:
         data.microvm_id = session.microvm_id
         data.endpoint = session.endpoint
         data.agent_token = session.agent_token
-        data.agents = [_AgentData(spec.agent, spec.model, spec.cli_version, spec.headless_command) for spec in specs]
-        data.credential_expires_at = int(token.expires_at)
+        data.agents = [
+            _AgentData(spec.agent, spec.model, spec.cli_version, spec.headless_command, answers[spec.agent])
+            for spec in specs
+        ]
+        data.credential_expires_at = int(token.expires_at) if token else None
         data.egress_posture = session.egress_posture
 
 
@@ -27415,7 +27527,7 @@ AGENT_UP_COMMAND = Command(
     _agent_up,
     _AgentUpArguments,
     _AgentUpData,
-    "Launch a named VM with coding agents and Bedrock access; for a known name, renew its access.",
+    "Launch a named VM with coding agents, on a --secret key or Bedrock; for a known name, renew its access.",
     "microvm.agent",
 )
 

@@ -5575,17 +5575,44 @@ def test_no_config_ignores_the_project_file(shell):
 
 STUB_AGENT = """#!/usr/bin/env python3
 import json, os, sys
-task = sys.stdin.read()
+if "--version" in sys.argv:
+    sys.exit(print("1.2.3"))
+task = sys.stdin.readline() if os.isatty(0) else sys.stdin.read()
 if "edit" in sys.argv:
     os.system("echo edited >a/b/c.txt && rm -r a/old && mkdir ~/.claude && echo x >~/.claude/notes && echo new >a/new")
 print(json.dumps({"argv": sys.argv, "stdin": task, "env": dict(os.environ), "uid": os.getuid(), "cwd": os.getcwd()}))
 """
 INSTALL_STUBS = f"""mkdir -p /tmp/stubs; printf %s {shlex.quote(STUB_AGENT)} | tee /tmp/stubs/claude >/tmp/stubs/codex
-chmod 755 /tmp/stubs/*; echo "export PATH=/tmp/stubs:$PATH" >>/home/agent/.agent-env"""
+chmod 755 /tmp/stubs/*; mkdir /agents; ln -s /tmp/stubs /agents/bin"""
+MODEL_KEYS = {"ANTHROPIC_API_KEY": "anthropics-own-key", "OPENAI_API_KEY": "openais-own-key"}
+
+
+def install_programs(shell, programs, on_path="home/.local/bin"):
+    """Plant programs in the user's folder, and put one folder first on the CLI's PATH."""
+    plant(shell.folder, programs)
+    for name in programs:
+        for path in (Path(name), *list(Path(name).parents)[:-1]):
+            (shell.folder / path).chmod(0o755)
+    shell.env["PATH"] = f"{shell.folder / on_path}:{shell.env['PATH']}"
+
+
+def install_agents(shell, script=STUB_AGENT):
+    install_programs(shell, {"home/.local/bin/claude": script, "home/.local/bin/codex": script})
+
+
+@pytest.fixture
+def agents(shell, monkeypatch):
+    """The CLI of a user who has both agents, their keys and AWS credentials, as the SDK then does too."""
+    install_agents(shell)
+    for name, value in {"PATH": shell.env["PATH"], **DUMMY_KEYS, **MODEL_KEYS}.items():
+        monkeypatch.setenv(name, value)
+        shell.env[name] = value
+    return shell
 
 
 @needs_namespaces
 def test_an_agent_edits_a_project_whose_changes_come_home_without_its_credentials(host):
+    install_agents(host := host.having())
     project, named = host_project(host, {"a/b/c.txt": "1"}), host.having("--name", "agent")
     up = host.data("agent-up", "--local", "--vm-name", "agent", "--project", project, "--claude-model", "my.model")
     has(up, vmReused=False, workdir="/workspace")
@@ -5593,7 +5620,7 @@ def test_an_agent_edits_a_project_whose_changes_come_home_without_its_credential
     named("cp", "-", "vm:/workspace/a/old/file")
     has(renewed := host.data("agent-up", "--vm-name", "agent"), vmReused=True, microvmId=up["microvmId"])
     assert renewed["agents"][0]["model"] == "my.model"
-    named("exec", INSTALL_STUBS)
+    assert named("exec", "find . ! -user 1000", "--user", 1000).stdout == b""
     has(reply := named.data("agent-prompt", "edit"), agent="claude-code", exitCode=0, stderr="")
     has(seen := json.loads(reply["stdout"]), uid=1000, cwd="/workspace")
     has(seen["env"], ANTHROPIC_MODEL="my.model", CLAUDE_CODE_USE_BEDROCK="1", HOME="/home/agent")
@@ -5610,20 +5637,17 @@ def test_an_agent_edits_a_project_whose_changes_come_home_without_its_credential
 
 
 @pytest.fixture
-def agent_that_runs(shell, monkeypatch):
+def agent_that_runs(agents):
     """Gives a local VM, named `stub`, whose agent is this script."""
 
     def launch(script):
+        install_agents(agents, f'#!/bin/sh\n[ "$1" = --version ] && exit\n{script}\n')
         vm = stack.enter_context(microvm.AgentVm(microvm.Sandbox.local()))
-        session = vm.launch()
-        vm.install_access(ttl_seconds=60)
-        assert session.run_sync(INSTALL_STUBS, shell=True).ok
-        session.upload_file("/tmp/stubs/claude", f"#!/bin/sh\n{script}\n".encode(), mode="755")
+        vm.launch()
+        vm.install_access()
         microvm.NameRegistry().register("stub", vm.sandbox)
         return vm
 
-    for name, value in DUMMY_KEYS.items():
-        monkeypatch.setenv(name, value)
     with contextlib.ExitStack() as stack:
         yield launch
 
@@ -5658,12 +5682,9 @@ def test_ctrl_c_in_prompt_sync_stops_and_releases_the_agent(agent_that_runs):
 
 
 @needs_namespaces
-def test_any_task_reaches_either_agent_unchanged(shell, main, monkeypatch):
-    for name, value in DUMMY_KEYS.items():
-        monkeypatch.setenv(name, value)
+def test_any_task_reaches_either_agent_unchanged(agents, main):
     with microvm.AgentVm(microvm.Sandbox.local(), [microvm.AgentSpec.codex(), microvm.AgentSpec.claude_code()]) as vm:
         session, token = vm.launch(), vm.install_access(ttl_seconds=60)
-        assert session.run_sync(INSTALL_STUBS, shell=True).ok
         for agent in ("claude-code", "codex"):
             for task in ('it\'s $(id) `x`\n"{task}" \\', "--help", "help", "é'" * 100_000):
                 seen = json.loads(vm.prompt_sync(agent, task).stdout)
@@ -5679,25 +5700,157 @@ def test_any_task_reaches_either_agent_unchanged(shell, main, monkeypatch):
 
 
 @needs_namespaces
-@pytest.mark.parametrize(("options", "connects"), [({}, True), ({"egress": False}, False)])
-def test_an_agent_vm_has_a_network_unless_it_is_told_not_to(shell, serve, options, connects):
+@pytest.mark.parametrize(
+    ("options", "posture"),
+    [({}, "filtered"), ({"egress": False}, "sealed"), ({"egress": True}, "open")],
+)
+def test_an_agent_vm_has_this_machines_network_only_when_asked(agents, serve, options, posture):
     probe = f"import socket; print(socket.socket().connect_ex(('127.0.0.1', {serve(drain)})) == 0)"
     with microvm.AgentVm(microvm.Sandbox.local()) as vm:
-        assert vm.launch(**options).run_sync(["python3", "-c", probe]).stdout == f"{connects}\n"
+        session = vm.launch(**options)
+        assert session.egress_posture == posture
+        assert session.run_sync(["python3", "-c", probe]).stdout == f"{posture == 'open'}\n"
+
+
+@needs_namespaces
+def test_on_bedrock_a_local_agent_reaches_its_regions_host_alone_and_renews_for_that_region(agents, serve):
+    def proxy(connection):
+        asked.append(connection.recv(MIB).split()[1])
+        connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+
+    asked = []
+    agents.env["https_proxy"] = f"http://127.0.0.1:{serve(proxy)}"
+    agents("agent-up", "--local", "--vm-name", "box", "--region", "eu-west-1")
+    agents("agent-up", "--vm-name", "box")
+    assert json.loads(agents("agent-prompt", "hi", "--name", "box").stdout)["env"]["AWS_REGION"] == "eu-west-1"
+    script = """import os, socket, sys
+for region in ("us-east-1", "eu-west-1"):
+    gateway = socket.create_connection(("127.0.0.1", int(os.environ["https_proxy"].rpartition(":")[2])))
+    gateway.sendall(f"CONNECT bedrock-runtime.{region}.amazonaws.com:443 HTTP/1.1\\r\\n\\r\\n".encode())
+    print(gateway.recv(12).decode()[-3:])"""
+    assert agents("exec", f"python3 -c {shlex.quote(script)}", "--name", "box").stdout == b"403\n200\n"
+    assert asked == [b"bedrock-runtime.eu-west-1.amazonaws.com:443"]
+
+
+@needs_namespaces
+@pytest.mark.parametrize(("key", "agent"), [("ANTHROPIC_API_KEY", "claude-code"), ("OPENAI_API_KEY", "codex")])
+def test_a_key_chooses_its_agent_which_gets_a_placeholder_and_no_bedrock_setting(agents, key, agent):
+    named = agents.having("--name", "box")
+    for flags in (["--local", "--secret", key], []):
+        up = agents.data("agent-up", "--vm-name", "box", *flags)
+        has(up, credentialExpiresAt=None, vmReused=not flags)
+        has(up["agents"][0], agent=agent, model=None, reportedVersion="1.2.3")
+    said = named("agent-prompt", "hi").stdout.decode()
+    env = json.loads(said)["env"]
+    assert "placeholder" in env[key]
+    assert not re.search("own-key|BEDROCK|_MODEL", said)
+    if agent == "codex":
+        settings = named("exec", "cat /home/agent/.codex/config.toml").stdout.decode()
+        assert f'base_url = "{env["OPENAI_BASE_URL"]}"' in settings
+        assert "network_access = true" in settings
+        assert "model = " not in settings
+
+
+@needs_namespaces
+def test_the_sdk_chooses_the_agent_by_its_key_too_and_keeps_a_named_model(agents):
+    with microvm.AgentVm(microvm.Sandbox.local()) as vm:
+        vm.launch(secret=["OPENAI_API_KEY"])
+        assert vm.install_access() is None
+        assert json.loads(vm.prompt_sync("codex", "hi").stdout)["uid"] == 1000
+        raised(microvm.InvalidArgError, vm.install_access, ttl_seconds=60)
+    with microvm.AgentVm(microvm.Sandbox.local(), [microvm.AgentSpec.claude_code(model="mine")]) as vm:
+        vm.launch(secret=["ANTHROPIC_API_KEY"])
+        vm.install_access()
+        with vm.shell("claude-code") as terminal:
+            terminal.write(b"hi\n")
+            assert b'"ANTHROPIC_MODEL": "mine"' in b"".join(iter(terminal.read, b""))
+
+
+@needs_namespaces
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--secret", "ANTHROPIC_API_KEY", "--agent", "codex"], "--secret OPENAI_API_KEY"),
+        (["--secret", "ANTHROPIC_API_KEY", "--token-ttl-hours", "2"], "--token-ttl-hours"),
+        (["--claude-version", "2.0.0"], "--claude-version"),
+        (["--image", "mine"], "--image"),
+    ],
+)
+def test_agent_up_refuses_what_it_could_not_honour(agents, flags, complaint):
+    assert complaint in str(agents.refusal("ERR_INVALID_ARG", "agent-up", "--local", "--vm-name", "box", *flags))
+    assert leftovers(agents.state) == []
+
+
+@needs_namespaces
+def test_an_agent_that_is_missing_or_does_not_answer_leaves_no_vm(agents):
+    up = ["agent-up", "--local", "--vm-name", "box"]
+    install_agents(agents, "#!/bin/sh\necho a library is missing >&2; exit 1\n")
+    assert "a library is missing" in agents.refusal("ERR_PRECONDITION", *up)["error"]
+    (agents.folder / "home/.local/bin/claude").unlink()
+    refusal = agents.having(PATH="/nowhere").refusal("ERR_PRECONDITION", *up)
+    assert "npm install -g @anthropic-ai/claude-code" in str(refusal)
+    assert (list(agents.state.glob("local/*")), list(agents.state.glob("names/*.json"))) == ([], [])
+
+
+@needs_namespaces
+def test_a_local_sandbox_sees_an_npm_agent_and_its_node_read_only_and_nothing_beside_them(agents):
+    prefix = "home/.nvm/versions/node/v22"
+    scope = f"{prefix}/lib/node_modules/@openai"
+    files = {
+        f"{prefix}/bin/node": '#!/bin/sh\necho "its own node ran $(readlink -f "$1")"\n',
+        f"{scope}/codex/bin/codex.js": "#!/usr/bin/env node\n",
+        f"{scope}/codex-linux-x64/native": "",
+        f"{scope}/private/notes": "",
+        f"{prefix}/bin/codex": Path("../lib/node_modules/@openai/codex/bin/codex.js"),
+    }
+    install_programs(agents, files, f"{prefix}/bin")
+    [agent] = agents.data("agent-up", "--local", "--vm-name", "box", "--agent", "codex")["agents"]
+    script = "/agents/node_modules/@openai/codex/bin/codex.js"
+    has(agent, reportedVersion=f"its own node ran {script}")
+    look = f"find /agents {agents.folder} -type f | sort; echo >>{script} || echo read-only"
+    shown = ["/agents/bin/node", "/agents/node_modules/@openai/codex-linux-x64/native", script, "read-only"]
+    assert sorted(agents("exec", look, "--name", "box").stdout.decode().split()) == shown
+
+
+@needs_namespaces
+def test_shell_opens_the_agent_as_its_user_unless_a_plain_one_is_asked_for(agents):
+    named = agents.having("--name", "box")
+    agents("agent-up", "--local", "--vm-name", "box", "--secret", "ANTHROPIC_API_KEY")
+    seen = json.loads(re.search(rb"\{.*\}", named("shell", input=b"hello\n").stdout)[0])
+    has(seen, argv=["/agents/bin/claude"], stdin="hello\n", uid=1000, cwd="/workspace")
+    assert ("placeholder" in seen["env"]["ANTHROPIC_API_KEY"], seen["env"]["SHELL"][-2:]) == (True, "sh")
+    assert b"uid 0" in named("shell", "--plain", input=b"echo uid $(id -u)\n").stdout
+    assert "--plain" in str(named.refusal("ERR_PRECONDITION", "shell", "--agent", "codex"))
+
+
+@needs_namespaces
+def test_a_bedrock_token_that_lasts_under_an_hour_draws_a_warning(agents):
+    up = ["agent-up", "--local", "--vm-name", "box", "--token-ttl-hours"]
+    assert b"lasts only 15 min" in agents(*up, 0.25).stderr
+    assert b"lasts only" not in agents(*up, 1).stderr
+
+
+def test_an_image_gets_a_pinned_version_of_each_agent_unless_another_is_named(shell):
+    specs = [microvm.AgentSpec.claude_code(), microvm.AgentSpec.codex(cli_version="latest")]
+    dockerfile = microvm.AgentVm("us-east-1", specs).dockerfile()
+    assert re.search(r"@anthropic-ai/claude-code@\d+\.\d+\.\d+\n", dockerfile)
+    assert "@openai/codex@latest\n" in dockerfile
 
 
 def test_agent_up_without_credentials_launches_nothing(shell):
-    shell.refusal("ERR_CREDENTIALS", "agent-up", "--local", "--vm-name", "agent")
+    assert "--secret ANTHROPIC_API_KEY" in str(
+        shell.refusal("ERR_CREDENTIALS", "agent-up", "--local", "--vm-name", "agent")
+    )
     assert leftovers(shell.state) == []
 
 
 @needs_git
 @needs_namespaces
 def test_nothing_of_ours_or_an_agents_lies_in_the_workspace(host):
+    install_agents(host := host.having())
     project = host_project(host, {"a/b/c.txt": "1", "a/old/file": "1"})
     named = host.having("--name", "tidy")
     host("agent-up", "--local", "--vm-name", "tidy", "--project", project, "--agent", "codex", "--agent", "claude-code")
-    named("exec", INSTALL_STUBS)
     seen = json.loads(named("agent-prompt", "edit", "--agent", "codex").stdout)
     assert seen["env"]["OPENAI_API_KEY"]
     script = "ls -A; git init -q; git add -A; git ls-files; git clean -fdxq"
@@ -5733,7 +5886,7 @@ def test_an_old_vms_agent_files_are_not_pulled_and_agent_up_moves_them_out(shell
             session.upload_file(f"/workspace/{path}", text.encode(), mode="600")
         for path in in_new_home:
             session.upload_file(f"/home/agent/{path}", b"newer")
-    named("exec", INSTALL_STUBS.replace("/home/agent/.agent-env", "/dev/null"))
+    named("exec", INSTALL_STUBS)
     named("exec", "echo 2 >code; chown -R 1000:1000 /workspace /home/agent; true")
     has(json.loads(named("agent-prompt", "hi").stdout)["env"], HOME="/workspace", OPENAI_API_KEY="old-token")
     has(named.data("pull", project), skipped=[])
@@ -5744,7 +5897,6 @@ def test_an_old_vms_agent_files_are_not_pulled_and_agent_up_moves_them_out(shell
     assert named("exec", "find . -mindepth 1 | sort").stdout == b"./.claude\n./.claude/settings.json\n./code\n"
     assert named("exec", "cat /home/agent/.codex/state_5.sqlite").stdout == b"rows"
     has(named.data("pull", project), changes=[], skipped=[])
-    named("exec", INSTALL_STUBS)
     has(env := json.loads(named("agent-prompt", "hi").stdout)["env"], HOME="/home/agent")
     assert env["OPENAI_API_KEY"] != "old-token"
 
@@ -9251,6 +9403,7 @@ def left_at_home(said):
 def test_a_launch_names_each_path_that_stays_home_once_held_ones_too(shell, work_folder, words):
     plant(shell.folder, {"items": "a\nb\n"})
     plant(work_folder, {".gitignore": "notes\n", "notes": "private", ".env": "secret"})
+    install_agents(shell)
     shell = shell.having("--local", "--state-dir", work_folder / "vm-state", **DUMMY_KEYS)
     shell("run", work_folder, "--pull", "--exec", ": >.gitignore")
     try:
