@@ -22864,6 +22864,7 @@ class _Tool:
     run: Callable[..., ToolAnswer]
     summary: str
     arguments: Mapping[str, _ToolArgument]
+    is_read: bool = False  # whether it changes no file, and so need not wait for a slow command
 
     @property
     def required(self) -> list[str]:
@@ -22917,6 +22918,7 @@ _MCP_TOOLS = [
             "wait": _ToolArgument("number", "First wait up to this many seconds for the job to end."),
             "stop": _ToolArgument("boolean", "Stop the job, and all that it started."),
         },
+        is_read=True,
     ),
     _Tool(
         "read_file",
@@ -22927,6 +22929,7 @@ _MCP_TOOLS = [
             "start_line": _ToolArgument("integer", "The first line, counted from 1."),
             "end_line": _ToolArgument("integer", "The last line, inclusive."),
         },
+        is_read=True,
     ),
     _Tool(
         "write_file",
@@ -22951,6 +22954,7 @@ _MCP_TOOLS = [
         list_files_tool,
         "List a folder in the sandbox.",
         {"path": _ToolArgument("string", f"The folder; by default the current one. {_PATH_RULE}")},
+        is_read=True,
     ),
     _Tool(
         "search",
@@ -22966,6 +22970,7 @@ _MCP_TOOLS = [
             "regex": _ToolArgument("boolean", "Take text as a POSIX extended regular expression, as grep -E does."),
             "ignore_case": _ToolArgument("boolean", "Match text and name in either case."),
         },
+        is_read=True,
     ),
 ]
 
@@ -22991,6 +22996,10 @@ class McpTools:
     def describe(self) -> list[Json]:
         """Each tool with its schema, as tools/list gives them."""
         return [tool.describe() for tool in self._tools.values()]
+
+    def is_read(self, call: McpCall) -> bool:
+        """Whether a call changes no file."""
+        return self._tools[call.name].is_read
 
     def run(self, call: McpCall) -> Json:
         """The result of tools/call. A failure is a result too, for the model to read: only a bug is raised."""
@@ -23042,7 +23051,6 @@ _MAX_MCP_MESSAGE_BYTES = 32 * MIB
 _MAX_QUEUED_CALLS = 256
 _CALLS_AT_ONCE = 5  # AWS allows a small VM eight connections
 _QUICK_COMMAND_SEC = 1.0  # how long a command may hold up the reads that come after it
-_READING_TOOLS = ("read_file", "list_files", "search", "job")
 _LAST_CALL_GRACE_SEC = 1.5  # clients wait two seconds before they signal
 
 # JSON-RPC's error codes
@@ -23095,10 +23103,10 @@ def _skip_rest_of_line(source: IO[bytes], start: bytes) -> None:
 class _Turn:
     """A tool call's place in the line."""
 
-    def __init__(self, call: McpCall, is_stateless: bool) -> None:
+    def __init__(self, call: McpCall, is_read: bool, is_stateless: bool) -> None:
         self.call = call
         self.is_stateless = is_stateless
-        self.is_read = call.name in _READING_TOOLS
+        self.is_read = is_read
         self.came_at = time.monotonic()
         self.has_started = False
         self.wants_answer = True
@@ -23266,7 +23274,8 @@ class McpServer:
         if params.get("name") not in names or not isinstance(arguments, dict):
             self._refuse(_INVALID_PARAMS, f"the tools are {', '.join(names)}, and take an object", request_id)
             return
-        self._line.join(_Turn(McpCall(request_id, params["name"], arguments), is_stateless))
+        call = McpCall(request_id, params["name"], arguments)
+        self._line.join(_Turn(call, self._tools.is_read(call), is_stateless))
 
     def _run_calls(self) -> None:
         while turn := self._line.take():

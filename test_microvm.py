@@ -6060,6 +6060,7 @@ def test_mcp_reads_while_a_command_runs_and_a_cancelled_write_holds_nothing_up(v
     plant(vm.workspace, {"notes": "before"})
     (client := McpClient(vm.cli)).start_sleeping()
     assert client.tool("read_file", path="notes") == "before"
+    assert ["notes" in client.tool("list_files"), "notes" in client.tool("search", text="before")] == [True, True]
     write = {"name": "write_file", "arguments": {"path": "notes", "content": "after"}}
     client.send(id=8, method="tools/call", params=write)
     client.send(method="notifications/cancelled", params={"requestId": 8})
@@ -6088,7 +6089,7 @@ def test_mcp_launches_one_sandbox_for_reads_that_come_at_once(shell):
 @needs_namespaces
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [([], "no network"), (["--egress"], "open network")],
+    [([], "no network"), (["--egress"], "open network"), (["--allow", "*.example.com"], "only *.example.com,")],
 )
 def test_mcp_tells_the_model_its_network_also_in_a_named_vm(shell, flags, said):
     shell("run", "--local", "--keep", "--vm-name", "box", *flags)
@@ -6175,6 +6176,19 @@ def test_mcp_keeps_a_vm_for_an_ignored_file_but_not_for_a_cache(shell, served_fo
     client.tool("write_file", path=path, content="result")
     finish(client.process)
     assert len(vm_names(shell)) == kept
+
+
+@needs_namespaces
+@needs_git
+def test_mcp_brings_home_a_commit_that_changes_no_file_before_it_ends_the_vm(shell, served_folder):
+    commit = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m"
+    finish(shell.spawn(["sh", "-c", f"cd 'my app' && git init -q && git add . && {commit} first"]))
+    client = McpClient(shell, "--local", "--project", served_folder, "--git")
+    client.tool("exec", command=f"{commit} second")
+    [name] = vm_names(shell)
+    finish(client.process)
+    log = finish(shell.spawn(["git", "-C", served_folder, "log", "--format=%s", f"microvm/{name}"]))
+    assert (log.stdout, vm_names(shell)) == (b"second\nfirst\n", [])
 
 
 @needs_namespaces
