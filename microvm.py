@@ -22261,11 +22261,12 @@ _FIND_SHELL_SCRIPT = r"""mkdir -p -- "$1"
 printf '%s\0' "$(command -v bash || echo /bin/sh)"
 cat /proc/self/environ"""
 # One line, so that errors give the command's own line numbers. The trap is for `exit`, and the call after `eval` for
-# a command that sets a trap of its own.
+# a command that sets a trap of its own. Bash would run it on SIGTERM too, when nobody may be left to take the file.
 _KEEPING_SCRIPT = (
     r"__microvm_keep() ( set +eu -C; umask 077;"
     r""" { printf '%s\0' "$PWD" && command -p cat /proc/self/environ && printf end; } >STATE_FILE; exit 0 );"""
     r" trap '{ __microvm_keep; } >/dev/null 2>&1' EXIT;"
+    r""" [ -z "$BASH_VERSION" ] || trap '{ trap - EXIT TERM; kill $$; } 2>/dev/null' TERM;"""
     r' eval "$__microvm_command";'
     r" { __microvm_status=$?; set +x; __microvm_keep; } >/dev/null 2>&1;"
     r' exit "$__microvm_status"'

@@ -6324,6 +6324,17 @@ def test_mcp_returns_to_the_workspace_when_its_folder_goes_and_says_so(vm, box):
     assert box.sh("pwd") == str(vm.workspace)
 
 
+def test_an_mcp_command_leaves_no_file_when_its_client_goes(vm):
+    client = McpClient(vm.cli)
+    shell_pid = int(process_status(client.start_sleeping())[1])
+    state_file = re.search(r"/tmp/\.microvm-shell-\w+", Path(f"/proc/{shell_pid}/cmdline").read_text())[0]
+    client.process.kill()
+    client.process.wait()
+    vm.session.kill(next(group.exec_id for group in vm.session.procs() if shell_pid in group.pids))
+    wait_until_gone([shell_pid])
+    assert not os.path.exists(state_file)
+
+
 def test_mcp_calls_that_overlap_lose_no_variable_and_no_edit(vm, box):
     plant(vm.workspace, {"file": "abcdef"})
     with concurrent.futures.ThreadPoolExecutor(7) as pool:
