@@ -6495,14 +6495,13 @@ def serve_bridge(ports: Iterable[int]) -> None:
 
 _MAX_REFUSALS_NOTED = 256
 _MAX_LOCAL_CONNECTIONS = 300  # above the gateway's own bound, so that it can answer those that it turns away
-_ACCEPT_RETRY_SEC = 0.1
 
 
 class RefusalNotes:
     """A file of the hosts that a gateway has refused, one a line, each once, up to a bound. Any thread may add."""
 
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._path = path
         self._noted: set[str] = set()
         self._lock = threading.Lock()
 
@@ -6511,26 +6510,8 @@ class RefusalNotes:
         with self._lock, contextlib.suppress(OSError):
             if host not in self._noted and len(self._noted) < _MAX_REFUSALS_NOTED:
                 self._noted.add(host)
-                os.write(self._fd, f"{host}\n".encode(errors="replace"))
-
-
-def _accept_for_gateway(listener: socket.socket, serve_one: Callable[[socket.socket], None]) -> None:
-    """Give each connection a thread. Those past the bound wait in the listener's backlog."""
-    places = threading.Semaphore(_MAX_LOCAL_CONNECTIONS)
-
-    def serve_and_leave(connection: socket.socket) -> None:
-        try:
-            serve_one(connection)
-        finally:
-            places.release()
-
-    while places.acquire():
-        try:
-            connection, _ = listener.accept()
-            threading.Thread(target=serve_and_leave, args=(connection,), daemon=True).start()
-        except (OSError, RuntimeError):  # out of descriptors or threads, for now
-            places.release()
-            time.sleep(_ACCEPT_RETRY_SEC)
+                with open(self._path, "ab") as file:  # not kept open, or Windows could not remove its folder
+                    file.write(f"{host}\n".encode(errors="replace"))
 
 
 def serve_local_gateway() -> None:
@@ -6558,7 +6539,7 @@ def serve_local_gateway() -> None:
         listener.bind(("127.0.0.1", 0))
         listener.listen(socket.SOMAXCONN)
         ports.append(listener.getsockname()[1])
-        threading.Thread(target=_accept_for_gateway, args=(listener, service), daemon=True).start()
+        in_thread(serve_each, listener, service, threading.Semaphore(_MAX_LOCAL_CONNECTIONS))
     os.write(1, json.dumps(ports).encode())
     null = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):  # the launcher reads until these close

@@ -7700,7 +7700,6 @@ def _stop_engine_command(process: subprocess.Popen[bytes]) -> None:
 KEYS_FOLLOW = b"\0"  # at a keeper's door, in place of a request
 _FIRST_GATEWAY_PORT = 61080  # above those that Linux gives out by itself
 _KEY_HANDOVER_SEC = 30
-_MAX_NOTED_REFUSALS = 200
 _LOST_KEY_DRAIN_SEC = 5
 
 
@@ -7836,15 +7835,8 @@ class KeepersGateway:
                     "secrets": [secret.with_key(self._keys[secret.name]) for secret in usable],
                     "proxy_env": host_proxy_env(),
                 }
-                self._gateway = agentd.Gateway(plan, self._note_refusal)
+                self._gateway = agentd.Gateway(plan, agentd.RefusalNotes(self._refusals_path).add)
             return self._gateway
-
-    def _note_refusal(self, host: str) -> None:
-        with self._lock, open(self._refusals_path, "a+", encoding="ascii") as file:
-            file.seek(0)
-            noted = file.read().split()
-            if host not in noted and len(noted) < _MAX_NOTED_REFUSALS:
-                file.write(f"{host}\n")
 
     def _serve_proxy(self, sock: socket.socket) -> None:
         with sock:
@@ -26668,7 +26660,10 @@ class Keeper:
 
     def advice(self) -> str:
         """That the VM is kept, until when, and what to do with it."""
-        step = self._fetching or f"{self.command('exec', 'COMMAND')} runs a command"
+        words = ["exec", "COMMAND"]
+        if self._plan.launch.secret and self._plan.platform.daemon_holds_secrets:
+            words += ["--user", str(self._plan.arguments.exec_options.user or 1000)]
+        step = self._fetching or f"{self.command(*words)} runs a command"
         if not self._name:
             step = f"with its agentToken in $MICROVM_AGENT_TOKEN, {step}"
         ending = pasteable(self._plan.platform.root, "terminate", self._name or str(self._sandbox.microvm_id))
@@ -27836,6 +27831,9 @@ class _McpSandbox:
             places = "--image IMAGE, with --docker or on AWS; --local; or --name VM"
             raise InvalidArgError(f"say where the sandbox is: {places}")
         refuse_flags(platform, launch)
+        if launch.secret and platform.daemon_holds_secrets:
+            message = "--secret cannot be used here: the tools run as root, who can read the key in the daemon's memory"
+            raise InvalidArgError(message, "use --docker or --local, which keep the key outside the sandbox")
         if self._arguments.project is None:
             files = self._serve_empty(platform, launch)
         else:

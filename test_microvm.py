@@ -8888,6 +8888,14 @@ def test_a_detached_command_gets_its_gateway_back_when_the_bridge_dies(container
     assert "launch" in str(raised(microvm.PreconditionError, session.give_secret, far_origin.secret))
 
 
+@needs_engine
+def test_a_container_with_a_network_gets_its_secret_and_no_proxy(containers, far_origin):
+    _, session = launch_container(containers, secret=[far_origin.secret], egress=True)
+    assert (session.egress_posture, far_fetch(session)) == ("open", "200 hello")
+    assert far_origin.seen == [("/v1/ask", FAR_KEY)]
+    assert "_proxy" not in session.run_sync(["env"]).stdout.lower()
+
+
 def test_on_aws_the_key_reaches_its_origin_and_no_request_to_aws_or_file(aws, far_origin, monkeypatch):
     search_path = {"PATH": f"/usr/bin:{os.environ['PATH']}"}  # this Python may be closed to another user
     with microvm.Sandbox() as sandbox:
@@ -8911,6 +8919,11 @@ def test_on_aws_a_secret_is_refused_for_roots_command_before_any_launch(aws, far
     words = [*RUN_IMG, "--secret", far_origin.secret, *user, "--exec", "true"]
     assert "root" in aws.cli.having(FAR_KEY=FAR_KEY).refusal("ERR_INVALID_ARG", *words)["error"]
     assert aws.sent("RunMicrovm") == []
+
+
+def test_on_aws_mcp_refuses_a_secret(aws, far_origin):
+    done = aws.cli.having(FAR_KEY=FAR_KEY)("mcp", "--image", "img", "--secret", far_origin.secret, status=2)
+    assert b"root" in done.stderr
 
 
 @needs_root
