@@ -3840,6 +3840,7 @@ class Execs:
 
 STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 FRAMES_TYPE, SSE_TYPE = "application/x-agentd-frames", "text/event-stream"
+FIRST_HEARTBEAT_SEC = 0.25
 Event = tuple[int, int, bytes]  # kind, offset, and the output or a JSON object
 
 
@@ -3878,12 +3879,17 @@ def result_json(entry: Exec, phase: str) -> Iterator[bytes]:
 
 
 def follow(entry: Exec, cursor: Cursor, heartbeat: float) -> Iterator[list[Event]]:
-    """Batches of events for an attached reader. The last ends with EXIT, unless a suspend interrupts."""
+    """Batches of events for an attached reader. The last ends with EXIT, unless a suspend interrupts.
+
+    The first comes soon: until then a client would send its start again, also to a daemon that has since restarted.
+    """
+    patience = min(heartbeat, FIRST_HEARTBEAT_SEC)
     offset, spool, interruptions = cursor.offset, entry.spool, entry.interruptions
     while entry.interruptions == interruptions:
         with entry.changed:
-            records = entry.read(cursor, heartbeat)
+            records = entry.read(cursor, patience)
             outcome = entry.outcome if cursor.offset >= spool.end else None
+        patience = heartbeat
         events: list[Event] = []
         if (resumes := records[0][0] if records else cursor.offset) > offset:
             events.append((GAP, offset, compact({"from": offset, "to": resumes})))

@@ -8632,6 +8632,7 @@ def _container_env(options: LaunchOptions, max_age: int | None, image_env: Mappi
         "AGENTD_BIND": "127.0.0.1",  # out of reach of the host's users and of other containers
         "AGENTD_PORT": options.port,
         "AGENTD_LIFETIME_SECS": max_age or 0,
+        "AGENTD_REPAIR_IDENTITY": 0,  # no container is restored from another's memory
         "AGENTD_INSTANCE": os.urandom(8).hex(),  # the files outlive a daemon, and so must what was synced to them
     }
     for name in _ENGINE_PROXY_VARIABLES:  # or the engine would pass in the host's, with any password in them

@@ -4734,6 +4734,7 @@ def test_a_container_has_its_limits_and_nothing_of_the_hosts(containers, monkeyp
     assert described["HostConfig"]["Memory"] == described["HostConfig"]["MemorySwap"] == 2048 * MIB
     assert described["HostConfig"]["PidsLimit"] == 4096
     assert described["Mounts"] == []
+    assert not session.health().identity_degraded
     assert session.agent_token not in str(described) and "proxy-password" not in str(described)
     script = "cat /proc/self/status /proc/net/route; env"
     said = session.run_sync(script, shell=True, inherit_image_env=True).stdout
@@ -4830,6 +4831,19 @@ def test_a_kept_container_that_is_stopped_from_outside_comes_back_with_its_unpul
     sandbox.resume().pull_dir(project)
     assert (project / "notes").read_text() == "one\ntwo\n"
     assert len(warnings) == 3 and all("its processes are gone" in warning for warning in warnings)
+
+
+@needs_engine
+def test_a_silent_command_that_a_stop_cut_short_is_not_run_again(containers):
+    sandbox, session = launch_container(containers)
+    containers.on_warning = lambda warning: None
+    sandbox.keep()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(session.run_sync, "echo ran >> /runs; sleep 1; touch /late; sleep 20", shell=True)
+        eventually(lambda: session.run_sync(["test", "-e", "/late"]).ok, "the command is under way")
+        containers.engine.call("stop", sandbox.microvm_id, action="stop it")
+        raised(microvm.ProtocolError, running.result)
+    assert session.download_file("/runs") == b"ran\n"
 
 
 @needs_engine
