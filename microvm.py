@@ -27335,19 +27335,15 @@ class _AgentUpData:
 
 _BUILD_FIELDS = ("claude_version", "codex_version")
 _BUILD_ACCOUNT_FIELDS = ("bucket", "build_role_arn")
-_ACCESS_FIELDS = ("secret", "allow", "egress", "egress_network_connectors", "mounts", "image_identifier")
 _LIFE_KEYS = ("max-idle-sec", "suspended-sec", "max-duration-sec", "auto-resume")
 
 
-def _life_settings(options: ProjectOptions, folder: str) -> Json:
-    """What the --config file, or else the project's own, says of how long a VM lives."""
-    path = options.config or os.path.join(folder, CONFIG_FILE)
-    if options.no_config or not os.path.isfile(path):
-        return {}
-    text = read_text(path, ConfigError)
-    if not any(key in text for key in _LIFE_KEYS):
+def _agent_vm_settings(path: str) -> Json:
+    """What a microvm.toml, if there is one, says of how long a VM lives and which hosts it may reach."""
+    keys = (*_LIFE_KEYS, "allow")
+    if not os.path.isfile(path) or not re.search(rf"\b({'|'.join(keys)})\b", read_text(path, ConfigError)):
         return {}  # unparsed, which a Python before 3.11 could not do
-    return {key: value for key, value in load_config(path).items() if key in _LIFE_KEYS}
+    return {key: value for key, value in load_config(path).items() if key in keys}
 
 
 class _AgentUp:
@@ -27401,19 +27397,25 @@ class _AgentUp:
 
     def _renew(self) -> None:
         place = self._arguments.place
-        address = AddressFlags(port=given(self._arguments.launch).get("port"))
+        unused = dict(given(self._arguments.launch))
+        address = AddressFlags(port=unused.pop("port", None))
         with attached(VmFlags(name=self._data.vm_name, address=address, place=place), self._console) as session:
             installed: list[AgentSpec] = []
             with contextlib.suppress(PreconditionError):
                 installed = installed_agents(session)
             specs = self._specs(installed) if installed else self._new_specs()
+            if unused.get("secret") and session.platform.daemon_holds_secrets:
+                secrets = unused.pop("secret")
+                specs = agents_for_secrets(specs, secrets)
+                for secret in secrets:
+                    session.give_secret(secret)
             region = session.platform.region
             if not session.platform.rate_region:  # its gateway lets it reach one region's Bedrock
                 region = installed_bedrock_region(session) or region
             self._equip(session, specs, place.region or region)
-        typed = [flag_spelling(LaunchOptions, name) for name in _ACCESS_FIELDS if name in given(self._arguments.launch)]
+        typed = [flag_spelling(LaunchOptions, name) for name in unused]
         if typed:
-            self._console.warn(f"{self._data.vm_name} is running, so only a new VM would take {', '.join(typed)} anew")
+            self._console.warn(f"{self._data.vm_name} is running, and keeps what its launch had for {', '.join(typed)}")
 
     def _new_specs(self) -> list[AgentSpec]:
         """The agents of a VM that has none yet, each with its provider."""
@@ -27437,7 +27439,7 @@ class _AgentUp:
     def _launch(self) -> None:
         platform = chosen_platform(self._arguments.place, self._console)
         vm = AgentVm(Sandbox(platform), self._new_specs())
-        launch = self._launch_options()
+        launch = self._launch_options(platform)
         if not self._builds(platform, launch):
             self._refuse_build_flags(platform)
         if "memory" in given(self._arguments) and not platform.rate_region:  # a billed VM has the size of its image
@@ -27469,13 +27471,19 @@ class _AgentUp:
             )
             raise InvalidArgError(f"{typed[0]} cannot be used here: {reason}")
 
-    def _launch_options(self) -> LaunchOptions:
+    def _launch_options(self, platform: Platform) -> LaunchOptions:
         """With a project, the VM lives as long as it can, unless a flag or the project's file says otherwise."""
         arguments = self._arguments
         if not arguments.project:
             return arguments.launch
-        settings = _life_settings(arguments.filters, arguments.project)
-        return replace(merge_config(arguments.launch, settings).arguments, long_lived=True)
+        path = os.fspath(arguments.filters.config or os.path.join(arguments.project, CONFIG_FILE))
+        settings = {} if arguments.filters.no_config else _agent_vm_settings(path)
+        if settings.get("allow") and (platform.rate_region or arguments.launch.egress):
+            self._console.warn(f"{path} sets allow, which does not bind a VM with egress")
+            del settings["allow"]
+        merged = merge_config(arguments.launch, settings)
+        announce_network(self._console, path, merged)
+        return replace(merged.arguments, long_lived=True)
 
     def _bring_up(self, vm: AgentVm, launch: LaunchOptions) -> None:
         if self._builds(vm.sandbox.platform, launch):

@@ -5837,6 +5837,17 @@ def test_shell_opens_the_agent_as_its_user_unless_a_plain_one_is_asked_for(agent
     assert "--plain" in str(named.refusal("ERR_PRECONDITION", "shell", "--agent", "codex"))
 
 
+@needs_tomllib
+@needs_namespaces
+def test_agent_up_announces_the_hosts_that_a_project_allows_and_renews_with_the_same_flags(agents):
+    project = plant(agents.folder / "project", {"microvm.toml": 'allow = ["pypi.example"]\n'})
+    up = ["agent-up", "--local", "--vm-name", "box", "--project", project, "--secret", "ANTHROPIC_API_KEY"]
+    assert b"pypi.example" in agents(*up).stderr
+    again = agents(*up, "--json")
+    has(json.loads(again.stdout)["data"], vmReused=True, egressPosture="filtered")
+    assert b"keeps what its launch had for --secret" in again.stderr
+
+
 @needs_namespaces
 def test_a_bedrock_token_that_lasts_under_an_hour_draws_a_warning(agents):
     up = ["agent-up", "--local", "--vm-name", "box", "--token-ttl-hours"]
