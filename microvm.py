@@ -7075,18 +7075,15 @@ def _cgroup_parents(memory: _Controller, pids: _Controller) -> dict[_Controller,
 
 def _users_processes(pids: _Controller) -> int:
     """How many processes and threads this user may have."""
-    import resource
-
     limits = [*pids.limits(), *_numbers_in(["/proc/sys/kernel/pid_max", "/proc/sys/kernel/threads-max"])]
-    own_limit, _ = resource.getrlimit(resource.RLIMIT_NPROC)
-    if own_limit != resource.RLIM_INFINITY:
-        limits.append(own_limit)
+    limits += map(int, re.findall(r"Max processes +(\d+)", kernel_setting("/proc/self/limits")))
     return min(limits, default=1 << 15)
 
 
 def _counts_processes_by_namespace() -> bool:
     """Before Linux 5.14, RLIMIT_NPROC in a sandbox counts all of its user's processes outside it too."""
-    return [int(number) for number in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
+    release = kernel_setting("/proc/sys/kernel/osrelease")
+    return [int(number) for number in re.findall(r"\d+", release)[:2]] >= [5, 14]
 
 
 def can_bound_local_memory() -> bool:
@@ -7106,7 +7103,7 @@ def make_local_limits(folder: str, memory_bytes: int | None) -> agentd.SandboxLi
     if _counts_processes_by_namespace():
         processes = min(available // 2, _MAX_COMMAND_PROCESSES + _MAX_DAEMON_THREADS)
 
-    physical_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    physical_bytes = int(kernel_setting("/proc/meminfo").split()[1]) * KIB  # its first line is MemTotal
     available_bytes = min([physical_bytes, *memory.limits()])  # which a group beside our own would not inherit
     bound_bytes = min(memory_bytes, available_bytes) if memory_bytes else int(available_bytes * _USERS_SHARE)
 
@@ -7178,7 +7175,7 @@ def _why_namespaces_ran_out() -> tuple[str, str]:
 
 
 def _why_namespaces_are_denied() -> tuple[str, str]:
-    if os.geteuid() != 0:
+    if sys.platform == "linux" and os.geteuid() != 0:
         for name, denying, allowing in (
             ("unprivileged_userns_clone", "0", "1"),
             ("apparmor_restrict_unprivileged_userns", "1", "0"),

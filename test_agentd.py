@@ -1,5 +1,6 @@
 """The daemon's tests: every conformance check, then what a black box on one daemon cannot show."""
 
+import ast
 import base64
 import builtins
 import contextlib
@@ -178,14 +179,27 @@ def test_the_manual_states_every_route_field_feature_setting_and_limit(start_dae
     assert {name: int(number) * units[unit] for name, number, unit in rows} == schema["limits"]
 
 
+def without_types(source):
+    """Before Python 3.10, `symtable` counts the names in annotations that are never evaluated."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        for field in ("annotation", "returns"):
+            if getattr(node, field, None):
+                setattr(node, field, ast.Constant(None))
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = [ast.Pass()]
+    return ast.unparse(tree)
+
+
 def test_the_supervisor_runs_without_the_rest_of_the_file_or_its_slow_imports():
     source = (HERE / "agentd.py").read_text(encoding="utf-8")
     part = "from __future__ import annotations\n" + source.split("# BEGIN SUPERVISOR")[1].split("# END SUPERVISOR")[0]
     script = "import sys; names = {}; exec(sys.stdin.buffer.read(), names); print(*names); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-I", "-S", "-c", script], input=part.encode(), capture_output=True)
     defined, modules = (set(line.split()) for line in done.stdout.decode().splitlines())
-    borrowed = global_names(symtable.symtable(part, "supervisor", "exec")) - defined - set(dir(builtins))
-    assert borrowed <= {"TypedDict", "SandboxPlan", "Any", "Callable", "socket"}, "only annotations may borrow a name"
+    needed = global_names(symtable.symtable(without_types(part), "supervisor", "exec"))
+    borrowed = needed - defined - set(dir(builtins))
+    assert not borrowed, "only annotations may borrow a name"
     assert modules.isdisjoint({"re", "typing", "enum", "json", "socket", "subprocess"})
 
 
