@@ -6509,6 +6509,8 @@ class RefusalNotes:
     def __init__(self, path: str) -> None:
         self._path = path
         self._noted: set[str] = set()
+        with contextlib.suppress(OSError), open(path, encoding="ascii", errors="replace") as earlier:
+            self._noted.update(earlier.read().split())  # by a gateway that this one replaces
         self._lock = threading.Lock()
 
     def add(self, host: str) -> None:

@@ -4927,7 +4927,10 @@ def host_proxy_env() -> dict[str, str]:
     """How this machine reaches the internet: its proxy variables, in lower case, and the certificates it trusts."""
     names = ("https_proxy", "http_proxy", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR")
     found = {name: os.environ.get(name) or os.environ.get(name.upper()) for name in names}
-    return {name: value for name, value in found.items() if value}
+    env = {name: value for name, value in found.items() if value}
+    for name in env.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}:  # a gateway runs in another folder
+        env[name] = os.pathsep.join(map(os.path.abspath, env[name].split(os.pathsep)))
+    return env
 
 
 def gateway_env(plan: agentd.GatewayPlan, proxy_port: int | None, secret_ports: Mapping[str, int]) -> dict[str, str]:

@@ -4924,14 +4924,9 @@ def origin(serve):
     return types.SimpleNamespace(address=address, url=f"http://{address}", seen=seen)
 
 
-def gateways_of(folder):
-    """The gateway processes that note their refusals below this folder."""
-    found = []
-    for path in Path("/proc").glob("[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if re.match(re.escape(str(folder)) + "/.*/refused", os.readlink(path)):
-                found.append(int(path.parts[2]))
-    return found
+def gateways_of(cli):
+    """The gateway processes that were started from this CLI's copy of the program."""
+    return set(processes_with("a local sandbox's gateway")) & set(processes_with(cli.env["PYTHONPATH"]))
 
 
 @needs_namespaces
@@ -4954,9 +4949,9 @@ def test_a_kept_sandbox_has_its_gateway_for_every_user_through_a_suspend_and_unt
     assert REAL_KEY.encode() not in b"".join([inside, json.dumps(launched).encode(), *stored])
     assert not processes_with(REAL_KEY)
 
-    assert len(gateways_of(cli.state)) == 1
+    assert len(gateways_of(cli)) == 1
     cli("terminate", "box")
-    eventually(lambda: not gateways_of(cli.state), "the gateway ends")
+    eventually(lambda: not gateways_of(cli), "the gateway ends")
     assert leftovers(cli.state) == []
 
 
@@ -4965,9 +4960,9 @@ def test_the_gateway_ends_with_a_killed_launcher(shell, origin):
     sleep = unique_sleep()
     launcher = shell.start("run", "--local", "--allow", origin.address, "--exec", sleep)
     wait_for_process(sleep)
-    assert gateways_of(shell.state)
+    assert gateways_of(shell)
     launcher.kill()
-    eventually(lambda: not gateways_of(shell.state), "the gateway ends")
+    eventually(lambda: not gateways_of(shell), "the gateway ends")
 
 
 @needs_namespaces
@@ -5038,7 +5033,7 @@ def test_only_a_command_that_fails_or_times_out_while_sealed_is_reminded_of_that
     assert reminders("exec", "--name", "box", "true") == 0
     assert reminders("run", "--local", "--each", "items", "--exec", "false") == 1
     assert reminders("run", "--local", "--egress", "--exec", "false") == 0
-    assert gateways_of(shell.state) == []
+    assert not gateways_of(shell)
 
 
 @pytest.mark.parametrize(
