@@ -89,7 +89,7 @@ def start_daemon():
 
 
 MAP_INDENT = " " * 4
-PUBLIC_IN_PYTHON = {"_exit", "_asdict", "_field_defaults", "_fields", "_make", "_replace"}  # os's and NamedTuple's
+PUBLIC_IN_PYTHON = {"_exit", "_getframe", "_asdict", "_field_defaults", "_fields", "_make", "_replace"}  # documented
 
 
 def global_names(scope):

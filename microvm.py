@@ -24214,6 +24214,16 @@ def _check_setting(key: str, value: Any, settings: Json) -> None:
     row.validate(key, value)
 
 
+def _binary_beside(path: PathLike, name: str) -> str:
+    """A cloned project must not be able to put just any program of this machine's into an image."""
+    folder = os.path.dirname(path)
+    binary = os.path.join(folder, name)
+    if not os.path.realpath(binary).startswith(os.path.join(os.path.realpath(folder), "")):
+        message = f"{os.fspath(path)}: binary: {printable(name)} is outside this file's folder"
+        raise ConfigError(message, "copy the daemon there, or take the key out and name the daemon on the command line")
+    return binary
+
+
 def load_config(path: PathLike) -> Json:
     """The settings in a microvm.toml, by key. Raises ConfigError, with every fault in the file at once."""
     settings = read_toml(path)
@@ -24226,7 +24236,7 @@ def load_config(path: PathLike) -> Json:
     if faults:
         raise config_error(f"{os.fspath(path)}: {'; '.join(faults)}")
     if "binary" in settings:
-        settings["binary"] = os.path.join(os.path.dirname(path), settings["binary"])
+        settings["binary"] = _binary_beside(path, settings["binary"])
     return settings
 
 

@@ -5510,6 +5510,17 @@ def test_a_faulty_project_file_is_refused_with_its_fault(shell, main, text, said
     assert (status, bool(re.search(said, stderr)), shell.state.exists()) == (15, True, False), stderr
 
 
+@needs_tomllib
+@pytest.mark.parametrize("name", ["../deploy", "{}/deploy", "link"])
+def test_a_project_file_cannot_name_a_daemon_outside_its_folder(tmp_path, name):
+    plant(tmp_path, {"deploy": "#!/bin/sh\n", "clone/link": tmp_path / "deploy", "clone/own": "#!/bin/sh\n"})
+    config = tmp_path / "clone/microvm.toml"
+    config.write_text(f'binary = "{name.format(tmp_path)}"')
+    assert "outside" in str(raised(microvm.ConfigError, microvm.load_config, config))
+    config.write_text('binary = "own"')
+    assert microvm.load_config(config)["binary"] == str(tmp_path / "clone/own")
+
+
 @pytest.mark.skipif(sys.version_info >= (3, 11), reason="this Python has tomllib")
 def test_an_older_python_says_why_it_cannot_read_the_project_file(shell):
     plant(shell.folder, {"microvm.toml": "memory = 512"})
