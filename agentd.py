@@ -4,7 +4,7 @@
 Copy this file into any image that has Python 3.9 or later and make it the CMD. It serves on Linux
 and imports anywhere, because the client borrows its WebSocket, Noise, tunnel and presign code.
 
-Four parts. Each section uses only those above it.
+Five parts. Each section uses only those above it.
 
 Codecs, which the client shares
     Settings        the AGENTD_* variables, refusals, the log, and a clock that skips suspends
@@ -13,10 +13,12 @@ Codecs, which the client shares
     Tunnel          one TCP connection carried over a WebSocket, at either end
     Multiplexer     many connections carried over one pipe, at either end
     Bedrock token   the presign, and the guest's own credentials
+    Tar format      headers, and a parser that is fed bytes
+
+The gateway, which runs outside a local sandbox or a container, and inside a VM
     Gateway rules   how hosts are spelled, which a rule allows, and which addresses are public
     Gateway wire    HTTP/1 messages, parsed strictly and written afresh; splicing two sockets
     Gateway         a proxy to the allowed hosts, and a relay that puts each secret into requests to its origin
-    Tar format      headers, and a parser that is fed bytes
 
 The daemon
     Requests        one HTTP exchange: query, body, reply
@@ -1011,6 +1013,159 @@ def guest_bedrock_token(region: object, seconds: object) -> Json:
     return {"token": token, "region": region, "expires_at": int(expires)}
 
 
+# ── Tar format ──────────────────────────────────────────────────────────────────────────────────
+# tarfile pulls from a file and buffers names of any length; uploads are pushed in bounded pieces.
+
+FILE, HARD_LINK, SYMLINK, DIRECTORY = b"0", b"1", b"2", b"5"
+TAR_HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s80x155s12x")
+TAR_BLOCK = bytes(512)
+
+
+class Member(NamedTuple):
+    """One entry of an archive. `kind` is its tar type byte, and `target` is a link's."""
+
+    name: str
+    kind: bytes
+    mode: int
+    size: int
+    mtime: int
+    target: str = ""
+
+
+def tar_header(member: Member) -> bytes:
+    """GNU format: a name or link target past 100 bytes goes first, as a member of its own."""
+    name, target, before = os.fsencode(member.name), os.fsencode(member.target), b""
+    for kind, text in ((b"K", target), (b"L", name)):
+        if len(text) > 100:
+            before += (
+                tar_header(Member("././@LongLink", kind, 0, len(text) + 1, 0)) + text + bytes(512 - len(text) % 512)
+            )
+    size = b"%011o" % member.size if member.size < 8**11 else b"\x80" + member.size.to_bytes(11, "big")
+    numbers = b"%07o" % member.mode, b"0000000", b"0000000", size, b"%011o" % min(max(member.mtime, 0), 8**11 - 1)
+    block = TAR_HEADER.pack(name, *numbers, b" " * 8, member.kind, target, b"ustar  ", b"")
+    return b"%b%b%06o\0%b" % (before, block[:148], sum(block), block[155:])
+
+
+def tar_number(field: bytes) -> int:
+    """A header's numeric field, in octal or in GNU's base 256. A negative one in base 256 reads as 0."""
+    if field[0] & 0x80:
+        return int.from_bytes(field[1:], "big") if field[0] == 0x80 else 0
+    return int(field.partition(b"\0")[0].strip() or b"0", 8)
+
+
+def pax_records(data: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each key and value of a pax extended header. Raises ValueError if it is damaged."""
+    start = 0
+    while start < len(data) and data[start]:
+        space = data.index(b" ", start)
+        end = start + int(data[start:space])
+        if not space < end <= len(data):
+            raise ValueError("a pax record has the wrong length")
+        key, _, value = data[space + 1 : end - 1].partition(b"=")
+        yield key.decode(), value
+        start = end
+
+
+class TarParser:
+    """Bytes in; (member, some of its content, whether that was the last) out. Reads ustar, GNU and pax."""
+
+    def __init__(self) -> None:
+        self.pending = b""
+        self.overrides = dict[str, bytes]()
+        self.member = Member("", FILE, 0, 0, 0)
+        self.left = 0
+        self.padding = 0
+        self.headers = self.total = 0
+        self.ended = False
+
+    def feed(self, data: bytes) -> Iterator[tuple[Member, bytes, bool]]:
+        """Take the next bytes, split anywhere, and yield what they complete. Refuses a damaged or oversize archive."""
+        data, at = self.pending + data, 0
+        while not self.ended:
+            if not self.left:
+                start = at + self.padding
+                if (after := self._header(data, start)) is None:
+                    break
+                at = after
+                if self.ended or self.member.kind in b"xgLK":
+                    continue
+            elif at == len(data):
+                break
+            piece = data[at : at + self.left]
+            at, self.left = at + len(piece), self.left - len(piece)
+            yield self.member, piece, not self.left
+        self.pending = b"" if self.ended else data[at:]
+
+    def finish(self) -> None:
+        """Refuse an archive that stopped before its end marker. No bytes at all count as an empty one."""
+        if not self.ended and (self.headers or self.pending):
+            raise malformed("the archive is cut short: it has no end marker")
+
+    def _header(self, data: bytes, start: int) -> int | None:
+        """Take the header at `start` and return where it ends, or None if it is not all here."""
+        block = data[start : start + 512]
+        if len(block) < 512:
+            return None
+        if block == TAR_BLOCK:
+            self.ended = True
+            return start
+        try:
+            member = self._decode(block)
+            end = start + 512
+            if member.kind in b"xgLK":
+                if member.size > 64 * KIB:
+                    raise ValueError("an extended header is over 64 KiB")
+                if len(data) < end + member.size:
+                    return None
+                self._extend(member.kind, data[end : end + member.size])
+                end += member.size
+            else:
+                member = self._apply_overrides(member)
+                self.left = member.size
+        except (ValueError, OverflowError) as error:
+            raise malformed(f"not a tar archive, or a damaged one: {error}") from error
+        self.member, self.padding = member, -member.size % 512
+        self.headers, self.total = self.headers + 1, self.total + member.size
+        if self.total > SETTINGS.max_tar_bytes or self.headers > 4 * SETTINGS.max_tar_members:
+            raise Refusal(413, "too_large", f"the archive is over {SETTINGS.max_tar_bytes} bytes, or all headers")
+        return end
+
+    @staticmethod
+    def _decode(block: bytes) -> Member:
+        name, mode, _, _, size, mtime, checksum, kind, target, magic, prefix = TAR_HEADER.unpack(block)
+        if tar_number(checksum) != sum(block) - sum(checksum) + 256 or tar_number(size) < 0:
+            raise ValueError("a header fails its checksum")
+        name = name.partition(b"\0")[0]
+        if magic.startswith(b"ustar\0") and prefix[0]:
+            name = prefix.partition(b"\0")[0] + b"/" + name
+        kind = (DIRECTORY if kind == b"\0" and name.endswith(b"/") else FILE) if kind in b"\x007" else kind
+        link = os.fsdecode(target.partition(b"\0")[0])
+        return Member(os.fsdecode(name), kind, tar_number(mode), tar_number(size), tar_number(mtime), link)
+
+    def _extend(self, kind: bytes, data: bytes) -> None:
+        if kind in b"LK":
+            self.overrides["path" if kind == b"L" else "linkpath"] = data.partition(b"\0")[0]
+        elif kind == b"x":
+            for key, value in pax_records(data):
+                if key.startswith("GNU.sparse."):
+                    raise ValueError("sparse members are not supported; pack without --sparse")
+                if key in ("path", "linkpath", "size", "mtime"):
+                    self.overrides[key] = value
+
+    def _apply_overrides(self, member: Member) -> Member:
+        if given := self.overrides:
+            self.overrides = {}
+            name, target = (
+                os.fsdecode(given.get("path", member.name)),
+                os.fsdecode(given.get("linkpath", member.target)),
+            )
+            size, mtime = int(given.get("size", member.size)), int(float(given.get("mtime", member.mtime)))
+            if size < 0:
+                raise ValueError("a size is negative")
+            member = Member(name, member.kind, member.mode, size, mtime, target)
+        return member if member.kind == FILE or not member.size else member._replace(size=0)
+
+
 # ── Gateway rules ───────────────────────────────────────────────────────────────────────────────
 
 WEB_PORTS = (80, 443)
@@ -1944,159 +2099,6 @@ class Gateway:
                 return HttpWire(self._tls.wrap_socket(wire.socket, server_hostname=target.host), self._limits)
             except (OSError, ImportError) as error:
                 raise GatewayFault(502, f"TLS to {target.spelled()} failed: {error}") from None
-
-
-# ── Tar format ──────────────────────────────────────────────────────────────────────────────────
-# tarfile pulls from a file and buffers names of any length; uploads are pushed in bounded pieces.
-
-FILE, HARD_LINK, SYMLINK, DIRECTORY = b"0", b"1", b"2", b"5"
-TAR_HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s80x155s12x")
-TAR_BLOCK = bytes(512)
-
-
-class Member(NamedTuple):
-    """One entry of an archive. `kind` is its tar type byte, and `target` is a link's."""
-
-    name: str
-    kind: bytes
-    mode: int
-    size: int
-    mtime: int
-    target: str = ""
-
-
-def tar_header(member: Member) -> bytes:
-    """GNU format: a name or link target past 100 bytes goes first, as a member of its own."""
-    name, target, before = os.fsencode(member.name), os.fsencode(member.target), b""
-    for kind, text in ((b"K", target), (b"L", name)):
-        if len(text) > 100:
-            before += (
-                tar_header(Member("././@LongLink", kind, 0, len(text) + 1, 0)) + text + bytes(512 - len(text) % 512)
-            )
-    size = b"%011o" % member.size if member.size < 8**11 else b"\x80" + member.size.to_bytes(11, "big")
-    numbers = b"%07o" % member.mode, b"0000000", b"0000000", size, b"%011o" % min(max(member.mtime, 0), 8**11 - 1)
-    block = TAR_HEADER.pack(name, *numbers, b" " * 8, member.kind, target, b"ustar  ", b"")
-    return b"%b%b%06o\0%b" % (before, block[:148], sum(block), block[155:])
-
-
-def tar_number(field: bytes) -> int:
-    """A header's numeric field, in octal or in GNU's base 256. A negative one in base 256 reads as 0."""
-    if field[0] & 0x80:
-        return int.from_bytes(field[1:], "big") if field[0] == 0x80 else 0
-    return int(field.partition(b"\0")[0].strip() or b"0", 8)
-
-
-def pax_records(data: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each key and value of a pax extended header. Raises ValueError if it is damaged."""
-    start = 0
-    while start < len(data) and data[start]:
-        space = data.index(b" ", start)
-        end = start + int(data[start:space])
-        if not space < end <= len(data):
-            raise ValueError("a pax record has the wrong length")
-        key, _, value = data[space + 1 : end - 1].partition(b"=")
-        yield key.decode(), value
-        start = end
-
-
-class TarParser:
-    """Bytes in; (member, some of its content, whether that was the last) out. Reads ustar, GNU and pax."""
-
-    def __init__(self) -> None:
-        self.pending = b""
-        self.overrides = dict[str, bytes]()
-        self.member = Member("", FILE, 0, 0, 0)
-        self.left = 0
-        self.padding = 0
-        self.headers = self.total = 0
-        self.ended = False
-
-    def feed(self, data: bytes) -> Iterator[tuple[Member, bytes, bool]]:
-        """Take the next bytes, split anywhere, and yield what they complete. Refuses a damaged or oversize archive."""
-        data, at = self.pending + data, 0
-        while not self.ended:
-            if not self.left:
-                start = at + self.padding
-                if (after := self._header(data, start)) is None:
-                    break
-                at = after
-                if self.ended or self.member.kind in b"xgLK":
-                    continue
-            elif at == len(data):
-                break
-            piece = data[at : at + self.left]
-            at, self.left = at + len(piece), self.left - len(piece)
-            yield self.member, piece, not self.left
-        self.pending = b"" if self.ended else data[at:]
-
-    def finish(self) -> None:
-        """Refuse an archive that stopped before its end marker. No bytes at all count as an empty one."""
-        if not self.ended and (self.headers or self.pending):
-            raise malformed("the archive is cut short: it has no end marker")
-
-    def _header(self, data: bytes, start: int) -> int | None:
-        """Take the header at `start` and return where it ends, or None if it is not all here."""
-        block = data[start : start + 512]
-        if len(block) < 512:
-            return None
-        if block == TAR_BLOCK:
-            self.ended = True
-            return start
-        try:
-            member = self._decode(block)
-            end = start + 512
-            if member.kind in b"xgLK":
-                if member.size > 64 * KIB:
-                    raise ValueError("an extended header is over 64 KiB")
-                if len(data) < end + member.size:
-                    return None
-                self._extend(member.kind, data[end : end + member.size])
-                end += member.size
-            else:
-                member = self._apply_overrides(member)
-                self.left = member.size
-        except (ValueError, OverflowError) as error:
-            raise malformed(f"not a tar archive, or a damaged one: {error}") from error
-        self.member, self.padding = member, -member.size % 512
-        self.headers, self.total = self.headers + 1, self.total + member.size
-        if self.total > SETTINGS.max_tar_bytes or self.headers > 4 * SETTINGS.max_tar_members:
-            raise Refusal(413, "too_large", f"the archive is over {SETTINGS.max_tar_bytes} bytes, or all headers")
-        return end
-
-    @staticmethod
-    def _decode(block: bytes) -> Member:
-        name, mode, _, _, size, mtime, checksum, kind, target, magic, prefix = TAR_HEADER.unpack(block)
-        if tar_number(checksum) != sum(block) - sum(checksum) + 256 or tar_number(size) < 0:
-            raise ValueError("a header fails its checksum")
-        name = name.partition(b"\0")[0]
-        if magic.startswith(b"ustar\0") and prefix[0]:
-            name = prefix.partition(b"\0")[0] + b"/" + name
-        kind = (DIRECTORY if kind == b"\0" and name.endswith(b"/") else FILE) if kind in b"\x007" else kind
-        link = os.fsdecode(target.partition(b"\0")[0])
-        return Member(os.fsdecode(name), kind, tar_number(mode), tar_number(size), tar_number(mtime), link)
-
-    def _extend(self, kind: bytes, data: bytes) -> None:
-        if kind in b"LK":
-            self.overrides["path" if kind == b"L" else "linkpath"] = data.partition(b"\0")[0]
-        elif kind == b"x":
-            for key, value in pax_records(data):
-                if key.startswith("GNU.sparse."):
-                    raise ValueError("sparse members are not supported; pack without --sparse")
-                if key in ("path", "linkpath", "size", "mtime"):
-                    self.overrides[key] = value
-
-    def _apply_overrides(self, member: Member) -> Member:
-        if given := self.overrides:
-            self.overrides = {}
-            name, target = (
-                os.fsdecode(given.get("path", member.name)),
-                os.fsdecode(given.get("linkpath", member.target)),
-            )
-            size, mtime = int(given.get("size", member.size)), int(float(given.get("mtime", member.mtime)))
-            if size < 0:
-                raise ValueError("a size is negative")
-            member = Member(name, member.kind, member.mode, size, mtime, target)
-        return member if member.kind == FILE or not member.size else member._replace(size=0)
 
 
 # ── Requests ────────────────────────────────────────────────────────────────────────────────────
