@@ -13567,6 +13567,7 @@ _CHARACTER_CLASSES = {
     "upper": "A-Z",
     "xdigit": "0-9a-fA-F",
 }
+_TAKES_PART_OF_A_LETTER = r"(?m)\?|\[[!^]|^[^[\n]*\[.*[^\0-\x7f]"
 _NEVER = "(?!)"
 _ANY_IN_NAME = "[^/]*"
 _GROUP_NUMBERS = itertools.count()
@@ -13693,14 +13694,24 @@ class _RuleRun:
 
 def _rule_lines(text: str) -> list[str]:
     """Only a line feed ends a line, as in git."""
-    lines = text.removeprefix("\ufeff").split("\n")
-    return [line.removesuffix("\r") for line in lines if line]
+    return [line.removesuffix("\r") for line in text.split("\n") if line]
+
+
+def _bytewise(text: str) -> str:
+    """The same with a character for each byte."""
+    return text if text.isascii() else os.fsencode(text).decode("latin-1")
 
 
 class IgnoreFile:
-    """One file of rules. It is asked about paths below its own folder, with a slash after those that are folders."""
+    """One file of rules. It is asked about paths below its own folder, with a slash after those that are folders.
+
+    To git, `?` and a bracket take one byte, and not one letter. `counts_bytes` says whether that can matter here.
+    """
 
     def __init__(self, text: str, ignore_case: bool = False) -> None:
+        self.counts_bytes = re.search(_TAKES_PART_OF_A_LETTER, text) is not None
+        if self.counts_bytes:
+            text = _bytewise(text)
         rules = filter(None, map(_parse_rule, _rule_lines(text)))
         flags = re.DOTALL | re.ASCII | (re.IGNORECASE if ignore_case else 0)
         runs = [_RuleRun(list(run), flags) for _, run in itertools.groupby(rules, lambda rule: rule.is_negated)]
@@ -13709,6 +13720,9 @@ class IgnoreFile:
 
     def verdict(self, path: str, name: str) -> bool | None:
         """Whether it ignores a path that ends in `name`, or None if no rule speaks of that path."""
+        if self.counts_bytes:
+            path = _bytewise(path)
+            name = _bytewise(name)
         for run in self._runs:
             if run.takes_name(name) or run.takes_path(path):
                 return run.ignores
@@ -13717,7 +13731,8 @@ class IgnoreFile:
     def patterns(self) -> Iterator[tuple[bool, str, str | None]]:
         """For each group of its rules, whether it ignores, and the names and paths that it matches.
 
-        The first group that matches decides. The patterns can be joined with any others.
+        The first group that matches decides. The patterns can be joined with any others. With `counts_bytes`, they are
+        right only for paths in ASCII.
         """
         for run in self._runs:
             tag = next(_GROUP_NUMBERS)
@@ -13729,7 +13744,7 @@ def read_ignore_text(path: str) -> str | None:
     """An ignore file's text, or None if there is no such file."""
     try:
         with open(path, "rb") as file:
-            return os.fsdecode(file.read())
+            return os.fsdecode(file.read().removeprefix("\ufeff".encode()))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
 
@@ -13995,13 +14010,20 @@ class PathGlobs:
     this machine counts if it leads into the project. A name that has `[` or `{` in it matches itself too.
 
     Without `follows_links`, a link in the project stands for itself alone: a VM may have chosen where it leads.
+    `above` has more globs, by the folder that they were given for. Those of a folder around this project count too.
     """
 
-    def __init__(self, globs: Sequence[str], root: str, follows_links: bool = True) -> None:
+    def __init__(
+        self,
+        globs: Sequence[str],
+        root: str,
+        follows_links: bool = True,
+        above: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         import posixpath
 
         self.globs = list(globs)
-        self._root = root = root.replace(os.sep, "/").rstrip("/")
+        self.root = root = root.replace(os.sep, "/").rstrip("/")
         self._from_top: list[str] = []
         anywhere = []
         for glob in map(_as_file_name, globs):
@@ -14015,6 +14037,12 @@ class PathGlobs:
                 self._from_top += _paths_within(root, glob, follows_links)
         self._path = self._compile(self._from_top)
         self._name = self._compile(anywhere)
+        self._outer = [  # each with the way from its folder to this one
+            (PathGlobs(outer, folder), root.removeprefix(folder + "/") + "/")
+            for folder, outer in (above or {}).items()
+            if root.startswith(folder + "/")
+        ]
+        self._names_all = any(outer.matches(name) for outer, lead in self._outer for name in parent_names(lead))
 
     @staticmethod
     def _compile(globs: Sequence[str]) -> re.Pattern[str]:
@@ -14026,10 +14054,12 @@ class PathGlobs:
         return re.compile("|".join(patterns) or "(?!)", re.DOTALL | folds_case)
 
     def __bool__(self) -> bool:
-        return bool(self.globs)
+        return bool(self.globs or self._outer)
 
     def matches(self, path: str) -> bool:
         """Whether any of them names this path itself."""
+        if self._outer and (self._names_all or any(outer.matches(lead + path) for outer, lead in self._outer)):
+            return True
         if not self.globs:
             return False
         return bool(self._path.fullmatch(path) or self._name.fullmatch(path.rpartition("/")[2]))
@@ -14040,7 +14070,7 @@ class PathGlobs:
 
     def on_this_machine(self) -> list[str]:
         """The absolute paths, or globs of them, that they name from the project's top."""
-        return [f"{self._root}/{glob}" for glob in self._from_top]
+        return [f"{self.root}/{glob}" for glob in self._from_top]
 
     def reaches_into(self, folder: str) -> bool:
         """Whether any of them spells out a path below this folder."""
@@ -14116,8 +14146,8 @@ class Scope:
 class Selection:
     """The table above, for one project as it is now.
 
-    `vm_excludes` and `held` come from earlier transfers. `ignore_texts` stand in for ignore files on disk, and
-    `also_tracked` for files that git does not know of yet, so that a pull can judge by what it is about to write.
+    `vm_excludes`, `excludes_above` and `held` come from earlier transfers. `ignore_texts` stand in for ignore files on
+    disk, and `also_tracked` for files that git does not know of yet, so a pull can judge by what it is about to write.
     """
 
     def __init__(
@@ -14127,13 +14157,14 @@ class Selection:
         from_files: FilterOptions,
         *,
         vm_excludes: Sequence[str] = (),
+        excludes_above: Mapping[str, Sequence[str]] | None = None,
         held: Mapping[str, str] | None = None,
         ignore_texts: Mapping[str, str | None] | None = None,
         also_tracked: Iterable[str] = (),
     ) -> None:
         self.root = root
         self.include = PathGlobs(options.include, root, follows_links=False)
-        self._exclude = PathGlobs([*options.exclude, *vm_excludes], root)
+        self._exclude = PathGlobs([*options.exclude, *vm_excludes], root, above=excludes_above)
         self._file_include = PathGlobs(() if options.include else from_files.include, root, follows_links=False)
         self._file_exclude = PathGlobs(from_files.exclude, root)
         self._has_globs = any((self.include, self._exclude, self._file_include, self._file_exclude))
@@ -14373,6 +14404,8 @@ class Selection:
 
 def _choices_for(rules: _Rules, prefix: str) -> Iterator[str]:
     """An ignore file's part in `ignored_pattern`, which may pass over what is ignored and never hide what is not."""
+    if rules.file.counts_bytes:
+        yield rf"(?={re.escape(prefix)}.*[^\x00-\x7f])"
     for ignores, names, paths in rules.file.patterns():
         pattern = f"(?:[^/]+/)*{names}"
         if paths and not rules.lead:
@@ -14771,7 +14804,7 @@ for commit; do
     known="$known ^$commit"
     [ -z "$(git for-each-ref --count=1 --contains "$commit" refs/heads)" ] || echo "kept $commit"
 done
-refs=$(git for-each-ref --format='%(refname)' refs/heads refs/stash)
+refs=$(git for-each-ref --format='%(refname)' refs/heads refs/stash refs/tags)
 for ref in $refs; do
     [ -z "$(git rev-list -1 "$ref" $known ${tip:+^$tip} --)" ] || echo "left $ref"
 done
@@ -14797,7 +14830,7 @@ class Commits:
     """A VM's commits, which are now on `branch` here. `count` of them, up to `commit`, are not on the current branch.
 
     `paths` are the files at `commit` that differ from `base`, the commit that was sent. `left_behind` names the VM's
-    other branches, and its stash, if they hold commits that did not come. When that is all there is to tell, `count`
+    other branches, tags and stash, if they hold commits that did not come. When that is all there is to tell, `count`
     is 0, and `branch` and `commit` are empty. `rewritten` is a commit of the current branch that the VM had, and has
     since amended or rebased into these.
     """
@@ -15144,7 +15177,7 @@ def take_command(root: str, commits: Commits) -> str:
 
     It is a fast-forward, or else a merge. Uncommitted edits stay as they are, and so do staged ones, except that the
     staged version of a file that the commits change goes to the stash. If the branch has moved by the time that it is
-    run, it fails and changes nothing. It is empty if there are no commits.
+    run, it fails, changes nothing and says what to do. It is empty if there are no commits.
     """
     if not commits.count:
         return ""
@@ -15155,7 +15188,12 @@ def take_command(root: str, commits: Commits) -> str:
     except SyncError:  # the pull is done, and git itself will say what is in the way
         steps = [["merge", commits.branch]]
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return " && ".join(join(["git", "-C", root, *step]) for step in steps)
+    command = " && ".join(join(["git", "-C", root, *step]) for step in steps)
+    if len(steps) == 1:  # a plain merge, which speaks for itself
+        return command
+    advice = f"if your branch has moved, pull again, or commit the pulled files and run: git merge {commits.branch}"
+    fail = ["git", "-c", f"alias.fail=!echo {advice} >&2; false", "fail"]  # an alias reads the same in every shell
+    return f"{command} || {join(fail)}"
 
 
 class _Taking:
@@ -15427,6 +15465,11 @@ def refuse_git_folder(selection: Selection) -> None:
         raise InvalidArgError("--git cannot go with an include that names .git", hint)
 
 
+def but_for_history(left_out: Mapping[str, str]) -> dict[str, str]:
+    """What to tell of as having stayed home when the history went, in place of the .git folder."""
+    return {path: reason for path, reason in left_out.items() if path != ".git"}
+
+
 class Project:
     """A local folder as it is uploaded. Giving one, and not a path, to several calls spares reading it again.
 
@@ -15504,7 +15547,7 @@ class Project:
             for path in kept_home:
                 del listing[path]
                 walk.left_out[path] = CREDENTIAL
-        self.left_out = walk.left_out
+        self.left_out = but_for_history(walk.left_out) if self.wants_git else walk.left_out
         self.path_count = len(listing)
         return Snapshot(listing, walk.left_out)
 
@@ -15680,20 +15723,30 @@ class VmExclusions:
     def _read(self) -> Json:
         saved = saved_json(self._path)
         if saved is not None:
-            return {"globs": saved.get("globs", []), "paths": saved.get("paths", [])}
+            return {"globs": [], "paths": [], "folders": {}} | saved
         baselines = (saved_json(path) or {} for path in json_files(self._folder))  # version 1 kept them there
-        return {"globs": [glob for baseline in baselines for glob in baseline.get("exclude", ())], "paths": []}
+        globs = [glob for baseline in baselines for glob in baseline.get("exclude", ())]
+        return {"globs": globs, "paths": [], "folders": {}}
 
     def remember(self, excluded: PathGlobs) -> None:
         """Add these. Raises PreconditionError if they cannot be written down."""
         with exclusively(self._state, self._lock_name):
             known = self._read()
+            folders = dict(known["folders"])
+            if excluded:
+                folders[excluded.root] = sorted({*folders.get(excluded.root, ()), *excluded.for_any_folder()})
             updated = {
+                "folders": folders,
                 "globs": list(dict.fromkeys([*known["globs"], *excluded.for_any_folder()])),
                 "paths": list(dict.fromkeys([*known["paths"], *excluded.on_this_machine()])),
             }
             if updated != known or not os.path.exists(self._path):
                 save_json(self._path, updated)
+
+    def by_folder(self) -> Mapping[str, Sequence[str]]:
+        """The globs that were given for each folder."""
+        folders: Mapping[str, Sequence[str]] = self._read()["folders"]
+        return folders
 
     def globs_for(self, root: str) -> list[str]:
         """All of them, as globs for the project at `root`, which may lie above or below the one that gave them."""
@@ -16623,6 +16676,7 @@ class Pairing:
             options,
             self.project.from_files,
             vm_excludes=excludes,
+            excludes_above=self._exclusions.by_folder(),
             held=self.holds.of_other_folders() | self.holds.reasons,
             ignore_texts=ignore_texts,
             also_tracked=also_tracked,
@@ -17370,6 +17424,7 @@ class Artifacts:
     def _write(self, steps: Sequence[Step], note: UndoNote) -> None:
         pairing = self._pairing
         writes = [step for step in steps if step.writes]
+        writes += self._missing_folders(writes)
         travelling = [step for step in steps if not self._into and not self._selection.reason(step.path, False)]
         if any(pairing.is_rule_file(step.path) for step in writes):
             pairing.hold_what_stays_home()
@@ -17383,6 +17438,19 @@ class Artifacts:
             self._baseline.agreed.put(step.path, step.source)
         if steps:
             self._baseline.save()
+
+    def _missing_folders(self, writes: Sequence[Step]) -> list[Step]:
+        """Steps that make the folders which these need, with the modes that they have in the VM."""
+        parents = {parent for step in writes for parent in parent_names(step.path)}
+        missing = sorted(path for path in parents if not os.path.lexists(f"{self._root}/{path}"))
+        if not missing:
+            return []
+        found = self._pairing.guest.look(missing, self._baseline.name).entries
+        return [
+            Step(path, entry, None, replace(entry, mode=entry.mode | 0o700))
+            for path, entry in found.items()
+            if entry and entry.kind == FOLDER and entry.mode is not None
+        ]
 
     def _write_outputs(self, writes: Sequence[Step]) -> None:
         """These replace nothing but an earlier run's outputs, which are not worth keeping for an undo."""
@@ -17511,13 +17579,17 @@ class Workspace:
                 pairing.remember_exclusions()
             sync = Sync(pairing, options)
             needs_history = pairing.project.wants_git and not options.dry_run
-            if needs_history:
+            has_git = pairing.project.wants_git or bool(pairing.baseline.history)
+            if has_git:
                 refuse_git_folder(sync.selection)
             if needs_history and not pairing.baseline.history:
                 self._send_history(pairing, sync.selection)
             report = sync.run()
             if needs_history and not pairing.baseline.history:  # the sync found another workspace than it knew
                 self._send_history(pairing, sync.selection)
+            if has_git:
+                report.left_out_reasons = but_for_history(report.left_out_reasons or {})
+                report.left_out = sorted(report.left_out_reasons)
             return report
 
     def needs_sync(self, project: Project) -> bool:

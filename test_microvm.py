@@ -1971,6 +1971,21 @@ def test_ignore_files_apply_without_git_on_the_host(vm, in_repository):
     assert ((vm.workspace / "empty/inner").is_dir(), (vm.workspace / "out").exists()) == (True, False)
 
 
+@needs_git
+@pytest.mark.usefixtures("own_git_settings")
+@pytest.mark.parametrize("rules", ["a?", "a??", "a[é]", "a[é][é]", "a[!b]", "a*\n!a??", "aé\nx?"])
+def test_a_wildcard_in_an_ignore_file_takes_one_byte_in_both_directions(vm, rules):
+    names = ["ab", "aé", "a€", "abc"]
+    ask_git(plant(vm.project, {".gitignore": rules} | {f"here/{name}": "x" for name in names}), "init", "-q")
+    vm.session.sync_dir(vm.project)
+    assert set(tree(vm.workspace)) == files_by_git(vm.project)
+    theirs = {f"there/{name}": "x" for name in names}
+    plant(vm.workspace, theirs)
+    vm.session.pull_dir(vm.project)
+    pulled = set(tree(vm.project)) & set(theirs)
+    assert pulled == files_by_git(plant(vm.project, theirs)) & set(theirs)
+
+
 def test_two_stars_after_a_leading_slash_reach_every_depth(vm):
     plant(vm.project, {".gitignore": "*.o\n", "kept/.gitignore": "!/**\n", "kept/deep/a.o": "x", "b.o": "x"})
     assert files_that_would_go(vm) == {".gitignore", "kept/.gitignore", "kept/deep/a.o"}
@@ -1978,7 +1993,7 @@ def test_two_stars_after_a_leading_slash_reach_every_depth(vm):
 
 @needs_tomllib
 def test_rules_with_other_letters_hold_in_an_ascii_locale(vm):
-    rules = {".gitignore": "thé\n", "microvm.toml": 'exclude = ["/café"]'}
+    rules = {".gitignore": "\ufeffthé\n", "microvm.toml": 'exclude = ["/café"]'}
     plant(vm.project, rules | {"thé": "x", "café": "x"})
     vm.cli.having(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")("sync", vm.project)
     assert tree(vm.workspace) == rules
@@ -2092,7 +2107,7 @@ def test_the_exclusions_of_a_named_file_add_to_the_projects_own(vm, door, tmp_pa
     assert set(tree(vm.workspace)) == {"microvm.toml", "d"}
 
 
-@pytest.mark.parametrize("spelling", ["/app/secrets", "app/secrets/", "{}/app/secrets"])
+@pytest.mark.parametrize("spelling", ["/app/secrets", "app/secrets/", "{}/app/secrets", "secrets", "/a*/sec*"])
 def test_an_exclusion_holds_for_every_later_sync_of_any_folder_to_that_vm(vm, tmp_path, spelling):
     plant(vm.project, {"app/secrets/key": "x", "app/main": "x"})
     copy = plant(tmp_path / "copy", {"app/secrets/key": "x", "other": "x"})
@@ -2100,6 +2115,13 @@ def test_an_exclusion_holds_for_every_later_sync_of_any_folder_to_that_vm(vm, tm
     for folder in (vm.project, copy, vm.project / "app", vm.project / "app/secrets"):
         vm.cli("sync", folder)
     assert set(tree(vm.workspace)) == {"app/main", "other", "main"}
+
+
+def test_an_exclusion_of_the_projects_own_name_keeps_no_folder_of_it_home(vm):
+    plant(vm.project, {"app/main": "x"})
+    for folder in (vm.project, vm.project / "app"):
+        vm.session.sync_dir(folder, exclude=[folder.name + "/x", vm.project.name])
+    assert set(tree(vm.workspace)) == {"app/main", "main"}
 
 
 def test_a_name_that_is_included_is_not_looked_for_in_an_excluded_folder_in_either_direction(vm):
@@ -3054,6 +3076,13 @@ def test_artifacts_replace_an_earlier_runs(vm, into):
         synced_then_edited(vm, {}, f"printf {text} >out.log")
         vm.session.collect_artifacts(vm.project, ["*.log"], into)
         assert (vm.project / into / "out.log").read_text() == text
+
+
+@pytest.mark.parametrize("into", ["", "results"])
+def test_a_folder_made_for_an_artifact_has_the_mode_that_it_has_in_the_vm(vm, into):
+    synced_then_edited(vm, {}, "mkdir -p out/keys; echo 1 >out/keys/a.log; chmod 750 out; chmod 700 out/keys")
+    vm.session.collect_artifacts(vm.project, ["*.log"], into)
+    assert [mode_of(vm.project / into / name) for name in ("out", "out/keys")] == [0o750, 0o700]
 
 
 def test_a_pull_and_the_artifacts_after_it_are_undone_together(vm):
@@ -5365,6 +5394,16 @@ def test_the_command_changes_nothing_once_the_branch_has_moved(vm, checkout):
     assert (checkout.refs()["main"], checkout.take()) == ("later", [])
 
 
+def test_once_the_branch_has_moved_the_command_gives_a_way_that_needs_no_vm(vm, checkout):
+    checkout.send()
+    vm.sh("echo 2 >b; echo 1 >new; git add -A; git commit -qm work")
+    command = checkout.pull().take_command
+    checkout.commit({"a": "later\n"}, "later")
+    said = checkout.sh(f"({command}) 2>&1 || true")
+    checkout.sh("git add -A; git commit -qm pulled; " + said.partition("commit the pulled files and run: ")[2])
+    checkout.git("merge-base", "--is-ancestor", "microvm/box", "HEAD")
+
+
 @pytest.mark.parametrize(
     "at_home",
     [
@@ -5428,6 +5467,38 @@ def test_commits_on_another_branch_or_the_stash_are_warned_of_until_they_are_fet
     assert checkout.pull().commits.left_behind == []
     assert checkout.refs() == {"main": "second", "microvm/box": "work", "microvm/box.2": "aside"}
     assert checkout.files()["d/c"] == "2\n"
+
+
+def test_commits_that_only_a_tag_holds_are_warned_of_until_they_are_fetched(vm, checkout):
+    checkout.send()
+    vm.sh("git tag idle; echo 2 >b; git commit -qam work; git tag -am v1 v1; git reset -q --hard HEAD~")
+    assert checkout.pull().commits.left_behind == ["refs/tags/v1"]
+    vm.sh("git checkout -q refs/tags/v1")
+    has(vars(checkout.pull().commits), left_behind=[], count=1)
+
+
+def test_once_the_history_has_gone_the_git_folder_is_neither_said_to_stay_home_nor_sent(vm, checkout):
+    assert checkout.send().left_out == []
+    assert vm.cli("sync", checkout.root).stderr == b""
+    vm.cli.refusal("ERR_INVALID_ARG", "sync", checkout.root, "--include", ".git", "--force")
+
+
+@needs_namespaces
+@pytest.mark.skipif(not shutil.which("git", path="/usr/bin"), reason="a local sandbox has only the git in /usr")
+@pytest.mark.parametrize("by_file", [False, pytest.param(True, marks=needs_tomllib)])
+@pytest.mark.parametrize("launch", ["run --keep", "agent-up --project"])
+def test_the_flag_or_the_projects_file_gives_a_kept_vm_the_history(checkout, agents, monkeypatch, launch, by_file):
+    monkeypatch.delenv("MICROVM_WORKSPACE")
+    flags = ["--git"]
+    if by_file:
+        checkout.commit({"microvm.toml": "git = true\n"})
+        flags = []
+    assert b".git" not in agents(*launch.split(), checkout.root, *flags, "--local", "--vm-name", "coder").stderr
+    user = ["--user", "1000"] if "agent-up" in launch else []
+    agents("exec", "echo 2 >b; git commit -qam work", "--name", "coder", *user)
+    checkout.sh(agents.data("pull", checkout.root, "--name", "coder")["takeCommand"])
+    assert (checkout.refs()["main"], checkout.git("status", "--porcelain")) == ("work", "")
+    agents("terminate", "coder")
 
 
 EXPOSING_COMMITS = {  # what stays home, and what the VM commits
