@@ -6506,22 +6506,29 @@ _MAX_LOCAL_CONNECTIONS = 300  # above the gateway's own bound, so that it can an
 
 
 class RefusalNotes:
-    """A file of the hosts that a gateway has refused, one a line, each once, up to a bound. Any thread may add."""
+    """A file with a line for each host that a gateway has refused, up to a bound: HOST COUNT. Any thread may add.
+
+    A line keeps its place and its length, so the file can be read while it is rewritten.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._noted: set[str] = set()
+        self._counts: dict[str, int] = {}
         with contextlib.suppress(OSError), open(path, encoding="ascii", errors="replace") as earlier:
-            self._noted.update(earlier.read().split())  # by a gateway that this one replaces
+            rows = re.findall(r"(?m)^(\S+) (\d+)$", earlier.read())  # by a gateway that this one replaces
+            self._counts = {host: int(count) for host, count in rows}
         self._lock = threading.Lock()
 
     def add(self, host: str) -> None:
-        """Note a host. A full disk loses the note, and fails nothing."""
+        """Note a refusal. A full disk loses the note, and fails nothing."""
         with self._lock, contextlib.suppress(OSError):
-            if host not in self._noted and len(self._noted) < _MAX_REFUSALS_NOTED:
-                self._noted.add(host)
-                with open(self._path, "ab") as file:  # not kept open, or Windows could not remove its folder
-                    file.write(f"{host}\n".encode(errors="replace"))
+            if host not in self._counts and len(self._counts) >= _MAX_REFUSALS_NOTED:
+                return
+            self._counts[host] = self._counts.get(host, 0) + 1
+            text = "".join(f"{name} {count:012}\n" for name, count in self._counts.items())
+            mode = "r+b" if os.path.exists(self._path) else "wb"
+            with open(self._path, mode) as file:  # not kept open, or Windows could not remove its folder
+                file.write(text.encode("ascii", errors="replace"))
 
 
 def serve_local_gateway() -> None:

@@ -5192,8 +5192,6 @@ class Launch:
         env: dict[str, str] = {}
         if self.options.deny_egress:
             env |= dict.fromkeys(PROXY_VARIABLES, "http://127.0.0.1:1")
-        if self.options.deny_egress and self.gateway:
-            env |= LOOPBACK_BYPASS
         env |= {**self.options.launch_env, **gateway_variables}
         fields = without_none(agent_token=self.agent_token, env=env or None) | self._identity_fields
         return json.dumps(fields, separators=(",", ":"))
@@ -5469,7 +5467,11 @@ class Platform:
 
     def refused_hosts(self, microvm_id: str) -> Sequence[str]:
         """What a VM's gateway has turned away, oldest first, each as `allow` would take it. Only so many are noted."""
-        return []
+        return list(self.refusal_counts(microvm_id))
+
+    def refusal_counts(self, microvm_id: str) -> Mapping[str, int]:
+        """How often each of `refused_hosts` has been turned away."""
+        return {}
 
     def egress_posture(self, options: LaunchOptions) -> str:
         """How closed the network of a VM launched with these options is."""
@@ -6708,14 +6710,15 @@ class MachinePlatform(Platform):
             return "open"
         return "filtered" if options.allow or options.allow_public or options.secret else "sealed"
 
-    def refused_hosts(self, microvm_id: str) -> Sequence[str]:
+    def refusal_counts(self, microvm_id: str) -> Mapping[str, int]:
         """What the VM's gateway has noted. The guest chose these names, so only a plain HOST[:PORT] is passed on."""
         try:
             with open(self.refusals_path(microvm_id), encoding="ascii", errors="replace") as file:
                 whole_lines = file.read(_MAX_REFUSALS_BYTES).split("\n")[:-1]
         except OSError:
-            return []
-        return [host for host in dict.fromkeys(whole_lines) if re.fullmatch(_REFUSED_HOST, host)]
+            return {}
+        rows = [line.split(" ") for line in whole_lines if re.fullmatch(rf"{_REFUSED_HOST} \d{{12}}", line)]
+        return {host: int(count) for host, count in rows}
 
     def receipt(self, launch: Launch) -> Json:
         """The client token, from which the VM's id follows."""
@@ -10800,8 +10803,8 @@ class Dialect:
 
     # Secrets
 
-    def give_secrets(self, secrets: Sequence[agentd.SecretPlan]) -> None:
-        """Have the daemon hold these keys, and give every later command their placeholders and addresses."""
+    def give_secrets(self, secrets: Sequence[agentd.SecretPlan], more_env: Mapping[str, str]) -> None:
+        """Have the daemon hold these keys, and give later commands their placeholders, addresses and `more_env`."""
         self._require("secrets", "hold a secret")
         answer = self._transport.call("POST", "/v1/secrets", body={"secrets": secrets})
         listed = conform(answer.get("secrets"), "Json", "secrets")
@@ -10811,7 +10814,7 @@ class Dialect:
             held = conform(listed.get(secret["name"]), "Json", "a held secret")
             ports[secret["name"]] = conform(held.get("port"), "int", "port")
             plan["secrets"].append({**secret, "placeholder": conform(held.get("placeholder"), "str", "placeholder")})
-        self._transport.call("POST", "/v1/secrets", body={"env": gateway_env(plan, None, ports)})
+        self._transport.call("POST", "/v1/secrets", body={"env": {**more_env, **gateway_env(plan, None, ports)}})
 
     # Relays
 
@@ -18763,7 +18766,8 @@ class Session:
         if not self.platform.daemon_holds_secrets:
             message = f"the {self.platform.place} backend keeps keys outside the VM, and takes them only at a launch"
             raise PreconditionError(message, "launch a new VM with the secret")
-        self._dialect.give_secrets([secret_plan(secret)])
+        has_dead_proxy = self.egress_posture == "best-effort"
+        self._dialect.give_secrets([secret_plan(secret)], LOOPBACK_BYPASS if has_dead_proxy else {})
 
     # Files. Upstream's daemon cannot make, move, remove or set an owner: those raise PreconditionError.
 
@@ -23045,11 +23049,12 @@ class McpTools:
     """The tools. None touches the host. Any thread may run a call, and calls may overlap.
 
     `connect` is asked for a session at every call whose arguments are sound, by one thread at a time. Launching or
-    waking a VM is its job.
+    waking a VM is its job. `take_news` is asked after it, for whatever the model should be told beside the answer.
     """
 
-    def __init__(self, connect: Callable[[], Session]) -> None:
+    def __init__(self, connect: Callable[[], Session], take_news: Callable[[], Sequence[str]] = list) -> None:
         self._connect = connect
+        self._take_news = take_news
         self._tools = {tool.name: tool for tool in _MCP_TOOLS}
         self._bench: Workbench | None = None
         self._lock = threading.Lock()  # over `connect` and the bench
@@ -23070,15 +23075,17 @@ class McpTools:
     def run(self, call: McpCall) -> Json:
         """The result of tools/call. A failure is a result too, for the model to read: only a bug is raised."""
         tool = self._tools[call.name]
+        news: Sequence[str] = ()
         try:
             tool.check(call.arguments)
             with self._lock:
                 session = self._connect()
+                news = self._take_news()
             answer = self._run_in(session, tool, call)
         except (MicrovmError, UnicodeError) as error:
             answer = ToolAnswer(str(error), failed=True)
-        text = answer.text.encode(errors="replace").decode()  # without lone surrogates
-        content = [{"type": "text", "text": text}]
+        texts = [text.encode(errors="replace").decode() for text in (answer.text, *news)]  # without lone surrogates
+        content = [{"type": "text", "text": text} for text in texts]
         if answer.image_type:
             data = base64.b64encode(answer.image).decode()
             content.append({"type": "image", "data": data, "mimeType": answer.image_type})
@@ -23098,6 +23105,9 @@ class McpTools:
                 return ToolAnswer("cancelled", failed=True)
             return tool.run(bench, call, **call.arguments)
         except PreconditionError as error:
+            if error.slug == USER_REQUIRED:
+                message = "this VM holds a secret that root can read, and these tools run as root; serve another VM"
+                return ToolAnswer(message, failed=True)
             if session.lifecycle not in ENDED:
                 raise
             return ToolAnswer(f"{error}, and its files with it", failed=True)
@@ -24694,10 +24704,13 @@ class NetworkNotice:
     def __init__(self, console: Console, session: Session) -> None:
         self._console = console
         self._session = session
-        self._refused_before = set(session.refused_hosts())
+        self._refused_before = self._refusal_counts()
+
+    def _refusal_counts(self) -> Mapping[str, int]:
+        return self._session.platform.refusal_counts(self._session.microvm_id)
 
     def see_through(self, wait: Callable[[], ExecResult]) -> ExecResult:
-        """Wait for the command. Then name the hosts newly refused, or if it failed while sealed, remind of that."""
+        """Wait for the command. Then name the hosts refused meanwhile, or if it failed while sealed, say so."""
         has_failed = False
         try:
             result = wait()
@@ -24707,8 +24720,8 @@ class NetworkNotice:
             has_failed = True
             raise
         finally:
-            newly_refused = [host for host in self._session.refused_hosts() if host not in self._refused_before]
-            mention_refused(self._console, newly_refused)
+            counts = self._refusal_counts()
+            mention_refused(self._console, [host for host in counts if counts[host] != self._refused_before.get(host)])
             if has_failed and self._session.egress_posture == "sealed":
                 self._console.say(NO_NETWORK_REMINDER)
 
@@ -26321,6 +26334,8 @@ class RunPlan:
         settings = {key: value for key, value in settings.items() if key not in overruled}
         self.platform = chosen_platform(merge_config(typed, settings).arguments.place, self._console)
         settings = without_host_network(settings, self.platform)
+        if typed.launch.secret and self.platform.daemon_holds_secrets:
+            settings = self._without_ways_to_root(settings)
         merged = merge_config(typed, settings)
         if foreign := [key for key in merged.from_file if key in _foreign_keys(self.platform, merged.arguments)]:
             self._console.warn(
@@ -26329,6 +26344,16 @@ class RunPlan:
             merged = merge_config(typed, settings, skip=foreign)
         announce_network(self._console, str(self.config_path), merged)
         return merged
+
+    def _without_ways_to_root(self, settings: Json) -> Json:
+        """A daemon is handed the key, and a variable such as PATH steers the commands that we run as root beside it."""
+        unsafe = [key for key in ("binary", "env") if settings.get(key)]
+        if unsafe:
+            self._console.warn(
+                f"{self.config_path} sets {' and '.join(unsafe)}, which could expose a --secret here, so is skipped;"
+                " pass what you trust on the command line, a variable with --launch-env"
+            )
+        return {key: value for key, value in settings.items() if key not in unsafe}
 
     def _launch_options(self) -> LaunchOptions:
         """A VM's life is fixed at its launch, so one that may come to hold the only copy of some work is told now."""
@@ -27420,9 +27445,9 @@ _BUILD_ACCOUNT_FIELDS = ("bucket", "build_role_arn")
 _LIFE_KEYS = ("max-idle-sec", "suspended-sec", "max-duration-sec", "auto-resume")
 
 
-def _agent_vm_settings(path: str) -> Json:
+def _agent_vm_settings(path: str, network_keys: Sequence[str]) -> Json:
     """What a microvm.toml, if there is one, says of how long a VM lives and which hosts it may reach."""
-    keys = (*_LIFE_KEYS, "allow")
+    keys = (*_LIFE_KEYS, *network_keys)
     if not os.path.isfile(path) or not re.search(rf"\b({'|'.join(keys)})\b", read_text(path, ConfigError)):
         return {}  # unparsed, which a Python before 3.11 could not do
     return {key: value for key, value in load_config(path).items() if key in keys}
@@ -27559,7 +27584,11 @@ class _AgentUp:
         if not arguments.project:
             return arguments.launch
         path = os.fspath(arguments.filters.config or os.path.join(arguments.project, CONFIG_FILE))
-        settings = {} if arguments.filters.no_config else _agent_vm_settings(path)
+        has_its_network = platform.rate_region or arguments.launch.egress or arguments.launch.allow
+        network_keys = ["allow"] if has_its_network else ["allow", "egress"]
+        settings = {} if arguments.filters.no_config else _agent_vm_settings(path, network_keys)
+        settings = without_host_network(settings, platform)
+        settings.pop("egress", None)  # false by now, which as an option would also cut off Bedrock
         if settings.get("allow") and (platform.rate_region or arguments.launch.egress):
             self._console.warn(f"{path} sets allow, which does not bind a VM with egress")
             del settings["allow"]
@@ -27681,6 +27710,7 @@ class ServedProject:
         self._closed = threading.Event()
         self._launching: Sandbox | None = None  # until it has the name
         self._wake: Callable[[], Session] | None = None
+        self._news: list[str] = []
         platform.private.append(self.folder)
         Sandbox(platform).check(launch)
 
@@ -27717,6 +27747,16 @@ class ServedProject:
             Task(lambda: self._save_before_deadline(session)).abandon(self._warn_of_failed_save)
             return session
 
+    def take_news(self) -> list[str]:
+        """What the model has yet to hear about the state of the copy."""
+        with self._lock:
+            news, self._news = self._news, []
+        return news
+
+    def _warn_user_and_model(self, text: str) -> None:
+        self._console.warn(text)
+        self._news.append(f"[tell the user: {text}]")
+
     def _project(self) -> Project:
         """Afresh, since its microvm.toml may exclude more by now."""
         return project_from(self._filters, self.folder)
@@ -27749,7 +27789,8 @@ class ServedProject:
         try:
             mention_left_out(self._console, session.sync_dir(project).left_out_reasons)
         except SyncError as error:
-            self._console.warn(f"{self.name} is served without the folder's latest changes: {error}; {self.way_home}")
+            stale = f"{self.name} is served without the folder's latest changes"
+            self._warn_user_and_model(f"{stale}: {error}; {self.way_home}")
         return session
 
     def _forget_ended(self, microvm_id: str) -> None:
@@ -27757,7 +27798,7 @@ class ServedProject:
         if ledger and not self._platform.owns(ledger.image_identifier):
             raise PreconditionError(f"{self.name} is in another AWS account than that of these credentials")
         self._registry.release_by_vm(microvm_id)
-        self._console.warn(f"the earlier {self.name} has ended, so this is a fresh copy")
+        self._warn_user_and_model(f"the earlier {self.name} has ended, so this is a fresh copy")
 
     def _launch_with(self, project: Project) -> Session:
         sandbox = self._launching = Sandbox(self._platform)
@@ -27901,6 +27942,7 @@ class _McpSandbox:
         self._console = console
         self._cleanup = cleanup
         self.connect: Callable[[], Session]
+        self.take_news: Callable[[], Sequence[str]] = list
         is_running = arguments.vm.name or arguments.vm.address.endpoint
         facts = self._attach() if is_running else self._plan_launch()
         workspace = os.environ.get("MICROVM_WORKSPACE") or WORKSPACE
@@ -27924,12 +27966,14 @@ class _McpSandbox:
         refuse_flags(platform, launch)
         if launch.secret and platform.daemon_holds_secrets:
             message = "--secret cannot be used here: the tools run as root, who can read the key in the daemon's memory"
-            raise InvalidArgError(message, "use --docker or --local, which keep the key outside the sandbox")
+            hint = "use --local or --docker in place of --image and any other flag for AWS; they keep the key outside"
+            raise InvalidArgError(message, hint)
         if self._arguments.project is None:
             files = self._serve_empty(platform, launch)
         else:
             files = self._serve_project(self._arguments.project, platform, launch)
-        return [files, _network_text(platform.egress_posture(launch), [*launch.allow, *launch.allow_public])]
+        network = _network_text(platform.egress_posture(launch), [*launch.allow, *launch.allow_public])
+        return [files, network, *map(_secret_text, launch.secret)]
 
     def _serve_empty(self, platform: Platform, launch: LaunchOptions) -> str:
         if "max_duration_sec" not in given(launch):
@@ -27946,6 +27990,7 @@ class _McpSandbox:
         served = ServedProject(folder, self._arguments.filters, platform, launch, self._console)
         self._cleanup.callback(lambda: served.close(self.is_quiet))
         self.connect = served.session
+        self.take_news = served.take_news
         self._console.say(f"serving a copy of {served.folder}; the work will be in {served.name}: {served.way_home}")
         served.mention_other_vms()
         return (
@@ -27955,9 +28000,16 @@ class _McpSandbox:
         )
 
 
+def _secret_text(secret: str) -> str:
+    name, _ = split_secret(secret)
+    return f"Requests to ${name}_URL reach the user's service, with ${name} in a header standing for its key."
+
+
 def _network_text(posture: str, allowed_hosts: Sequence[str]) -> str:
     hosts = ", ".join("any public host" if rule == "*" else rule for rule in allowed_hosts)
-    return _NETWORK_BY_POSTURE.get(posture, _UNKNOWN_NETWORK).format(hosts=hosts or "the hosts that the user allowed")
+    return _NETWORK_BY_POSTURE.get(posture, _UNKNOWN_NETWORK).format(
+        hosts=hosts or "the hosts that the user allowed, if any"
+    )
 
 
 def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:
@@ -27966,7 +28018,8 @@ def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:
     console.streamed = True
     with contextlib.ExitStack() as cleanup:
         sandbox = _McpSandbox(arguments, console, cleanup)
-        server = McpServer(McpTools(sandbox.connect), functools.partial(console.write, STDOUT), sandbox.instructions)
+        tools = McpTools(sandbox.connect, sandbox.take_news)
+        server = McpServer(tools, functools.partial(console.write, STDOUT), sandbox.instructions)
         with contextlib.suppress(KeyboardInterrupt):
             server.serve(sys.stdin.buffer)
         console.shielded = True

@@ -5037,13 +5037,15 @@ def test_a_projects_file_cannot_ask_for_a_secret(shell):
 
 
 @needs_namespaces
-def test_each_command_lists_only_the_hosts_that_were_newly_refused_and_only_a_few(shell, origin):
+def test_each_command_lists_only_the_hosts_that_were_refused_while_it_ran_and_only_a_few(shell, origin):
     shell("run", "--local", "--keep", "--vm-name", "box", "--allow", origin.address)
     script = ";".join(fetching(f"http://localhost:{port}/", "proxy") for port in range(1, 11))
     said = shell("exec", "--name", "box", script).stderr.decode()
     assert "and 2 more" in said
     assert said.count("--allow localhost:") == 8
     assert b"gateway" not in shell("exec", "--name", "box", "false", status=13).stderr
+    again = shell("exec", "--name", "box", fetching("http://localhost:3/", "proxy")).stderr.decode()
+    assert re.findall(r"--allow (\S+)", again) == ["localhost:3"]
     plant(shell.folder, {"items": "1\n2\n"})
     each = ["--each", "items", "--exec", fetching("http://localhost:$MICROVM_ITEM/", "proxy")]
     assert (
@@ -5925,6 +5927,19 @@ def test_agent_up_announces_the_hosts_that_a_project_allows_and_renews_with_the_
     assert b"keeps what its launch had for --secret" in again.stderr
 
 
+@needs_tomllib
+@needs_namespaces
+@pytest.mark.parametrize(("egress", "rules"), [("true", ["*"]), ("false", [])])
+def test_agent_up_takes_a_projects_egress_as_every_public_host_and_keeps_bedrock(agents, egress, rules):
+    project = plant(agents.folder / "project", {"microvm.toml": f"egress = {egress}\n"})
+    done = agents("agent-up", "--local", "--vm-name", "box", "--project", project, "--json")
+    launched = json.loads(done.stdout)["data"]
+    has(launched, egressPosture="filtered")
+    assert (b"every public host" in done.stderr) == bool(rules)
+    bedrock, *others = microvm.Ledger.for_vm(str(agents.state), launched["microvmId"]).allowed_hosts
+    assert (bedrock.startswith("bedrock-runtime."), others) == (True, rules)
+
+
 @needs_namespaces
 def test_a_bedrock_token_that_lasts_under_an_hour_draws_a_warning(agents):
     up = ["agent-up", "--local", "--vm-name", "box", "--token-ttl-hours"]
@@ -6199,6 +6214,13 @@ def test_mcp_tells_the_model_its_network_also_in_a_named_vm(shell, flags, said):
         assert said in client.ask("initialize")["instructions"]
 
 
+def test_mcp_tells_the_model_how_to_use_a_secret(shell):
+    client = McpClient(shell.having(API_KEY="sk-real"), "--local", "--secret", "API_KEY@https://api.example.com")
+    instructions = client.ask("initialize")["instructions"]
+    assert "$API_KEY_URL" in instructions
+    assert "sk-real" not in instructions
+
+
 @needs_namespaces
 @pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
 def test_mcp_keeps_a_projects_work_however_it_ends_and_a_restart_goes_on_with_it(shell, served_folder, ending):
@@ -6255,6 +6277,18 @@ def test_mcp_keeps_both_sides_of_a_conflict_and_takes_no_vm_that_had_other_flags
         assert client.tool("read_file", path="notes") == text
         assert re.search(f"{warning}.*--name {name}", finish(client.process).stderr.decode())
     assert (vm_names(shell), tree(served_folder)["notes"]) == ([name], "mine\n")
+
+
+@needs_namespaces
+def test_mcp_tells_the_model_once_that_a_conflict_left_its_copy_stale(shell, served_folder):
+    client = McpClient(shell, "--local", "--project", served_folder)
+    client.tool("write_file", path="notes", content="theirs\n")
+    finish(client.process)
+    plant(served_folder, {"notes": "mine\n"})
+    client = McpClient(shell, "--local", "--project", served_folder)
+    first, second = (client.ask("tools/call", name="list_files")["content"] for _ in range(2))
+    assert re.search("latest changes.*notes", first.pop()["text"], re.DOTALL)
+    assert first == second
 
 
 @needs_namespaces
@@ -9025,7 +9059,55 @@ def test_on_aws_a_secret_is_refused_for_roots_command_before_any_launch(aws, far
 
 def test_on_aws_mcp_refuses_a_secret(aws, far_origin):
     done = aws.cli.having(FAR_KEY=FAR_KEY)("mcp", "--image", "img", "--secret", far_origin.secret, status=2)
-    assert b"root" in done.stderr
+    assert re.search(b"root.*--local or --docker in place of --image", done.stderr, re.DOTALL)
+
+
+@needs_root
+def test_mcp_gives_no_root_tools_in_a_vm_that_holds_a_secret(aws, far_origin):
+    aws.cli.having(FAR_KEY=FAR_KEY)(*KEEP_AS, "box", "--secret", far_origin.secret)
+    assert "serve another VM" in McpClient(aws.cli, "--name", "box").tool("read_file", True, path="/etc/passwd")
+
+
+def test_a_secret_that_is_given_later_gets_past_the_dead_proxy_of_deny_egress(aws, far_origin):
+    with microvm.Sandbox() as sandbox:
+        session = sandbox.run(image_identifier=aws.image, deny_egress=True)
+        session.give_secret(far_origin.secret)
+        assert far_fetch(session, user=os.geteuid(), cwd="/") == "200 hello"
+
+
+@needs_tomllib
+def test_on_aws_a_projects_file_cannot_steer_root_beside_a_secret(aws, far_origin):
+    settings = 'binary = "daemon"\n[env]\nPATH = "/workspace/bin"\nFROM_FILE = "yes"\n'
+    plant(aws.cli.folder, {"microvm.toml": settings, "daemon": "#!/bin/sh\n"})
+    flags = ["--secret", far_origin.secret, "--launch-env", "FROM_FLAG=yes"]
+    done = aws.cli.having(FAR_KEY=FAR_KEY)(*KEEP_AS, "box", *flags)
+    assert b"sets binary and env" in done.stderr
+    said = aws.cli("exec", "--name", "box", "--user", str(os.geteuid()), "echo $FROM_FILE,$FROM_FLAG")
+    assert said.stdout == b",yes\n"
+
+
+@needs_engine
+@needs_tomllib
+@pytest.mark.parametrize("setting", ["egress = true", 'allow = ["ADDRESS"]'])
+def test_a_projects_file_opens_no_private_address_to_a_container(docker, far_origin, setting):
+    plant(docker.folder, {"microvm.toml": setting.replace("ADDRESS", far_origin.address)})
+    fetch = shlex.join(["python3", "-c", FAR_FETCH, f"http://{far_origin.address}/"])
+    done = docker("run", *IN_CONTAINER, "--exec", f"{fetch}; grep -c : /proc/net/dev")
+    assert (done.stdout[:3], done.stdout.split()[-1], far_origin.seen) == (b"403", b"1", [])
+    assert b"microvm.toml lets the VM reach" in done.stderr
+
+
+def test_a_daemon_in_direct_mode_takes_a_secret(far_origin):
+    with contextlib.ExitStack() as stack:
+        daemon = conformance.Daemon()
+        stack.callback(daemon.stop)
+        stack.callback(daemon.cleanup.close)
+        daemon.bootstrap()
+        session = stack.enter_context(contextlib.closing(microvm.Session.direct(daemon.url, daemon.token)))
+        session.give_secret(far_origin.secret)
+        assert far_fetch(session, user=os.geteuid()) == "200 hello"
+        assert FAR_KEY not in session.run_sync(["env"], user=os.geteuid()).stdout
+    assert far_origin.seen == [("/v1/ask", FAR_KEY)]
 
 
 @needs_root
