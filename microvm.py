@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""microvm: run commands, projects and coding agents in AWS Lambda MicroVMs, or in a local sandbox.
+"""microvm: run commands, projects and coding agents in AWS Lambda MicroVMs, containers or local sandboxes.
 
     python3 microvm.py run --local --exec "echo hello"
 
@@ -35,9 +35,9 @@ HTTP and AWS
     Signing                  SigV4
     AWS calls                one signed call, and when it is retried
     Credentials              the provider chain
-    Reading Dockerfiles      instructions and stages, as BuildKit reads them
 
 Images
+    Reading Dockerfiles      instructions and stages, as BuildKit reads them
     Dockerfiles              checking, generating and wrapping them
     Build inputs             the daemon, and a project's lockfile
     Build contexts           a folder's Dockerfile, .dockerignore, and the files and modes that go up
@@ -48,9 +48,9 @@ State
     Ledger                   a run's undo list, written before each thing is made
     Names                    the records by which kept VMs are reached
     History                  what was asked of each VM
-    Gateway settings         what `--allow` and `--secret` take from this machine, and what a VM gets instead
 
 Platforms
+    Gateway settings         what `--allow` and `--secret` take from this machine, and what a VM gets instead
     Launch options           `LaunchOptions`, and the secrets of one launch
     Platform                 the seam between backends; `Link`, and a VM's one state
     AWS requests             our options as AWS's JSON
@@ -6693,7 +6693,7 @@ class MachinePlatform(Platform):
         """What only AWS has. The idle options are accepted, although a VM here is never suspended for idling."""
         refused = super().refusals(options)
         if options.egress_network_connectors:
-            refused["egress_network_connectors"] = f"{self.noun} has this machine's network, or none"
+            refused["egress_network_connectors"] = f"{self.noun} has no VPC; --allow or --egress gives it a network"
         if options.execution_role_arn is not None:
             refused["execution_role_arn"] = f"{self.noun} has no AWS role"
         if options.shell:
