@@ -15379,6 +15379,7 @@ class _Walk:
         self._began_ns = time.time_ns()
         self._total_bytes = 0
         self._pending = [""]
+        self._plain_scopes: dict[str, Scope] = {}  # for some pending folders, an outer scope that sent all it was asked
         while self._pending:
             folder = self._pending.pop()
             self._visit(folder)
@@ -15417,11 +15418,19 @@ class _Walk:
 
     def _take(self, folder: str, items: Sequence[os.DirEntry[str]]) -> None:
         names = [item.name for item in items]
-        scope = self._selection.scope(folder, names)
-        sends_all = self._selection.sends_all(scope, names)
-        travelling = [
-            item for item in items if (sends_all and not item.is_dir(follow_symlinks=False)) or self._admit(scope, item)
-        ]
+        scope = self._plain_scopes.pop(folder, None)
+        if not (scope and self._selection.sends_all(scope, names)):  # with no dot file here, that one still holds
+            scope = self._selection.scope(folder, names)
+            if not self._selection.sends_all(scope, names):
+                self._take_some(scope, items)
+                return
+        prefix = f"{folder}/" if folder else ""
+        for item in filter(is_folder_entry, self._stamp(prefix, items)):
+            self._pending.append(prefix + item.name)
+            self._plain_scopes[prefix + item.name] = scope
+
+    def _take_some(self, scope: Scope, items: Sequence[os.DirEntry[str]]) -> None:
+        travelling = [item for item in items if self._admit(scope, item)]
         self._stamp(scope.prefix, travelling)
         if scope.reason and travelling:  # an included path needs its folders
             for parent in parent_names(scope.prefix):
@@ -15437,7 +15446,9 @@ class _Walk:
             self.left_out[scope.prefix + item.name] = reason
         return not reason
 
-    def _stamp(self, prefix: str, items: Sequence[os.DirEntry[str]]) -> None:
+    def _stamp(self, prefix: str, items: Sequence[os.DirEntry[str]]) -> list[os.DirEntry[str]]:
+        """Note the stamp of each, and return those that are folders."""
+        folders = []
         stamps = self.stamps
         settled_ns = self._began_ns - _SETTLED_NS
         settled_coarsely_ns = self._began_ns - _SETTLED_COARSELY_NS
@@ -15450,6 +15461,7 @@ class _Walk:
             mode = found.st_mode
             if stat.S_ISDIR(mode):
                 stamps[prefix + item.name] = mode
+                folders.append(item)
                 continue
             size = found.st_size
             total_bytes += size
@@ -15459,6 +15471,7 @@ class _Walk:
             else:  # a further change might not show, so this stamp must never match
                 stamps[prefix + item.name] = self._began_ns
         self._total_bytes += total_bytes
+        return folders
 
 
 def refuse_git_folder(selection: Selection) -> None:
