@@ -298,6 +298,8 @@ class MicrovmError(Exception):
         self.data: Json = data
         self.status = 0  # the HTTP status, if the peer answered
         self.slug = ""  # the peer's own name for the error
+        self.reason: str | None = None  # a stable name for the cause, where a program may want to tell it apart
+        self.errno: int | None = None  # this host's number for the system's error, if there was one
         self.maybe_done = False  # some attempt got no clear answer, so the request may have been carried out
         self.throttled = False
         self.attempt_count = 1
