@@ -199,7 +199,11 @@ def unsupported_settings(environ: Mapping[str, str]) -> list[str]:
 
 
 class Refusal(Exception):
-    """An error reply: the HTTP status, a stable slug, and a sentence for people."""
+    """An error reply: the HTTP status, a stable slug, and a sentence for people.
+
+    `extra` goes into its body, but for two that become headers: `errno`, the number of the system's error, and
+    `reason`, a name for a cause that neither the slug nor that number tells.
+    """
 
     def __init__(self, status: int, slug: str, detail: str = "", **extra: Any) -> None:
         super().__init__(detail)
@@ -229,7 +233,8 @@ def refusal_for(error: Exception) -> Refusal:
         return error
     if isinstance(error, OSError):
         status, slug = OS_REFUSALS.get(error.errno or 0, (500, "io_error"))
-        return Refusal(status, slug, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        detail = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        return Refusal(status, slug, detail, errno=error.errno)
     log_bug("unexpected failure", error)
     return Refusal(500, "internal", f"the daemon failed with {type(error).__name__}")
 
@@ -4236,6 +4241,18 @@ class Sink(Protocol):
         """Remove what is half written, and free every descriptor."""
 
 
+def not_a_directory(path: str) -> Refusal:
+    """The 400 for a path that should have been a folder."""
+    return Refusal(400, "bad_path", f"{path} is not a directory", errno=errno.ENOTDIR)
+
+
+def not_a_file(path: str) -> Refusal:
+    """The 400 for a path that should have been a regular file."""
+    if path.endswith("/") or os.path.isdir(path):
+        return Refusal(400, "bad_path", f"{path} is a directory", errno=errno.EISDIR)
+    return Refusal(400, "bad_path", f"{path} is not a regular file", reason="not_a_regular_file")
+
+
 def scratch_name() -> str:
     """An unused name for a file that is being written. Listings and walks leave such names out."""
     return f".agentd-{os.urandom(8).hex()}.part"
@@ -4267,7 +4284,7 @@ def make_folders(path: str, owner: Owner) -> None:
     missing = []
     while not os.path.isdir(path):
         if os.path.lexists(path):
-            raise Refusal(400, "bad_path", f"{path} is not a directory")
+            raise not_a_directory(path)
         missing.append(path)
         path = os.path.dirname(path)
     for folder in reversed(missing):
@@ -4418,7 +4435,7 @@ class FileSink:
         self.mode = 0o644 if mode is None else mode
         old = os.stat(self.path) if os.path.exists(self.path) else None
         if path.endswith("/") or (old and not stat.S_ISREG(old.st_mode)):
-            raise Refusal(400, "bad_path", f"{path} is not a regular file")
+            raise not_a_file(path)
         if old:
             self.mode = stat.S_IMODE(old.st_mode) if mode is None else mode
             self.owner = self.owner or (None if os.geteuid() else (old.st_uid, old.st_gid))
@@ -4489,7 +4506,7 @@ def too_many_members() -> Refusal:
 def require_directory(path: str) -> None:
     """Raise unless the path is a folder, or a link to one."""
     if not stat.S_ISDIR(os.stat(path).st_mode):
-        raise Refusal(400, "bad_path", f"{path} is not a directory")
+        raise not_a_directory(path)
 
 
 def walk(root: str, skip: Callable[[str], object] | None = None) -> Iterator[tuple[str, os.DirEntry[str]]]:
@@ -5853,7 +5870,7 @@ def get_file(daemon: Daemon, request: Request) -> None:
     path, offset, first = request.text("path"), request.number("offset"), request.number("start_line", 1, low=1)
     last = request.number("end_line", 2**63, low=first)
     if not stat.S_ISREG(os.stat(path).st_mode) and path != os.devnull:
-        raise Refusal(400, "bad_path", f"{path} is {'a directory' if os.path.isdir(path) else 'not a regular file'}")
+        raise not_a_file(path)
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         if "start_line" in request.query or "end_line" in request.query:
@@ -6193,13 +6210,18 @@ def authorize(daemon: Daemon, request: Request, route: Route) -> None:
 
 def refuse(request: Request, refusal: Refusal, as_text: bool = False) -> None:
     """Send a refusal: its detail as JSON or as text, or with no detail, only headers."""
-    headers = {"agentd-error": refusal.slug}
+    extra = dict(refusal.extra)
+    headers = {
+        "agentd-error": refusal.slug,
+        "agentd-errno": errno.errorcode.get(extra.pop("errno", 0)),
+        "agentd-reason": extra.pop("reason", None),
+    }
     if not refusal.detail:
-        request.reply(refusal.status, headers=headers | refusal.extra)
+        request.reply(refusal.status, headers=headers | extra)
     elif as_text:
         request.reply(refusal.status, refusal.detail.encode(errors="backslashreplace"), TEXT_TYPE, headers)
     else:
-        body = compact({"error": refusal.slug, "detail": refusal.detail, **refusal.extra})
+        body = compact({"error": refusal.slug, "detail": refusal.detail, **extra})
         request.reply(refusal.status, body, JSON_TYPE, headers)
 
 

@@ -283,6 +283,29 @@ FOREVER = float("inf")
 # ── Errors ──────────────────────────────────────────────────────────────────────────────────────
 
 
+# Each `reason`, with the system's errors that it covers. An error that comes with no reason has the first that fits.
+REASONS: dict[str, tuple[str, ...]] = {
+    "not_found": ("ENOENT",),
+    "is_a_directory": ("EISDIR",),
+    "not_a_directory": ("ENOTDIR",),
+    "not_a_regular_file": (),
+    "permission_denied": ("EACCES", "EPERM"),
+    "read_only": ("EROFS",),
+    "already_exists": ("EEXIST",),
+    "not_empty": ("ENOTEMPTY",),
+    "link_loop": ("ELOOP",),
+    "name_too_long": ("ENAMETOOLONG",),
+    "too_large": ("EFBIG",),
+    "no_space": ("ENOSPC", "EDQUOT"),
+    "program_not_found": ("ENOENT",),
+    "not_executable": ("EACCES", "ENOEXEC"),
+    "cwd_not_found": ("ENOENT", "ENOTDIR"),
+    "unknown_user": (),
+    "unknown_group": (),
+    "unknown_shell": (),
+}
+
+
 class MicrovmError(Exception):
     """Every failure that this library raises. Branch on `code`; `hint` is the next step, `data` the details."""
 
@@ -309,6 +332,18 @@ class MicrovmError(Exception):
     def kind(self) -> str:
         """The same as `code`."""
         return self.code
+
+    def because(self, reason: str | None, errno_name: str | None = None) -> Self:
+        """Set `reason`, and `errno` from a name such as "ENOENT". Where `REASONS` pairs them, either gives both."""
+        import errno
+
+        paired = (name for name, errno_names in REASONS.items() if errno_name in errno_names)
+        self.reason = reason or next(paired, None)
+        if not errno_name and REASONS.get(reason or ""):
+            errno_name = REASONS[reason or ""][0]
+        numbers = {name: number for number, name in errno.errorcode.items()}
+        self.errno = numbers.get(errno_name or "")
+        return self
 
 
 class UnexpectedError(MicrovmError):
@@ -1957,7 +1992,7 @@ class Response:
             for chunk in self.chunks(steady=True):
                 body += chunk
                 if len(body) > limit:
-                    raise ProtocolError(f"the reply is over {limit} bytes", wire_kind="TooLarge")
+                    raise ProtocolError(f"the reply is over {limit} bytes", wire_kind="TooLarge").because("too_large")
         return bytes(body)
 
     def close(self) -> None:
@@ -9157,6 +9192,56 @@ _SLUG_ERRORS: dict[str, type[MicrovmError]] = {
     USER_REQUIRED: PreconditionError,
 }
 
+_SLUG_REASONS = {"exists": "already_exists"}  # a slug that is itself a reason needs no row
+_STATUS_REASONS = {413: "too_large", 507: "no_space"}
+# How a message ends, for a daemon or a program that names no cause: the pattern, the reason and the system's error.
+_WORDED_CAUSES = (
+    (r"no such interpreter on its first line", "program_not_found", "ENOENT"),
+    (r"not an executable file for this user", "not_executable", "EACCES"),
+    (r"has no #! line", "not_executable", "ENOEXEC"),
+    (r"^the working directory .* does not exist", "cwd_not_found", "ENOENT"),
+    (r"no such file or directory|directory nonexistent", None, "ENOENT"),
+    (r"is a directory", None, "EISDIR"),
+    (r"not a directory", None, "ENOTDIR"),
+    (r"not a regular file", "not_a_regular_file", None),
+    (r"permission denied", None, "EACCES"),
+    (r"operation not permitted", None, "EPERM"),
+    (r"read-only file system", None, "EROFS"),
+    (r"file exists", None, "EEXIST"),
+    (r"directory not empty", None, "ENOTEMPTY"),
+    (r"too many levels of symbolic links|symbolic link loop", None, "ELOOP"),
+    (r"file ?name too long", None, "ENAMETOOLONG"),
+    (r"no space left on device", None, "ENOSPC"),
+)
+
+
+def cause_in_words(message: str) -> tuple[str | None, str | None]:
+    """The reason and the system's error that a message from the VM ends with, for `MicrovmError.because`."""
+    for pattern, reason, errno_name in _WORDED_CAUSES:
+        if re.search(rf"(?i)({pattern})( \(os error \d+\))?$", message.rstrip()):
+            return reason, errno_name
+    return None, None
+
+
+def too_large(message: str, hint: str = "") -> ProtocolError:
+    """The error for what the VM sends past a limit of this side's."""
+    return ProtocolError(message, hint, wire_kind="TooLarge").because("too_large")
+
+
+def _cause_of_refusal(response: Response, slug: str, detail: str, action: str) -> tuple[str | None, str | None]:
+    reason = response.headers.get("agentd-reason")
+    errno_name = response.headers.get("agentd-errno")
+    if reason in REASONS or errno_name:
+        return reason if reason in REASONS else None, errno_name
+    if slug in REASONS:
+        return slug, None
+    if response.status == 404 and not slug and " /v1/fs/" in action:
+        return "not_found", None
+    worded = cause_in_words(detail)
+    if any(worded):
+        return worded
+    return _SLUG_REASONS.get(slug) or _STATUS_REASONS.get(response.status), None
+
 
 def _refusal_by_daemon(status: int, slug: str, detail: str, action: str) -> MicrovmError:
     meaning = _STATUS_MEANINGS.get(status, _STATUS_MEANINGS[400])
@@ -9197,6 +9282,7 @@ def daemon_error(response: Response, action: str, is_starting: bool = False) -> 
 
     if VERSION_HEADER in response.headers:
         error = _refusal_by_daemon(status, slug, detail, action)
+        error.because(*_cause_of_refusal(response, slug, text, action))
     else:
         # A proxy's error page may quote the request's headers.
         error = _refusal_on_the_way(status, without_secrets(detail), action, is_starting)
@@ -11881,7 +11967,8 @@ _STAT_ROW = r"(?s)([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}) (\d{1,10}) (\d{1,10}) 
 _PROBE_SCRIPT = "sha256sum -z /dev/null && stat --printf=%f / && readlink -zf / && cp --version"
 _CHILDREN_SCRIPT = r"""for d do
     [ -e "$d" ] || continue
-    [ -d "$d" ] && [ -r "$d" ] && [ -x "$d" ] || { printf '%s is not a folder that can be read' "$d" >&2; exit 1; }
+    [ -d "$d" ] || { printf '%s: Not a directory' "$d" >&2; exit 1; }
+    [ -r "$d" ] && [ -x "$d" ] || { printf '%s: Permission denied' "$d" >&2; exit 1; }
     for p in "$d"/* "$d"/.[!.]* "$d"/..?*; do
         if [ -L "$p" ]; then k=-; elif [ -d "$p" ]; then k=d; elif [ -e "$p" ]; then k=-; else continue; fi
         printf '%s%s\0' "$k" "$p"
@@ -11960,9 +12047,10 @@ class FileCommands:
         parts = []
         for result in self.run(argv, paths):
             if not (result.ok or (may_be_gone and _only_missed_paths(result))):
-                raise ProtocolError(f"`{argv[0]}` failed in the VM: {printable(result.stderr[-500:])}")
+                message = f"`{argv[0]}` failed in the VM: {printable(result.stderr[-500:])}"
+                raise ProtocolError(message).because(*cause_in_words(result.stderr))
             if result.truncated:
-                raise ProtocolError(f"`{argv[0]}` printed more than this VM's daemon keeps", wire_kind="TooLarge")
+                raise too_large(f"`{argv[0]}` printed more than this VM's daemon keeps")
             parts.append(result.stdout_bytes)
         return b"".join(parts)
 
@@ -11993,7 +12081,7 @@ class FileCommands:
             kept = [path for path in level if not skip(f"{path}/" if level[path] else path)]
             paths += kept
             if len(paths) > MAX_MEMBERS:
-                raise ProtocolError(f"the folder has over {MAX_MEMBERS} paths", wire_kind="TooLarge")
+                raise too_large(f"the folder has over {MAX_MEMBERS} paths")
             folders = [path for path in kept if level[path]]
         return paths
 
@@ -12157,9 +12245,7 @@ class _Download:
         for chunk in chunks:
             offset += self._file.write(chunk)
             if offset > self._limit:
-                raise ProtocolError(
-                    f"the download is over {self._limit} bytes", "use download_to", wire_kind="TooLarge"
-                )
+                raise too_large(f"the download is over {self._limit} bytes", "use download_to")
             if self._tag and offset >= self._furthest + PROGRESS_BYTES:
                 self._furthest = offset
                 backoff.reset()
@@ -12292,7 +12378,7 @@ class Files:
         if not self._dialect.has_file_routes:
             for found in self._by_commands.describe([check_remote_path(path)], follow_symlinks).values():
                 return found
-            raise ProtocolError(f"{path}: No such file or directory", wire_kind="NotFound")
+            raise ProtocolError(f"{path}: No such file or directory", wire_kind="NotFound").because("not_found")
         query = {"path": check_remote_path(path), "follow": follow_symlinks}
         return from_json(FileInfo, self._transport.call("GET", "/v1/fs/stat", query))
 
@@ -12651,10 +12737,10 @@ def tar_members(chunks: Iterator[bytes], read_again: Callable[[str], Iterator[by
             content = _linked_content(read_again, info.name, info.size)
         total_size += info.size
         if count > MAX_MEMBERS or total_size > MAX_TREE_BYTES or info.size < 0:
-            raise ProtocolError("the archive is past 100,000 members or 8 GiB", wire_kind="TooLarge")
+            raise too_large("the archive is past 100,000 members or 8 GiB")
         names_length += len(info.name) + len(info.linkname)
         if len(info.name) >= MAX_PATH or names_length > _MAX_NAMES_LENGTH:
-            raise ProtocolError("the archive's names are too long", wire_kind="TooLarge")
+            raise too_large("the archive's names are too long")
         yield info, content
     for _ in itertools.islice(chunks, 64):  # to the body's end, which saves the connection
         pass
@@ -23645,7 +23731,7 @@ class Console:
 
 
 def _error_envelope(error: MicrovmError) -> Json:
-    data = reply_json(error.data) | without_none(kind=error.wire_kind)
+    data = reply_json(error.data) | without_none(kind=error.wire_kind, reason=error.reason, errno=error.errno)
     if error.throttled:
         data["throttled"] = True
         data["attemptCount"] = error.attempt_count
