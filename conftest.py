@@ -47,6 +47,21 @@ needs_engine = pytest.mark.skipif(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", default="1/1", metavar="K/N", help="run only the Kth of N shares of the tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deal the tests out in turn. Those that use the engine go to one share, since they look at all that it holds."""
+    share, shares = map(int, config.getoption("share").split("/"))
+    own = []
+    for position, item in enumerate(items):
+        uses_engine = needs_engine.mark in item.iter_markers()
+        if share == (1 if uses_engine else position % shares + 1):
+            own.append(item)
+    items[:] = own
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_metadata_service():
     with pytest.MonkeyPatch.context() as patch:
