@@ -103,7 +103,7 @@ VERSION = "0.1.0"
 PROTOCOL_VERSION = "2"
 FEATURES = (
     "run,gzip,gzip-members,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
-    ",secrets"
+    ",input,ends,secrets"
 )
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB
@@ -3263,12 +3263,15 @@ START_FIELDS = {
     "timeout_sec": Field((int, float), None, "Stop it and its descendants after this much time awake."),
     "linger_sec": Field((int, float), None, "How long to keep reading pipes that outlive the command."),
     "stdin": Field((bool,), False, "Give the command a pipe rather than /dev/null."),
+    "input_b64": Field((str,), None, "The command's whole stdin, in base64."),
+    "keep_ends": Field((int,), None, "Only this many bytes at each end of each stream are wanted."),
     "reap_group_on_exit": Field((bool,), False, "Stop its descendants when the command exits."),
     "inherit_image_env": Field((bool,), False, "Start from the image's environment."),
     "login": Field((bool,), False, "Give PATH, HOME, USER and the user's groups, as a login would."),
     "poweroff_on_exit": Field((bool,), False, "Not supported: true is refused."),
 }
 MAX_ARGUMENT = 100_000  # bytes; Linux takes 128 KiB in one argument
+MAX_START_INPUT = 256 * KIB
 
 
 def check_start(body: Json) -> Json:
@@ -3294,7 +3297,24 @@ def check_start(body: Json) -> Json:
     for name in ("timeout_sec", "linger_sec"):
         if spec[name] is not None and not 0 < spec[name] < 2**64:
             raise malformed(f"{name} must be a finite number of seconds above 0")
+    if spec["keep_ends"] is not None and spec["keep_ends"] < 1:
+        raise malformed("keep_ends must be at least 1")
+    spec["input"] = _input_of(spec)
     return spec
+
+
+def _input_of(spec: Json) -> bytes | None:
+    if spec["input_b64"] is None:
+        return None
+    if spec["stdin"]:
+        raise malformed("input_b64 is the whole input, so it cannot go with stdin")
+    try:
+        data = base64.b64decode(spec["input_b64"], validate=True)
+    except ValueError as error:
+        raise malformed("input_b64 is not base64") from error
+    if len(data) > MAX_START_INPUT:
+        raise Refusal(413, "stdin_write_too_large", f"a start takes at most {MAX_START_INPUT} bytes of input")
+    return data
 
 
 def script_argv(shell: str, script: str) -> list[str]:
@@ -3389,6 +3409,12 @@ class Stdin:
             if self.ended:  # read after the lock is free, or an end() that found it taken could be missed
                 self.end()
 
+    def write_whole(self, data: bytes) -> None:
+        """Write all the input and close, however slowly the command reads, unless it closes its end or exits."""
+        while not self.ended:
+            with contextlib.suppress(Refusal):
+                self.write(data, 0, True, "start")
+
     def _unseen(self, data: bytes, offset: int | None, taken: int) -> memoryview:
         if offset is not None and offset > taken:
             raise Refusal(409, "stdin_offset", f"stdin is at byte {taken}, not {offset}", offset=taken)
@@ -3422,6 +3448,27 @@ class Stdin:
                 os.close(fd)
 
 
+class Ends:
+    """Lets the first `size` bytes of each stream pass, and holds back its last `size` for when the command ends."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.room = {STDOUT: size, STDERR: size}
+        self.tails = {STDOUT: bytearray(), STDERR: bytearray()}
+        self.skipped = 0
+
+    def add(self, stream: int, data: bytes) -> bytes:
+        """Take what the command wrote, and return the part that may pass now."""
+        head = data[: self.room[stream]]
+        self.room[stream] -= len(head)
+        tail = self.tails[stream]
+        tail += data[len(head) :]
+        excess = max(len(tail) - self.size, 0)
+        del tail[:excess]
+        self.skipped += excess
+        return head
+
+
 def have_no_writers(pipes: Iterable[int]) -> bool:
     """Whether nothing more can come from these pipes than what they hold."""
     import select
@@ -3448,6 +3495,9 @@ class Exec:
         self.started_at = int(time.time())
         self.linger = max(spec["linger_sec"] or SETTINGS.output_linger_secs, 0.05)
         self.spool = Spool()
+        self.ends: Ends | None = None
+        if spec["keep_ends"] and spec["keep_ends"] <= SETTINGS.max_output_bytes:  # larger ones would fill the memory
+            self.ends = Ends(spec["keep_ends"])
         self.pipes = dict[int, int]()
         self.family: Family | None = None
         self.stoppers = self.interruptions = 0
@@ -3494,6 +3544,11 @@ class Exec:
             self.reactor.watch(fd, self._readable)
         if timeout:
             self.reactor.after(timeout, self._expired)
+
+    def give_input(self, data: bytes | None) -> None:
+        """Write the input that came with the start, if any did, on a thread that ends with the command."""
+        if self.stdin and data is not None:
+            in_thread(functools.partial(self.stdin.write_whole, data))
 
     def survivors(self, census: Census) -> list[int]:
         """The pids of the command and its descendants."""
@@ -3618,8 +3673,23 @@ class Exec:
                 os.close(fd)
                 self._settle()
             elif not self.outcome:  # later output is dropped, but read, so that its writer lives on
-                self.spool.append(self.pipes[fd], data)
-                self.changed.notify_all()
+                self._keep(self.pipes[fd], data)
+
+    def _keep(self, stream: int, data: bytes) -> None:
+        if self.ends:
+            data = self.ends.add(stream, data)
+        if data:
+            self.spool.append(stream, data)
+            self.changed.notify_all()
+
+    def _keep_tails(self) -> int:
+        """Add to the spool what `ends` held back, and return how many bytes it skipped."""
+        ends, self.ends = self.ends, None
+        if not ends:
+            return 0
+        for stream, tail in ends.tails.items():
+            self.spool.append(stream, bytes(tail))
+        return ends.skipped
 
     def _expired(self) -> None:
         with self.changed:
@@ -3661,6 +3731,7 @@ class Exec:
                 self.reactor.after(self.linger, self._linger_over)
             return
         self.reactor.alarms.pop(self._linger_over, None)
+        skipped = self._keep_tails()
         self.spool.finish()
         if self.stdin:
             self.stdin.end()
@@ -3671,6 +3742,8 @@ class Exec:
             "truncated": self.spool.lost or max(self.spool.totals.values()) > SETTINGS.max_output_bytes,
             "writers_may_be_alive": bool(self.pipes),
         }
+        if skipped:
+            self.outcome.update(skipped=skipped, truncated=True)
         self.on_finish(self)
         self.changed.notify_all()
 
@@ -3712,7 +3785,8 @@ class Execs:
         with fresh.changed:
             if (entry := self._admit(fresh)) is fresh:
                 try:
-                    fresh.start(launch, spec["stdin"], spec["timeout_sec"])
+                    fresh.start(launch, spec["stdin"] or spec["input"] is not None, spec["timeout_sec"])
+                    fresh.give_input(spec["input"])
                 except Exception as error:
                     fresh.failure = error
                     with self.lock:

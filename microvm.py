@@ -9955,6 +9955,7 @@ class Exit:
     timed_out: bool = False
     truncated: bool = False
     writers_may_be_alive: bool = False
+    skipped: int = 0  # bytes that the VM did not keep, because of `max_output`; no offset counts them
 
     kind = "exit"
 
@@ -10072,11 +10073,13 @@ def exec_result_from(fields: Json) -> ExecResult:
 class Excerpt:
     """Output in bounded memory: the first `head_bytes` of both streams together, and the last `tail_bytes` of each.
 
-    Where something lay between a head and its tail, neither holds part of a character.
+    With `heads_apart`, each stream has `head_bytes` to itself. Where something lay between a head and its tail,
+    neither holds part of a character.
     """
 
-    def __init__(self, head_bytes: int, tail_bytes: int) -> None:
-        self._head_room = head_bytes
+    def __init__(self, head_bytes: int, tail_bytes: int, *, heads_apart: bool = False) -> None:
+        self._head_bytes = head_bytes
+        self._heads_apart = heads_apart
         self._tail_bytes = tail_bytes
         self._heads = {"stdout": bytearray(), "stderr": bytearray()}
         self._tails = {"stdout": bytearray(), "stderr": bytearray()}
@@ -10086,19 +10089,22 @@ class Excerpt:
     def add(self, event: ExecEvent) -> None:
         """Take in any event, so this can be given to `ExecHandle.follow`. A gap ends the heads."""
         if isinstance(event, Gap):
-            self._head_room = 0
+            self._head_bytes = 0
             self._lost += event.size
         if not isinstance(event, OutputChunk):
             return
         self._sizes[event.stream] += len(event.data)
-        for_head = event.data[: self._head_room]
+        for_head = event.data[: self._head_room(event.stream)]
         self._heads[event.stream] += for_head
-        self._head_room -= len(for_head)
         if len(for_head) == len(event.data):
             return
         tail = self._tails[event.stream]
         tail += event.data[len(for_head) :]
         del tail[: max(len(tail) - self._tail_bytes, 0)]
+
+    def _head_room(self, stream: str) -> int:
+        sharing = [self._heads[stream]] if self._heads_apart else self._heads.values()
+        return max(self._head_bytes - sum(map(len, sharing)), 0)
 
     def _size(self, stream: str) -> int:
         """A gap does not say whose bytes it held, so they count for the stream that gave the most."""
@@ -10129,8 +10135,11 @@ class Excerpt:
 
     def take(self, stream: str) -> bytes:
         """A stream's head and tail joined. They are given up, so that a large output is not held twice."""
-        kept = b"".join((self._heads[stream], self._tails[stream]))
-        self._heads[stream].clear()
+        head = self._heads[stream]
+        if self.is_cut(stream):
+            del head[len(head) - len(unfinished_character(head)) :]
+        kept = b"".join((head, self.tail(stream)))
+        head.clear()
         self._tails[stream].clear()
         return kept
 
@@ -10274,7 +10283,20 @@ def check_exec_id(name: str, exec_id: object) -> None:
 
 def _check_stdin(name: str, value: object) -> None:
     if not isinstance(value, bool):
-        raise InvalidArgError(f"{name} is True or False", "pass True to `run`, then give the data to `write_stdin`")
+        hint = "give the data to `run_sync` as `input`; or pass True to `run`, and then use `write_stdin`"
+        raise InvalidArgError(f"{name} is True or False", hint)
+
+
+def input_bytes(name: str, value: object) -> bytes:
+    """A command's whole input. Text is sent as UTF-8."""
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return bytes(value)
+    if not isinstance(value, str):
+        raise InvalidArgError(f"{name} must be bytes or str, not {type(value).__name__}")
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        raise InvalidArgError(f"{name} has a lone surrogate at character {error.start}", "pass bytes") from None
 
 
 def _refuse_poweroff(name: str, value: object) -> None:
@@ -10339,7 +10361,17 @@ class RunOptions(CommandLine, ExecOptions):
 
 
 @option_record
-class RunSyncOptions(RunOptions):
+class ResultOptions(RunOptions):
+    """What the calls that run a command to its end take."""
+
+    input: Option[bytes | str | None] = Option(None, "Its whole stdin, which it need not read", input_bytes, flag=None)
+    max_output: Option[int | None] = Option(
+        None, "Keep this many bytes of each stream: half its start, half its end", whole(0, 2**63 - 1), flag=None
+    )
+
+
+@option_record
+class RunSyncOptions(ResultOptions):
     """What `Session.run_sync` takes."""
 
     timeout: Option[float | None] = Option(
@@ -10348,7 +10380,7 @@ class RunSyncOptions(RunOptions):
 
 
 @option_record
-class CompletionOptions(RunOptions):
+class CompletionOptions(ResultOptions):
     """What `Session.run_to_completion` takes."""
 
     on_output: Option[Callable[[OutputChunk], object] | None] = Option(
@@ -10656,6 +10688,8 @@ class PiecewiseUpload:
 #   Feature       With it                                    Without it
 #   run           one request starts a command and streams   two; the stream is base64, and drops what a reader
 #                 its raw bytes, all of which are kept       falls behind on, which the poll route may still have
+#   input         a small input goes with the start          it is written to the command's stdin afterwards
+#   ends          the VM skips what `max_output` drops       all the output is fetched, and its middle dropped here
 #   login         a command gets PATH, HOME and its groups   it gets what that daemon gives
 #   acks          an ack rides on the next request           it is a request
 #   stdin-offset  a write that was cut is resumed            it fails
@@ -10674,6 +10708,7 @@ class PiecewiseUpload:
 #   secrets       the daemon runs a gateway for keys         a secret is refused, and its key is never sent
 
 LINGER_SEC = 0.4  # how long output is awaited from children that outlive their command
+_MOST_INPUT_WITH_START = 256 * KIB
 
 
 def exec_route(exec_id: str) -> str:
@@ -10788,6 +10823,23 @@ class Dialect:
         if not self._has("login"):
             return request
         return request | {"login": request["inherit_image_env"], "linger_sec": LINGER_SEC}
+
+    def await_reader_parameters(self) -> Json:
+        """What to add to a start's query so that, if the daemon can, it keeps every byte for a reader to come."""
+        return {"await_reader": True} if self._has("run") else {}
+
+    def input_fields(self, data: bytes) -> Json:
+        """What to add to a start request so that it carries the command's whole input; nothing if it cannot."""
+        if len(data) > _MOST_INPUT_WITH_START or not self._has("input"):
+            return {}
+        return {"input_b64": base64.b64encode(data).decode()}
+
+    def max_output_fields(self, max_output: int) -> Json:
+        """What to add to a start request so that the VM skips the middle of each stream, if it can.
+
+        It keeps a little more than is wanted, so that a stream is cut here in the same way as one that came whole.
+        """
+        return {"keep_ends": max_output // 2 + 1} if self._has("ends") else {}
 
     def open_stream(
         self, exec_id: str, offset: int, *, start: Json | None, silence: float | None, deadline: float
@@ -11006,6 +11058,7 @@ class GapMender:
 
 MAX_RESULT_BYTES = GIB
 RESULT_CAP_CAUSE = "a result holds at most 1 GiB; read it as it comes, or write it to a file"
+_MAX_OUTPUT_CAUSE = "it passed max_output, which keeps the start and the end of each stream"
 
 
 def gap_cause(lost: int, dialect: Dialect) -> str:
@@ -11031,6 +11084,13 @@ def unseen_part(event: OutputChunk | Gap, offset: int) -> list[OutputChunk | Gap
     return [Gap(offset, event.offset), event]
 
 
+def _excerpt_within(max_output: int | None) -> Excerpt:
+    if max_output is None:
+        return Excerpt(MAX_RESULT_BYTES, MIB)
+    tail_bytes = max_output // 2
+    return Excerpt(max_output - tail_bytes, tail_bytes, heads_apart=True)
+
+
 class Transcript:
     """A command's events on their way to a listener and into a result. It makes no request.
 
@@ -11046,6 +11106,7 @@ class Transcript:
         offset: int,
         joiner: CharacterJoiner,
         keep_output: bool,
+        max_output: int | None,
         mender: GapMender | None,
         holds_back: bool,
     ) -> None:
@@ -11056,7 +11117,8 @@ class Transcript:
         self._exec_id = exec_id
         self._on_event = on_event
         self._joiner = joiner
-        self._kept = Excerpt(MAX_RESULT_BYTES, MIB) if keep_output else None
+        self._kept = _excerpt_within(max_output) if keep_output else None
+        self._cut_cause = RESULT_CAP_CAUSE if max_output is None else _MAX_OUTPUT_CAUSE
         self._mender = mender
         self._holds_back = holds_back
         self._lost = 0
@@ -11121,7 +11183,7 @@ class Transcript:
         result = result_of_exit(self._exec_id, phase, self._exit)
         if self._kept:
             if any(map(self._kept.is_cut, STREAMS)):
-                result.mark_cut(RESULT_CAP_CAUSE)
+                result.mark_cut(self._cut_cause)
             result.stdout_bytes = self._kept.take("stdout")
             result.stderr_bytes = self._kept.take("stderr")
         if self._lost:
@@ -11131,7 +11193,7 @@ class Transcript:
 
 def result_of_exit(exec_id: str, phase: str, end: Exit) -> ExecResult:
     """A result that has no output yet. The Exit's `truncated` is left out, since it describes the poll route."""
-    return ExecResult(
+    result = ExecResult(
         exec_id,
         phase,
         exit_code=end.exit_code,
@@ -11139,6 +11201,9 @@ def result_of_exit(exec_id: str, phase: str, end: Exit) -> ExecResult:
         timed_out=end.timed_out,
         writers_may_be_alive=end.writers_may_be_alive,
     )
+    if end.skipped:
+        result.mark_cut(_MAX_OUTPUT_CAUSE)
+    return result
 
 
 # ── Commands ────────────────────────────────────────────────────────────────────────────────────
@@ -11218,15 +11283,24 @@ class _ReadAhead:
 class ExecHandle:
     """One command, by its id. Its output stays in the VM until it is acked. Any thread may use it.
 
-    A `start` request is sent with its first stream request, so that a whole command is one round trip.
+    A `start` request is sent with its first stream request, so that a whole command is one round trip. Its
+    results hold at most `max_output` bytes of each stream.
     """
 
-    def __init__(self, transport: Transport, dialect: Dialect, exec_id: str, start: Json | None = None) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        dialect: Dialect,
+        exec_id: str,
+        start: Json | None = None,
+        max_output: int | None = None,
+    ) -> None:
         check_exec_id("an exec id", exec_id)
         self.exec_id = exec_id
         self._transport = transport
         self._dialect = dialect
         self._unsent_start = start
+        self._max_output = max_output
         self._stdin_lock = fork_safe(threading.Lock())
         self._stdin: StdinWriter | None = None
         self._cutoff = FOREVER
@@ -11242,7 +11316,7 @@ class ExecHandle:
         For a few seconds the VM keeps every byte for the reader to come, as it does for one that is attached.
         """
         if request := self._unsent_start:
-            self._transport.call("POST", _START_ROUTE, {"await_reader": True}, request)
+            self._transport.call("POST", _START_ROUTE, self._dialect.await_reader_parameters(), request)
             self._unsent_start = None
 
     # Its events
@@ -11399,6 +11473,7 @@ class ExecHandle:
             offset=offset,
             joiner=self._new_joiner(offset),
             keep_output=keep_output,
+            max_output=self._max_output,
             mender=mender,
             holds_back=mend_gaps,
         )
@@ -11601,6 +11676,32 @@ class ExecHandle:
                     if error.wire_kind == "StdinClosed":
                         return
                     raise
+
+
+class StdinFeeder:
+    """Sends a command its input, on a thread that nobody waits for, since the source may never end.
+
+    If it cannot be delivered, the command is stopped rather than left to succeed on part of it. The writer's name is
+    fixed, so that repeating a call with its `exec_id` repeats no input.
+    """
+
+    def __init__(self, handle: ExecHandle, chunks: Iterable[bytes], warn: Callable[[str], object]) -> None:
+        self._handle = handle
+        self._warn = warn
+        self._failure: BaseException | None = None
+        Task(lambda: handle.feed_stdin(chunks, writer="cli")).abandon(self._stop_command)
+
+    def _stop_command(self, failure: BaseException) -> None:
+        self._failure = failure
+        try:
+            self._handle.kill()
+        except MicrovmError as error:
+            self._warn(f"could not stop the command, which lacks part of its stdin: {error}")
+
+    def check(self) -> None:
+        """Raise what cut the input short, if anything did."""
+        if self._failure:
+            raise self._failure
 
 
 def _may_be_altered(polled: ExecResult) -> bool:
@@ -11878,24 +11979,22 @@ class Commands:
 
     def start(self, options: RunOptions) -> ExecHandle:
         """Start a command, and return at once."""
-        return self._start_now(self._request(options))
+        request = self._request(options)
+        self._transport.call("POST", _START_ROUTE, body=request)
+        return self.handle(request["exec_id"])
 
     def prepare(self, options: RunOptions) -> ExecHandle:
         """A command that starts when its handle is first followed, which saves a round trip; or now, if it must."""
-        request = self._request(options)
-        if not self._dialect.starts_with_stream:
-            return self._start_now(request)
-        handle = ExecHandle(self._transport, self._dialect, request["exec_id"], start=request)
-        if options.stdin:  # which may be written before the first read
+        return self._prepare(self._request(options))
+
+    def _prepare(self, request: Json, max_output: int | None = None) -> ExecHandle:
+        handle = ExecHandle(self._transport, self._dialect, request["exec_id"], request, max_output)
+        if request["stdin"] or not self._dialect.starts_with_stream:  # stdin may be written before the first read
             handle.start()
         return handle
 
     def _request(self, options: RunOptions) -> Json:
         return self._dialect.extend_start_request(start_request(options))
-
-    def _start_now(self, request: Json) -> ExecHandle:
-        self._transport.call("POST", _START_ROUTE, body=request)
-        return self.handle(request["exec_id"])
 
     def run_sync(self, options: RunSyncOptions) -> ExecResult:
         """Run a command and return its result. `timeout` ends only our wait; `timeout_sec` stops the command."""
@@ -11917,15 +12016,34 @@ class Commands:
             raise
 
     @contextlib.contextmanager
-    def _prepared(self, options: RunOptions) -> Iterator[ExecHandle]:
-        """A command whose handle the caller never sees. An interrupt ends it, unless they know its id."""
-        handle = self.prepare(options)
+    def _prepared(self, options: ResultOptions, *, is_heard: bool = False) -> Iterator[ExecHandle]:
+        """A command whose handle the caller never sees. An interrupt ends it, unless they know its id.
+
+        If its output `is_heard` as it comes, the VM sends all of it, whatever `max_output` is.
+        """
+        request = self._request(options)
+        if options.max_output is not None and not is_heard:
+            request |= self._dialect.max_output_fields(options.max_output)
+        to_feed = self._put_input_in(request, options)
+        handle = self._prepare(request, options.max_output)
+        feeder = StdinFeeder(handle, to_feed, self._transport.on_warning) if to_feed else None
         try:
             yield handle
         except (KeyboardInterrupt, SystemExit):
             if not options.exec_id:
                 handle.discard()
             raise
+        if feeder:
+            feeder.check()
+
+    def _put_input_in(self, request: Json, options: ResultOptions) -> list[bytes]:
+        """Have a start request carry the input, or else ask for a pipe. Returns what is to be written to that."""
+        if options.input is None:
+            return []
+        data = input_bytes("input", options.input)
+        fields = self._dialect.input_fields(data)
+        request.update(fields, stdin=not fields)
+        return [] if fields else [data]
 
     def run_to_completion(self, options: CompletionOptions) -> ExecResult:
         """Run a command, passing on its output as it comes. Even a daemon that ignores `timeout_sec` gives a result."""
@@ -11937,7 +12055,7 @@ class Commands:
 
         grace = options.client_grace_sec
         timeout = FOREVER if options.timeout_sec is None else options.timeout_sec + grace
-        with self._prepared(options) as handle:
+        with self._prepared(options, is_heard=options.on_output is not None) as handle:
             return handle.follow_or_kill(on_event, timeout=timeout, grace=max(grace, 1))
 
     def spawn(self, options: SpawnOptions) -> ExecProcess:
@@ -24901,37 +25019,11 @@ def _detach(console: Console, history: History, handle: ExecHandle) -> ExecResul
     return result
 
 
-class _StdinFeeder:
-    """Sends our stdin to a command, on a thread that nobody waits for, since our stdin may never end.
-
-    If it cannot be delivered, the command is stopped rather than left to succeed on part of it.
-    """
-
-    def __init__(self, console: Console, handle: ExecHandle) -> None:
-        self._console = console
-        self._handle = handle
-        self._failure: BaseException | None = None
-        # The writer's name is fixed, so that repeating the invocation with its --exec-id repeats no input.
-        Task(lambda: handle.feed_stdin(own_stdin(), writer="cli")).abandon(self._stop_command)
-
-    def _stop_command(self, failure: BaseException) -> None:
-        self._failure = failure
-        try:
-            self._handle.kill()
-        except MicrovmError as error:
-            self._console.warn(f"could not stop the command, which lacks part of its stdin: {error}")
-
-    def check(self) -> None:
-        """Raise what cut the input short, if anything did."""
-        if self._failure:
-            raise self._failure
-
-
 def _see_through(
     console: Console, handle: ExecHandle, options: ExecOptions, wait: WaitFlags, stream: Echo | None = None
 ) -> ExecResult:
     """Follow a command to its end, feeding it our stdin if it asked, and deal with a timeout or an interrupt."""
-    feeder = _StdinFeeder(console, handle) if options.stdin else None
+    feeder = StdinFeeder(handle, own_stdin(), console.warn) if options.stdin else None
     try:
         result = follow_command(console, handle, wait.timeout, stream)
     except TimeoutError as error:

@@ -1345,6 +1345,88 @@ def test_a_bad_option_starts_nothing(vm):
     assert len(vm.session.procs()) <= before
 
 
+# ── Input and limits ────────────────────────────────────────────────────────────────────────────
+
+by_both_calls = pytest.mark.parametrize("call", ["run_sync", "run_to_completion"])
+
+
+@on_both_daemons
+@by_both_calls
+def test_input_of_any_size_reaches_a_command_that_prints_as_it_reads(vm, call):
+    run = getattr(vm.session, call)
+    for data in (b"", b"\0\xff", NOISE[:200_000], NOISE[:900_000]):
+        assert run(["cat"], input=data, timeout_sec=PATIENCE).stdout_bytes == data
+    assert run(["cat"], input="é€\n").stdout == "é€\n"
+
+
+@on_both_daemons
+@pytest.mark.parametrize("size", [1, 200_000, len(NOISE)])
+def test_a_command_need_not_read_its_input(vm, size):
+    has(as_data(vm.session.run_sync("echo no; exit 3", shell=True, input=NOISE[:size])), stdout="no\n", exitCode=3)
+    assert vm.session.run_sync(["head", "-c", "1"], input=NOISE[:size]).stdout_bytes == NOISE[:1]
+
+
+def test_a_small_input_goes_with_the_start(vm, serve):
+    sent = []
+    url = relay_url(serve, vm.daemon, lambda data: sent.append(data) or data)
+    with microvm.Session.direct(url, vm.daemon.token) as session:
+        assert session.run_sync(["cat"], input="hello").stdout == "hello"
+    assert re.findall(rb"POST (/[\w/]+)", b"".join(sent)) == [b"/v1/run"]
+
+
+@pytest.mark.parametrize("size", [200_000, len(NOISE)])
+def test_a_call_that_is_repeated_by_its_id_gives_the_input_once(vm, size):
+    options = {"shell": True, "cwd": vm.workspace, "input": NOISE[:size], "exec_id": f"once-{size}"}
+    script = "until [ -e go ]; do sleep .02; done; cat"
+    raised(microvm.TimeoutError, vm.session.run_sync, script, timeout=0.1, **options)
+    (vm.workspace / "go").touch()
+    assert vm.session.run_sync(script, **options).stdout_bytes == NOISE[:size]
+
+
+def test_a_command_is_stopped_if_its_input_cannot_be_delivered(vm, serve):
+    url = relay_url(serve, vm.daemon, lambda data: data.replace(b"&offset=1048576", b"&offset=9048576"))
+    with microvm.Session.direct(url, vm.daemon.token) as session:
+        script = "cat >/dev/null; touch went-on"
+        raised(microvm.ProtocolError, session.run_sync, script, shell=True, cwd=vm.workspace, input=NOISE)
+    assert tree(vm.workspace) == {}
+
+
+@pytest.mark.parametrize("options", [{"input": 1}, {"input": "\ud800"}, {"max_output": -1}, {"max_output": "1"}])
+def test_a_bad_input_or_limit_is_refused_by_name(vm, options):
+    assert next(iter(options)) in str(raised(microvm.InvalidArgError, vm.session.run_sync, ["true"], **options))
+
+
+@on_both_daemons
+@by_both_calls
+def test_max_output_keeps_the_start_and_the_end_of_each_stream(vm, call):
+    result = getattr(vm.session, call)("seq 300000; seq 2000 >&2", shell=True, max_output=1000)
+    for kept, whole in [(result.stdout_bytes, numbers_up_to(300_000)), (result.stderr_bytes, numbers_up_to(2000))]:
+        assert kept == whole[:500] + whole[-500:]
+    assert (result.ok, result.truncated, "max_output" in result.notes[0]) == (True, True, True)
+
+
+@on_both_daemons
+def test_max_output_cuts_only_what_passes_it_and_splits_no_character(vm):
+    text = "a€😀é😀€z"
+    for limit in range(len(text.encode()) + 2):
+        result = vm.session.run_sync(["printf", text], max_output=limit)
+        start = text.encode()[: limit - limit // 2].decode(errors="ignore")
+        end = text.encode()[::-1][: limit // 2][::-1].decode(errors="ignore")
+        is_cut = limit < len(text.encode())
+        assert (result.stdout, result.truncated) == (start + end if is_cut else text, is_cut), limit
+
+
+def test_the_middle_stays_in_the_vm_unless_a_callback_wants_it(vm):
+    chunks = []
+    result = vm.session.run_to_completion(["seq", "30000"], max_output=10, on_output=chunks.append)
+    assert (result.stdout, b"".join(chunk.data for chunk in chunks)) == ("1\n2\n30000\n", numbers_up_to(30_000))
+
+    handle = vm.session.exec(vm.session.run_sync(["seq", "30000"], max_output=10).exec_id)
+    end = list(handle.stream())[-1]
+    assert (end.offset, end.skipped) == (12, len(numbers_up_to(30_000)) - 12)
+    assert handle.wait().truncated
+
+
 # ── Bad links ───────────────────────────────────────────────────────────────────────────────────
 
 
