@@ -4494,6 +4494,14 @@ class Ledger:
                 return ledger
         return None
 
+    @staticmethod
+    def for_client_token(root: str, place: str, client_token: str | None) -> list[Ledger]:
+        """The ledgers of the launches that a caller gave this token, oldest first. No token has none."""
+        if not client_token:
+            return []
+        ledgers = [ledger for ledger in Ledger.read_all(root) if ledger.place == place]
+        return [ledger for ledger in ledgers if ledger._fields.get("clientToken") == client_token]
+
     @property
     def leaked(self) -> list[str]:
         """Everything that has not been seen deleted."""
@@ -4658,8 +4666,16 @@ if TYPE_CHECKING:
     class _Reachable(Protocol):
         """What the registry needs of a `Session`."""
 
+        @property
+        def endpoint(self) -> str: ...
+        @property
+        def agent_token(self) -> str: ...
         def check_token(self) -> None: ...
         def verify_identity(self, identity: TunnelIdentity) -> None: ...
+
+
+class NameHeldError(NameTakenError, PreconditionError):
+    """A name belongs to another VM, which upstream calls a PreconditionError."""
 
 
 @record
@@ -4734,8 +4750,8 @@ class NameRecord:
         return sandbox.name_record(name)
 
     def to_dict(self) -> Json:
-        """The registry file's JSON, secrets included."""
-        return without_none(**to_json(self))
+        """The record as JSON data. It has the agent token and any identity, but not the short-lived proxy token."""
+        return without_none(**to_json(replace(self, proxy_token=None, proxy_token_minted_at=None)))
 
 
 class NameRegistry:
@@ -4794,7 +4810,7 @@ class NameRegistry:
 
     def put(self, record: NameRecord) -> None:
         """Store a record, over any other of its name. `claim` the name first, unless that is meant."""
-        save_json(self.path(record.name), record.to_dict())
+        save_json(self.path(record.name), without_none(**to_json(record)))
 
     def register(self, name: str, sandbox: _Nameable) -> NameRecord:
         """Name a sandbox's VM, which from then on counts as kept on purpose. Raises NameTakenError."""
@@ -4807,8 +4823,11 @@ class NameRegistry:
     def import_record(self, record: NameRecord, session: _Reachable, *, verify_identity: bool = False) -> bool:
         """Register a record once its VM has accepted the token and, on request, proved the record's identity.
 
-        True if it replaced a record of the same VM.
+        `session` must have the record's endpoint and token. True if it replaced a record of the same VM.
         """
+        if (session.endpoint, session.agent_token) != (record.endpoint, record.agent_token):
+            message = "the session has another endpoint or agent token than the record, so it cannot vouch for it"
+            raise InvalidArgError(message, "make the session with Session.from_record(record)")
         identity = record.tunnel_identity
         if verify_identity and not identity:
             raise PreconditionError("the record has no identityHostSeed and identityVmPublicKey to verify with")
@@ -4855,7 +4874,7 @@ class NameRegistry:
                 if not microvm_id or holder != microvm_id:
                     message = f"the name {name!r} belongs to {holder or 'a damaged record'} ({path})"
                     hint = f"pick another name, or free it with `microvm terminate {name}`"
-                    raise NameTakenError(message, hint, holder=holder)
+                    raise NameHeldError(message, hint, holder=holder)
             yield
         finally:
             lock.release()
@@ -5057,6 +5076,7 @@ def egress_posture_for(
     """
     if egress and (connectors or deny_egress):
         raise InvalidArgError("egress cannot be combined with VPC connectors or with deny-egress")
+    _check_connectors("connectors", connectors or ())
     for connector in connectors or ():
         if region and f":lambda:{region}:" not in connector:
             raise InvalidArgError(f"the connector {connector} is not in {region}")
@@ -5661,6 +5681,7 @@ def _logging(group: str, stream: str | None) -> Json:
 def run_microvm_request(launch: Launch, region: Region, execution_role_arn: str | None, max_age: int | None) -> Json:
     """RunMicrovm's body."""
     options = launch.options
+    egress_posture_for(connectors=options.egress_network_connectors, region=region)  # refuses another region's
     managed = region.arn("aws", "network-connector:aws-network-connector:")
     ingress = [managed + "ALL_INGRESS"]
     if options.shell:
@@ -6716,6 +6737,12 @@ class MachineLink(Link):
         return "RUNNING"
 
 
+def _launch_fingerprint(options: LaunchOptions) -> str:
+    """A hash of the options that make a VM what it is."""
+    lasting = to_json(replace(options, wait=True, ready_timeout=1))
+    return sha256_hex(json.dumps(lasting, sort_keys=True, default=dict).encode())
+
+
 class MachinePlatform(Platform):
     """A backend that does AWS's part itself: it names its VMs, keeps their records and calls their hooks."""
 
@@ -6782,6 +6809,14 @@ class MachinePlatform(Platform):
         """The id of the VM that a launch with this client token makes."""
         return f"microvm-{self.place}-{sha256_hex(client_token.encode())[:16]}"
 
+    def repeated(self, earlier: Microvm, launch: Launch) -> Microvm:
+        """The VM that a client token has made already. Raises InvalidArgError if that launch was another one."""
+        facts = saved_json(f"{self.folder_of(earlier.id)}/vm.json") or {}
+        if facts.get("fingerprint") not in (None, _launch_fingerprint(launch.options)):
+            message = f"this client token launched {earlier.id} with other options or another agent token"
+            raise InvalidArgError(message, "repeat that launch exactly, or use a new client token")
+        return earlier
+
     def recorded_ids(self) -> Sequence[str]:
         """The id of each VM that has a folder."""
         if not os.path.isdir(self.sandboxes_folder):
@@ -6813,6 +6848,8 @@ class MachinePlatform(Platform):
             "idlePolicy": to_json(idle_policy_for(options)),
             "maximumDurationInSeconds": self.max_age(options),
         }
+        if options.client_token:
+            facts["fingerprint"] = _launch_fingerprint(options)
         save_json(f"{folder}/vm.json", facts | more_facts)
         return folder
 
@@ -7454,7 +7491,7 @@ class LocalPlatform(MachinePlatform):
         microvm_id = self.id_for(launch.client_token)
         earlier = self.get(microvm_id)
         if earlier.state != "TERMINATED":
-            return earlier
+            return self.repeated(earlier, launch)
         try:
             payload = launch.payload_with(self._start(microvm_id, launch))
             self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": payload})
@@ -8853,7 +8890,7 @@ class ContainerPlatform(MachinePlatform):
         if not self.is_known_gone(microvm_id):
             earlier = self.get(microvm_id)
             if earlier.state != "TERMINATED":
-                return earlier
+                return self.repeated(earlier, launch)
             self.terminate(microvm_id)
         daemon_path()  # which the keeper needs
         try:
@@ -19330,6 +19367,21 @@ def _collect(platform: Platform, ledger: Ledger, delete: bool) -> Iterator[Json]
 # ── Sandbox ─────────────────────────────────────────────────────────────────────────────────────
 
 
+# Upstream raises the second class of each of these, so they are both. `code` is that of the first.
+
+
+class NoImageError(InvalidArgError, PreconditionError):
+    """A launch names no image, and none was built."""
+
+
+class AlreadyLaunchedError(PreconditionError, InvalidArgError):
+    """A sandbox was asked for a second VM."""
+
+
+class AlreadyTerminatedError(WindowClosedError, InvalidArgError):
+    """A sandbox was asked to suspend or resume the VM that it has terminated."""
+
+
 @record
 class TeardownReport:
     """What `Sandbox.terminate` did. `undeleted` names what remains, and `failures` says why."""
@@ -19409,10 +19461,10 @@ def fresh_image_name() -> str:
     return f"microvm-cli-{int(time.time())}-{fresh_id()[:6]}"
 
 
-def check_region(region: Region | str | None, place: str) -> None:
+def check_region(region: Region | str | None, place: str, hint: str = "leave --region out") -> None:
     """Refuse a region that contradicts where a VM is known to be, since it would be looked for in vain."""
     if region and str(region) != place and platform_for(place).rate_region:
-        raise InvalidArgError(f"that VM is in {place}, not {region}", "leave --region out")
+        raise InvalidArgError(f"that VM is in {place}, not {region}", hint)
 
 
 def _chosen_platform(
@@ -19446,7 +19498,6 @@ class Sandbox(ForkAware):
         self.platform = _chosen_platform(region, retry, state_dir)
         self.ledger = Ledger(self.platform.root, self.platform.place)
         self.image: Image | None = None  # the last that it built
-        self.session: Session | None = None
         self.microvm_id: str | None = None
         self.description: Microvm | None = None  # the platform's last word on the VM
         self.errors: dict[str, MicrovmError] = {}  # of the last `terminate`, by what could not be deleted
@@ -19454,6 +19505,8 @@ class Sandbox(ForkAware):
         self.adopted = False
         self.is_detached = False
         self.was_terminated = False
+        self._session: Session | None = None
+        self._requested_image: str | None = None
         self._state = VmState("PENDING")  # from the launch on, the session's own
         self._lock = threading.RLock()
         self._may_be_repeat = False  # the caller's own client token may have found an earlier launch's VM
@@ -19490,14 +19543,29 @@ class Sandbox(ForkAware):
         return self._state.current
 
     @property
+    def session(self) -> Session | None:
+        """The VM's session. None before the launch, after `terminate` or `detach`, and if it was found ended.
+
+        `run`, `resume` and `require_session` return it with a type that is never None.
+        """
+        was_found_ended = self.description is not None and self.description.state in ENDED
+        if self.is_detached or was_found_ended or self._has_ended_its_vm:
+            return None
+        return self._session
+
+    @property
+    def _has_ended_its_vm(self) -> bool:
+        return self.was_terminated and self._state.has_ended
+
+    @property
     def endpoint(self) -> str | None:
         """Where the VM's daemon is reached, once it is launched."""
-        return self.session.endpoint if self.session else None
+        return self._session.endpoint if self._session else None
 
     @property
     def tunnel_identity(self) -> TunnelIdentity | None:
         """The keys that verify the VM, if it was launched with `identity`."""
-        return self.session.tunnel_identity if self.session else None
+        return self._session.tunnel_identity if self._session else None
 
     @property
     def token_installed(self) -> bool:
@@ -19511,8 +19579,8 @@ class Sandbox(ForkAware):
 
     @property
     def launch_image_arn(self) -> str | None:
-        """The image that the VM was launched from."""
-        return self.description.image_arn if self.description else None
+        """The image that the VM was launched from, or that a launch which failed asked for."""
+        return self.description.image_arn if self.description else self._requested_image
 
     @property
     def state_reason(self) -> str | None:
@@ -19532,10 +19600,10 @@ class Sandbox(ForkAware):
         return self.ledger.leaked
 
     def require_session(self) -> Session:
-        """The session, or a PreconditionError if there is no VM to reach."""
-        if not self.session or self.is_detached:
+        """The session, or a PreconditionError before the launch or after `detach`. Its calls say if the VM ended."""
+        if not self._session or self.is_detached:
             raise PreconditionError("this sandbox has no VM: it has not been launched, or was detached")
-        return self.session
+        return self._session
 
     def require_id(self) -> str:
         """The VM's id, or a PreconditionError if there is no VM to manage."""
@@ -19545,19 +19613,21 @@ class Sandbox(ForkAware):
 
     def name_record(self, name: str) -> NameRecord:
         """The record that would give the VM this name."""
-        if not self.session:
+        if not self._session:
             raise PreconditionError("the sandbox has no VM to name")
-        return self.session.name_record(name)
+        return self._session.name_record(name)
 
     def _observe(self, vm: Microvm) -> Microvm:
         self.description = vm
         self._state.become(vm.state)
-        if vm.idle_policy and self.session:
-            self.session.idle_window = vm.idle_policy.max_idle_sec
+        if vm.idle_policy and self._session:
+            self._session.idle_window = vm.idle_policy.max_idle_sec
+        if vm.state in ENDED:
+            self._close_connections()
         return vm
 
     def _hold(self, session: Session) -> None:
-        self.session = session
+        self._session = session
         self.microvm_id = session.microvm_id
         self._state = session.link.state
 
@@ -19575,7 +19645,7 @@ class Sandbox(ForkAware):
     ) -> Sandbox:
         """Take over a VM that another process launched and detached."""
         session = Session.attach(region, microvm_id, endpoint, agent_token, port=port, state_dir=state_dir)
-        sandbox = Sandbox._around(session.platform, microvm_id, session)
+        sandbox = Sandbox.from_session(session)
         sandbox.describe()
         return sandbox
 
@@ -19583,12 +19653,18 @@ class Sandbox(ForkAware):
     def from_name(
         region: Region | str | None, name: str, registry: NameRegistry | None = None, *, port: int | None = None
     ) -> Sandbox:
-        """Take over a named VM, in the region or backend that its record gives, whatever `region` says."""
+        """Take over a named VM, in the place that its record gives. A `region` must agree, for a VM on AWS."""
         registry = registry or NameRegistry()
-        session = Session.from_record(registry.require(name), registry.root, port=port)
-        sandbox = Sandbox._around(session.platform, session.microvm_id, session)
+        named = registry.require(name)
+        check_region(region, named.region, "pass None for the region")
+        sandbox = Sandbox.from_session(Session.from_record(named, registry.root, port=port))
         sandbox.describe()
         return sandbox
+
+    @staticmethod
+    def from_session(session: Session) -> Sandbox:
+        """Take over the VM that a session reaches. Makes no call."""
+        return Sandbox._around(session.platform, session.microvm_id, session)
 
     @staticmethod
     def find(name_or_id: str, *, region: Region | str | None = None, state_dir: PathLike | None = None) -> Sandbox:
@@ -19603,8 +19679,7 @@ class Sandbox(ForkAware):
             record = registry.require(name_or_id)
         if record:
             check_region(region, record.region)
-            session = Session.from_record(record, registry.root)
-            return Sandbox._around(session.platform, record.microvm_id, session)
+            return Sandbox.from_session(Session.from_record(record, registry.root))
         ledger = Ledger.for_vm(registry.root, name_or_id)
         if ledger and ledger.place:
             check_region(region, ledger.place)
@@ -19631,7 +19706,7 @@ class Sandbox(ForkAware):
     def confirm_exists(self) -> None:
         """Raise if nothing knows a VM that was found by its id alone: it may run in another region or directory."""
         microvm_id = self.require_id()
-        if self.session or self.ledger.microvm_id:
+        if self._session or self.ledger.microvm_id:
             return
         was_never_here = self.platform.get(microvm_id).started_at is None
         if was_never_here and not History(self.platform.root, microvm_id).read():
@@ -19736,13 +19811,11 @@ class Sandbox(ForkAware):
 
     def launch(self, options: LaunchOptions) -> Session:
         """`run`, for a caller who has the options as a record."""
+        self._refuse_second_launch()
         launch = self._plan_launch(options)
-        image = self._image_to_launch(options)
+        image = self._requested_image = self._image_to_launch(options)
         launch.options = replace(options, image_identifier=image)
-        with self._lock:
-            if self.microvm_id or self.was_terminated:
-                message = "this sandbox has already been launched or terminated"
-                raise PreconditionError(message, "make a new Sandbox for each VM")
+        self._refuse_second_launch()  # again, since finding the image can take long
         try:
             session = self._start_vm(launch, image)
             if options.wait:
@@ -19752,17 +19825,24 @@ class Sandbox(ForkAware):
                     session.give_secret(secret)
             return session
         except BaseException as error:
-            if self.ledger.of(*VM_KINDS):
+            was_kept_before = self._may_be_repeat and self.ledger.is_kept and not self._state.has_ended
+            if self.ledger.of(*VM_KINDS) and not was_kept_before:
                 report = self.terminate()
                 if isinstance(error, MicrovmError):
                     error.data |= {"microvmId": self.microvm_id, "leaked": report.undeleted}
             raise
 
+    def _refuse_second_launch(self) -> None:
+        with self._lock:
+            if self.microvm_id or self.was_terminated:
+                message = "this sandbox has already been launched or terminated"
+                raise AlreadyLaunchedError(message, "make a new Sandbox for each VM")
+
     def _image_to_launch(self, options: LaunchOptions) -> str:
         built = self.image.identifier if self.image else None
         image = options.image_identifier or built or self.platform.default_image
         if not image:
-            raise InvalidArgError("there is no image to launch", "pass image_identifier, or call ensure_image first")
+            raise NoImageError("there is no image to launch", "pass image_identifier, or call ensure_image first")
         return self.platform.resolve_image(image)
 
     def _start_vm(self, launch: Launch, image: str) -> Session:
@@ -19771,8 +19851,11 @@ class Sandbox(ForkAware):
         with self._lock:
             if self.was_terminated:
                 raise InterruptedError("the sandbox was terminated before its launch")
+            earlier = Ledger.for_client_token(self.platform.root, self.platform.place, launch.options.client_token)
+            was_kept = any(run.is_kept and not self.platform.is_known_gone(str(run.microvm_id)) for run in earlier)
             self.ledger.intend(
                 pending,
+                **without_none(clientToken=launch.options.client_token),
                 launchRequest=self.platform.receipt(launch),
                 launchedAt=int(asked_at),
                 imageIdentifier=image,
@@ -19802,7 +19885,20 @@ class Sandbox(ForkAware):
             self._note_deadline(launch.options, session.link, asked_at)
             if rules := [*launch.options.allow, *launch.options.allow_public]:
                 self.ledger.note(allowedHosts=rules)
+            if self._may_be_repeat:
+                self._succeed(earlier, was_kept)
         return session
+
+    def _succeed(self, earlier: Sequence[Ledger], was_kept: bool) -> None:
+        """Take the VM from the ledgers of the launches that this one repeats, or `gc` would end it as their leak."""
+        if was_kept:
+            self.ledger.note(kept=True)
+        for ledger in earlier:
+            if ledger.run_id != self.ledger.run_id and not ledger.in_use():
+                ledger.note(gone=ledger.of(*VM_KINDS), microvmId=None, clientToken=None)
+        if self._state.has_ended:
+            message = f"this client token launched {self.microvm_id}, which has ended"
+            raise LaunchDiedError(message, "use a new client token", stateReason=self.state_reason)
 
     def _note_deadline(self, options: LaunchOptions, link: Link, born_at: float) -> None:
         max_age = self.platform.max_age(options)
@@ -19870,7 +19966,7 @@ class Sandbox(ForkAware):
     def suspend(self, timeout: float = 300) -> str:
         """Freeze the VM, with its memory, processes and files. Returns SUSPENDED, or TERMINATED if it ended instead."""
         with self._lock:
-            microvm_id = self.require_id()
+            microvm_id = self._require_unterminated_id("suspend")
             self._close_connections()
             self._state.become("SUSPENDING")  # so that no background request of ours wakes it
             try:
@@ -19888,7 +19984,7 @@ class Sandbox(ForkAware):
     def wake(self, timeout: float = 300) -> None:
         """Wake a suspended VM, and wait until it runs. Raises WindowClosedError if it has ended."""
         with self._lock:
-            microvm_id = self.require_id()
+            microvm_id = self._require_unterminated_id("resume")
             self.platform.resume(microvm_id)
             self._state.become("RUNNING")
             self._observe(self.platform.wait_for_state(microvm_id, ("RUNNING",), fail_on=ENDED, timeout=timeout))
@@ -19899,9 +19995,15 @@ class Sandbox(ForkAware):
         self.wake(timeout)
         return session
 
+    def _require_unterminated_id(self, verb: str) -> str:
+        microvm_id = self.require_id()
+        if self._has_ended_its_vm:
+            raise AlreadyTerminatedError(f"{microvm_id} was terminated, so it cannot {verb}", "launch a new VM")
+        return microvm_id
+
     def _close_connections(self) -> None:
-        if self.session:
-            self.session.close()
+        if self._session:
+            self._session.close()
 
     # Letting go
 
@@ -19949,7 +20051,9 @@ class Sandbox(ForkAware):
     def detach(self) -> Detached:
         """Hand the VM over to another process, for `adopt`. This object will no longer terminate it."""
         with self._lock:
-            session = self.require_session()
+            session = self.session
+            if not session:
+                raise PreconditionError("there is no VM to detach: none was launched, or it has ended or is detached")
             self.is_detached = True
             self.ledger.note(detached=True)
             self.keep()
@@ -19973,7 +20077,8 @@ class Sandbox(ForkAware):
         `wait_for_terminated` is True, or how many seconds to wait. Calling it again tries what remains.
         """
         if self.is_detached:
-            return TeardownReport(False, self.lifecycle, image_deleted=None, undeleted=[], failures=[])
+            failure = f"{self.microvm_id} was detached, so it was left running; adopt it to terminate it"
+            return TeardownReport(False, self.lifecycle, image_deleted=None, undeleted=[], failures=[failure])
         kinds = list(VM_KINDS)
         if delete_image:
             kinds += ["image", "artifact"]
@@ -20050,8 +20155,9 @@ class OnDemandSandbox:
             if self._sandbox.was_terminated and not self._is_closed:
                 self._sandbox = Sandbox(self._sandbox.platform)
             sandbox = self._sandbox
-        if sandbox.session and not sandbox.was_terminated:
-            return sandbox.session
+        session = sandbox.session
+        if session and not sandbox.was_terminated:
+            return session
         return sandbox.launch(self._options)
 
     def close(self) -> Sandbox:
@@ -20240,6 +20346,10 @@ class FanOut:
 MAX_TOKEN_SEC = 12 * 3600
 
 
+class ExpiredKeysError(CredentialsError, InvalidArgError):
+    """Credentials were past their end when they were given, which upstream calls an InvalidArgError."""
+
+
 @record
 class BearerToken:
     """A Bedrock API key for one region, which works until the Unix time `expires_at`. No repr shows it."""
@@ -20260,7 +20370,7 @@ def _mint_token(credentials: Credentials, region: Region, ttl_seconds: float | N
     check_whole("the token's lifetime in seconds", seconds, 1, MAX_TOKEN_SEC)
     now = time.time()
     if credentials.expires_at <= now:
-        raise CredentialsError("the credentials have expired, so a token made from them would not work")
+        raise ExpiredKeysError("the credentials have expired, so a token made from them would not work")
     token = agentd.presign_bedrock(credentials.key_id, credentials.secret, credentials.token, region.name, seconds, now)
     return BearerToken(token, region, expires_at=min(now + seconds, credentials.expires_at))
 
@@ -20899,7 +21009,7 @@ class AgentVm:
 
     @property
     def session(self) -> Session | None:
-        """The VM's session, once it has been launched."""
+        """The VM's session, or None when `Sandbox.session` is."""
         return self.sandbox.session
 
     @staticmethod
@@ -20914,8 +21024,9 @@ class AgentVm:
         state_dir: PathLike | None = None,
     ) -> AgentVm:
         """Take over a VM that another process launched. `installed_agents` says which agents it has."""
+        specs = agent_set(agents)
         sandbox = Sandbox.adopt(region, microvm_id, endpoint, agent_token, port=port, state_dir=state_dir)
-        return AgentVm(sandbox, agents)
+        return AgentVm(sandbox, specs)
 
     @staticmethod
     def from_name(
@@ -20927,7 +21038,8 @@ class AgentVm:
         port: int | None = None,
     ) -> AgentVm:
         """Take over a named VM, as `Sandbox.from_name` does."""
-        return AgentVm(Sandbox.from_name(region, name, registry, port=port), agents)
+        specs = agent_set(agents)
+        return AgentVm(Sandbox.from_name(region, name, registry, port=port), specs)
 
     def dockerfile(self, port: int = DEFAULT_PORT) -> str:
         """The image's Dockerfile: the default one, with Node, the agents and their user."""
@@ -24506,7 +24618,7 @@ def _check_setting(key: str, value: Any, settings: Json) -> None:
     row = rows[key]
     if not _is_of_kind(value, row.kind):
         raise InvalidArgError(f"it must be {_KIND_NAMES[row.kind]}")
-    if key == "egress":
+    if key == "egress" and value:
         egress_posture_for(value, settings.get("egress-network-connectors"), settings.get("deny-egress") is True)
     if key == "allow" and value and True in (settings.get("egress"), settings.get("deny-egress")):
         raise InvalidArgError("it cannot be combined with egress or with deny-egress")
