@@ -26,6 +26,8 @@ The daemon
     Processes       finding and stopping all that a command started
     Reactor         the thread that reads pipes, reaps children and keeps time
     Accounts        users, groups and a child's environment
+    Default user    whom a request that names no user is for, and the record of an image's USER
+    Privileges      powering the guest off, and the capabilities that commands go without
     Execs           a command from start to ack, and the table of them
     Exec output     JSON, SSE and raw-frame views of a spool
     Lifecycle       bootstrap, the hook log, hook handlers, identity repair
@@ -154,6 +156,7 @@ class Limits:
     output_linger_secs = 5.0
     kill_grace_secs = 10.0
     hook_handler_timeout_secs = 20.0
+    poweroff_grace_secs = 5.0  # for the result of the last command to be fetched
 
 
 class Settings(Limits):
@@ -172,6 +175,7 @@ class Settings(Limits):
     features = FEATURES  # the additions that responses list; a client uses no others
     spool_dir = ""
     repair_identity = False
+    poweroff_by_exit = False  # whether its exit as PID 1 is what ends the sandbox, as in a container
 
     def load(self, environ: Mapping[str, str]) -> None:
         """Take the AGENTD_* variables. One that is unparseable or out of range keeps its default."""
@@ -189,13 +193,6 @@ class Settings(Limits):
 
 
 SETTINGS = Settings()
-
-
-def unsupported_settings(environ: Mapping[str, str]) -> list[str]:
-    """Upstream settings that restrict commands. Ignoring one would run them with more power than was meant."""
-    asked = [name for name in ("AGENTD_DEFAULT_USER", "AGENTD_PRESERVE_IMAGE_USER") if name in environ]
-    drop = "AGENTD_DROP_EXEC_CAPABILITIES"
-    return asked + ([drop] if environ.get(drop, "0") not in ("0", "false") else [])
 
 
 class Refusal(Exception):
@@ -3241,6 +3238,195 @@ def check_env(env: object) -> dict[str, str]:
     return env
 
 
+# ── Default user ────────────────────────────────────────────────────────────────────────────────
+
+IMAGE_USER_FILE = "/agentd-image-user.json"
+SHARED_WORKSPACE = "/workspace"
+_MAX_IMAGE_USER_BYTES = 128
+
+
+def capture_image_user() -> None:
+    """In a build, as the image's USER: write this process's ids over the record, which must be there."""
+    with open(_open_image_user(os.O_WRONLY), "w", encoding="ascii") as file:
+        file.truncate()
+        json.dump({"uid": os.geteuid(), "gid": os.getegid()}, file, separators=(",", ":"))
+
+
+def seal_image_user() -> None:
+    """Later in that build, as root: check the record, and let nobody write it."""
+    if os.geteuid():
+        raise ValueError("only root can seal the image's user")
+    with open(_open_image_user(os.O_RDONLY), "rb") as file:
+        _parse_image_user(file.read(_MAX_IMAGE_USER_BYTES + 1))
+        os.fchmod(file.fileno(), 0o444)
+
+
+def _open_image_user(flags: int) -> int:
+    found = os.lstat(IMAGE_USER_FILE)
+    if not stat.S_ISREG(found.st_mode) or found.st_uid:
+        raise ValueError(f"{IMAGE_USER_FILE} must be a regular file of root's")
+    return os.open(IMAGE_USER_FILE, flags | os.O_NOFOLLOW)
+
+
+def _parse_image_user(content: bytes) -> tuple[int, int]:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        record = json.loads(content)
+        ids = record["uid"], record["gid"]
+        are_ids = all(type(number) is int and 0 <= number < 2**32 - 1 for number in ids)
+        if are_ids and len(content) <= _MAX_IMAGE_USER_BYTES:
+            return ids
+    raise ValueError(f"{IMAGE_USER_FILE} does not hold a uid and a gid")
+
+
+def _sealed_image_user() -> tuple[int, int]:
+    with open(_open_image_user(os.O_RDONLY), "rb") as file:
+        if os.fstat(file.fileno()).st_mode & 0o022:
+            raise ValueError(f"others than root may write {IMAGE_USER_FILE}; run `/agentd --seal-image-user`")
+        return _parse_image_user(file.read(_MAX_IMAGE_USER_BYTES + 1))
+
+
+class DefaultUser:
+    """What AGENTD_DEFAULT_USER or AGENTD_PRESERVE_IMAGE_USER asks for. A bad setting never falls back to root.
+
+    `text` is None with neither, and otherwise the name as it was set, or "UID:GID", or empty if it is unusable.
+    """
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self.text = environ.get("AGENTD_DEFAULT_USER")
+        self._captured: tuple[int, int] | None = None
+        self._fault = ""
+        preserve = environ.get("AGENTD_PRESERVE_IMAGE_USER")
+        if self.text is not None or preserve is None:
+            return
+        self.text = ""
+        try:
+            if preserve != "1":
+                raise ValueError("AGENTD_PRESERVE_IMAGE_USER can only be 1")
+            self._captured = _sealed_image_user()
+            self.text = "{}:{}".format(*self._captured)
+        except (OSError, ValueError) as error:
+            self._fault = str(error)
+
+    def account(self, group: int | str | None = None, login: bool = True) -> Account:
+        """Its account, by the passwd file as it is now, or a 400. With no default user, the daemon's."""
+        import pwd
+
+        if self.text is None:
+            return find_account(None, group, login)
+        if self._captured:
+            uid, gid = self._captured
+            return find_account(uid, gid if group is None else group, login)
+        row = None
+        with contextlib.suppress(Refusal):
+            _, row = find_row(pwd.getpwnam, pwd.getpwuid, self.text, "unknown_user")
+        if not row:
+            cause = self._fault or f"AGENTD_DEFAULT_USER is {self.text!r:.80}, who is not in /etc/passwd"
+            raise Refusal(400, "unknown_user", f"the image's default user is unusable, so name a user: {cause}")
+        return find_account(row.pw_name, group, login)
+
+    def hand_over(self, folder: str) -> None:
+        """Give it a folder that is root's or is missing, though nothing within. With no default user, do nothing."""
+        if self.text is None or os.geteuid() or os.path.realpath(folder) == "/":
+            return
+        owner = self.account()[:2]
+        os.makedirs(folder, 0o755, exist_ok=True)
+        if os.lstat(folder).st_uid == 0:
+            give(folder, owner)
+
+    def take_empty_workspace(self) -> None:
+        """As PID 1, whose file system is the sandbox's own, give it somewhere to work."""
+        if self.text is None or os.getpid() != 1:
+            return
+        with contextlib.suppress(Refusal, OSError):
+            if not os.path.lexists(SHARED_WORKSPACE) or not os.listdir(SHARED_WORKSPACE):
+                self.hand_over(SHARED_WORKSPACE)
+
+
+@functools.cache
+def default_user() -> DefaultUser:
+    """This daemon's, as it was set when the daemon started."""
+    return DefaultUser(os.environ)
+
+
+# ── Privileges ──────────────────────────────────────────────────────────────────────────────────
+
+POWERED_OFF_STATUS = 86  # the daemon's exit status, by which a client tells this from a container that was stopped
+_REBOOT_POWER_OFF = 0x4321FEDC
+_CAP_SYS_BOOT = 22
+# SYS_MODULE, SYS_RAWIO, SYS_PTRACE, SYS_ADMIN, SYS_BOOT, PERFMON and BPF
+_WITHHELD_CAPABILITIES = (16, 17, 19, 21, _CAP_SYS_BOOT, 38, 39)
+_DROP_FROM_BOUNDING_SET = 24
+_CAPABILITY_VERSION_3 = 0x20080522
+
+
+def _own_capabilities(which: bytes) -> int:
+    """One of this process's sets, by its name in /proc, as bits. Raises OSError if /proc does not say."""
+    with open("/proc/self/status", "rb") as file:
+        return next(int(line.split()[1], 16) for line in file if line.startswith(which))
+
+
+def can_power_off() -> bool:
+    """Only PID 1 may: any other daemon shares a machine that is not its own to stop."""
+    if os.getpid() != 1:
+        return False
+    with contextlib.suppress(OSError):
+        return SETTINGS.poweroff_by_exit or bool(_own_capabilities(b"CapEff") >> _CAP_SYS_BOOT & 1)
+    return False
+
+
+def power_off() -> None:
+    """End the guest and all that runs in it. It returns, having done nothing, unless `can_power_off`."""
+    if not can_power_off():
+        return
+    log("info", "powering off")
+    if not SETTINGS.poweroff_by_exit:
+        os.sync()
+        with contextlib.suppress(ImportError):
+            c_library().reboot(_REBOOT_POWER_OFF)
+    os._exit(POWERED_OFF_STATUS)
+
+
+def withhold_capabilities(environ: Mapping[str, str]) -> None:
+    """Act on AGENTD_DROP_EXEC_CAPABILITIES, or raise ValueError. It binds only threads that start afterwards."""
+    name = "AGENTD_DROP_EXEC_CAPABILITIES"
+    setting = environ.get(name, "0")
+    if setting not in ("true", "1", "false", "0"):
+        raise ValueError(f"{name} must be true, 1, false or 0")
+    if BOOLEANS[setting]:
+        try:
+            _empty_inheritable_set()
+            _narrow_bounding_set()
+        except (OSError, ImportError) as error:
+            raise ValueError(f"{name} needs CAP_SETPCAP, /proc and Python's ctypes: {error}") from error
+
+
+def _check_libc_result(result: int) -> None:
+    import ctypes
+
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _empty_inheritable_set() -> None:
+    """The kernel empties the ambient set with it."""
+    import ctypes
+
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    sets = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable: their low words, and then their high ones
+    _check_libc_result(c_library().capget(header, sets))
+    sets[2] = sets[5] = 0
+    _check_libc_result(c_library().capset(header, sets))
+
+
+def _narrow_bounding_set() -> None:
+    import ctypes
+
+    present = _own_capabilities(b"CapBnd")
+    for capability in _WITHHELD_CAPABILITIES:
+        if present >> capability & 1:
+            _check_libc_result(c_library().prctl(_DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0))
+
+
 # ── Execs ───────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -3268,7 +3454,7 @@ START_FIELDS = {
     "reap_group_on_exit": Field((bool,), False, "Stop its descendants when the command exits."),
     "inherit_image_env": Field((bool,), False, "Start from the image's environment."),
     "login": Field((bool,), False, "Give PATH, HOME, USER and the user's groups, as a login would."),
-    "poweroff_on_exit": Field((bool,), False, "Not supported: true is refused."),
+    "poweroff_on_exit": Field((bool,), False, "Power the guest off once the command's group is gone."),
 }
 MAX_ARGUMENT = 100_000  # bytes; Linux takes 128 KiB in one argument
 MAX_START_INPUT = 256 * KIB
@@ -3292,8 +3478,8 @@ def check_start(body: Json) -> Json:
     if not all(0 <= spec[name] < 2**32 - 1 for name in ("user", "group") if isinstance(spec[name], int)):
         raise malformed("a uid or gid must fit in 32 bits")
     check_env(spec["env"])
-    if spec["poweroff_on_exit"]:
-        raise Refusal(400, "poweroff_unavailable", "this daemon cannot power the guest off; terminate the VM instead")
+    if spec["poweroff_on_exit"] and not can_power_off():
+        raise Refusal(400, "poweroff_unavailable", "only a daemon that is PID 1, with CAP_SYS_BOOT, can power off")
     for name in ("timeout_sec", "linger_sec"):
         if spec[name] is not None and not 0 < spec[name] < 2**64:
             raise malformed(f"{name} must be a finite number of seconds above 0")
@@ -3365,7 +3551,10 @@ class Launch(NamedTuple):
 
 def plan_launch(spec: Json, environment: Environment) -> Launch:
     """Resolve a checked start request's user, environment and program. Starts nothing."""
-    account = find_account(spec["user"], spec["group"], spec["login"])
+    if spec["user"] is None:
+        account = default_user().account(spec["group"], spec["login"])
+    else:
+        account = find_account(spec["user"], spec["group"], spec["login"])
     if environment.has_secrets and spec["user"] is None and account.uid == 0:
         raise Refusal(
             409, "user_required", "this VM holds a secret that root can read, so a command must name its user"
@@ -3510,6 +3699,7 @@ class Exec:
         self.outcome: Json | None = None
         self.failure: Exception | None = None
         self.acked_at: float | None = None
+        self.last_read_at = 0.0
 
     @property
     def phase(self) -> str:
@@ -3556,6 +3746,15 @@ class Exec:
             return []
         return sorted(process.pid for process in self.family.members(census))
 
+    def has_live_group(self) -> bool:
+        """Whether any process but a zombie is still in the command's own group."""
+        family = self.family
+        if not family or not family.has_group():
+            return False
+        with contextlib.suppress(OSError):  # no descriptor is free
+            return any(process.group == family.leader for process in Census().by_pid.values())
+        return True
+
     def stop(self) -> bool:
         """End the command and its descendants, and wait for that. False if none of them was alive."""
         with self.changed:
@@ -3601,7 +3800,7 @@ class Exec:
             reader.is_waiting = True
             self.changed.wait(patience)
             reader.is_waiting = False
-        reader.active_at = CLOCK.awake
+        reader.active_at = self.last_read_at = CLOCK.awake
         records = self.spool.read(reader)
         if self.is_held:
             self._go_on_if_possible()
@@ -3611,7 +3810,7 @@ class Exec:
         """Hear that a reader's stream is over. Its place is kept for a while, since it may have been cut."""
         with self.changed:
             reader.has_left = True
-            reader.active_at = CLOCK.awake
+            reader.active_at = self.last_read_at = CLOCK.awake
             if self.outcome and self.spool.resident <= Spool.RESIDENT_BLOCKS:  # nothing more will be dropped
                 self.spool.readers.discard(reader)
 
@@ -3786,6 +3985,8 @@ class Execs:
             if (entry := self._admit(fresh)) is fresh:
                 try:
                     fresh.start(launch, spec["stdin"] or spec["input"] is not None, spec["timeout_sec"])
+                    if spec["poweroff_on_exit"]:
+                        in_thread(self._power_off_after, fresh)
                     fresh.give_input(spec["input"])
                 except Exception as error:
                     fresh.failure = error
@@ -3795,6 +3996,26 @@ class Execs:
             if entry.failure:
                 raise entry.failure
         return entry
+
+    def _power_off_after(self, entry: Exec) -> None:
+        with entry.changed:
+            entry.changed.wait_for(lambda: entry.outcome)
+        while entry.has_live_group():
+            time.sleep(CLOCK.TICK)
+        ended_at = CLOCK.awake
+        while self._is_awaited(entry, ended_at):
+            time.sleep(0.05)
+        time.sleep(CLOCK.TICK)  # for the answer to an ack to leave the guest
+        power_off()
+
+    def _is_awaited(self, entry: Exec, ended_at: float) -> bool:
+        """Whether a finished command's result is being read, or may yet be asked for."""
+        with entry.changed:
+            has_reader = any(not reader.has_left for reader in entry.spool.readers)
+        if entry in self.acked:
+            return False
+        quiet_sec = CLOCK.awake - max(ended_at, entry.last_read_at)
+        return quiet_sec < (SETTINGS.idle_timeout_secs if has_reader else SETTINGS.poweroff_grace_secs)
 
     def _admit(self, fresh: Exec) -> Exec:
         with self.lock:
@@ -5487,14 +5708,19 @@ class SyncSink:
         instance = plan.get("instance")
         if instance is not None and (instance != self._instance or not os.path.isdir(self._root)):
             raise Refusal(409, "other_instance", "this is not the workspace that the plan was made against")
-        return PlanSink(open_tree(self._root, self._owner_text), wanted, expected)
+        return PlanSink(self._open_tree(), wanted, expected)
 
     def _sink_for_manifest(self, plan: Json) -> PlanSink:
         wanted = check_entries(plan.get("set"), "set")
         mode = plan.get("mode", "safe")
         if mode not in ("safe", "force", "record"):
             raise malformed("mode must be safe, force or record")
-        return ManifestSink(open_tree(self._root, self._owner_text), wanted, plan.get("base"), mode)
+        return ManifestSink(self._open_tree(), wanted, plan.get("base"), mode)
+
+    def _open_tree(self) -> Tree:
+        if self._owner_text == "inherit":
+            default_user().hand_over(self._root)
+        return open_tree(self._root, self._owner_text)
 
     def _open_sink(self) -> PlanSink:
         if self._ended:
@@ -5816,12 +6042,15 @@ def health(daemon: Daemon, request: Request) -> None:
         "hooks_dropped": lifecycle.hooks_dropped,
         "image_env_keys": len(daemon.environment.image),
     }
-    request.reply(200, compact(report), JSON_TYPE, {"microvm-poweroff-on-exit": 0})
+    headers = {"microvm-poweroff-on-exit": int(can_power_off())}
+    if default_user().text is not None:
+        headers["microvms-default-user-configured"] = 1
+    request.reply(200, compact(report), JSON_TYPE, headers)
 
 
 def discovery(daemon: Daemon, request: Request) -> Json:
-    """The image's default user, which this daemon never has."""
-    return {"default_user": None}
+    """The image's default user, as it was set, or null."""
+    return {"default_user": default_user().text}
 
 
 def start_exec(daemon: Daemon, request: Request) -> Json:
@@ -6513,6 +6742,7 @@ def exit_at(moment: float) -> None:
 def serve() -> None:
     """Be the daemon until a stop signal comes, and then end its commands and uploads."""
     daemon = Daemon()
+    default_user().take_empty_workspace()
     if SETTINGS.token_file:
         daemon.lifecycle.bootstrap(read_token(SETTINGS.token_file), {}, None, None)
     server = Server(listen(), daemon)
@@ -7708,14 +7938,23 @@ def main() -> int:
 
         parser = argparse.ArgumentParser(prog="agentd", description="With no arguments, serve. AGENTD_* sets it up.")
         parser.add_argument("--version", action="version", version=f"agentd {VERSION}")
-        commands = parser.add_subparsers(dest="command", required=True)
+        steps = parser.add_mutually_exclusive_group()
+        steps.add_argument("--capture-image-user", action="store_true", help="in a build, record the current USER")
+        steps.add_argument("--seal-image-user", action="store_true", help="then, as root, check and lock that record")
+        commands = parser.add_subparsers(dest="command")
         mint = commands.add_parser("bedrock-token", help="print a Bedrock API key made from this VM's role")
         mint.add_argument("--region", help="defaults to $AWS_REGION")
         mint.add_argument("--ttl-seconds", type=int, default=MAX_TOKEN_SECONDS, help="at most 43200, the default")
         bridge = commands.add_parser("bridge", help="carry connections from stdin and stdout; for `--docker`")
         bridge.add_argument("ports", nargs="*", type=int, help="loopback ports that lead to the host's gateway")
         options = parser.parse_args()
+        if bool(options.command) == (options.capture_image_user or options.seal_image_user):
+            parser.error("give one command or option")
     try:
+        if sys.argv[1:] and not options.command:
+            build_step = capture_image_user if options.capture_image_user else seal_image_user
+            build_step()
+            return 0
         if sys.argv[1:2] == ["bridge"]:
             SETTINGS.load(os.environ)
             serve_bridge(options.ports)
@@ -7723,11 +7962,10 @@ def main() -> int:
         if sys.argv[1:]:
             print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])
             return 0
-        if refused := unsupported_settings(os.environ):
-            raise ValueError(f"{', '.join(refused)} is not supported; unset it, and give each command a user instead")
         if sys.platform != "linux":
             raise ValueError("the daemon serves on Linux only")
         SETTINGS.load(os.environ)
+        withhold_capabilities(os.environ)
         serve()
     except (Refusal, OSError, ValueError) as error:
         print(f"agentd: {error}", file=sys.stderr)

@@ -253,7 +253,7 @@ def test_an_exact_path_wins_over_a_pattern_only_for_its_own_method():
 @pytest.mark.parametrize(
     ("line", "function", "message"),
     [
-        ('    return {"default_user": None}', "discovery", "unexpected failure"),
+        ('    return {"default_user": default_user().text}', "discovery", "unexpected failure"),
         ("    text_errors = False\n    try:", "dispatch", "a connection failed"),
     ],
 )
@@ -301,13 +301,13 @@ def test_a_setting_replaces_its_default_unless_it_is_unparseable(start_daemon):
     assert json.loads(daemon.log.read_text().split("\n")[0])["address"] == "127.0.0.1"
 
 
-@pytest.mark.parametrize("name", ["DEFAULT_USER", "PRESERVE_IMAGE_USER", "DROP_EXEC_CAPABILITIES", "TOKEN_FILE"])
+@pytest.mark.parametrize("name", ["DROP_EXEC_CAPABILITIES", "TOKEN_FILE"])
 def test_a_setting_that_cannot_be_honoured_stops_startup_with_one_line(name):
     done = run_script("agentd.py", AGENTD_PORT="0", **{f"AGENTD_{name}": "no-such-thing"})
     assert done.returncode == 1 and re.fullmatch(rf"agentd: .*({name}|no-such-thing).*\n", done.stderr)
 
 
-def test_power_off_is_refused_and_health_says_so(shared):
+def test_a_daemon_that_is_not_pid_1_refuses_to_power_off_and_health_says_so(shared):
     shared.try_start(["true"], poweroff_on_exit=True).refused(400, "poweroff_unavailable")
     assert shared.call("GET /v1/health").headers["microvm-poweroff-on-exit"] == "0"
 
