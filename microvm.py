@@ -17,9 +17,11 @@ Base
     Records                  `@record`, and records to and from JSON
     Checks                   of numbers, text and variables
     Options                  a row that declares an option once; `@takes`
+    Cancellation             how one thread stops a call that another is blocked in
     Text and files           printable text, atomic writes, small helpers
     Forks                    what a child process leaves to its parent
     Threads                  `Task`, the only way that one is started
+    Asyncio                  `async_twin`: a blocking call, awaited on a thread of its own
     Spooled output           output that waits on disk, and JSON that is written a piece at a time
     Globs                    patterns as regular expressions
     Credential files         knowing them by name or by content
@@ -189,7 +191,9 @@ from _weakrefset import WeakSet  # which `threading` has loaded already, unlike 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
     import argparse
+    import asyncio
     import base64
+    import contextvars
     import datetime
     import decimal
     import hashlib
@@ -208,7 +212,7 @@ if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
     import tarfile
     import tempfile
     import zlib
-    from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+    from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
     from dataclasses import dataclass as record
     from dataclasses import replace
     from typing import (
@@ -509,8 +513,8 @@ if not TYPE_CHECKING:
             return getattr(module, attribute)
 
     _LAZY = (
-        "agentd argparse base64 datetime decimal hashlib hmac io json queue re select shlex shutil signal socket ssl"
-        " subprocess tarfile tempfile zlib"
+        "agentd argparse asyncio base64 contextvars datetime decimal hashlib hmac io json queue re select shlex"
+        " shutil signal socket ssl subprocess tarfile tempfile zlib"
     )
     globals().update({name: _LazyModule(name, name) for name in _LAZY.split()})
     urls = _LazyModule("urls", "urllib.parse")
@@ -882,6 +886,132 @@ def _signature_text(cls: Any) -> str:
     return f"({', '.join(['self', *cls.__match_args__, '*', *keywords])})"
 
 
+# ── Cancellation ────────────────────────────────────────────────────────────────────────────────
+# A cancel works like Ctrl-C: `Cancelled` is raised once in each thread of the call, at its next wait, so the clean-up
+# that follows can make requests. Code takes part by waiting only through `Wire`, `Task` and the functions here.
+
+_CANCEL_POLL_SEC = 0.05
+_INTERRUPT_POLL_SEC = 0.5  # Windows delivers Ctrl-C only between waits
+
+
+class Cancelled(BaseException):
+    """The awaited call that this thread works for was cancelled. It never reaches the caller."""
+
+
+class CancelScope:
+    """All the work of one call, on any number of threads. `undos` take back what it made, if it is cancelled."""
+
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        self.undos: list[Callable[[], object]] = []
+        self._lock = threading.Lock()
+        self._blocked_on: list[socket.socket] = []
+
+    def cancel(self) -> None:
+        """End each wait of the call. This itself does not wait."""
+        with self._lock:
+            self.cancelled.set()
+            for sock in self._blocked_on:
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)  # a TLS socket's own would drop its encryption
+
+    @contextlib.contextmanager
+    def watching(self, sock: socket.socket) -> Iterator[None]:
+        """Have a cancel during the block shut this socket down, and raise Cancelled."""
+        with self._lock:
+            self._blocked_on.append(sock)
+        try:
+            check_cancelled()
+            yield
+        finally:
+            with self._lock:
+                self._blocked_on.remove(sock)
+            check_cancelled()
+
+
+class _ThreadState(threading.local):
+    scope: CancelScope | None = None
+    spared = "nothing"  # see `cancel_spares`
+
+
+_THIS_THREAD = _ThreadState()
+_UNWATCHED = contextlib.nullcontext()
+
+
+def current_scope() -> CancelScope | None:
+    """The scope whose cancel would reach this thread now."""
+    return None if _THIS_THREAD.spared == "all" else _THIS_THREAD.scope
+
+
+def join_scope(scope: CancelScope | None) -> None:
+    """Make this thread work for a scope, or for none."""
+    _THIS_THREAD.scope = scope
+
+
+def check_cancelled() -> None:
+    """Raise Cancelled if that is due, for work that is long and never waits."""
+    scope = current_scope()
+    if scope and scope.cancelled.is_set():
+        join_scope(None)
+        raise Cancelled
+
+
+@contextlib.contextmanager
+def cancel_spares(what: Literal["all", "requests", "nothing"]) -> Iterator[None]:
+    """Put off a cancel until after the block. With "requests", it still ends a pause between two of them."""
+    before = _THIS_THREAD.spared
+    if (before, what) != ("all", "requests"):
+        _THIS_THREAD.spared = what
+    try:
+        yield
+    finally:
+        _THIS_THREAD.spared = before
+
+
+def undo_if_cancelled(undo: Callable[[], object]) -> None:
+    """Have `undo` called after this call, if it is cancelled, even by a cancel that came too late to stop it."""
+    if scope := current_scope():
+        scope.undos.append(undo)
+
+
+def cancellable_io(sock: socket.socket) -> contextlib.AbstractContextManager[None]:
+    """For a block that waits on a socket. After Cancelled, the socket is good only for closing."""
+    scope = _THIS_THREAD.scope
+    if scope and _THIS_THREAD.spared == "nothing":
+        return scope.watching(sock)
+    return _UNWATCHED
+
+
+def cancellable_sleep(seconds: float) -> None:
+    """`time.sleep`, which a cancel ends."""
+    if scope := current_scope():
+        scope.cancelled.wait(seconds)
+        check_cancelled()
+    else:
+        time.sleep(seconds)
+
+
+def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) -> bool:
+    """Call `wait`, such as an event's, for a short time at a go. True once it succeeds, and False after `seconds`."""
+    deadline = time.monotonic() + seconds
+    step = _CANCEL_POLL_SEC if current_scope() else _INTERRUPT_POLL_SEC
+    while not wait(max(min(step, deadline - time.monotonic()), 0)):
+        if time.monotonic() >= deadline:
+            return False
+        check_cancelled()
+    return True
+
+
+@contextlib.contextmanager
+def cancellable_lock(lock: threading.Lock) -> Iterator[None]:
+    """`with lock`, for one that may be held for long."""
+    cancellable_wait(lambda seconds: lock.acquire(timeout=seconds))
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 # ── Text and files ──────────────────────────────────────────────────────────────────────────────
 
 _STEERS_A_TERMINAL = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -1076,10 +1206,21 @@ class Task(ForkAware, Generic[T]):
     The owner either takes `result()`, which raises what the call raised, or says with `abandon` who is to hear of
     a failure. An error that met neither is printed when the task is collected, so none is ever dropped.
 
+    It is cancelled with the call that starts it, unless it is `background` work that outlives that call. The process
+    waits for one that `delays_exit`. `on_end` is called last, on its thread.
+
     In a forked child it `is_inherited`, and a call that was under way has failed with PreconditionError.
     """
 
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(
+        self,
+        work: Callable[[], T],
+        *,
+        background: bool = False,
+        delays_exit: bool = False,
+        on_end: Callable[[], object] = do_nothing,
+    ) -> None:
+        self._scope = None if background else current_scope()
         self._error: BaseException | None = None
         self._is_heard = False
         self._on_error: Callable[[BaseException], object] | None = None
@@ -1087,7 +1228,7 @@ class Task(ForkAware, Generic[T]):
         self._done = threading.Event()
         self.is_inherited = False
         self.watch_for_forks()
-        threading.Thread(target=self._run, args=(work,), daemon=True).start()
+        threading.Thread(target=self._run, args=(work, on_end), daemon=not delays_exit).start()
 
     def after_fork(self) -> None:
         """The thread stayed in the parent, which is also the one to hear of its failure."""
@@ -1100,7 +1241,8 @@ class Task(ForkAware, Generic[T]):
         self._done = threading.Event()
         self._done.set()
 
-    def _run(self, work: Callable[[], T]) -> None:
+    def _run(self, work: Callable[[], T], on_end: Callable[[], object]) -> None:
+        join_scope(self._scope)
         try:
             self._value = work()
         except BaseException as error:
@@ -1109,6 +1251,7 @@ class Task(ForkAware, Generic[T]):
             self._pass_on_error()
         finally:
             self._done.set()
+            on_end()
 
     def _pass_on_error(self) -> None:
         with self._lock:
@@ -1119,14 +1262,15 @@ class Task(ForkAware, Generic[T]):
 
     def wait(self, seconds: float) -> bool:
         """Wait this long at most, and say whether the call has ended."""
-        return self._done.wait(seconds)
+        return cancellable_wait(self._done.wait, seconds)
 
     def result(self) -> T:
         """Wait for the call, and return or raise what it did."""
-        while not self._done.wait(0.5):  # Windows delivers Ctrl-C only between waits
-            pass
+        self.wait(FOREVER)
         if self._error:
             self._is_heard = True
+            if isinstance(self._error, Cancelled):
+                check_cancelled()  # so that this thread is not told a second time, during its clean-up
             raise self._error
         return self._value
 
@@ -1136,14 +1280,233 @@ class Task(ForkAware, Generic[T]):
         self._pass_on_error()
 
     def __del__(self) -> None:
-        if self._error and not self._is_heard:
+        was_cancelled = self._scope and self._scope.cancelled.is_set()
+        if self._error and not (self._is_heard or was_cancelled):
             raise self._error  # Python prints it, with its traceback
 
 
 def report_bug(error: BaseException) -> None:
     """For `Task.abandon`, where a call's failure no longer matters to anyone: print it only if it is a bug."""
-    if not isinstance(error, (MicrovmError, OSError)):
+    if not isinstance(error, (MicrovmError, OSError, Cancelled)):
         sys.excepthook(type(error), error, error.__traceback__)
+
+
+# ── Asyncio ─────────────────────────────────────────────────────────────────────────────────────
+# `wait_async = async_twin(wait)` declares a twin. A static method's is wrapped in `staticmethod` again.
+
+_CANCEL_PATIENCE_SEC = 3  # for which a cancelled task waits for its call to end, before it leaves it to do so alone
+_EXIT_PATIENCE_SEC = 15  # for which a cancelled call's clean-up holds up the end of the process
+
+
+class _AwaitedCall:
+    """One blocking call on a thread, and the task that awaits it. It is made on the loop's thread, and used once."""
+
+    def __init__(self, *, finishes: bool) -> None:
+        self._finishes = finishes
+        self._scope = CancelScope()
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Callable[[], Awaitable[None]] | None] = asyncio.Queue()  # None marks the end
+        self._is_awaited = True
+
+    def _tell_loop(self, call: Callable[..., object], *values: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(call, *values)
+
+    def on_loop(self, callback: Callable[..., object]) -> Callable[..., None]:
+        """A callback for the call's threads that runs this one in the awaiting task, and waits for it."""
+
+        def relay(*values: object) -> None:
+            answered = threading.Event()
+            errors: list[Exception] = []
+
+            async def answer() -> None:
+                try:
+                    value = callback(*values)
+                    if hasattr(value, "__await__"):
+                        await value
+                except Exception as error:
+                    errors.append(error)
+                answered.set()
+
+            self._tell_loop(self._inbox.put_nowait, answer)
+            cancellable_wait(lambda seconds: answered.wait(seconds) or not self._is_awaited)
+            if errors:
+                raise errors.pop()
+
+        return relay
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Return or raise what `work` does."""
+        context = contextvars.copy_context()
+
+        def work_in_scope() -> T:
+            join_scope(self._scope)
+            with cancel_spares("all" if self._finishes else "nothing"):
+                return context.run(work)
+
+        def announce_end() -> None:
+            self._tell_loop(self._inbox.put_nowait, None)
+
+        task = Task(work_in_scope, background=True, delays_exit=self._finishes, on_end=announce_end)
+        try:
+            while answer := await self._inbox.get():
+                await answer()
+        except BaseException as error:
+            cleared_up = self._cancel(task)
+            if isinstance(error, asyncio.CancelledError):
+                await self._linger(cleared_up)
+            raise
+        finally:
+            self._is_awaited = False
+        return task.result()
+
+    def _cancel(self, task: Task[T]) -> asyncio.Future[None]:
+        """Cancel the call. The future is done once it has ended, and what it made is undone."""
+        self._scope.cancel()
+        self._is_awaited = False
+        task.abandon(report_bug)
+        cleared_up: asyncio.Future[None] = asyncio.Future(loop=self._loop)
+
+        def clear_up() -> None:
+            task.wait(_EXIT_PATIENCE_SEC)
+            while self._scope.undos:
+                self._scope.undos.pop()()
+
+        def announce_end() -> None:
+            self._tell_loop(cleared_up.set_result, None)
+
+        if not sys.is_finalizing():  # when a forgotten coroutine is collected, and no thread could start
+            Task(clear_up, background=True, delays_exit=True, on_end=announce_end).abandon(report_bug)
+        return cleared_up
+
+    async def _linger(self, cleared_up: asyncio.Future[None]) -> None:
+        deadline = time.monotonic() + _CANCEL_PATIENCE_SEC
+        while not cleared_up.done() and time.monotonic() < deadline:
+            with contextlib.suppress(asyncio.CancelledError):  # the first one is raised afterwards
+                await asyncio.wait([cleared_up], timeout=deadline - time.monotonic())
+
+
+async def await_call(work: Callable[[], T], *, finishes: bool = False) -> T:
+    """What a blocking call returns, without blocking the loop. A cancel stops the call, unless it `finishes`."""
+    return await _AwaitedCall(finishes=finishes).run(work)
+
+
+def _named_as_twin(twin: T, function: Any, name: str, note: str) -> T:
+    owner, dot, _ = function.__qualname__.rpartition(".")
+    facts = {"__name__": name, "__qualname__": owner + dot + name, "__doc__": note, "__wrapped__": function}
+    for fact, value in facts.items():
+        setattr(twin, fact, value)
+    return twin
+
+
+def async_twin(blocking: Callable[P, T], *, finishes: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
+    """A function or method as a coroutine function. A cancel stops its call, unless it `finishes`.
+
+    Its callbacks, the arguments named `on_...`, run on the loop, and may be coroutine functions. A method's twin
+    calls whatever its object has under that name, so a subclass overrides only the blocking one.
+    """
+    function: Any = getattr(blocking, "__func__", blocking)
+    name = function.__name__
+    parameters = function.__code__.co_varnames[: function.__code__.co_argcount]
+
+    async def twin(*values: Any, **named: Any) -> T:
+        call = _AwaitedCall(finishes=finishes)
+
+        def relayed(parameter: str, value: Any) -> Any:
+            return call.on_loop(value) if parameter.startswith("on_") and callable(value) else value
+
+        arguments = [*map(relayed, parameters, values), *values[len(parameters) :]]
+        named = {parameter: relayed(parameter, value) for parameter, value in named.items()}
+        target: Callable[..., T] = getattr(arguments.pop(0), name) if parameters[:1] == ("self",) else function
+        return await call.run(functools.partial(target, *arguments, **named))
+
+    effect = "lets it finish" if finishes else "stops it"
+    note = f"`{name}`, awaited. A cancel {effect}.\n\n        {function.__doc__}"
+    return _named_as_twin(twin, function, f"{name}_async", note)
+
+
+def constructor_twin(initializer: Callable[Concatenate[S, P], None]) -> staticmethod[P, Coroutine[Any, Any, S]]:
+    """`create_async`, given a class's `__init__`."""
+
+    async def create(cls: type[S], /, *values: Any, **named: Any) -> S:
+        return await await_call(lambda: cls(*values, **named))
+
+    twin: Any = classmethod(_named_as_twin(create, initializer, "create_async", "The constructor, awaited."))
+    return twin  # type: ignore[no-any-return]  # to its callers, a class method is a static one
+
+
+class AsyncWith:
+    """Gives `async with` to a context manager whose `__enter__` does not wait. A cancel lets the exit finish."""
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> Self: ...
+
+        def __exit__(self, error_class: object, /, *details: object) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *details: object) -> None:
+        await await_call(lambda: self.__exit__(*details), finishes=True)
+
+
+class Stream(Generic[T]):
+    """An iterator for both `for` and `async for`. A read that is cancelled loses nothing.
+
+    `resume` makes a generator of the items that are still to come. It is called again after a cancel has ended one.
+    """
+
+    def __init__(self, resume: Callable[[], Generator[T, None, None]]) -> None:
+        self._resume = resume
+        self._source = resume()
+        self._lock = fork_safe(threading.Lock())
+        self._fetched: list[T] = []
+        self._failure: Exception | None = None
+
+    def _fetch(self) -> None:
+        """Wait for an item, a failure or the end, and keep it here, where a cancel cannot lose it."""
+        with cancellable_lock(self._lock):
+            if self._fetched or self._failure:
+                return
+            try:
+                self._fetched.extend(itertools.islice(self._source, 1))
+            except Cancelled:
+                self._source = self._resume()
+                raise
+            except Exception as error:
+                self._failure = error
+
+    def _take(self, end: type[Exception]) -> T:
+        if self._fetched:
+            return self._fetched.pop()
+        try:
+            raise self._failure or end
+        finally:
+            self._failure = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        self._fetch()
+        return self._take(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        await await_call(self._fetch)
+        return self._take(StopAsyncIteration)
+
+    def close(self) -> None:
+        """Read no more, as dropping it does. It does not wait, and no read may be under way."""
+        self._source.close()
+        self._fetched.clear()
+
+    async def aclose(self) -> None:
+        """`close`, for `contextlib.aclosing`."""
+        self.close()
 
 
 # ── Spooled output ──────────────────────────────────────────────────────────────────────────────
