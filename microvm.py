@@ -57,7 +57,9 @@ Platforms
     Platform                 the seam between backends; `Link`, and a VM's one state
     AWS requests             our options as AWS's JSON
     AWS control plane        the MicroVM operations
+    Image versions           what AWS says of an image's versions and builds
     AWS images               building and deleting one
+    Sweeping                 deleting the images whose names start alike, and their VMs
     AWS platform             the backend, and the link through its proxy
     Host settings            a copy of /etc for a local sandbox, without what is private or secret
     VMs on this machine      what the local and container backends share
@@ -533,7 +535,7 @@ if not TYPE_CHECKING:
 # are told that it is the real one, so whatever they then allow must work: `asdict`, `replace`, `match`.
 
 SECRET_FIELDS = {"agent_token", "proxy_token", "secret", "token", "host_seed", "identity_host_seed", "payload"}
-SECRET_FIELDS |= {"env", "launch_env"}  # any variable may hold one
+SECRET_FIELDS |= {"env", "launch_env", "environment_variables", "raw"}  # any variable may hold one
 
 
 _FIELDS: dict[type, dict[str, str]] = {}
@@ -4029,23 +4031,64 @@ _ELF_MACHINES = {"arm64": b"\xb7\0", "x86_64": b"\x3e\0"}
 _UTF8_BOM = b"\xef\xbb\xbf"
 
 
+class ProvisionedAgentd:
+    """A daemon's bytes (`data`), and the file that they came from.
+
+    `source` is "bundled" or "caller-supplied", and for the latter `supplied_by` is "argument" or "env". `version`
+    is the one asked for, or else this client's. `verification` is None, since no daemon is ever downloaded.
+    """
+
+    verification: str | None = None
+
+    def __init__(self, data: bytes, path: str, supplied_by: str | None, version: str) -> None:
+        self.data = data
+        self.path = path
+        self.source = "caller-supplied" if supplied_by else "bundled"
+        self.supplied_by = supplied_by
+        self.version = version
+
+    @property
+    def sha256(self) -> str:
+        """The hash of `data`, in hex."""
+        return sha256_hex(self.data)
+
+    def __repr__(self) -> str:
+        facts = f"source={self.source!r}, size={len(self.data)}, verification={self.verification}"
+        return f"ProvisionedAgentd({self.path!r}, {facts})"
+
+
+def provision_agentd_report(
+    version: str | None = None, state_dir: PathLike | None = None, binary: PathLike | None = None
+) -> ProvisionedAgentd:
+    """The daemon to bake in: the file `binary`, else $MICROVM_AGENTD, else the agentd.py beside this file.
+
+    With no such file, `version` can only be this client's own. `state_dir` is where upstream's SDK caches the daemons
+    that it downloads. This client downloads none and reads no cache, so the result is the same whatever that folder is.
+    """
+    if version is None:
+        version = __version__
+    version = check_text("the daemon's version", version, r"v?\d[\w.+-]*", "a release's, like 1.3.0").removeprefix("v")
+    if binary:
+        path, supplied_by = os.fspath(binary), "argument"
+    elif path := os.environ.get("MICROVM_AGENTD", ""):
+        supplied_by = "env"
+    elif version == __version__:
+        path, supplied_by = daemon_path(), None
+    else:
+        raise InvalidArgError(f"this client carries daemon {__version__} and downloads no other; pass a file")
+    try:
+        with open(path, "rb") as file:
+            return ProvisionedAgentd(file.read(), path, supplied_by, version)
+    except OSError as error:
+        hint = "give a daemon file or nothing; `build` takes a directory by --context or --project"
+        raise PreconditionError(f"cannot read {path}: {error.strerror}", hint) from error
+
+
 def provision_agentd(
     version: str | None = None, state_dir: PathLike | None = None, binary: PathLike | None = None
 ) -> bytes:
-    """The daemon to bake in: the file `binary`, else $MICROVM_AGENTD, else the agentd.py beside this file.
-
-    `version` can only be this client's own. `state_dir` is where upstream's SDK caches the daemons that it
-    downloads. This client downloads none and reads no cache, so the result is the same whatever that folder is.
-    """
-    if version not in (None, __version__):
-        raise InvalidArgError(f"this client carries daemon {__version__} and downloads no other; pass a file")
-    path = binary or os.environ.get("MICROVM_AGENTD") or daemon_path()
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        hint = "give a daemon file or nothing; `build` takes a directory by --context or --project"
-        raise PreconditionError(f"cannot read {os.fspath(path)}: {error.strerror}", hint) from error
+    """The bytes of the daemon that `provision_agentd_report` finds."""
+    return provision_agentd_report(version, state_dir, binary).data
 
 
 def check_daemon(content: bytes, arch: str) -> bytes:
@@ -5243,6 +5286,12 @@ class NameRegistry:
             lock.release()
 
 
+def forget_vm(root: str, microvm_id: str) -> None:
+    """Remove an ended VM's names and baselines from a state directory."""
+    NameRegistry(root).release_by_vm(microvm_id)
+    remove_flat_folder(sync_folder(root, microvm_id))
+
+
 # ── History ─────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -6113,6 +6162,8 @@ def image_arn(region: Region, account: str, name: str) -> str:
 
 API = "/2025-09-09"
 MADE_BY = "microvm-sandbox-kit"
+IMAGE_ARN = r"arn:aws[a-z-]*:lambda:[a-z0-9-]+:\d{12}:microvm-image:[\w-]{1,64}"
+VERSION_PATH = "/microvm-images/{}/versions/{}"
 
 
 def own_role_name(use: Literal["build", "execution"], region: Region) -> str:
@@ -6273,6 +6324,8 @@ class MicrovmsApi:
 
     @staticmethod
     def _path(path: str, names: Sequence[str]) -> str:
+        for name in names:  # an empty one, or dots, would make the path another operation's
+            check_text("an id, ARN or version", name, r"(?!\.+$)\S{1,2048}", "one word, as AWS gave it")
         return API + path.format(*map(url_quote, names))
 
     def vms(self, image_identifier: str | None, image_version: str | None) -> list[Microvm]:
@@ -6280,6 +6333,11 @@ class MicrovmsApi:
         items = self.items("ListMicrovms", "/microvms", imageIdentifier=image_identifier, imageVersion=image_version)
         by_id = {vm.id: vm for vm in (from_json(Microvm, item) for item in items)}
         return list(by_id.values())
+
+    def images(self, name_part: str | None) -> list[ImageSummary]:
+        """Every image, or those whose names hold this text."""
+        items = self.items("ListMicrovmImages", "/microvm-images", nameFilter=name_part)
+        return [from_json(ImageSummary, item) for item in items]
 
     def image(self, arn: str) -> ImageSummary | None:
         """An image, or None if it is absent or deleted."""
@@ -6293,12 +6351,15 @@ class MicrovmsApi:
         """An image's versions, as AWS describes them."""
         return list(self.items("ListMicrovmImageVersions", "/microvm-images/{}/versions", arn))
 
+    def version_builds(self, arn: str, version: str) -> list[Json]:
+        """The builds of one version of an image."""
+        return list(self.items("ListMicrovmImageBuilds", VERSION_PATH + "/builds", arn, version))
+
     def builds(self, arn: str) -> list[Json]:
         """The builds of all of an image's versions."""
         builds: list[Json] = []
         for version in self.image_versions(arn):
-            number = str(version.get("imageVersion"))
-            builds += self.items("ListMicrovmImageBuilds", "/microvm-images/{}/versions/{}/builds", arn, number)
+            builds += self.version_builds(arn, str(version.get("imageVersion")))
         return builds
 
     def log_events(self, group: str, since: float | None = None) -> Iterator[Json]:
@@ -6309,6 +6370,90 @@ class MicrovmsApi:
             return self.aws.logs("FilterLogEvents", logGroupName=group, startTime=start, nextToken=token)
 
         return aws_pages(fetch, "events")
+
+
+# ── Image versions ──────────────────────────────────────────────────────────────────────────────
+
+VERSION_STATUSES = ("ACTIVE", "INACTIVE")
+
+
+@record
+class ImageVersion:
+    """One version of an image, and what it was built with. Times are Unix times.
+
+    `state` is that of its build, and `status` says whether it may be launched. `raw` is AWS's whole description.
+    """
+
+    image_arn: str
+    image_version: str
+    state: str
+    status: str
+    created_at: float
+    base_image_arn: str
+    build_role_arn: str
+    raw: Json
+    code_artifact_uri: str = ""
+    base_image_version: str | None = None
+    minimum_memory_mib: int | None = None
+    updated_at: float | None = None
+    state_reason: str | None = None
+    description: str | None = None
+    additional_os_capabilities: list[str] | None = None
+    egress_network_connectors: list[str] | None = None
+    environment_variables: Json | None = None
+    tags: Json | None = None
+
+    @property
+    def is_active(self) -> bool:
+        """Whether its status lets it be launched."""
+        return self.status == "ACTIVE"
+
+
+@record
+class ImageBuild:
+    """A version's build for one generation of chip. Only `get_image_build` gives the three sizes.
+
+    `raw` is AWS's whole description.
+    """
+
+    image_arn: str
+    image_version: str
+    build_id: str
+    build_state: str
+    architecture: str
+    chipset: str
+    chipset_generation: str
+    created_at: float
+    raw: Json
+    state_reason: str | None = None
+    memory_snapshot_size_in_bytes: int | None = None
+    code_install_size_in_bytes: int | None = None
+    disk_snapshot_size_in_bytes: int | None = None
+
+
+@record
+class ManagedBaseVersion:
+    """One version of a base image of AWS's. Its `image_version` is what a build's `base_image_version` takes."""
+
+    image_arn: str
+    image_version: str
+    created_at: float
+    updated_at: float | None = None
+    status: str | None = None  # AVAILABLE, DEPRECATED or RECALLED
+
+
+def image_version_from(item: Json) -> ImageVersion:
+    """A version, from AWS's description of it."""
+    artifact = conform(item.get("codeArtifact") or {}, "Json", "codeArtifact")
+    resources = conform(item.get("resources") or [{}], "list[Json]", "resources")
+    memory = resources[0].get("minimumMemoryInMiB")
+    return from_json(ImageVersion, item, raw=item, code_artifact_uri=artifact.get("uri"), minimum_memory_mib=memory)
+
+
+def image_build_from(item: Json) -> ImageBuild:
+    """A build, from AWS's description of it."""
+    sizes = conform(item.get("snapshotBuild") or {}, "Json", "snapshotBuild")
+    return from_json(ImageBuild, sizes | item, raw=item)
 
 
 # ── AWS images ──────────────────────────────────────────────────────────────────────────────────
@@ -6355,11 +6500,19 @@ def _request_deletion(api: MicrovmsApi, arn: str, name: str) -> None:
     for version in versions[1:]:  # the last one goes with the image
         with unless_absent():
             number = str(version.get("imageVersion"))
-            api.call("DeleteMicrovmImageVersion", "DELETE", "/microvm-images/{}/versions/{}", arn, number)
+            api.call("DeleteMicrovmImageVersion", "DELETE", VERSION_PATH, arn, number)
     delete = functools.partial(api.call, "DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn)
     answer = api.newcomers.until_visible(name, delete, deletes=True)
     if "FAILED" in str(answer.get("state")):
         raise PlatformError(f"AWS failed to delete {arn}")
+
+
+def await_image_deletion(api: MicrovmsApi, arn: str, patience: float) -> None:
+    """Wait until an image whose deletion AWS has accepted is gone."""
+    backoff = Backoff(FOREVER, patience)
+    while image := api.image(arn):
+        message = f"{arn} is not gone yet: it is {image.state}"
+        backoff.pause(TimeoutError(message, "run the command again in a minute"))
 
 
 def _has_live_vm(api: MicrovmsApi, arn: str) -> bool:
@@ -6415,9 +6568,7 @@ class AwsBuild:
         with unless_absent():
             delete_aws_image(self._api, self._arn, 300, hurry)
         self._api.newcomers.forget(name)
-        backoff = Backoff(FOREVER, 300)
-        while self._api.image(self._arn):
-            backoff.pause(TimeoutError(f"{self._arn} is still being deleted", "run the command again in a minute"))
+        await_image_deletion(self._api, self._arn, 300)
         return False
 
     def _create(self, ledger: Ledger) -> bool:
@@ -6553,11 +6704,141 @@ class AwsBuild:
         )
 
 
+# ── Sweeping ────────────────────────────────────────────────────────────────────────────────────
+
+_SWEEP_WAIT_SEC = 300  # for all of the VMs to end, and again for all of the images to go
+_SWEEP_REFUSAL_SEC = 60  # for AWS to stop refusing one image's deletion
+
+
+@record
+class SweepFailure:
+    """Why a VM, an image or a listing is not as a sweep wanted it."""
+
+    resource: str
+    message: str
+
+
+@record
+class SweepReport:
+    """What `ControlPlane.sweep` found and did. Images go by their ARNs, and VMs by their ids."""
+
+    dry_run: bool
+    images_matched: list[str]  # those that are kept too
+    images_kept: list[str]
+    microvms_matched: list[str]  # those of the other images that had not ended
+    microvms_terminated: list[str]  # seen to have ended
+    images_deleted: list[str]  # seen to be gone
+    images_in_use: list[str]  # left, since a VM may still use them or AWS would not delete them
+    failures: list[SweepFailure]
+
+
+def _check_keep_list(keep: Iterable[str] | None) -> set[str]:
+    """An entry that no image could have would spare nothing, so it is refused."""
+    if isinstance(keep, str):
+        raise InvalidArgError("keep must be a list of image names or ARNs, not one string")
+    name, _ = SHAPES["image name"]
+    shape = "an image's whole name or ARN"
+    return {check_text("each entry of keep", entry, f"{name}|{IMAGE_ARN}", shape) for entry in keep or ()}
+
+
+class Sweep:
+    """One sweep. Making one lists all that it would delete, so that no deletion moves a page, and changes nothing."""
+
+    def __init__(self, platform: Platform, api: MicrovmsApi, prefix: str, keep: Iterable[str] | None) -> None:
+        check_text("the prefix", prefix, *SHAPES["image name"])
+        spared = _check_keep_list(keep)
+        self._platform = platform
+        self._api = api
+
+        listed = api.images(prefix)  # which has the prefix anywhere in a name
+        names = {image.image_arn: image.name for image in listed if image.state != "DELETED"}
+        matched = sorted(arn for arn, name in names.items() if name.startswith(prefix))
+        kept = [arn for arn in matched if arn in spared or names[arn] in spared]
+        self._doomed = [arn for arn in matched if arn not in kept]
+        self._image_by_vm = self._live_vms()
+        self.report = SweepReport(
+            dry_run=True,
+            images_matched=matched,
+            images_kept=kept,
+            microvms_matched=sorted(self._image_by_vm),
+            microvms_terminated=[],
+            images_deleted=[],
+            images_in_use=[],
+            failures=[],
+        )
+
+    def _live_vms(self) -> dict[str, str]:
+        """The image of each VM that is of a doomed image and has not ended, by the VM's id."""
+        vms = self._api.vms(None, None)
+        return {vm.id: vm.image_arn for vm in vms if vm.image_arn in self._doomed and vm.state != "TERMINATED"}
+
+    def execute(self) -> None:
+        """End the VMs and then delete the images, filling in `report`. One failure stops nothing else."""
+        self.report.dry_run = False
+        self._end_vms()
+        self._delete_images(self._unused_images())
+        self._update_records()
+
+    @contextlib.contextmanager
+    def _noting_failure(self, resource: str) -> Iterator[None]:
+        try:
+            yield
+        except MicrovmError as error:
+            self.report.failures.append(SweepFailure(resource, str(error)))
+
+    def _end_vms(self) -> None:
+        ending = []
+        for microvm_id in self.report.microvms_matched:
+            with self._noting_failure(microvm_id):
+                self._platform.delete(microvm_id, _SWEEP_REFUSAL_SEC)
+                ending.append(microvm_id)
+        deadline = time.monotonic() + _SWEEP_WAIT_SEC
+        for microvm_id in ending:
+            with self._noting_failure(microvm_id):
+                with unless_absent():
+                    timeout = max(deadline - time.monotonic(), 1)
+                    self._platform.wait_for_state(microvm_id, ["TERMINATED"], timeout=timeout)
+                self.report.microvms_terminated.append(microvm_id)
+
+    def _unused_images(self) -> list[str]:
+        """The doomed images that no VM is left of. One that was launched since the sweep began is not ended."""
+        with self._noting_failure("ListMicrovms"):
+            image_by_vm = self._image_by_vm | self._live_vms()
+            ended = set(self.report.microvms_terminated)
+            used = {arn for microvm_id, arn in image_by_vm.items() if microvm_id not in ended}
+            return [arn for arn in self._doomed if arn not in used]
+        return []
+
+    def _delete_images(self, unused: Sequence[str]) -> None:
+        going = []
+        for arn in unused:
+            with self._noting_failure(arn):
+                self._platform.delete(arn, _SWEEP_REFUSAL_SEC)
+                going.append(arn)
+        self.report.images_in_use = [arn for arn in self._doomed if arn not in going]
+        deadline = time.monotonic() + _SWEEP_WAIT_SEC
+        for arn in going:
+            with self._noting_failure(arn):
+                await_image_deletion(self._api, arn, deadline - time.monotonic())
+                self.report.images_deleted.append(arn)
+
+    def _update_records(self) -> None:
+        """Take what is gone out of the state directory. A deleted image's zip and log are then `gc`'s to delete."""
+        root = self._platform.root
+        gone = {*self.report.microvms_terminated, *self.report.images_deleted}
+        for ledger in [*Ledger.read_all(root), *Ledger.shelved(root)]:
+            struck = [item for item in ledger.leaked if item in gone]
+            if struck and not ledger.in_use():
+                ledger.note(gone=struck, kept=False)
+        for microvm_id in self.report.microvms_terminated:
+            with self._noting_failure(microvm_id):
+                forget_vm(root, microvm_id)
+
+
 # ── AWS platform ────────────────────────────────────────────────────────────────────────────────
 
 TOKEN_REFRESH_SEC = 1800  # half of a proxy token's life
 _SETTING_SHAPES = {"bucket": "bucket", "build_role_arn": "role ARN", "execution_role_arn": "role ARN"}
-_IMAGE_ARN = r"arn:aws[a-z-]*:lambda:[a-z0-9-]+:\d{12}:microvm-image:[\w-]{1,64}"
 
 
 class _ProxyLink(Link):
@@ -6620,6 +6901,13 @@ def _warn_through_python(text: str) -> None:
     warnings.warn(text, stacklevel=2)
 
 
+def _check_retry(retry: object) -> None:
+    if not isinstance(retry, (tuple, list)) or len(retry) != 2:
+        raise InvalidArgError(f"retry must be a pair of attempts and seconds, not {retry!r:.120}")
+    whole(1)("retry's attempts", retry[0])
+    check_seconds("retry's seconds", retry[1])
+
+
 class AwsPlatform(Platform):
     """The Lambda MicroVMs control plane of one region. `retry` is each call's attempts and seconds.
 
@@ -6637,6 +6925,8 @@ class AwsPlatform(Platform):
     def __init__(
         self, region: Region | str, *, state_dir: PathLike | None = None, retry: tuple[int, float] | None = None
     ) -> None:
+        if retry is not None:
+            _check_retry(retry)
         super().__init__(Region.parse(region), state_dir)
         self.place = self.region.name
         self.newcomers = Newcomers(self.root, self.region)
@@ -6707,7 +6997,7 @@ class AwsPlatform(Platform):
             return until_accepted(run, image_is_lagging, self.newcomers.lag_sec)
         except PlatformError as error:
             if error.status == 404 and not error.hint:
-                error.hint = "the image must be built, with that version active; `microvm ls --remote` shows its state"
+                error.hint = "the image must be built, with that version active; see `microvm image-versions IMAGE`"
             raise
 
     def _should_launch(self, arn: str, version: str | None) -> bool:
@@ -6770,7 +7060,9 @@ class AwsPlatform(Platform):
         return from_json(Microvm, self._api.call_on_vm("GetMicrovm", "GET", microvm_id))
 
     def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
-        """The account's VMs in this region, or only those of one image."""
+        """The account's VMs in this region, or only those of one image, given by name or ARN."""
+        if image_identifier is not None:
+            image_identifier = self.resolve_image(image_identifier)
         return self._api.vms(image_identifier, image_version)
 
     def suspend(self, microvm_id: str) -> None:
@@ -6813,8 +7105,7 @@ class AwsPlatform(Platform):
 
     def list_images(self, name: str | None = None) -> Sequence[ImageSummary]:
         """The account's images in this region, or those whose names hold `name`."""
-        items = self._api.items("ListMicrovmImages", "/microvm-images", nameFilter=name)
-        return [from_json(ImageSummary, item) for item in items]
+        return self._api.images(name)
 
     def find_image(self, name: str) -> ImageSummary | None:
         """The image with exactly this name."""
@@ -6822,6 +7113,70 @@ class AwsPlatform(Platform):
             if image.name == name:
                 return image
         return None
+
+    def _about_image(self, identifier: str, call: Callable[[str], T]) -> T:
+        """Make a call with the ARN of an image, which may be too new to be known."""
+        arn = self.resolve_image(identifier)
+        return self.newcomers.until_visible(self.image_name(arn), lambda: call(arn))
+
+    def list_image_versions(self, identifier: str) -> Sequence[ImageVersion]:
+        """Every version of an image, given by name or ARN."""
+        return [image_version_from(item) for item in self._about_image(identifier, self._api.image_versions)]
+
+    def set_image_version_status(self, identifier: str, version: str, status: str) -> ImageVersion:
+        """Make a version ACTIVE, or INACTIVE so that it cannot be launched. Its VMs run on.
+
+        Raises PlatformError unless AWS's answer shows that status.
+        """
+        check_text("the status", status, "|".join(VERSION_STATUSES), " or ".join(VERSION_STATUSES))
+        check_text("the version", version, *SHAPES["version"])
+
+        def update(arn: str) -> Json:
+            return self._api.call(
+                "UpdateMicrovmImageVersion", "PATCH", VERSION_PATH, arn, version, body={"status": status}
+            )
+
+        updated = image_version_from(self._about_image(identifier, update))
+        if updated.status != status:
+            message = f"AWS accepted the change, but version {version} is {printable(updated.status)}, not {status}"
+            raise PlatformError(message, f"`microvm image-versions {identifier}` shows whether it has changed since")
+        return updated
+
+    def list_image_builds(self, identifier: str, version: str) -> Sequence[ImageBuild]:
+        """The builds of one version of an image: one for each generation of chip."""
+        check_text("the version", version, *SHAPES["version"])
+        items = self._about_image(identifier, lambda arn: self._api.version_builds(arn, version))
+        return [image_build_from(item) for item in items]
+
+    def get_image_build(self, identifier: str, version: str, build_id: str) -> ImageBuild:
+        """One build, with the sizes of its snapshots."""
+        check_text("the version", version, *SHAPES["version"])
+        check_text("the build's id", build_id, r"\S{1,2048}", "one that the version's builds are listed with")
+
+        def get(arn: str) -> Json:
+            return self._api.call("GetMicrovmImageBuild", "GET", VERSION_PATH + "/builds/{}", arn, version, build_id)
+
+        return image_build_from(self._about_image(identifier, get))
+
+    def sweep(self, prefix: str, *, keep: Iterable[str] | None = None, dry_run: bool | None = None) -> SweepReport:
+        """Find this region's images whose names start with `prefix`, and with `dry_run=False` delete them.
+
+        Every VM of those images is terminated first, whoever launched it, even if it is kept or named. An image
+        whose whole name or ARN is in `keep` is spared, with its VMs. Zips and log groups are left.
+        """
+        if not isinstance(dry_run, (bool, type(None))):
+            raise InvalidArgError(f"dry_run must be True or False, not {dry_run!r:.120}")
+        sweep = Sweep(self, self._api, prefix, keep)
+        if dry_run is False:
+            sweep.execute()
+        return sweep.report
+
+    def managed_base_versions(self, base_image_arn: str) -> Sequence[ManagedBaseVersion]:
+        """The versions of one of AWS's base images. Raises PreconditionError if it is not given by its ARN."""
+        if not base_image_arn.startswith("arn:"):
+            hint = f"give one like {self.base_image_arn(BASE_IMAGE)}"
+            raise PreconditionError(f"a base image goes by its full ARN, not by {base_image_arn!r:.120}", hint)
+        return [from_json(ManagedBaseVersion, item) for item in self.managed_bases(base_image_arn)]
 
     def base_image_arn(self, name: str) -> str:
         """The ARN of one of AWS's base images."""
@@ -6846,7 +7201,7 @@ class AwsPlatform(Platform):
     def resolve_image(self, identifier: str) -> str:
         """The ARN for a name, which takes a call; or an ARN as it is, if it is of this region."""
         if identifier.startswith("arn:"):
-            check_text("an image ARN", identifier, _IMAGE_ARN, "like arn:aws:lambda:REGION:ACCOUNT:microvm-image:NAME")
+            check_text("an image ARN", identifier, IMAGE_ARN, "like arn:aws:lambda:REGION:ACCOUNT:microvm-image:NAME")
             region = identifier.split(":")[3]
             if region != self.place:
                 raise InvalidArgError(f"the image is in {region}, not {self.place}", f"pass --region {region}")
@@ -6923,10 +7278,14 @@ class AwsPlatform(Platform):
         return was_there
 
     def delete_image(self, identifier: str, *, attempts: int | None = None, backoff: float | None = None) -> bool:
-        """Delete an image by name or ARN, waiting up to `attempts` times `backoff` seconds. False if AWS refuses."""
+        """Delete an image by name or ARN, waiting up to `attempts` times `backoff` seconds.
+
+        False if AWS refuses, or if `identifier` is neither an image's name nor an ARN of this region.
+        """
+        patience = deletion_patience(attempts, backoff)
         try:
-            self.delete(self.resolve_image(identifier), deletion_patience(attempts, backoff))
-        except PlatformError:
+            self.delete(self.resolve_image(identifier), patience)
+        except (InvalidArgError, PreconditionError, PlatformError):
             return False
         return True
 
@@ -6935,7 +7294,8 @@ def deletion_patience(attempts: int | None, backoff: float | None) -> float:
     """How long to wait for an image to become deletable, from upstream's count of attempts and pause between them."""
     if backoff is None:
         backoff = 15
-    return (attempts or 20) * backoff
+    count = whole(1)("the number of attempts", attempts or 20)
+    return count * check_seconds("the backoff", backoff, allow_zero=True)
 
 
 ControlPlane = AwsPlatform  # upstream's names
@@ -19661,8 +20021,7 @@ def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience:
             continue
         ledger.note(gone=[item])
         if kind == "microvm":
-            NameRegistry(platform.root).release_by_vm(item)
-            remove_flat_folder(sync_folder(platform.root, item))
+            forget_vm(platform.root, item)
     return failures
 
 
@@ -22286,7 +22645,9 @@ _MICROVM_ACTIONS = (
     "DeleteMicrovmImage",
     "DeleteMicrovmImageVersion",
     "ListMicrovmImageVersions",
+    "UpdateMicrovmImageVersion",
     "ListMicrovmImageBuilds",
+    "GetMicrovmImageBuild",
     "RunMicrovm",
     "GetMicrovm",
     "SuspendMicrovm",
@@ -22702,15 +23063,17 @@ class PreflightReport:
         return {**to_json(self), "ok": self.ok}
 
 
+def _skipped_check(name: str) -> PreflightCheck:
+    return PreflightCheck(name, ok=False, fatal=False, detail="not checked, since an earlier check failed", ran=False)
+
+
 def run_check(name: str, probe: Callable[[], str], *, fatal: bool = True, possible: bool = True) -> PreflightCheck:
     """A check that passes with the detail that `probe` returns, or fails with the MicrovmError that it raises.
 
     Unless it is `possible`, the probe is not called.
     """
     if not possible:
-        return PreflightCheck(
-            name, ok=False, fatal=False, detail="not checked, since an earlier check failed", ran=False
-        )
+        return _skipped_check(name)
     try:
         return PreflightCheck(name, ok=True, fatal=fatal, detail=probe())
     except MicrovmError as error:
@@ -22719,7 +23082,11 @@ def run_check(name: str, probe: Callable[[], str], *, fatal: bool = True, possib
 
 def preflight(region: Region | str | AwsPlatform | None = None) -> PreflightReport:
     """Whether this process could launch in a region: its name, the credentials, and one free call."""
-    platform = region if isinstance(region, AwsPlatform) else AwsPlatform(region or Region.default())
+    try:
+        platform = region if isinstance(region, AwsPlatform) else AwsPlatform(region or Region.default())
+    except InvalidArgError as error:
+        refused = PreflightCheck("region", ok=False, fatal=True, detail=str(error), remedy=error.hint)
+        return PreflightReport(None, [refused, _skipped_check("credentials"), _skipped_check("service")])
 
     def credentials_source() -> str:
         return f"from {platform.aws.credentials().source}"

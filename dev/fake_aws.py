@@ -491,6 +491,7 @@ class World(Faults):
     build_seconds = 0.0
     wedge_builds = False
     list_running_builds = True
+    ignore_status_changes = False  # An image version's update is answered 200, and changes nothing.
     build_quota: int | None = None  # The most builds under way at once.
     lag_calls = 0  # How many times each operation denies a new bucket, role, image, log group or VM.
     role_refusal_status = 400  # Of a build or a launch whose role is too new. AWS's own is unrecorded.
@@ -1411,6 +1412,8 @@ RULES: dict[str, Callable[[Any], object]] = {  # What a member must satisfy, whe
 IMAGE_SUMMARY = "imageArn name state latestActiveImageVersion latestFailedImageVersion createdAt "
 VM_SUMMARY = "microvmId state imageArn imageVersion startedAt "
 VM_DETAIL = VM_SUMMARY + LAUNCH + "endpoint terminatedAt stateReason"
+CHIP_GENERATIONS = ("2", "3", "4")  # More than a page.
+SNAPSHOT_SIZES = {"memorySnapshotSizeInBytes": 600, "codeInstallSizeInBytes": 200, "diskSnapshotSizeInBytes": 30}
 WAIT_ON_GUEST = ("SuspendMicrovm", "ResumeMicrovm", "TerminateMicrovm")  # These hold the VM's lock, not the world's.
 
 
@@ -1446,8 +1449,25 @@ def unpack(artifact: bytes, daemon: Path) -> tuple[list[str], str | None]:
     return [*log, "Build finished."], None
 
 
+def version_of(image: Json, version: str) -> Json:
+    members = {**pick(image, RECIPE + "imageArn status createdAt"), "state": image["buildState"]}
+    return {**members, "imageVersion": version, **image["laterVersions"].get(version, {})}
+
+
+def builds_of(image: Json, version: str) -> dict[str, Json]:
+    architecture = (image.get("cpuConfigurations") or [{}])[0].get("architecture", "ARM_64")
+    shared = pick(image, "imageArn buildState stateReason createdAt")
+    shared.update(imageVersion=version, architecture=architecture)
+    shared["chipset"] = "GRAVITON" if architecture == "ARM_64" else "INTEL"
+    builds = {}
+    for generation in CHIP_GENERATIONS:
+        build_id = f"{image['buildId']}-{version}-{generation}"
+        builds[build_id] = {**shared, "buildId": build_id, "chipsetGeneration": generation}
+    return builds
+
+
 class ControlPlane(Service):
-    """An image has one version, "1.0", and one build."""
+    """An image is built as version "1.0", once for each of CHIP_GENERATIONS. `laterVersions` may name more."""
 
     def __init__(self, world: World, s3: S3, iam: Iam) -> None:
         super().__init__(world)
@@ -1488,6 +1508,7 @@ class ControlPlane(Service):
         arn = f"arn:aws:lambda:{region}:{ACCOUNT}:microvm-image:{params['name']}"
         image = {**params, "imageArn": arn, "imageVersion": "1.0", "region": region, "createdAt": self.world.now()}
         image.update(state="CREATING", status="ACTIVE", buildState="PENDING", buildId=str(uuid.uuid4()), daemon=AGENTD)
+        image["laterVersions"] = {}  # Each one's members, where they differ from those of "1.0".
         self.images[arn] = image
         return image
 
@@ -1535,7 +1556,8 @@ class ControlPlane(Service):
         image = self.images.get(arn := call.params["imageIdentifier"])
         if self.world.lags(arn, call):
             image = None
-        if not image or image["region"] != call.region or call.params.get("imageVersion", "1.0") != "1.0":
+        version = call.params.get("imageVersion", "1.0")
+        if not image or image["region"] != call.region or version not in ("1.0", *image["laterVersions"]):
             raise Refusal(404, "ResourceNotFoundException", f"No such MicroVM image or version: {arn}")
         return image
 
@@ -1580,32 +1602,36 @@ class ControlPlane(Service):
         return {"imageIdentifier": image["imageArn"], "state": "DELETING"}
 
     def GetMicrovmImageVersion(self, call: Call) -> Json:
-        image = self.image(call)
-        return {**pick(image, RECIPE + "imageArn imageVersion status createdAt"), "state": image["buildState"]}
+        return version_of(self.image(call), call.params["imageVersion"])
 
     def ListMicrovmImageVersions(self, call: Call) -> Json:
-        return {"items": [self.GetMicrovmImageVersion(call)]}
+        image = self.image(call)
+        rows = {version: version_of(image, version) for version in ("1.0", *image["laterVersions"])}
+        return page(rows, call.params.get("nextToken"))
 
     def UpdateMicrovmImageVersion(self, call: Call) -> Json:
-        self.image(call)["status"] = call.params["status"]
-        return self.GetMicrovmImageVersion(call)
+        image, version = self.image(call), call.params["imageVersion"]
+        if not self.world.ignore_status_changes:
+            image["laterVersions"].get(version, image)["status"] = call.params["status"]
+        return version_of(image, version)
 
-    def DeleteMicrovmImageVersion(self, call: Call) -> None:
-        raise Refusal(400, "ValidationException", f"Cannot delete the only version of {self.image(call)['name']}.")
+    def DeleteMicrovmImageVersion(self, call: Call) -> Json:
+        image, version = self.image(call), call.params["imageVersion"]
+        if image["laterVersions"].pop(version, None) is None:
+            raise Refusal(400, "ValidationException", f"Cannot delete the first version of {image['name']}.")
+        return {"imageIdentifier": image["imageArn"], "imageVersion": version, "state": "DELETING"}
 
     def GetMicrovmImageBuild(self, call: Call) -> Json:
-        image = self.image(call)
-        if call.params.get("buildId", image["buildId"]) != image["buildId"]:
+        build = builds_of(self.image(call), call.params["imageVersion"]).get(call.params["buildId"])
+        if not build:
             raise Refusal(404, "ResourceNotFoundException", "No such build.")
-        architecture = (image.get("cpuConfigurations") or [{}])[0].get("architecture", "ARM_64")
-        chip = {"chipset": "GRAVITON" if architecture == "ARM_64" else "INTEL", "chipsetGeneration": "4"}
-        build = pick(image, "imageArn imageVersion buildId buildState stateReason createdAt")
-        return {**build, "architecture": architecture, **chip}
+        return {**build, "snapshotBuild": SNAPSHOT_SIZES} if build["buildState"] == "SUCCESSFUL" else build
 
     def ListMicrovmImageBuilds(self, call: Call) -> Json:
-        build = self.GetMicrovmImageBuild(call)
-        is_hidden = build["buildState"] in ("PENDING", "IN_PROGRESS") and not self.world.list_running_builds
-        return {"items": [] if is_hidden else [build]}
+        image = self.image(call)
+        if image["buildState"] in ("PENDING", "IN_PROGRESS") and not self.world.list_running_builds:
+            return {"items": []}
+        return page(builds_of(image, call.params["imageVersion"]), call.params.get("nextToken"))
 
     def ListManagedMicrovmImages(self, call: Call) -> Json:
         return {"items": [{"imageArn": base_image(call.region), "createdAt": 1_780_000_000}]}
@@ -1614,12 +1640,15 @@ class ControlPlane(Service):
         (base,) = self.ListManagedMicrovmImages(call)["items"]
         if call.params["imageIdentifier"] != base["imageArn"]:
             raise Refusal(404, "ResourceNotFoundException", "No such managed image.")
-        return {"items": [{**base, "imageVersion": "1", "status": "AVAILABLE"}]}
+        statuses = {"0": "RECALLED", "1": "AVAILABLE", "2": "AVAILABLE"}
+        rows = {version: {**base, "imageVersion": version, "status": status} for version, status in statuses.items()}
+        return page(rows, call.params.get("nextToken"))
 
     def RunMicrovm(self, call: Call) -> Json:
         self.assume(call, "executionRoleArn")
         world, image = self.world, self.image(call)
-        if (image["state"], image["status"]) != ("CREATED", "ACTIVE") or world.closed.is_set():
+        status = version_of(image, call.params.get("imageVersion", "1.0"))["status"]
+        if (image["state"], status) != ("CREATED", "ACTIVE") or world.closed.is_set():
             raise Refusal(404, "ResourceNotFoundException", f"{image['imageArn']} has no active version.")
         if world.memory_quota is not None and sum(vm.alive for vm in self.vms.values()) >= world.memory_quota:
             raise Refusal(402, "ServiceQuotaExceededException", "The memory quota for MicroVMs is used up.")
