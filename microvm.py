@@ -138,6 +138,7 @@ On the public SDK
     Agents of this machine   finding an installed agent, and showing a local sandbox that alone
     Agent VMs                a sandbox with agents in it
     Cost                     estimates from published rates
+    Constants                the fixed values of sessions, agents and cost, as plain data
     Account setup            the bucket and two roles
     Diagnosis                whether a launch could work
     Ledger audit             the ledger beside what a platform lists
@@ -271,6 +272,9 @@ __all__ = [  # noqa: RUF022
     # Cost
     "estimate_run", "run_report", "compare_residency", "check_budget", "CostReport", "ResidencyComparison",
     "BudgetVerdict", "LineItem", "Total", "Amount", "EstimatedUsd", "Unpriced", "Duration", "RateTable",
+    "build_unpriced_reason",
+    # Constants
+    "core_version", "session_constants", "agent_constants", "cost_constants",
     # The account
     "AccountSetup", "preflight", "diagnose", "read_log", "PreflightCheck", "PreflightReport",
     # The command line
@@ -1841,6 +1845,14 @@ BASE_REF = "public.ecr.aws/amazonlinux/amazonlinux:2023-minimal"
 LOG_GROUP_PREFIX = "/aws/lambda-microvms/"
 ARCHITECTURES = {"arm64": "ARM_64", "x86_64": "X86_64"}  # our name, and the API's
 
+PROXY_AUTH_HEADER = "X-aws-proxy-auth"
+PROXY_PORT_HEADER = "X-aws-proxy-port"
+PROXY_TOKEN_MINUTES = 60  # the most that AWS gives
+
+STATE_WAIT_SEC = 300  # for a VM to reach a state, unless the caller says otherwise
+STATE_POLL_SEC = 2  # the longest pause between two looks at it
+READY_WAIT_SEC = 120  # for a daemon to answer
+
 MAX_DURATION_SEC = 28800
 MIN_IDLE_SEC = 60
 MAX_PAYLOAD_BYTES = 4096
@@ -1999,10 +2011,29 @@ class Region:
         """The ARN of a Lambda resource here. What AWS itself manages is in the account "aws"."""
         return f"arn:{self.partition.name}:lambda:{self.name}:{account}:{resource}"
 
-    # Upstream's SDK has these names too.
-    unlisted = parse
-    supported = measured
-    is_supported = is_measured
+    @staticmethod
+    def unlisted(name: str | Region) -> Region:
+        """Deprecated: use `parse`."""
+        _warn_of_old_name("unlisted", "parse")
+        return Region.parse(name)
+
+    @staticmethod
+    def supported() -> list[Region]:
+        """Deprecated: use `measured`."""
+        _warn_of_old_name("supported", "measured")
+        return Region.measured()
+
+    @property
+    def is_supported(self) -> bool:
+        """Deprecated: use `is_measured`."""
+        _warn_of_old_name("is_supported", "is_measured")
+        return self.is_measured
+
+
+def _warn_of_old_name(old: str, new: str) -> None:
+    import warnings
+
+    warnings.warn(f"Region.{old} is deprecated; use Region.{new}", DeprecationWarning, stacklevel=3)
 
 
 # ── Sizes ───────────────────────────────────────────────────────────────────────────────────────
@@ -6061,8 +6092,8 @@ class Platform:
         wanted: Sequence[str],
         *,
         fail_on: Sequence[str] | None = None,
-        timeout: float = 300,
-        poll_interval: float = 2,
+        timeout: float = STATE_WAIT_SEC,
+        poll_interval: float = STATE_POLL_SEC,
     ) -> Microvm:
         """The VM, once it is in a wanted state. Raises WindowClosedError if it ends, or reaches one of `fail_on`."""
         deadline = time.monotonic() + check_seconds("timeout", timeout)
@@ -6878,7 +6909,7 @@ class _ProxyLink(Link):
             return token
 
     def headers(self, port: int) -> dict[str, str]:
-        return {"X-aws-proxy-auth": self._token_for(port), "X-aws-proxy-port": str(port)}
+        return {PROXY_AUTH_HEADER: self._token_for(port), PROXY_PORT_HEADER: str(port)}
 
     def subprotocols(self, port: int) -> list[str]:
         token = self._token_for(port)
@@ -7043,7 +7074,7 @@ class AwsPlatform(Platform):
 
     def proxy_token(self, microvm_id: str, ports: Iterable[int] | None) -> str:
         """An hour's token for the endpoint proxy: for these ports, or with None for the platform's shell."""
-        body: Json = {"expirationInMinutes": 60}
+        body: Json = {"expirationInMinutes": PROXY_TOKEN_MINUTES}
         if ports is None:
             action = "CreateMicrovmShellAuthToken"
             path = "/shell-auth-token"
@@ -7053,7 +7084,7 @@ class AwsPlatform(Platform):
             body["allowedPorts"] = [{"port": port} for port in sorted(ports)]
         answer = self._api.call_on_vm(action, "POST", microvm_id, path, body)
         headers = conform(answer.get("authToken"), "Json", "authToken")
-        return str(conform(headers.get("X-aws-proxy-auth"), "str", "the token"))
+        return str(conform(headers.get(PROXY_AUTH_HEADER), "str", "the token"))
 
     def get(self, microvm_id: str) -> Microvm:
         """One VM as the control plane has it, which can lag its endpoint by seconds."""
@@ -10409,7 +10440,7 @@ class Transport(ForkAware):
         """The daemon's health, retried like any request."""
         return health_from(self.call("GET", "/v1/health"))
 
-    def wait_until_ready(self, timeout: float = 120) -> Health:
+    def wait_until_ready(self, timeout: float = READY_WAIT_SEC) -> Health:
         """The daemon's health, once it has its token. Raises TimeoutError after `timeout` seconds."""
         deadline = time.monotonic() + check_seconds("timeout", timeout)
         while True:
@@ -19635,7 +19666,7 @@ class Session:
         """The same from one attempt of this length, or None if that failed in a way that may pass."""
         return self._transport.probe(seconds)
 
-    def wait_until_ready(self, timeout: float = 120) -> Health:
+    def wait_until_ready(self, timeout: float = READY_WAIT_SEC) -> Health:
         """The daemon's health, once it takes commands. Raises TimeoutError after `timeout` seconds."""
         return self._transport.wait_until_ready(timeout)
 
@@ -20671,7 +20702,7 @@ class Sandbox(ForkAware):
 
     # Suspending and resuming
 
-    def wait_for_state(self, state: str, timeout: float = 300) -> Microvm:
+    def wait_for_state(self, state: str, timeout: float = STATE_WAIT_SEC) -> Microvm:
         """Wait until the platform gives this state; for RUNNING, until the daemon answers too, if it can be asked."""
         deadline = time.monotonic() + check_seconds("timeout", timeout)
         try:
@@ -20685,7 +20716,7 @@ class Sandbox(ForkAware):
             self.session.wait_until_ready(max(deadline - time.monotonic(), 0.1))
         return vm
 
-    def suspend(self, timeout: float = 300) -> str:
+    def suspend(self, timeout: float = STATE_WAIT_SEC) -> str:
         """Freeze the VM, with its memory, processes and files. Returns SUSPENDED, or TERMINATED if it ended instead."""
         with self._lock:
             microvm_id = self._require_unterminated_id("suspend")
@@ -20703,7 +20734,7 @@ class Sandbox(ForkAware):
             self._close_connections()
             return self.lifecycle
 
-    def wake(self, timeout: float = 300) -> None:
+    def wake(self, timeout: float = STATE_WAIT_SEC) -> None:
         """Wake a suspended VM, and wait until it runs. Raises WindowClosedError if it has ended."""
         with self._lock:
             microvm_id = self._require_unterminated_id("resume")
@@ -20711,7 +20742,7 @@ class Sandbox(ForkAware):
             self._state.become("RUNNING")
             self._observe(self.platform.wait_for_state(microvm_id, ("RUNNING",), fail_on=ENDED, timeout=timeout))
 
-    def resume(self, timeout: float = 300) -> Session:
+    def resume(self, timeout: float = STATE_WAIT_SEC) -> Session:
         """`wake`, and return the session."""
         session = self.require_session()
         self.wake(timeout)
@@ -20817,7 +20848,7 @@ class Sandbox(ForkAware):
             is_accepted = self._clear_up(kinds, deletion_patience(delete_attempts, delete_backoff))
             failures = [f"{item}: {error}" for item, error in self.errors.items()]
             if is_accepted and wait_for_terminated:
-                failures += self._await_end(300 if wait_for_terminated is True else wait_for_terminated)
+                failures += self._await_end(STATE_WAIT_SEC if wait_for_terminated is True else wait_for_terminated)
         report = TeardownReport(is_accepted, None, None, self.ledger.of(*kinds), failures)
         if self.microvm_id:
             report.lifecycle = self.lifecycle
@@ -22019,6 +22050,8 @@ HOURS_PER_MONTH = 730
 SECONDS_PER_MONTH = HOURS_PER_MONTH * 3600
 MINIMUM_RETENTION_SEC = 7 * 24 * 3600  # a snapshot is billed for at least this long
 BREACH_ACTIONS = ("warn", "abort")
+PROVENANCES = ("measured", "projected")
+COST_PHASES = ("image-build", "image-storage", "launch", "running", "suspended", "suspend", "resume")
 
 BILLING_UNITS = {  # each line of a bill, and what its quantity counts
     "vcpu": "vCPU-seconds",
@@ -22080,6 +22113,7 @@ class Duration:
 
     def __post_init__(self) -> None:
         self.seconds = check_seconds("a duration", self.seconds, allow_zero=True)
+        check_text("a duration's provenance", self.provenance, "|".join(PROVENANCES), " or ".join(PROVENANCES))
 
     @staticmethod
     def measured(seconds: float) -> Duration:
@@ -22130,6 +22164,11 @@ class Unpriced:
         return f"unpriced: {self.reason}"
 
 
+def build_unpriced_reason() -> str:
+    """Why a report gives no figure for an image's build."""
+    return "AWS does not say whether a build is billed"
+
+
 @record
 class Amount:
     """What one line costs. Exactly one of `usd` and `unpriced` is set."""
@@ -22165,6 +22204,10 @@ class RateTable:
     retrieved: ClassVar[str] = RATES_READ_ON
     source_url: ClassVar[str] = RATES_URL
     minimum_retention_seconds: ClassVar[int] = MINIMUM_RETENTION_SEC
+    bills_vcpu_and_memory_separately: ClassVar[bool] = True
+    free_tier: ClassVar[bool] = False  # Lambda's covers functions only
+    per_request: ClassVar[str] = "0"
+    minimum_billing_increment_sec: ClassVar[float | None] = None  # none is published, so no time is rounded up
 
     @staticmethod
     def pinned() -> RateTable:
@@ -22190,7 +22233,7 @@ class RateTable:
         rate = self.rate(line)
         if rate is None:
             return None
-        return _decimal_text(rate)
+        return f"{rate:f}"
 
     @property
     def vcpu_second(self) -> str | None:
@@ -22322,7 +22365,11 @@ class CostReport:
         return Total(EstimatedUsd(floor), reasons)
 
     def by_phase(self, phase: str) -> list[LineItem]:
-        """The items of one phase: image-build, image-storage, launch, running, suspended, suspend or resume."""
+        """The items of one phase: image-build, image-storage, launch, running, suspended, suspend or resume.
+
+        Raises InvalidArgError for any other name, which would otherwise look like a phase that cost nothing.
+        """
+        check_text("the phase", phase, "|".join(COST_PHASES), f"one of {', '.join(COST_PHASES)}")
         return [item for item in self.items if item.phase == phase]
 
     def render(self) -> str:
@@ -22383,7 +22430,7 @@ class _Bill:
             line=None,
             quantity=_decimal_text(_exact(seconds)),
             unit="seconds",
-            amount=Amount(usd=None, unpriced=Unpriced("AWS does not say whether a build is billed")),
+            amount=Amount(usd=None, unpriced=Unpriced(build_unpriced_reason())),
             duration=took,
             note="unknown, not zero",
         )
@@ -22632,6 +22679,68 @@ def check_budget(report: CostReport, max_usd: str, on_breach: str) -> BudgetVerd
     check_text("on_breach", on_breach, "|".join(BREACH_ACTIONS), " or ".join(BREACH_ACTIONS))
     unpriced_phases = sorted({item.phase for item in report.unpriced})
     return BudgetVerdict(EstimatedUsd(_exact(dollars)), on_breach, report.total.floor, unpriced_phases)
+
+
+# ── Constants ───────────────────────────────────────────────────────────────────────────────────
+
+
+def core_version() -> str:
+    """This client's version, which is also `__version__`."""
+    return __version__
+
+
+def session_constants() -> Json:
+    """The default port and waits, the headers and token times of AWS's proxy, and a command's phases and streams."""
+    return {
+        "defaultAgentPort": DEFAULT_PORT,
+        "proxyAuthHeader": PROXY_AUTH_HEADER,
+        "proxyPortHeader": PROXY_PORT_HEADER,
+        "maxTokenLifetimeSeconds": PROXY_TOKEN_MINUTES * 60,
+        "defaultRefreshAfterSeconds": TOKEN_REFRESH_SEC,
+        "defaultExecWaitSeconds": DEFAULT_WAIT_SEC,
+        "defaultReadyTimeoutSeconds": READY_WAIT_SEC,
+        "defaultRunningTimeoutSeconds": LaunchOptions().ready_timeout,
+        "defaultLifecycleTimeoutSeconds": STATE_WAIT_SEC,
+        "lifecyclePollIntervalSeconds": STATE_POLL_SEC,
+        "phases": ["running", "exited", "acked"],
+        "streamKinds": list(STREAMS),
+    }
+
+
+def agent_constants() -> Json:
+    """Whom agents run as, where their files lie in the VM, their defaults, and what is installed for each."""
+    profiles = {
+        agent: {"npm_package": profile.package, "version": profile.version, "default_model": profile.model}
+        for agent, profile in AGENTS.items()
+    }
+    [codex_config] = AGENTS["codex"].on_bedrock.files
+    return {
+        "uid": AGENT_ID,
+        "gid": AGENT_ID,
+        "workdir": WORKSPACE,
+        "env_file": AGENT_ENV_FILE,
+        "codex_config_file": f"{AGENT_HOME_DIR}/{codex_config}",
+        "marker_file": AGENT_MARKER,
+        "default_memory_mib": AGENT_MEMORY_MIB,
+        "default_prompt_timeout_sec": PROMPT_TIMEOUT_SEC,
+        "max_token_lifetime_sec": MAX_TOKEN_SEC,
+        "default_agents": [DEFAULT_AGENT],
+        "profiles": profiles,
+    }
+
+
+def cost_constants() -> Json:
+    """The conventions of an estimate, and the names that a report can hold. A month's lengths are decimal text."""
+    return {
+        "secondsPerMonth": str(SECONDS_PER_MONTH),
+        "hoursPerMonth": str(HOURS_PER_MONTH),
+        "staleAfterDays": RATES_STALE_AFTER_DAYS,
+        "minimumRetentionSeconds": MINIMUM_RETENTION_SEC,
+        "provenances": list(PROVENANCES),
+        "phases": list(COST_PHASES),
+        "billingLines": list(BILLING_UNITS),
+        "sizeClasses": {size.baseline_mib: size.describe() for size in SizeClass.all()},
+    }
 
 
 # ── Account setup ───────────────────────────────────────────────────────────────────────────────
@@ -29088,7 +29197,7 @@ class TransitionArguments:
     """What `suspend` and `resume` take."""
 
     vm: Option[str] = Positional(_VM_HELP, "MICROVM_ID")
-    timeout: Option[float] = Option(300, _STATE_TIMEOUT_HELP, check_seconds)
+    timeout: Option[float] = Option(STATE_WAIT_SEC, _STATE_TIMEOUT_HELP, check_seconds)
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
@@ -29162,7 +29271,7 @@ class WaitArguments:
     vm: Option[str | None] = Positional(_VM_HELP, "MICROVM_ID", optional=True)
     name: Option[str | None] = Option(None, options_of(VmFlags)["name"].help)
     state: Option[str] = Option("RUNNING", "The state", choices=("RUNNING", "SUSPENDED", "TERMINATED"))
-    timeout: Option[float] = Option(300, _STATE_TIMEOUT_HELP, check_seconds)
+    timeout: Option[float] = Option(STATE_WAIT_SEC, _STATE_TIMEOUT_HELP, check_seconds)
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
