@@ -175,6 +175,7 @@ CLI
     Lifecycle commands       suspend, resume, wait, terminate
     Record commands          ls, gc, names, history
     Account commands         logs, setup, doctor
+    Posture command          how closed the network of a launch would be
     Reference commands       cost, dockerfile, constants
     Command table            the list; the manifest and the reference; `main`
 """
@@ -5620,9 +5621,13 @@ class LaunchOptions:
         shaped("role ARN"),
         value="ARN",
     )
-    log_group: Option[str | None] = Option(None, "Send the VM's log to this group", shaped("log group"), flag=None)
-    log_stream: Option[str | None] = Option(None, "Name its stream in that group", shaped("log stream"), flag=None)
-    disable_logging: Option[bool] = Option(False, "Keep no log of the VM", flag=None)
+    log_group: Option[str | None] = Option(
+        None, "Send the VM's log to this CloudWatch group", shaped("log group"), flag="vm-log-group", value="GROUP"
+    )
+    log_stream: Option[str | None] = Option(
+        None, "Name its stream in that group", shaped("log stream"), flag="vm-log-stream", value="STREAM"
+    )
+    disable_logging: Option[bool] = Option(False, "Keep no log of the VM", flag="no-vm-logs")
     agent_token: Option[str | None] = Option(
         None, "The daemon's token; by default a fresh one", _check_agent_token, flag=None
     )
@@ -5630,8 +5635,10 @@ class LaunchOptions:
         None, "Makes a repeat of this launch return the same VM", shaped("client token"), flag=None
     )
     token_scope: Option[str] = Option("vm", "A label within the client token that is made by default", flag=None)
-    wait: Option[bool] = Option(True, "Return only once the daemon answers", flag=None)
-    ready_timeout: Option[float] = Option(300, "How many seconds that may take", check_seconds, flag=None)
+    wait: Option[bool] = Option(
+        True, "Return once the launch is accepted, and leave the rest to `wait`; needs --keep", flag="no-wait"
+    )
+    ready_timeout: Option[float] = Option(300, "Seconds to wait for the daemon to answer", check_seconds, flag=None)
 
     def __post_init__(self) -> None:
         egress_posture_for(self.egress, self.egress_network_connectors, self.deny_egress)
@@ -25249,7 +25256,7 @@ class AccountFlags:
 
 @option_record
 class SizeFlags:
-    """A VM's size."""
+    """A VM's size: a baseline, or a request that one must cover. `memory` has it, whichever flags gave it."""
 
     memory: Option[int] = Option(
         2048,
@@ -25259,6 +25266,28 @@ class SizeFlags:
         key=True,
         choices=MEMORY_SIZES,
     )
+    cpus: Option[float | None] = Option(
+        None, "Instead of --memory, the smallest baseline with this many vCPUs", check_number, value="NUMBER"
+    )
+    memory_mib: Option[int | None] = Option(
+        None, "Instead of --memory, the smallest baseline with this much memory", whole(0), value="MIB"
+    )
+
+    def __post_init__(self) -> None:
+        if self.is_request:
+            self.memory = SizeClass.from_request(self.cpus, self.memory_mib).baseline_mib
+
+    @property
+    def is_request(self) -> bool:
+        """Whether any size will do that is large enough. Zero asks for nothing."""
+        return bool(self.cpus or self.memory_mib)
+
+    @property
+    def spelling(self) -> str:
+        """The flag that chose the size, for a message."""
+        if self.cpus:
+            return "--cpus"
+        return "--memory-mib" if self.memory_mib else "--memory"
 
 
 @option_record
@@ -25280,6 +25309,9 @@ _SHARED_RULES = (
     Excludes(RegionFlags.region, RegionFlags.unlisted_region),
     Excludes(ConfigOptions.config, ConfigOptions.no_config),
     Excludes(AddressFlags.agent_token, AddressFlags.agent_token_file),
+    Excludes(SizeFlags.memory, SizeFlags.cpus, SizeFlags.memory_mib),
+    Needs(LaunchOptions.log_stream, LaunchOptions.log_group),
+    Excludes(LaunchOptions.disable_logging, LaunchOptions.log_group),
 )
 
 
@@ -27165,11 +27197,42 @@ class DaemonSource:
         return DaemonSource(os.path.join(HERE, "agentd.py"), "bundled")
 
 
-def refuse_flags(platform: Platform, options: LaunchOptions) -> None:
-    """Refuse, by its flag, a launch option that the backend cannot honour."""
+@option_record
+class RepeatFlags:
+    """What makes a launch safe to repeat."""
+
+    client_token: Option[str | None] = Option(
+        None,
+        "Make a repeat of this launch reach the same VM; needs the same $MICROVM_AGENT_TOKEN each time",
+        shaped("client token"),
+        value="KEY",
+    )
+
+    def applied_to(self, launch: LaunchOptions) -> LaunchOptions:
+        """The launch with its client token, if it has one, and the agent token that a repeat will have too."""
+        if not self.client_token:
+            return launch
+        agent_token = os.environ.get("MICROVM_AGENT_TOKEN")
+        if not agent_token:
+            message = "--client-token needs $MICROVM_AGENT_TOKEN, since a repeat cannot reach its VM with a fresh token"
+            raise InvalidArgError(message, "set it once, as with `export MICROVM_AGENT_TOKEN=$(openssl rand -hex 32)`")
+        return replace(launch, client_token=self.client_token, agent_token=agent_token)
+
+    def earlier_vm(self, platform: Platform) -> str | None:
+        """The id of the VM that this client token has launched from this state directory, if it has."""
+        ledgers = Ledger.for_client_token(platform.root, platform.place, self.client_token)
+        return next((ledger.microvm_id for ledger in ledgers if ledger.microvm_id), None)
+
+
+def refuse_flags(platform: Platform, options: LaunchOptions, size: SizeFlags | None = None) -> None:
+    """Refuse, by its flag, a launch option or a size that the backend cannot honour."""
+    size = size or SizeFlags()
     for field, reason in platform.refusals(options).items():
-        flag = flag_spelling(SizeFlags, "memory") if field == "memory_mib" else flag_spelling(LaunchOptions, field)
+        flag = size.spelling if field == "memory_mib" else flag_spelling(LaunchOptions, field)
         raise InvalidArgError(f"{flag} cannot be used here: {reason}")
+    own_cpus = os.cpu_count() or FOREVER
+    if size.cpus and size.cpus > own_cpus and not platform.rate_region:  # such a VM may use all that there are
+        raise InvalidArgError(f"--cpus cannot be used here: this machine has only {own_cpus}", "ask for fewer")
 
 
 def slow_step(console: Console, platform: Platform, label: str) -> contextlib.AbstractContextManager[None]:
@@ -27414,6 +27477,7 @@ class RunArguments:
         ],
     )
     launch: Group[LaunchOptions] = Group(LaunchOptions)
+    repeat: Group[RepeatFlags] = Group(RepeatFlags)
     image_name: Option[str | None] = Option(None, "The name of the image to build; by default a fresh one", flag="name")
     recipe: Group[RecipeFlags] = Group(RecipeFlags)
     image: Group[ImageOptions] = Group(
@@ -27427,6 +27491,34 @@ class RunArguments:
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
+def settle_run(typed: RunArguments, path: str | None, console: Console) -> tuple[Platform, Merged[RunArguments]]:
+    """Put the microvm.toml at `path` under the flags, and choose the platform, whose region may come from the file."""
+    settings = load_config(path) if path else {}
+    overruled = _keys_overruled_by(typed)
+    settings = {key: value for key, value in settings.items() if key not in overruled}
+    platform = chosen_platform(merge_config(typed, settings).arguments.place, console)
+    settings = without_host_network(settings, platform)
+    if typed.launch.secret and platform.daemon_holds_secrets:
+        settings = _without_ways_to_root(settings, path, console)
+    merged = merge_config(typed, settings)
+    if foreign := [key for key in merged.from_file if key in _foreign_keys(platform, merged.arguments)]:
+        console.warn(f"{path} sets {', '.join(foreign)}, which the {platform.place} backend does not use")
+        merged = merge_config(typed, settings, skip=foreign)
+    announce_network(console, str(path), merged)
+    return platform, merged
+
+
+def _without_ways_to_root(settings: Json, path: str | None, console: Console) -> Json:
+    """A daemon is handed the key, and a variable such as PATH steers the commands that we run as root beside it."""
+    unsafe = [key for key in ("binary", "env") if settings.get(key)]
+    if unsafe:
+        console.warn(
+            f"{path} sets {' and '.join(unsafe)}, which could expose a --secret here, so is skipped;"
+            " pass what you trust on the command line, a variable with --launch-env"
+        )
+    return {key: value for key, value in settings.items() if key not in unsafe}
+
+
 class RunPlan:
     """What one `run` is to do. Making one checks everything that can be checked, and calls nothing."""
 
@@ -27436,7 +27528,7 @@ class RunPlan:
             typed = replace(typed, settings=replace(typed.settings, command=command_from(typed.argv)))
         self.folder, typed = _split_off_folder(typed)
         self.config_path = config_path(typed.filters)
-        merged = self._merge_file(typed)
+        self.platform, merged = settle_run(typed, self.config_path, console)
         self.arguments = arguments = merged.arguments
         self.launch = self._launch_options()
         self.max_age = self.platform.max_age(self.launch)
@@ -27448,9 +27540,12 @@ class RunPlan:
         self.items = _read_items(arguments.each)
         if (arguments.pull and not self.folder) or (arguments.each and arguments.settings.command is None):
             raise InvalidArgError("--pull needs a directory, and --each needs --exec or a command after --")
+        if self.folder and not self.launch.wait:
+            message = "--no-wait cannot be used with a directory, which only a running VM can take"
+            raise InvalidArgError(message, "leave the directory out, and `microvm sync` it after `microvm wait`")
         if "timeout" in given(typed):
             self._check_timeout()
-        refuse_flags(self.platform, self.launch)
+        refuse_flags(self.platform, self.launch, arguments.recipe)
         self._check_user()
         Sandbox(self.platform).check(self.launch)
         self.project_options = replace(typed.filters, config=self.config_path)
@@ -27459,6 +27554,9 @@ class RunPlan:
         if self.folder:
             self.platform.private.append(self.folder)
         self.recipe = self._recipe(typed)
+        if self.launch.client_token and self.recipe and not self.keeps_image:
+            message = "--client-token needs --image here, since a repeat would build another image"
+            raise InvalidArgError(message, "build it first, with `microvm build --reuse`")
         self._mention_surprises()
 
     @property
@@ -27471,37 +27569,9 @@ class RunPlan:
         """Whether an image that this run builds is named by its inputs, and stays for the next run."""
         return self.platform.keeps_run_images and not self.arguments.image_name
 
-    def _merge_file(self, typed: RunArguments) -> Merged[RunArguments]:
-        """Put microvm.toml under the flags, and choose the platform, whose region may come from the file."""
-        settings = load_config(self.config_path) if self.config_path else {}
-        overruled = _keys_overruled_by(typed)
-        settings = {key: value for key, value in settings.items() if key not in overruled}
-        self.platform = chosen_platform(merge_config(typed, settings).arguments.place, self._console)
-        settings = without_host_network(settings, self.platform)
-        if typed.launch.secret and self.platform.daemon_holds_secrets:
-            settings = self._without_ways_to_root(settings)
-        merged = merge_config(typed, settings)
-        if foreign := [key for key in merged.from_file if key in _foreign_keys(self.platform, merged.arguments)]:
-            self._console.warn(
-                f"{self.config_path} sets {', '.join(foreign)}, which the {self.platform.place} backend does not use"
-            )
-            merged = merge_config(typed, settings, skip=foreign)
-        announce_network(self._console, str(self.config_path), merged)
-        return merged
-
-    def _without_ways_to_root(self, settings: Json) -> Json:
-        """A daemon is handed the key, and a variable such as PATH steers the commands that we run as root beside it."""
-        unsafe = [key for key in ("binary", "env") if settings.get(key)]
-        if unsafe:
-            self._console.warn(
-                f"{self.config_path} sets {' and '.join(unsafe)}, which could expose a --secret here, so is skipped;"
-                " pass what you trust on the command line, a variable with --launch-env"
-            )
-        return {key: value for key, value in settings.items() if key not in unsafe}
-
     def _launch_options(self) -> LaunchOptions:
         """A VM's life is fixed at its launch, so one that may come to hold the only copy of some work is told now."""
-        launch = self.arguments.launch
+        launch = self.arguments.repeat.applied_to(self.arguments.launch)
         if self.folder and self.arguments.keep:
             return replace(launch, long_lived=True)
         if self.arguments.keep and self.platform.longest_life_sec is None:  # it costs nothing, and a sync may follow
@@ -27594,7 +27664,7 @@ def _read_items(path: str | None) -> list[str] | None:
 
 def _build_flags_in(typed: RunArguments) -> list[str]:
     """The typed flags that mean something only to a build."""
-    flags = [flag_spelling(RecipeFlags, field) for field in given(typed.recipe) if field != "memory"]
+    flags = [flag_spelling(RecipeFlags, field) for field in given(typed.recipe) if field not in fields_of(SizeFlags)]
     flags += [flag_spelling(ImageOptions, field) for field in given(typed.image) if field != "port"]
     if typed.image_name:
         flags.append("--name")
@@ -27609,6 +27679,8 @@ def _keys_overruled_by(typed: RunArguments) -> list[str]:
     sources = [typed.recipe.dockerfile, typed.recipe.artifact_uri, typed.image.context_dir, typed.image.project_dir]
     if typed.settings.daemon or any(sources):
         keys.append("image")
+    if not typed.launch.wait:
+        keys.append("exec")
     if typed.launch.egress:
         keys += ["deny-egress", "egress-network-connectors"]
     if typed.launch.deny_egress or typed.launch.egress_network_connectors:
@@ -27841,8 +27913,9 @@ class Keeper:
         self._data = data
         self._name: str | None = None
         self._fetching = ""  # the command that fetches what has not come home
-        if plan.arguments.vm_name:
-            self.name_claim.enter_context(NameRegistry(plan.platform.root).claim(plan.arguments.vm_name))
+        if name := plan.arguments.vm_name:
+            earlier_vm = plan.arguments.repeat.earlier_vm(plan.platform)
+            self.name_claim.enter_context(NameRegistry(plan.platform.root).claim(name, earlier_vm))
 
     def before_command(self) -> None:
         """Keep the VM if that was asked for, and otherwise hold it while it has work to be pulled."""
@@ -27916,6 +27989,8 @@ class Keeper:
         if self._plan.launch.secret and self._plan.platform.daemon_holds_secrets:
             words += ["--user", str(self._plan.arguments.exec_options.user or 1000)]
         step = self._fetching or f"{self.command(*words)} runs a command"
+        if not self._plan.launch.wait:
+            step = f"{self.command('wait')} waits until it is ready"
         if not self._name:
             step = f"with its agentToken in $MICROVM_AGENT_TOKEN, {step}"
         ending = pasteable(self._plan.platform.root, "terminate", self._name or str(self._sandbox.microvm_id))
@@ -28150,9 +28225,23 @@ class _RunBill:
         self._sizing = Task(lambda: self._plan.platform.image_size(image, self._plan.launch.image_version))
         self._sizing.abandon(report_bug)
 
+    def _learned_size(self) -> SizeClass | None:
+        return self._sizing.result() if self._sizing and self._sizing.wait(5) else None
+
+    def check_request(self) -> None:
+        """Refuse an existing image that is smaller than was requested, where a launch cannot change its size."""
+        request = self._plan.arguments.recipe
+        if not (request.is_request and self._plan.platform.rate_region):
+            return
+        size = self._learned_size()
+        if not size:
+            self._console.warn(f"the image's size could not be learned, so {request.spelling} is not checked")
+        elif size.baseline_mib < request.memory:
+            message = f"{request.spelling} asks for {request.memory} MiB, and the image has {size.baseline_mib} MiB"
+            raise InvalidArgError(message, f"build one with `microvm build --memory {request.memory}`")
+
     def _billed_size(self) -> SizeClass:
-        learned = self._sizing.result() if self._sizing and self._sizing.wait(5) else None
-        return learned or SizeClass(self._plan.arguments.recipe.memory)
+        return self._learned_size() or SizeClass(self._plan.arguments.recipe.memory)
 
     def cost(self, runs: Sequence[RunData], build_seconds: float) -> Json | None:
         """The estimate for these VMs and a build, as JSON data."""
@@ -28177,7 +28266,8 @@ class _RunBill:
         if not cost:
             return
         built_with = cost["size"]["baselineMib"]
-        if self._plan.is_memory_chosen and built_with != self._plan.arguments.recipe.memory:
+        asked = self._plan.arguments.recipe
+        if self._plan.is_memory_chosen and not asked.is_request and built_with != asked.memory:
             self._console.warn(f"the image was built with {built_with} MiB, and a launch cannot change that")
         self._console.say(f"cost: {cost['total']['render']}")
 
@@ -28409,6 +28499,7 @@ class _Run:
         else:
             image = platform.resolve_image(arguments.launch.image_identifier or str(platform.default_image))
             self._bill.learn_size(image)
+            self._bill.check_request()
         self._data.image_identifier = image
         self._data.image_name = platform.image_name(image)
         return image
@@ -28438,7 +28529,7 @@ class _Run:
         self._keeper.before_command()
         Homecoming(self._plan, self._console, job, self._keeper).see_through(lambda: self._follow(job, history))
         with contextlib.suppress(MicrovmError):
-            if health := session.probe(2):
+            if launch.wait and (health := session.probe(2)):
                 note_hooks(history, health)
         self._data.running_seconds = round(time.monotonic() - began, 3)
 
@@ -28466,6 +28557,9 @@ RUN_COMMAND = Command(
         Excludes(RunSettings.command, RunArguments.argv),
         Needs(RunArguments.vm_name, RunArguments.keep),
         Needs(RunArguments.parallel, RunArguments.each),
+        Needs(LaunchOptions.wait, RunArguments.keep),
+        Excludes(LaunchOptions.wait, RunSettings.command, RunArguments.argv),
+        Excludes(RepeatFlags.client_token, RunArguments.each, LaunchOptions.identity),
         Excludes(RunArguments.each, RunArguments.keep, RunArguments.pull),
         Excludes(
             LaunchOptions.image_identifier, RecipeFlags.dockerfile, ImageOptions.context_dir, ImageOptions.project_dir
@@ -28507,6 +28601,13 @@ QUICKSTART_COMMAND = Command(
 
 
 @option_record
+class _AgentSizeFlags(SizeFlags):
+    memory: Option[int] = Option(
+        AGENT_MEMORY_MIB, options_of(SizeFlags)["memory"].help, value="MIB", choices=MEMORY_SIZES
+    )
+
+
+@option_record
 class _AgentUpArguments:
     daemon: Option[str | None] = Positional(DAEMON_HELP, "BINARY", optional=True)
     vm_name: Option[str] = Required("The VM's name", "NAME")
@@ -28530,9 +28631,7 @@ class _AgentUpArguments:
     )
     project: Option[str | None] = Option(None, "Upload this directory to /workspace", value="DIR")
     filters: Group[ProjectOptions] = Group(ProjectOptions)
-    memory: Option[int] = Option(
-        AGENT_MEMORY_MIB, options_of(SizeFlags)["memory"].help, value="MIB", choices=MEMORY_SIZES
-    )
+    size: Group[_AgentSizeFlags] = Group(_AgentSizeFlags)
     token_ttl_hours: Option[float] = Option(
         12, "The Bedrock token's life; at most 12, and never past your credentials'", check_seconds, value="HOURS"
     )
@@ -28543,8 +28642,10 @@ class _AgentUpArguments:
             LaunchOptions.launch_env,
             LaunchOptions.shell,
             LaunchOptions.identity,
+            LaunchOptions.wait,
         ],
     )
+    repeat: Group[RepeatFlags] = Group(RepeatFlags)
     account: Group[AccountFlags] = Group(AccountFlags)
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
@@ -28665,6 +28766,11 @@ class _AgentUp:
                 region = installed_bedrock_region(session) or region
             self._equip(session, specs, place.region or region)
         typed = [flag_spelling(LaunchOptions, name) for name in unused]
+        if "memory" in given(self._arguments.size):
+            typed.append(self._arguments.size.spelling)
+        repeat = self._arguments.repeat
+        if repeat.client_token and repeat.earlier_vm(session.platform) != session.microvm_id:
+            typed.append("--client-token")
         if typed:
             self._console.warn(f"{self._data.vm_name} is running, and keeps what its launch had for {', '.join(typed)}")
 
@@ -28690,12 +28796,13 @@ class _AgentUp:
     def _launch(self) -> None:
         platform = chosen_platform(self._arguments.place, self._console)
         vm = AgentVm(Sandbox(platform), self._new_specs())
-        launch = self._launch_options(platform)
+        launch = self._arguments.repeat.applied_to(self._launch_options(platform))
         if not self._builds(platform, launch):
             self._refuse_build_flags(platform)
-        if "memory" in given(self._arguments) and not platform.rate_region:  # a billed VM has the size of its image
-            launch = replace(launch, memory_mib=self._arguments.memory)
-        refuse_flags(platform, launch)
+        size = self._arguments.size
+        if "memory" in given(size) and not platform.rate_region:  # a billed VM has the size of its image
+            launch = replace(launch, memory_mib=size.memory)
+        refuse_flags(platform, launch, size)
         self._token(vm.agents, vm.region)  # so that a fault shows before anything bills
         vm.check(launch)
         with self._registry.claim(self._data.vm_name):
@@ -28707,8 +28814,9 @@ class _AgentUp:
 
     def _refuse_build_flags(self, platform: Platform) -> None:
         arguments = self._arguments
-        fields = (*_BUILD_FIELDS, "memory") if platform.rate_region else _BUILD_FIELDS
-        typed = [flag_spelling(_AgentUpArguments, name) for name in fields if name in given(arguments)]
+        typed = [flag_spelling(_AgentUpArguments, name) for name in _BUILD_FIELDS if name in given(arguments)]
+        if platform.rate_region and "memory" in given(arguments.size):
+            typed.append(arguments.size.spelling)
         typed += [
             flag_spelling(AccountFlags, name) for name in _BUILD_ACCOUNT_FIELDS if name in given(arguments.account)
         ]
@@ -28758,7 +28866,7 @@ class _AgentUp:
         with self._console.step("finding or building the agents' image"):
             ensured = vm.ensure_image(
                 binary=provision_agentd(binary=arguments.daemon),
-                size=SizeClass(arguments.memory),
+                size=SizeClass(arguments.size.memory),
                 port=arguments.launch.port,
                 build_role_arn=arguments.account.build_role_arn,
                 s3_bucket=arguments.account.bucket,
@@ -28798,6 +28906,7 @@ AGENT_UP_COMMAND = Command(
     _AgentUpData,
     "Launch a named VM with coding agents, on a --secret key or Bedrock; for a known name, renew its access.",
     "microvm.agent",
+    rules=[Excludes(_AgentSizeFlags.memory, SizeFlags.cpus, SizeFlags.memory_mib)],
 )
 
 
@@ -29072,7 +29181,13 @@ class _McpArguments:
     vm: Group[VmFlags] = Group(VmFlags)
     launch: Group[LaunchOptions] = Group(
         LaunchOptions,
-        without=[LaunchOptions.image_version, LaunchOptions.shell, LaunchOptions.identity, LaunchOptions.auto_resume],
+        without=[
+            LaunchOptions.image_version,
+            LaunchOptions.shell,
+            LaunchOptions.identity,
+            LaunchOptions.auto_resume,
+            LaunchOptions.wait,
+        ],
         defaults=_MCP_LAUNCH_DEFAULTS,
     )
 
@@ -29269,29 +29384,87 @@ class WaitArguments:
     """What `wait` takes."""
 
     vm: Option[str | None] = Positional(_VM_HELP, "MICROVM_ID", optional=True)
-    name: Option[str | None] = Option(None, options_of(VmFlags)["name"].help)
     state: Option[str] = Option("RUNNING", "The state", choices=("RUNNING", "SUSPENDED", "TERMINATED"))
-    timeout: Option[float] = Option(STATE_WAIT_SEC, _STATE_TIMEOUT_HELP, check_seconds)
-    place: Group[PlaceFlags] = Group(PlaceFlags)
+    timeout: Option[float] = Option(300, _STATE_TIMEOUT_HELP, check_seconds)
+    flags: Group[VmFlags] = Group(VmFlags)
 
 
-def _wait(arguments: WaitArguments, console: Console) -> Reply[StateData]:
-    name_or_id = arguments.vm or arguments.name
-    if not name_or_id:
-        raise InvalidArgError("say which VM, by its name or id")
-    with _borrowed(name_or_id, arguments.place, console) as sandbox, console.step(f"waiting for {arguments.state}"):
-        vm = sandbox.wait_for_state(arguments.state, arguments.timeout)
-    return _state_reply(vm)
+@record
+class WaitData(StateData):
+    """The same, and the state that the VM was in at first."""
+
+    from_: str
+
+
+@contextlib.contextmanager
+def _addressed(flags: VmFlags, console: Console) -> Iterator[Sandbox]:
+    """`_borrowed`, for the VM at an address, or else with a name or only an id."""
+    name_or_id = flags.name or flags.address.microvm_id
+    if name_or_id and given(flags.address).keys() <= (set() if flags.name else {"microvm_id"}):
+        with _borrowed(name_or_id, flags.place, console) as sandbox:
+            yield sandbox
+    else:
+        with attached(flags, console) as session:
+            yield Sandbox.from_session(session)
+
+
+def _wait(arguments: WaitArguments, console: Console) -> Reply[WaitData]:
+    flags = replace(arguments.flags, name=arguments.vm or arguments.flags.name)
+    with _addressed(flags, console) as sandbox, console.step(f"waiting for {arguments.state}"):
+        deadline = time.monotonic() + arguments.timeout
+        first_state = sandbox.describe().state
+        if (first_state, arguments.state) == ("PENDING", "RUNNING") and sandbox.session:
+            sandbox.wait_until_running(timeout=arguments.timeout)  # which tells why a launch died
+        vm = sandbox.wait_for_state(arguments.state, max(round(deadline - time.monotonic(), 1), 0.1))
+    data = WaitData(vm.id, vm.state, vm.endpoint, first_state)
+    return Reply(data, f"{vm.id} is {vm.state}", rows=[[vm.id, vm.state]])
 
 
 WAIT_COMMAND = Command(
     "wait",
     _wait,
     WaitArguments,
-    StateData,
-    "Wait until a VM reaches a state; for RUNNING, until a named VM's daemon answers too.",
-    "microvm.state",
-    rules=[Excludes(WaitArguments.vm, WaitArguments.name)],
+    WaitData,
+    "Wait until a VM reaches a state; for RUNNING, given its name or its token, until its daemon answers too.",
+    "microvm.wait",
+    rules=[Excludes(WaitArguments.vm, VmFlags.name, *options_of(AddressFlags).values())],
+)
+
+
+@record
+class AdoptData:
+    """A VM as its platform describes it. `idle_window_sec` is None if idling never suspends it."""
+
+    microvm_id: str
+    state: str
+    endpoint: str
+    image_arn: str
+    state_reason: str | None
+    idle_window_sec: int | None
+
+
+def _adopt(flags: VmFlags, console: Console) -> Reply[AdoptData]:
+    with attached(flags, console) as session:
+        vm = Sandbox.from_session(session).describe()
+    idle_window = None
+    if vm.idle_policy and session.link.needs_keep_awake:
+        idle_window = vm.idle_policy.max_idle_sec
+    data = AdoptData(vm.id, vm.state, vm.endpoint, vm.image_arn, vm.state_reason, idle_window)
+    lines = [f"{vm.id} is {vm.state}", f"image: {vm.image_arn}", f"endpoint: {vm.endpoint}"]
+    if vm.state_reason:
+        lines.append(f"reason: {printable(vm.state_reason)}")
+    if idle_window:
+        lines.append(f"it is suspended after {idle_window} s without a request")
+    return Reply(data, "\n".join(lines), rows=[[vm.id, vm.state, vm.endpoint]])
+
+
+ADOPT_COMMAND = Command(
+    "adopt",
+    _adopt,
+    VmFlags,
+    AdoptData,
+    "Describe a VM that another process launched, without waking it. `attach` gives it a name.",
+    "microvm.adopt",
 )
 
 
@@ -29301,6 +29474,7 @@ class TerminateArguments:
 
     vm: Option[str] = Positional(_VM_HELP, "MICROVM_ID")
     wait: Option[bool] = Option(False, "Return only once it is TERMINATED")
+    wait_sec: Option[float | None] = Option(None, "The same, but give up after this long, not 300 s", check_seconds)
     delete_image: Option[bool] = Option(False, "Delete its image too; `gc` deletes the build log")
     image_identifier: Option[str | None] = Option(None, "The image, if the ledger does not name it", value="ARN")
     image_name: Option[str | None] = Option(
@@ -29320,6 +29494,16 @@ class TerminateData:
     state: str
 
 
+def _see_it_end(sandbox: Sandbox, timeout: float) -> None:
+    try:
+        with unless_absent():
+            sandbox.wait_for_state("TERMINATED", timeout)
+    except TimeoutError as error:
+        words = ["wait", sandbox.require_id(), "--state", "TERMINATED", "--region", sandbox.platform.place]
+        error.hint = f"it will end all the same; {pasteable(sandbox.platform.root, *words)} waits longer"
+        raise
+
+
 def _terminate(arguments: TerminateArguments, console: Console) -> Reply[TerminateData]:
     sandbox = found_sandbox(arguments.vm, arguments.place, console)
     microvm_id = str(sandbox.microvm_id)
@@ -29328,6 +29512,7 @@ def _terminate(arguments: TerminateArguments, console: Console) -> Reply[Termina
         raise InvalidArgError("no record names this VM's image", "pass --image-identifier")
     sandbox.confirm_exists()
 
+    waits = arguments.wait or arguments.wait_sec is not None
     console.shielded = True
     image = None
     if arguments.delete_image:
@@ -29341,15 +29526,14 @@ def _terminate(arguments: TerminateArguments, console: Console) -> Reply[Termina
             refusal.data["leaked"] = report.undeleted
             raise refusal
         console.shielded = False  # only a wait is left, which the user may cut short
-        if arguments.wait:
-            with unless_absent():
-                sandbox.wait_for_state("TERMINATED")
+        if waits:
+            _see_it_end(sandbox, arguments.wait_sec or 300)
 
     for item, error in sandbox.errors.items():
         console.warn(f"could not delete {item}, which may still bill: {error}")
     if sandbox.ledger.of("image") and not image:
         console.say(f"its image {sandbox.ledger.image_name} stays, for --image; `microvm gc --yes` deletes it")
-    state = "TERMINATED" if arguments.wait else sandbox.lifecycle
+    state = "TERMINATED" if waits else sandbox.lifecycle
     data = TerminateData(microvm_id, image, leaked=report.undeleted, undeleted_log_groups=log_groups, state=state)
     return Reply(data, f"{microvm_id} is {state}", rows=[[microvm_id, state, *report.undeleted]])
 
@@ -29442,6 +29626,7 @@ class WatchSummary:
 class LsData:
     """Each run's ledger, as its file has it. `watch` and `remote` are None without their flags.
 
+    `vmName` is added: the name of a ledger's VM, or None.
     A ledger's `endsAt` is its VM's deadline as a Unix time: None if it has none, and absent if that is not known.
     """
 
@@ -29467,20 +29652,27 @@ def _run_status(run: Ledger, audit: LedgerAudit | None) -> str:
     return "LEAKED"
 
 
+def _names_by_vm(root: str) -> dict[str | None, str]:
+    """Each named VM's name. One that someone chose wins over one that `run --pull` made up."""
+    records = sorted(NameRegistry(root).list(), key=lambda named: not named.name.startswith(UNPULLED_PREFIX))
+    return {named.microvm_id: named.name for named in records}
+
+
 def _ledger_rows(root: str, runs: Sequence[Ledger], audit: LedgerAudit | None) -> list[list[str]]:
     """A row for each thing that the runs, the shelf or the audit names."""
     rows = []
+    names = _names_by_vm(root)
     for run in runs:
         status = _run_status(run, audit)
         for item in run.leaked or ["-"]:
             deadline = deadline_text(run) if item == run.microvm_id and status != "ended" else "-"
-            rows.append([run.run_id, run.place, status, item, deadline])
+            rows.append([run.run_id, run.place, status, item, names.get(item, "-"), deadline])
     for shelf in Ledger.shelved(root):
         for image in shelf.of("image"):
-            rows.append(["-", shelf.place, "built", image, "-"])
+            rows.append(["-", shelf.place, "built", image, "-", "-"])
     if audit:
         for item in (*audit.unknown_to_ledger.microvms, *audit.unknown_to_ledger.images):
-            rows.append(["-", audit.region, "not in ledger", item, "-"])
+            rows.append(["-", audit.region, "not in ledger", item, names.get(item, "-"), "-"])
     return rows
 
 
@@ -29490,7 +29682,7 @@ def _ledger_text(root: str, runs: Sequence[Ledger], rows: Sequence[Sequence[str]
         billing = [run for run in billing if audit.status_of(run) != "gone"]
     lines = [f"local ledger of {root}: what was made and not seen deleted"]
     if rows:
-        lines.append(format_table(rows, "RUN REGION STATUS WHAT DEADLINE"))
+        lines.append(format_table(rows, "RUN REGION STATUS WHAT NAME DEADLINE"))
     lines.append(f"{len(runs)} run(s), {len(billing)} with something that may be billing")
     lines += _unpulled_lines(root, runs)
     if runs:
@@ -29538,7 +29730,9 @@ def _ls(arguments: LsArguments, console: Console) -> Reply[LsData]:
         if arguments.prune:
             pruned = prune_ledger(runs, audit)
 
-    data = LsData(runs=[run.shown() for run in runs], watch=watch, source="local-ledger", remote=audit, pruned=pruned)
+    names = _names_by_vm(root)
+    shown = [run.shown() | {"vmName": names.get(run.microvm_id)} for run in runs]
+    data = LsData(runs=shown, watch=watch, source="local-ledger", remote=audit, pruned=pruned)
     if console.json:  # the rows would try each run's lock, for nothing
         return Reply(data)
     rows = _ledger_rows(root, runs, audit)
@@ -29947,6 +30141,60 @@ DOCTOR_COMMAND = Command(
 )
 
 
+# ── Posture command ─────────────────────────────────────────────────────────────────────────────
+
+_NETWORK_FIELDS = ("egress", "allow", "secret", "egress_network_connectors", "deny_egress")
+_POSTURE_DETAILS = {
+    "open": "the VM reaches the internet; a local one has this machine's network",
+    "unsealed": "nothing here shows that the VM is cut off: on AWS only a VPC with no way out does that",
+    "best-effort": "the proxy variables lead nowhere, and a program that ignores them is not stopped",
+    "filtered": "the VM has no network, only a gateway to the hosts that are allowed and to the origins of its secrets",
+    "sealed": "the VM has only its own loopback",
+}
+
+
+@option_record
+class PostureArguments:
+    """What `egress-posture` takes."""
+
+    launch: Group[LaunchOptions] = Group(
+        LaunchOptions, without=[row for name, row in options_of(LaunchOptions).items() if name not in _NETWORK_FIELDS]
+    )
+    file: Group[ConfigOptions] = Group(ConfigOptions)
+    place: Group[PlaceFlags] = Group(PlaceFlags)
+
+
+@record
+class PostureData:
+    """What `run` would give as its `egressPosture`, and what that means. Off AWS, `region` is the backend."""
+
+    posture: str
+    detail: str
+    region: str
+    config_path: str | None
+
+
+def _egress_posture(arguments: PostureArguments, console: Console) -> Reply[PostureData]:
+    path = config_path(arguments.file)
+    platform, merged = settle_run(RunArguments(launch=arguments.launch, place=arguments.place), path, console)
+    launch = merged.arguments.launch
+    refuse_flags(platform, launch)
+    Sandbox(platform).check(launch)
+    posture = platform.egress_posture(launch)
+    data = PostureData(posture, _POSTURE_DETAILS[posture], platform.place, path)
+    return Reply(data, f"{posture}: {data.detail}", rows=[[posture, platform.place]])
+
+
+EGRESS_POSTURE_COMMAND = Command(
+    "egress-posture",
+    _egress_posture,
+    PostureArguments,
+    PostureData,
+    "Say how closed the network of a `run` with these flags would be, without launching anything.",
+    "microvm.egress-posture",
+)
+
+
 # ── Reference commands ──────────────────────────────────────────────────────────────────────────
 # The commands that need no VM, no account and no state.
 
@@ -30282,6 +30530,7 @@ COMMANDS = [
     WAIT_COMMAND,
     TERMINATE_COMMAND,
     ATTACH_COMMAND,
+    ADOPT_COMMAND,
     NAMES_COMMAND,
     LS_COMMAND,
     GC_COMMAND,
@@ -30290,6 +30539,7 @@ COMMANDS = [
     SETUP_COMMAND,
     DOCTOR_COMMAND,
     COST_COMMAND,
+    EGRESS_POSTURE_COMMAND,
     DOCKERFILE_COMMAND,
     MANIFEST_COMMAND,
     CONSTANTS_COMMAND,
@@ -30358,10 +30608,10 @@ def reference() -> str:
 
 def _overview() -> str:
     lines = ["usage: microvm COMMAND [options]; `microvm COMMAND --help` explains one", ""]
-    lines += [f"  {command.name:13} {command.summary}" for command in COMMANDS]
+    lines += [f"  {command.name:16} {command.summary}" for command in COMMANDS]
     lines.append("")
-    lines += [f"  {flag.spelling:13} {flag.help}" for flag in flags_of(GlobalFlags)]
-    lines += [f"  {'--version':13} Print the version", ""]
+    lines += [f"  {flag.spelling:16} {flag.help}" for flag in flags_of(GlobalFlags)]
+    lines += [f"  {'--version':16} Print the version", ""]
     lines.append(
         "Start with `microvm run --docker --image python:3.12-slim -- echo hello`, or on Linux with --local alone.\n"
         "On AWS, start with `microvm setup && microvm quickstart`."
