@@ -257,11 +257,12 @@ __all__ = [  # noqa: RUF022
     "IdlePolicy", "ImageSummary", "Region", "Partition", "SizeClass",
     # Images
     "ImageOptions", "BuildOptions", "EnsureOptions", "BuildOrder", "Recipe", "Image", "EnsuredImage", "BaseImage",
-    "RunHookTimeout", "BuildHookTimeout", "default_dockerfile", "wrap_dockerfile", "provision_agentd",
+    "RunHookTimeout", "BuildHookTimeout", "default_dockerfile", "wrap_dockerfile",
+    "wrap_dockerfile_preserving_user", "provision_agentd",
     # Sessions and commands
     "Session", "Health", "HookObservation", "HandlerOutcome", "IdentityStep", "KeepAwake", "KeepAwakeReport",
     "ExecOptions", "ExecHandle", "ExecProcess", "ExecResult", "OutputChunk", "Gap", "OutputGap", "Exit", "StdinAck",
-    "ProcGroup",
+    "ProcGroup", "Discovery",
     # Files and projects
     "FileInfo", "DownloadedFile", "Project", "ProjectOptions", "SyncReport", "PullReport", "Change", "Commits",
     "undo_pull", "UndoReport", "load_config",
@@ -3860,6 +3861,15 @@ _PYTHON_SCRIPT = r"""
 """
 ENSURE_PYTHON = "RUN " + " ".join(_PYTHON_SCRIPT.split())
 _INSTALL_BASE_TOOLS = DNF.format("python3 tar gzip")
+# Only the builder knows whom USER names. A shell notes that, since root may yet have to install Python.
+_CAPTURE_USER = """\
+COPY --chmod=0666 agentd /agentd-image-user.json
+RUN printf '{"uid":%s,"gid":%s}' "$(id -u)" "$(id -g)" > /agentd-image-user.json
+USER 0:0
+"""
+_SEAL_USER = ("RUN /agentd --seal-image-user", "ENV AGENTD_PRESERVE_IMAGE_USER=1")
+_DEFAULT_USER_VARIABLES = {"AGENTD_DEFAULT_USER", "AGENTD_PRESERVE_IMAGE_USER"}
+_SLOW_HEARTBEAT = "sets AGENTD_SSE_KEEPALIVE_SECS to 60 or more, which makes live streams look dead"
 _ARCH_SPELLINGS = {"arm64": "arm64", "aarch64": "arm64", "amd64": "x86_64", "x86_64": "x86_64", "x86-64": "x86_64"}
 
 
@@ -3900,14 +3910,33 @@ def _daemon_lines(port: int, workdir: str | None, layers: Sequence[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _lines_preserving_user(port: int, workdir: str | None, layers: Sequence[str]) -> str:
+    """`_daemon_lines`, with whoever the USER is before them as the daemon's default user."""
+    return _CAPTURE_USER + _daemon_lines(port, workdir, [*layers, *_SEAL_USER])
+
+
+def sets_default_user(env: Mapping[str, str]) -> bool:
+    """Whether these variables of an image give its daemon a default user."""
+    return not _DEFAULT_USER_VARIABLES.isdisjoint(env)
+
+
 def default_dockerfile(
-    *, base: str = BASE_REF, port: int = DEFAULT_PORT, workdir: str | None = WORKSPACE, layers: Sequence[str] = ()
+    *,
+    base: str = BASE_REF,
+    port: int = DEFAULT_PORT,
+    workdir: str | None = WORKSPACE,
+    layers: Sequence[str] = (),
+    preserve_user: bool = False,
 ) -> str:
-    """The Dockerfile of a plain build, with `layers` as further lines. AWS's base has no Python, so it installs one."""
+    """The Dockerfile of a plain build, with `layers` as further lines. AWS's base has no Python, so it installs one.
+
+    With `preserve_user`, commands that name no user run as the base's USER.
+    """
     check_text("the base image", base, r"\w[\w./:@-]*", "an image reference")
     reference, _, _digest = base.partition("@")
     install_python = _INSTALL_BASE_TOOLS if reference == BASE_REF else ENSURE_PYTHON
-    return f"FROM {base}\n" + _daemon_lines(port, workdir, [install_python, *layers])
+    ending = _lines_preserving_user if preserve_user else _daemon_lines
+    return f"FROM {base}\n" + ending(port, workdir, [install_python, *layers])
 
 
 def log_build_warnings(warnings: Iterable[str]) -> None:
@@ -3986,35 +4015,67 @@ def dropped_settings(owner: str, entrypoint: str | None, user: str | None) -> li
     if user and not re.fullmatch(r'"?(root|0)(:(root|0))?"?', user):
         warnings.append(
             f"{owner}'s USER {printable(user)} is dropped, since the daemon runs as root;"
-            " so do commands, unless they are given a user"
+            " so do commands, unless they are given a user. --preserve-user (in the SDK, preserve_user) keeps it"
         )
     return warnings
 
 
-def add_daemon(task: Dockerfile, port: int, workdir: str | None = None) -> tuple[str, list[str]]:
+def add_daemon(
+    task: Dockerfile, port: int, workdir: str | None = None, *, preserve_user: bool = False
+) -> tuple[str, list[str]]:
     """A Dockerfile's text with the daemon as its CMD, unless it has it, and a warning for each setting that is lost."""
+    has_default_user = sets_default_user(task.final.env())
     if installs_daemon(task):
+        if preserve_user and not has_default_user:
+            hint = "take out the lines about agentd, and they are added for you; or set ENV AGENTD_DEFAULT_USER"
+            raise InvalidArgError("the Dockerfile has the daemon already, so its USER cannot be preserved", hint)
         return task.text, []
     _check_has_shell(task.final)
-    user = task.final.last("USER")
+    user = None if preserve_user or has_default_user else task.final.last("USER")
     warnings = dropped_settings("the Dockerfile", task.final.entrypoint(), user.arguments if user else None)
+    if preserve_user:
+        return task.text + _lines_preserving_user(port, workdir, [ENSURE_PYTHON]), warnings
     return task.text + "USER root\n" + _daemon_lines(port, workdir, [ENSURE_PYTHON]), warnings
 
 
 def wrap_dockerfile(
-    task_dockerfile: str, *, port: int | None = None, workdir: str | None = None, inherit_workdir: bool = False
+    task_dockerfile: str,
+    *,
+    port: int | None = None,
+    workdir: str | None = None,
+    inherit_workdir: bool = False,
+    preserve_user: bool = False,
 ) -> str:
     """A task's Dockerfile with the daemon added as its CMD. One that has the daemon is returned as it is.
 
-    Commands start in `workdir`, or else in the task's own WORKDIR, on which `inherit_workdir` insists.
-    An ENTRYPOINT or USER is dropped, with a warning to the logger `microvm`.
+    Commands start in `workdir`, or else in the task's own WORKDIR, on which `inherit_workdir` insists. An ENTRYPOINT
+    is dropped, with a warning to the logger `microvm`, and so is a USER, unless `preserve_user` is set.
     """
     task = Dockerfile(task_dockerfile)
     if inherit_workdir and not workdir:
         check_has_workdir(task)
-    text, warnings = add_daemon(task, port or DEFAULT_PORT, workdir)
+    if _has_slow_heartbeat(task.final):
+        raise InvalidArgError(f"the Dockerfile {_SLOW_HEARTBEAT}", "set it lower, or leave it out")
+    text, warnings = add_daemon(task, DEFAULT_PORT if port is None else port, workdir, preserve_user=preserve_user)
     log_build_warnings(warnings)
     return text
+
+
+def wrap_dockerfile_preserving_user(
+    task_dockerfile: str, *, port: int | None = None, workdir: str | None = None, inherit_workdir: bool = False
+) -> str:
+    """`wrap_dockerfile`, but commands that name no user run as the image's USER, which may be inherited.
+
+    The daemon still runs as root. The builder must know `COPY --chmod`.
+    """
+    return wrap_dockerfile(
+        task_dockerfile, port=port, workdir=workdir, inherit_workdir=inherit_workdir, preserve_user=True
+    )
+
+
+def _has_slow_heartbeat(stage: Stage) -> bool:
+    sixty_or_more = r"0*([6-9]\d|[1-9]\d{2,})"
+    return bool(re.fullmatch(sixty_or_more, stage.env().get("AGENTD_SSE_KEEPALIVE_SECS", "")))
 
 
 def _daemon_faults(stage: Stage, port: int) -> list[str]:
@@ -4027,9 +4088,8 @@ def _daemon_faults(stage: Stage, port: int) -> list[str]:
         faults.append("has an ENTRYPOINT, which would run instead of the daemon")
     if env.get("AGENTD_PORT", str(DEFAULT_PORT)) != str(port):
         faults.append(f"must set ENV AGENTD_PORT={port}, the port that AWS will call")
-    sixty_or_more = r"0*([6-9]\d|[1-9]\d{2,})"
-    if re.fullmatch(sixty_or_more, env.get("AGENTD_SSE_KEEPALIVE_SECS", "")):
-        faults.append("sets AGENTD_SSE_KEEPALIVE_SECS to 60 or more, which makes live streams look dead")
+    if _has_slow_heartbeat(stage):
+        faults.append(_SLOW_HEARTBEAT)
     return faults
 
 
@@ -4539,6 +4599,9 @@ class ImageOptions:
     inherit_workdir: Option[bool] = Option(
         False, "Refuse an image that has no WORKDIR for commands to start in", flag=None
     )
+    preserve_user: Option[bool] = Option(
+        False, "Run commands that name no user as the image's USER, instead of as root", key=True
+    )
     install_git: Option[bool] = Option(False, "Install git too, in a generated Dockerfile", flag=None)
     run_hook_timeout: Option[RunHookTimeout | None] = Option(
         None,
@@ -4647,7 +4710,7 @@ class Recipe:
 
         task = Dockerfile(text, options.arch)
         check_from_platform(task, options.arch)
-        text, dropped = add_daemon(task, options.port)
+        text, dropped = add_daemon(task, options.port, preserve_user=options.preserve_user)
         self.warnings += dropped
         sources = task.context_sources()
         if options.context_dir:
@@ -4670,10 +4733,13 @@ class Recipe:
         options = self.options
         base = self.base.docker_ref
         layers = [DNF.format("git")] if options.install_git else []
+        workdir = WORKSPACE
         if project:
             layers += project.layers
-            return default_dockerfile(base=base, port=options.port, workdir="/project", layers=layers)
-        return default_dockerfile(base=base, port=options.port, layers=layers)
+            workdir = "/project"
+        return default_dockerfile(
+            base=base, port=options.port, workdir=workdir, layers=layers, preserve_user=options.preserve_user
+        )
 
     def _members(self) -> Iterator[_ZipMember]:
         """What the zip holds, in order. Each one's content is open only until the next is asked for."""
@@ -5541,6 +5607,9 @@ class LaunchOptions:
     image_version: Option[str | None] = Option(
         None, "Launch this version of it instead of the latest", shaped("version"), value="VERSION"
     )
+    preserve_user: Option[bool] = Option(
+        False, "In a container of another's image, run commands that name no user as that image's USER", flag=None
+    )
     memory_mib: Option[int | None] = Option(
         None, "The baseline memory, off AWS; the VM can use four times it", _check_baseline, flag=None
     )
@@ -5965,6 +6034,8 @@ class Platform:
         refused = {}
         if options.mounts:
             refused["mounts"] = "only a local sandbox can be shown this machine's files; `cp` copies them in"
+        if options.preserve_user:
+            refused["preserve_user"] = "only a container's image gets the daemon at launch; elsewhere, build with it"
         for name in ("allow", "allow_public"):
             if getattr(options, name):
                 refused[name] = self.why_no_allow
@@ -5989,6 +6060,10 @@ class Platform:
         if options.long_lived and "max_duration_sec" not in given(options):
             return self.longest_life_sec
         return options.max_duration_sec
+
+    def image_to_launch(self, identifier: str, options: LaunchOptions) -> str:
+        """`resolve_image`, for a launch with these options."""
+        return self.resolve_image(identifier)
 
     def resolve_image(self, identifier: str) -> str:
         """The full identifier of the image that a user's word names."""
@@ -8097,6 +8172,7 @@ def _daemon_env(listen_fd: int, search_path: str) -> dict[str, str]:
         "LANG": "C.UTF-8",
         "AGENTD_LISTEN_FD": str(listen_fd),
         "AGENTD_REPAIR_IDENTITY": "0",  # the supervisor has made it its own
+        "AGENTD_POWEROFF_BY_EXIT": "1",
         "AWS_EC2_METADATA_DISABLED": "true",  # with egress, the metadata service would be the host's
     }
 
@@ -8778,9 +8854,9 @@ def _check_container_order(order: BuildOrder) -> None:
     check_text("the image's name", order.name, _OWN_IMAGE_NAME, "letters, digits, - and _, with no - at the start")
 
 
-def _name_with_daemon(reference: str) -> str:
+def _name_with_daemon(reference: str, preserve_user: bool) -> str:
     """Our name for an image with the daemon added. It changes with the daemon, and with the lines that add it."""
-    lines, _ = add_daemon(Dockerfile("FROM base"), DEFAULT_PORT, WORKSPACE)
+    lines, _ = add_daemon(Dockerfile("FROM base"), DEFAULT_PORT, WORKSPACE, preserve_user=preserve_user)
     digest = sha256_hex(f"{reference}\n{lines}".encode() + provision_agentd())
     return image_name_from(reference.rpartition("/")[2], digest)
 
@@ -8872,27 +8948,30 @@ class ContainerImages:
 
     # Any image, made runnable
 
-    def runnable(self, identifier: str) -> str:
+    def runnable(self, identifier: str, preserve_user: bool = False) -> str:
         """The identifier of an image of ours: the one named, or else the named one with the daemon added.
 
         That is pulled if need be, and built again only once it or the daemon has changed.
         """
         check_text("the image", identifier, _IMAGE_REFERENCE, "a name such as python:3.12-slim")
         if self._own(identifier):
+            if preserve_user and not sets_default_user(self.env(identifier)):
+                self.on_warning(f"{identifier} was built without --preserve-user, so commands run as root")
             return CONTAINER_IMAGE_PREFIX + identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
         if identifier.startswith(CONTAINER_IMAGE_PREFIX):
             hint = "`microvm build --docker` makes one, and `microvm ls --remote --docker` lists them"
             raise PreconditionError(f"the engine has no image {identifier} that microvm built", hint)
 
-        name = _name_with_daemon(identifier)
+        name = _name_with_daemon(identifier, preserve_user)
         image, base = self._with_base(name, identifier)
         base = base or self._pull(identifier)
         if image and image.own_name == name and not image.is_older_than(base):
             self._ready[name] = image
         else:
-            self._add_daemon(identifier, base, name)
+            self._add_daemon(identifier, base, name, preserve_user)
         entrypoint = json.dumps(base.entrypoint) if any(base.entrypoint) else None
-        for warning in dropped_settings("the image", entrypoint, base.user):
+        dropped_user = None if sets_default_user(self.env(name)) else base.user
+        for warning in dropped_settings("the image", entrypoint, dropped_user):
             self.on_warning(warning)
         return CONTAINER_IMAGE_PREFIX + name
 
@@ -8904,11 +8983,11 @@ class ContainerImages:
             raise self._failure(f"the engine has no image {reference}, and cannot pull it", answer, usual_remedy)
         return pulled[0]
 
-    def _add_daemon(self, reference: str, base: _EngineImage, name: str) -> None:
+    def _add_daemon(self, reference: str, base: _EngineImage, name: str, preserve_user: bool) -> None:
         if re.fullmatch(r"(sha256:)?[0-9a-f]+", reference) and base.id.startswith(reference.removeprefix("sha256:")):
             reference = next(iter([*base.tags, *base.digests]), reference)  # BuildKit takes no id in a FROM
         check_text("the image", reference, _IMAGE_REFERENCE, "a name such as python:3.12-slim")
-        options = ImageOptions(arch=_ENGINE_ARCHITECTURES.get(base.architecture))
+        options = ImageOptions(arch=_ENGINE_ARCHITECTURES.get(base.architecture), preserve_user=preserve_user)
         if reference != BASE_REF:  # which gets the default Dockerfile, for its tools
             is_foreign = options.arch != self.architecture and base.architecture in _ENGINE_ARCHITECTURES
             platform = f"--platform=linux/{base.architecture} " if is_foreign else ""
@@ -9057,6 +9136,7 @@ _MAX_BRIDGE_COMPLAINT_BYTES = 2000
 _PORTABLE_SOCKET_PATH = 100  # macOS takes 104 bytes, and has no way round that
 _DOOR_KEY_BYTES = 32
 _DOOR_KEY_SEC = 5
+_POWERED_OFF = ("exited 86", "stopped 86")  # by `POWERED_OFF_STATUS` in agentd.py, which is slow to load
 _KEEPER_LISTENS = b"listening"
 _CREATE_NO_WINDOW = 0x08000000
 _CREATE_NEW_PROCESS_GROUP = 0x200
@@ -9155,12 +9235,15 @@ class ContainerRecord:
 
     def ask_state(self) -> str:
         """RUNNING, SUSPENDED or TERMINATED, by the engine's word; or STOPPED, if it is to be started again."""
-        status = self.inspect("{{.State.Status}}")
+        described = self.inspect("{{.State.Status}} {{.State.ExitCode}}")
+        if described is None or described in _POWERED_OFF:
+            return "TERMINATED"
+        status, _, _ = described.partition(" ")
         if status == "running":
             return "RUNNING"
         if status == "paused":
             return "SUSPENDED"
-        if status in (None, "removing", "dead") or self.is_overdue or not self.is_kept:
+        if status in ("removing", "dead") or self.is_overdue or not self.is_kept:
             return "TERMINATED"
         return "STOPPED"
 
@@ -9471,6 +9554,7 @@ def _container_env(options: LaunchOptions, max_age: int | None, image_env: Mappi
         "AGENTD_PORT": options.port,
         "AGENTD_LIFETIME_SECS": max_age or 0,
         "AGENTD_REPAIR_IDENTITY": 0,  # no container is restored from another's memory
+        "AGENTD_POWEROFF_BY_EXIT": 1,
         "AGENTD_INSTANCE": os.urandom(8).hex(),  # the files outlive a daemon, and so must what was synced to them
     }
     for name in _ENGINE_PROXY_VARIABLES:  # or the engine would pass in the host's, with any password in them
@@ -9597,7 +9681,7 @@ class ContainerPlatform(MachinePlatform):
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has."""
         refused = super().refusals(options)
-        for name in ("allow", "allow_public", "secret"):
+        for name in ("allow", "allow_public", "secret", "preserve_user"):
             refused.pop(name, None)
         if options.image_version is not None:
             refused["image_version"] = "a container's image has its version in its name, as in python:3.12-slim"
@@ -9608,6 +9692,10 @@ class ContainerPlatform(MachinePlatform):
     def resolve_image(self, identifier: str) -> str:
         """An image of ours: the one named, or the named one with the daemon added, and pulled if need be."""
         return self.images.runnable(identifier)
+
+    def image_to_launch(self, identifier: str, options: LaunchOptions) -> str:
+        """`resolve_image`, where an image that is given the daemon keeps its USER if the launch asks."""
+        return self.images.runnable(identifier, options.preserve_user)
 
     def image_name(self, identifier: str) -> str:
         """The name within one of our tags."""
@@ -9953,10 +10041,20 @@ class Health:
     under_pressure: bool | None = None
 
 
+@record
+class Discovery:
+    """How an image has set its daemon up.
+
+    `default_user` runs the commands that name no user: a name or uid, "UID:GID" for a preserved USER, or None for root.
+    """
+
+    default_user: str | None
+
+
 def health_from(fields: Json) -> Health:
     """The health route's answer as a record, with the disk's figures beside the rest."""
     disk = conform(fields.get("disk") or {}, "Json", "disk")
-    return from_json(Health, disk | fields)
+    return from_json(Health, {"hooks": [], "identity_steps": []} | disk | fields)
 
 
 @record
@@ -11097,11 +11195,6 @@ def input_bytes(name: str, value: object) -> bytes:
         raise InvalidArgError(f"{name} has a lone surrogate at character {error.start}", "pass bytes") from None
 
 
-def _refuse_poweroff(name: str, value: object) -> None:
-    if value:
-        raise InvalidArgError(f"{name} is not supported", "terminate the VM, or set max_duration_sec")
-
-
 def _check_grace(name: str, value: object) -> None:
     check_seconds(name, value, allow_zero=True)
 
@@ -11143,7 +11236,9 @@ class ExecOptions:
     inherit_image_env: Option[bool] = Option(
         True, "Start from an empty environment, without the image's variables, PATH or HOME", flag="clean-env"
     )
-    poweroff_on_exit: Option[bool] = Option(False, "Not supported: True is refused", _refuse_poweroff, flag=None)
+    poweroff_on_exit: Option[bool] = Option(
+        False, "End the whole VM once its process group is gone and its result is read", flag=None
+    )
 
 
 @record
@@ -11250,7 +11345,7 @@ def _command_words(options: RunOptions) -> list[str]:
 
 def _wire_value(name: str, value: Any) -> object:
     """An option's value as JSON data, or None if there is nothing to send."""
-    if name == "poweroff_on_exit":
+    if name == "poweroff_on_exit" and not value:
         return None
     if name in ("user", "group") and isinstance(value, str) and value.isascii() and value.isdigit():
         return int(value)  # upstream's older daemons take only numbers
@@ -11617,7 +11712,9 @@ class Dialect:
         return self._has("run")
 
     def extend_start_request(self, request: Json) -> Json:
-        """A start request, with what only our daemon should be asked for."""
+        """A start request, with what only our daemon should be asked for. Refuses what this one would ignore."""
+        if request.get("poweroff_on_exit"):
+            self._require_power_off()
         if not self._has("login"):
             return request
         return request | {"login": request["inherit_image_env"], "linger_sec": LINGER_SEC}
@@ -11638,6 +11735,27 @@ class Dialect:
         It keeps a little more than is wanted, so that a stream is cut here in the same way as one that came whole.
         """
         return {"keep_ends": max_output // 2 + 1} if self._has("ends") else {}
+
+    def _require_power_off(self) -> None:
+        def ask(_: Backoff) -> str | None:
+            response = self._transport.send("GET", "/v1/health")
+            response.read()
+            return response.headers.get("microvm-poweroff-on-exit")
+
+        if self._transport.retrying(ask) != "1":
+            hint = "terminate the VM instead; on AWS, build the image again with --repair-identity, for CAP_SYS_BOOT"
+            error = InvalidArgError("poweroff_on_exit cannot be used here: this VM's daemon cannot power it off", hint)
+            error.reason = "poweroff_unavailable"
+            raise error
+
+    def discovery(self) -> Discovery | None:
+        """How the image has set the daemon up, or None if the daemon is too old to say."""
+        try:
+            return from_json(Discovery, self._transport.call("GET", "/v1/discovery"))
+        except ProtocolError as error:
+            if error.status != 404:
+                raise
+        return None
 
     def open_stream(
         self, exec_id: str, offset: int, *, start: Json | None, silence: float | None, deadline: float
@@ -19669,6 +19787,10 @@ class Session:
         """The daemon's report on itself. It answers whatever the token is: see `check_token`."""
         return self._transport.health()
 
+    def discovery(self) -> Discovery | None:
+        """How the image has set the daemon up, or None if the daemon is too old to say."""
+        return self._dialect.discovery()
+
     def probe(self, seconds: float = 5) -> Health | None:
         """The same from one attempt of this length, or None if that failed in a way that may pass."""
         return self._transport.probe(seconds)
@@ -20603,7 +20725,7 @@ class Sandbox(ForkAware):
         image = options.image_identifier or built or self.platform.default_image
         if not image:
             raise NoImageError("there is no image to launch", "pass image_identifier, or call ensure_image first")
-        return self.platform.resolve_image(image)
+        return self.platform.image_to_launch(image, options)
 
     def _start_vm(self, launch: Launch, image: str) -> Session:
         pending = [PENDING_LAUNCH + launch.client_token]
@@ -27537,6 +27659,11 @@ class RunPlan:
         if self.is_memory_chosen and not self.platform.rate_region:  # a billed VM has the size of its image
             self.launch = replace(self.launch, memory_mib=arguments.recipe.memory)
 
+        if arguments.image.preserve_user and self.launch.image_identifier:
+            preserving = replace(self.launch, preserve_user=True)
+            if "preserve_user" not in self.platform.refusals(preserving):
+                self.launch = preserving
+
         self.items = _read_items(arguments.each)
         if (arguments.pull and not self.folder) or (arguments.each and arguments.settings.command is None):
             raise InvalidArgError("--pull needs a directory, and --each needs --exec or a command after --")
@@ -27592,6 +27719,8 @@ class RunPlan:
 
     def _check_user(self) -> None:
         has_command = self.arguments.settings.command is not None
+        if self.arguments.exec_options.user is None and self.arguments.image.preserve_user:
+            return  # the daemon refuses the command if that turns out to be root
         user = str(self.arguments.exec_options.user or "root")
         is_root = re.fullmatch("root|0+", user)
         if self.launch.secret and self.platform.daemon_holds_secrets and has_command and is_root:
@@ -27612,6 +27741,8 @@ class RunPlan:
     def _recipe(self, typed: RunArguments) -> Recipe | None:
         """What is to be built, if anything is."""
         arguments = self.arguments
+        if self.launch.preserve_user:  # the launch acts on it
+            typed = replace(typed, image=replace(typed.image, preserve_user=None))
         build_flags = ", ".join(_build_flags_in(typed))
         if not self.platform.builds_images:
             if build_flags:
@@ -28497,7 +28628,8 @@ class _Run:
             self._data.build_seconds = round(time.monotonic() - began, 3)
             self._data.agentd = DaemonSource.of(arguments.settings.daemon)
         else:
-            image = platform.resolve_image(arguments.launch.image_identifier or str(platform.default_image))
+            named = arguments.launch.image_identifier or str(platform.default_image)
+            image = platform.image_to_launch(named, self._plan.launch)
             self._bill.learn_size(image)
             self._bill.check_request()
         self._data.image_identifier = image
@@ -30320,6 +30452,7 @@ class DockerfileArguments:
         None, "The working directory; by default /workspace, or the wrapped file's own", value="DIR"
     )
     port: Option[int] = Option(DEFAULT_PORT, "The daemon's port", check_port, value="PORT")
+    preserve_user: Option[bool] = Option(False, "Run commands that name no user as the image's USER")
 
 
 @record
@@ -30337,7 +30470,7 @@ def _dockerfile(arguments: DockerfileArguments, console: Console) -> Reply[Docke
     if arguments.wrap:
         task = Dockerfile(read_text(arguments.wrap))
         workdir = arguments.workdir or None
-        text, warnings = add_daemon(task, arguments.port, workdir)
+        text, warnings = add_daemon(task, arguments.port, workdir, preserve_user=arguments.preserve_user)
         for warning in warnings:
             console.warn(warning)
         base = task.final.base
@@ -30345,7 +30478,9 @@ def _dockerfile(arguments: DockerfileArguments, console: Console) -> Reply[Docke
         workdir = arguments.workdir or WORKSPACE
         base = arguments.base or BASE_REF
         text = "# Add your layers before the ENV lines. The daemon must stay the CMD, with no ENTRYPOINT.\n"
-        text += default_dockerfile(base=base, port=arguments.port, workdir=workdir)
+        text += default_dockerfile(
+            base=base, port=arguments.port, workdir=workdir, preserve_user=arguments.preserve_user
+        )
     return Reply(DockerfileData(text, BASE_IMAGE, base, arguments.port, workdir), text)
 
 
