@@ -22541,15 +22541,16 @@ class _Bill:
         self.items: list[LineItem] = []
 
     def add(
-        self, phase: str, line: str, quantity: decimal.Decimal, note: str, duration: Duration | None = None
+        self, phase: str, line: str, used: decimal.Decimal, note: str, duration: Duration | None = None, *, per: int = 1
     ) -> None:
-        """Add so many units of a billing line."""
+        """Add `used / per` units of a billing line. The division comes last, so that it rounds no price."""
         rate = self.rates.rate(line)
         if rate is None:
             amount = Amount(usd=None, unpriced=Unpriced(f"no {self.rates.arch} rate is known for {self.rates.region}"))
         else:
-            amount = Amount(usd=EstimatedUsd(rate * quantity))
-        self.items.append(LineItem(phase, line, _decimal_text(quantity), BILLING_UNITS[line], amount, duration, note))
+            amount = Amount(usd=EstimatedUsd(rate * used / per))
+        quantity = _decimal_text(used / per)
+        self.items.append(LineItem(phase, line, quantity, BILLING_UNITS[line], amount, duration, note))
 
     def add_build(self, took: Duration | None) -> None:
         """Add an image's build, which has no published price."""
@@ -22570,8 +22571,8 @@ class _Bill:
         note = f"{_decimal_text(gb)} GB for {held}"
         if held.seconds < MINIMUM_RETENTION_SEC:
             note += "; a week is the least that is billed"
-        months = _exact(max(held.seconds, MINIMUM_RETENTION_SEC)) / SECONDS_PER_MONTH
-        self.add(phase, "snapshot-storage", gb * months, note, held)
+        seconds = _exact(max(held.seconds, MINIMUM_RETENTION_SEC))
+        self.add(phase, "snapshot-storage", gb * seconds, note, held, per=SECONDS_PER_MONTH)
 
     def add_running(self, size: SizeClass, running: Duration) -> None:
         """Add the vCPUs and memory of a running VM, at its baseline."""

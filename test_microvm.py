@@ -5,6 +5,7 @@ Sections, each using only those above it:
     Harness          a private environment, the CLI as a process, shared daemons, and a link that fails on demand
     Shape            the file's sections, its reference page, and running alone
     SDK surface      exported names, signatures, records, and options that are declared once
+    Constants        what the SDK publishes is what it uses
     Command line     refusals, envelopes and output modes
     Argv             the words after `--`, and a script that is piped into Python
     Exec             commands in every mode
@@ -662,6 +663,53 @@ def test_results_work_with_the_dataclasses_module(vm):
     vm.session.sync_dir(vm.project)
     plant(vm.workspace, {"new": "1"})
     assert dataclasses.asdict(vm.session.pull_dir(vm.project))["changes"] == [{"path": "new", "change": "added"}]
+
+
+# ── Constants ───────────────────────────────────────────────────────────────────────────────────
+
+
+def test_the_published_waits_are_the_defaults_of_the_calls():
+    def default_of(call, name="timeout"):
+        return inspect.signature(call).parameters[name].default
+
+    has(
+        microvm.session_constants(),
+        defaultReadyTimeoutSeconds=default_of(microvm.Session.wait_until_ready),
+        defaultRunningTimeoutSeconds=default_of(microvm.Sandbox.run, "ready_timeout"),
+        defaultLifecycleTimeoutSeconds=default_of(microvm.Sandbox.suspend),
+        lifecyclePollIntervalSeconds=default_of(microvm.ControlPlane.wait_for_state, "poll_interval"),
+    )
+
+
+def test_a_command_goes_through_the_published_phases_and_streams(vm):
+    handle = vm.session.run("cat; echo err >&2", shell=True, stdin=True)
+    phases = [handle.poll().phase]
+    handle.write_stdin(b"out", eof=True)
+    streams = {event.stream for event in handle.stream() if event.kind == "output"}
+    phases += [handle.wait().phase, handle.ack().phase]
+    constants = microvm.session_constants()
+    assert (phases, streams) == (constants["phases"], set(constants["streamKinds"]))
+
+
+def test_the_published_agent_profiles_are_what_a_spec_installs():
+    for agent, profile in microvm.agent_constants()["profiles"].items():
+        spec = microvm.AgentSpec(agent)
+        assert (spec.package, spec.model) == (
+            f"{profile['npm_package']}@{profile['version']}",
+            profile["default_model"],
+        )
+        assert microvm.agent_constants()["env_file"] in spec.headless_command
+
+
+def test_the_core_version_is_the_one_that_the_cli_prints(main):
+    assert microvm.core_version() in main("--version")[1].split()
+
+
+def test_the_old_names_of_regions_work_and_warn_their_caller():
+    with pytest.warns(DeprecationWarning, match="use Region") as warned:
+        assert microvm.Region.unlisted("us-east-1").is_supported
+        assert microvm.Region.supported() == microvm.Region.measured()
+    assert [warning.filename for warning in warned] == [__file__] * 3
 
 
 # ── Command line ────────────────────────────────────────────────────────────────────────────────
@@ -6867,6 +6915,40 @@ def test_running_and_suspending_cost_the_same_at_the_break_even_hold(size):
 def test_cost_renders_extreme_figures(main, line):
     status, stdout, stderr = main("cost", *line.split())
     assert (status, "total: " in stdout) == (0, True), stderr
+
+
+def whole_life():
+    """A report with every phase and every billing line in it."""
+    size = microvm.SizeClass()
+    return microvm.estimate_run(size, running_seconds=0.25, suspended_seconds=60, image_gb=2, suspend_resume_cycles=1)
+
+
+def test_the_cost_constants_name_exactly_what_a_report_can_hold():
+    constants, report = microvm.cost_constants(), whole_life()
+    assert {item.phase for item in report.items} == set(constants["phases"])
+    assert {item.line for item in report.priced} == set(constants["billingLines"])
+    assert sum(len(report.by_phase(phase)) for phase in constants["phases"]) == len(report.items)
+    assert report.total.unpriced_reasons == [microvm.build_unpriced_reason()]
+    assert list(constants["sizeClasses"]) == [size.baseline_mib for size in microvm.SizeClass.all()]
+
+
+def test_a_report_bills_as_its_rate_table_says():
+    report = whole_life()
+    rates = report.rates
+    assert (rates.free_tier, rates.per_request, rates.minimum_billing_increment_sec) == (False, "0", None)
+    assert rates.bills_vcpu_and_memory_separately
+    assert [(item.line, item.quantity) for item in report.by_phase("running")] == [("vcpu", "0.25"), ("memory", "0.5")]
+    [stored] = report.by_phase("suspended")
+    assert Decimal(stored.amount.usd.amount) == 2 * 168 * Decimal("0.0001111111")  # a week, with no rounding
+
+
+@pytest.mark.parametrize("phase", ["Running", "running ", "run", "", None])
+def test_a_misspelt_phase_is_refused_rather_than_shown_as_free(phase):
+    assert "image-build, image-storage" in str(raised(microvm.InvalidArgError, whole_life().by_phase, phase))
+
+
+def test_a_duration_is_either_measured_or_projected():
+    assert "measured or projected" in str(raised(microvm.InvalidArgError, microvm.Duration, 1, "guessed"))
 
 
 # ── Fake AWS ────────────────────────────────────────────────────────────────────────────────────
