@@ -3512,6 +3512,21 @@ def script_argv(shell: str, script: str) -> list[str]:
     return [shell, "-c", 'eval "set --; ' + "".join(f"${{{n + 1}}}" for n in range(len(parts))) + '"', shell, *parts]
 
 
+# The reason and the words for each error of starting a program, and of entering its working directory.
+SPAWN_CAUSES: dict[int, tuple[str | None, str]] = {
+    errno.ENOENT: ("program_not_found", "there is no such program, or no such interpreter on its first line"),
+    errno.ENOTDIR: ("program_not_found", "a part of its path is not a directory"),
+    errno.EACCES: ("not_executable", "it is not an executable file for this user"),
+    errno.ENOEXEC: ("not_executable", "it is not a program, and has no #! line"),
+    errno.ETXTBSY: ("not_executable", "it is still open for writing"),
+    errno.E2BIG: ("arguments_too_long", "its arguments and environment are too large; upload the script as a file"),
+}
+CWD_CAUSES: dict[int, tuple[str | None, str]] = {
+    errno.ENOENT: ("cwd_not_found", "does not exist"),
+    errno.ENOTDIR: ("cwd_not_found", "is not a directory"),
+}
+
+
 class Launch(NamedTuple):
     """Everything needed to start one child. `executable` is where `argv[0]` was found, if we looked it up."""
 
@@ -3534,19 +3549,34 @@ class Launch(NamedTuple):
             raise self._explain(error) from error
 
     def _explain(self, error: Exception) -> Refusal:
-        code, program = getattr(error, "errno", None), self.argv[0]
+        code = getattr(error, "errno", None) or 0
         if code in (errno.EMFILE, errno.ENFILE, errno.EAGAIN):
             return refusal_for(error)
-        if self.cwd is not None and not os.path.isdir(self.cwd):
-            return Refusal(500, "spawn_failed", f"the working directory {self.cwd!r} does not exist")
-        cause = {
-            errno.ENOENT: "there is no such program, or no such interpreter on its first line",
-            errno.EACCES: "it is not an executable file for this user",
-            errno.ENOEXEC: "it is not a program, and has no #! line",
-            errno.E2BIG: "its arguments and environment are too large; upload the script as a file",
-            errno.EPERM: f"the daemon may not become uid {self.account.uid}, gid {self.account.gid}",
-        }.get(code or 0, str(error))
-        return Refusal(500, "spawn_failed", f"cannot run {program!r:.200}: {cause}")
+        if refusal := self._explain_cwd():
+            return refusal
+        if code in (errno.EACCES, errno.ENOTDIR) and self._is_absent_from_path():
+            code = errno.ENOENT  # the error came from a folder of PATH, and not from the program
+        reason, cause = SPAWN_CAUSES.get(code, (None, os.strerror(code) if code else str(error)))
+        if code == errno.EPERM:
+            cause = f"the daemon may not become uid {self.account.uid}, gid {self.account.gid}"
+        return Refusal(500, "spawn_failed", f"cannot run {self.argv[0]!r:.200}: {cause}", errno=code, reason=reason)
+
+    def _explain_cwd(self) -> Refusal | None:
+        if self.cwd is None:
+            return None
+        try:
+            os.stat(self.cwd and f"{self.cwd}/.")  # which fails just as entering it does
+        except OSError as error:
+            other = (None, f"cannot be entered: {error.strerror}")
+            reason, cause = CWD_CAUSES.get(error.errno or 0, other)
+            detail = f"the working directory {self.cwd!r:.500} {cause}"
+            return Refusal(500, "spawn_failed", detail, errno=error.errno, reason=reason)
+        return None
+
+    def _is_absent_from_path(self) -> bool:
+        program = self.executable or self.argv[0]
+        paths = (os.path.join(self.cwd or "", folder, program) for folder in os.get_exec_path(self.env))
+        return "/" not in program and not any(map(os.path.isfile, paths))
 
 
 def plan_launch(spec: Json, environment: Environment) -> Launch:

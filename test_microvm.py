@@ -1476,6 +1476,50 @@ def test_the_middle_stays_in_the_vm_unless_a_callback_wants_it(vm):
     assert handle.wait().truncated
 
 
+# ── Failures to start ───────────────────────────────────────────────────────────────────────────
+
+
+@on_both_daemons
+@pytest.mark.parametrize(
+    ("argv", "options", "reason", "number"),
+    [
+        (["no-such-program"], {}, "program_not_found", errno.ENOENT),
+        (["no-such-program"], {"env": {"PATH": "text:/bin"}}, "program_not_found", errno.ENOENT),
+        (["./no-interpreter"], {}, "program_not_found", errno.ENOENT),
+        (["./text"], {}, "not_executable", errno.EACCES),
+        (["text"], {"env": {"PATH": "."}}, "not_executable", errno.EACCES),
+        (["/"], {}, "not_executable", errno.EACCES),
+        (["./no-format"], {}, "not_executable", errno.ENOEXEC),
+        (["true", "x" * 200_000], {}, "arguments_too_long", errno.E2BIG),
+        (["true"], {"cwd": "/no/such/folder"}, "cwd_not_found", errno.ENOENT),
+        (["true"], {"cwd": "/dev/null"}, "cwd_not_found", errno.ENOTDIR),
+        (["true"], {"user": "no-such-user"}, "unknown_user", None),
+        (["true"], {"group": "no-such-group"}, "unknown_group", None),
+        (["true"], {"shell": "no-such-shell"}, "unknown_shell", None),
+    ],
+)
+def test_each_failure_to_start_has_its_reason_and_errno(vm, argv, options, reason, number):
+    plant(vm.workspace, {"text": "", "no-interpreter": "#!/no/such/interpreter\n", "no-format": "words\n"})
+    for name in ("no-interpreter", "no-format"):
+        (vm.workspace / name).chmod(0o755)
+    error = raised(microvm.ProtocolError, vm.session.run_sync, argv, **{"cwd": vm.workspace, **options})
+    assert (error.reason, error.errno) == (reason, number)
+
+
+def test_a_closed_folder_in_path_does_not_make_a_missing_program_a_forbidden_one(vm):
+    (vm.workspace / "closed").mkdir(0)
+    options = {"env": {"PATH": f"{vm.workspace}/closed:/bin"}, "user": os.geteuid() or NOBODY}
+    assert raised(microvm.ProtocolError, vm.session.run, ["no-such-program"], **options).reason == "program_not_found"
+
+
+@pytest.mark.skipif(not os.geteuid(), reason="root may enter any folder")
+def test_a_working_directory_that_may_not_be_entered_is_a_denied_permission(vm):
+    (vm.workspace / "closed").mkdir(0)
+    for cwd in ("closed", "closed/inner"):
+        error = raised(microvm.ProtocolError, vm.session.run, ["true"], cwd=vm.workspace / cwd)
+        assert (error.reason, error.errno) == ("permission_denied", errno.EACCES)
+
+
 # ── Bad links ───────────────────────────────────────────────────────────────────────────────────
 
 
