@@ -44,6 +44,7 @@ Images
     Build inputs             the daemon, and a project's lockfile
     Build contexts           a folder's Dockerfile, .dockerignore, and the files and modes that go up
     Images                   a build's options, their hash and their zip
+    Image versions           what AWS says of an image's versions and builds
 
 State
     State files              the state directory, its JSON files and locks
@@ -57,7 +58,6 @@ Platforms
     Platform                 the seam between backends; `Link`, and a VM's one state
     AWS requests             our options as AWS's JSON
     AWS control plane        the MicroVM operations
-    Image versions           what AWS says of an image's versions and builds
     AWS images               building and deleting one
     Sweeping                 deleting the images whose names start alike, and their VMs
     AWS platform             the backend, and the link through its proxy
@@ -164,6 +164,7 @@ CLI
     Project commands         sync, diff, pull
     Launching from the CLI   what build, run, agent-up and mcp share
     Build command            build
+    Image commands           image-versions, image-set-status and image-builds
     Run arguments            from flags and file to a checked plan
     Run jobs                 the upload, the command and the artifacts, in one VM
     Keeping the work         what `run --pull` does on every way out
@@ -1871,6 +1872,7 @@ SHAPES = {  # from the service model: a pattern, and the same in words
     "log stream": (r"[^:*]{1,495}", "at most 495 characters, without : or *"),
     "bucket": (r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", "an S3 bucket's name, without s3://"),
     "artifact URI": (r"s3://[^/\s]+/\S{1,1024}", "like s3://bucket/key.zip"),
+    "key prefix": (r"[^\x00-\x20\x7f]{0,900}", "at most 900 characters, with no space or control character"),
     "connector": (r"arn:aws[a-z-]*:lambda:[a-z0-9-]+:\d{12}:network-connector:\S+", "a VPC network connector's ARN"),
     "MicroVM id": (r"\w[\w.-]{0,255}", "an id such as microvm-…"),
     "client token": (r"[!-~]{1,128}", "1 to 128 printable characters, without spaces"),
@@ -4288,8 +4290,6 @@ def find_dockerfile(folder: PathLike) -> str:
         path = os.path.join(folder, name)
         if os.path.isfile(path):
             return path
-    if not os.path.isdir(folder):
-        raise InvalidArgError(f"the build context {os.fspath(folder)} is not a folder")
     raise InvalidArgError(f"{os.fspath(folder)} has no Dockerfile or Containerfile", "name one with --dockerfile")
 
 
@@ -4597,9 +4597,7 @@ class ImageOptions:
         "Build with every capability, so that each VM also gets its own hostname and boot id",
         flag="repair-identity",
     )
-    inherit_workdir: Option[bool] = Option(
-        False, "Refuse an image that has no WORKDIR for commands to start in", flag=None
-    )
+    inherit_workdir: Option[bool] = Option(False, "Refuse an image that has no WORKDIR for commands to start in")
     preserve_user: Option[bool] = Option(
         False, "Run commands that name no user as the image's USER, instead of as root", key=True
     )
@@ -4697,6 +4695,8 @@ class Recipe:
     def _own_dockerfile(self) -> str | None:
         """The caller's or the context's Dockerfile, if there is one, with the daemon and the context's files added."""
         options = self.options
+        if options.context_dir and not os.path.isdir(options.context_dir):
+            raise InvalidArgError(f"the build context {os.fspath(options.context_dir)} is not a folder")
         text, path = options.dockerfile, options.dockerfile_path
         if text is not None and path:
             raise InvalidArgError("give dockerfile or dockerfile_path, not both")
@@ -4776,6 +4776,8 @@ class Recipe:
 
     def name(self, prefix: str) -> str:
         """A valid image name: as much of `prefix` as one can hold, and the digest."""
+        if not re.search("[A-Za-z0-9_]", prefix):
+            raise InvalidArgError(f"an image name's prefix needs a letter or a digit, and {prefix!r:.120} has none")
         return image_name_from(prefix, self.digest())
 
     def write_zip(self, file: IO[bytes]) -> None:
@@ -4804,6 +4806,90 @@ class Recipe:
                 info.size = member.content.seek(0, os.SEEK_END)
                 member.content.seek(0)
                 archive.addfile(info, member.content)
+
+
+# ── Image versions ──────────────────────────────────────────────────────────────────────────────
+
+VERSION_STATUSES = ("ACTIVE", "INACTIVE")
+
+
+@record
+class ImageVersion:
+    """One version of an image, and what it was built with. Times are Unix times.
+
+    `state` is that of its build, and `status` says whether it may be launched. `raw` is AWS's whole description.
+    """
+
+    image_arn: str
+    image_version: str
+    state: str
+    status: str
+    created_at: float
+    base_image_arn: str
+    build_role_arn: str
+    raw: Json
+    code_artifact_uri: str = ""
+    base_image_version: str | None = None
+    minimum_memory_mib: int | None = None
+    updated_at: float | None = None
+    state_reason: str | None = None
+    description: str | None = None
+    additional_os_capabilities: list[str] | None = None
+    egress_network_connectors: list[str] | None = None
+    environment_variables: Json | None = None
+    tags: Json | None = None
+
+    @property
+    def is_active(self) -> bool:
+        """Whether its status lets it be launched."""
+        return self.status == "ACTIVE"
+
+
+@record
+class ImageBuild:
+    """A version's build for one generation of chip. Only `get_image_build` gives the three sizes.
+
+    `raw` is AWS's whole description.
+    """
+
+    image_arn: str
+    image_version: str
+    build_id: str
+    build_state: str
+    architecture: str
+    chipset: str
+    chipset_generation: str
+    created_at: float
+    raw: Json
+    state_reason: str | None = None
+    memory_snapshot_size_in_bytes: int | None = None
+    code_install_size_in_bytes: int | None = None
+    disk_snapshot_size_in_bytes: int | None = None
+
+
+@record
+class ManagedBaseVersion:
+    """One version of a base image of AWS's. Its `image_version` is what a build's `base_image_version` takes."""
+
+    image_arn: str
+    image_version: str
+    created_at: float
+    updated_at: float | None = None
+    status: str | None = None  # AVAILABLE, DEPRECATED or RECALLED
+
+
+def image_version_from(item: Json) -> ImageVersion:
+    """A version, from AWS's description of it."""
+    artifact = conform(item.get("codeArtifact") or {}, "Json", "codeArtifact")
+    resources = conform(item.get("resources") or [{}], "list[Json]", "resources")
+    memory = resources[0].get("minimumMemoryInMiB")
+    return from_json(ImageVersion, item, raw=item, code_artifact_uri=artifact.get("uri"), minimum_memory_mib=memory)
+
+
+def image_build_from(item: Json) -> ImageBuild:
+    """A build, from AWS's description of it."""
+    sizes = conform(item.get("snapshotBuild") or {}, "Json", "snapshotBuild")
+    return from_json(ImageBuild, sizes | item, raw=item)
 
 
 # ── State files ─────────────────────────────────────────────────────────────────────────────────
@@ -5880,6 +5966,7 @@ class BuildOrder:
         check_shape("image name", self.name)
         check_shape("role ARN", self.build_role_arn)
         check_shape("artifact URI", self.artifact_uri)
+        check_shape("key prefix", self.key_prefix)
         check_seconds("the build timeout", self.timeout)
 
 
@@ -6013,6 +6100,9 @@ class Platform:
         self.private: list[str] = []  # host folders that a sandbox must not see, wherever they are
         self.hurry = threading.Event()  # set to make a teardown stop waiting for what it cannot yet delete
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.place!r})"
+
     @property
     def region(self) -> Region:
         """The AWS region that goes with it. Off AWS, only a Bedrock token needs one."""
@@ -6099,6 +6189,10 @@ class Platform:
     def list_images(self) -> Sequence[ImageSummary]:
         """Every image that it could launch."""
         return []
+
+    def managed_base_versions(self, base_image_arn: str) -> Sequence[ManagedBaseVersion]:
+        """The versions of one of AWS's base images."""
+        raise PreconditionError(f"the {self.place} backend has no managed base images: only AWS does")
 
     def receipt(self, launch: Launch) -> Json:
         """What `find_launched` will need, should the launch go unanswered. The ledger keeps it until then."""
@@ -6484,90 +6578,6 @@ class MicrovmsApi:
             return self.aws.logs("FilterLogEvents", logGroupName=group, startTime=start, nextToken=token)
 
         return aws_pages(fetch, "events")
-
-
-# ── Image versions ──────────────────────────────────────────────────────────────────────────────
-
-VERSION_STATUSES = ("ACTIVE", "INACTIVE")
-
-
-@record
-class ImageVersion:
-    """One version of an image, and what it was built with. Times are Unix times.
-
-    `state` is that of its build, and `status` says whether it may be launched. `raw` is AWS's whole description.
-    """
-
-    image_arn: str
-    image_version: str
-    state: str
-    status: str
-    created_at: float
-    base_image_arn: str
-    build_role_arn: str
-    raw: Json
-    code_artifact_uri: str = ""
-    base_image_version: str | None = None
-    minimum_memory_mib: int | None = None
-    updated_at: float | None = None
-    state_reason: str | None = None
-    description: str | None = None
-    additional_os_capabilities: list[str] | None = None
-    egress_network_connectors: list[str] | None = None
-    environment_variables: Json | None = None
-    tags: Json | None = None
-
-    @property
-    def is_active(self) -> bool:
-        """Whether its status lets it be launched."""
-        return self.status == "ACTIVE"
-
-
-@record
-class ImageBuild:
-    """A version's build for one generation of chip. Only `get_image_build` gives the three sizes.
-
-    `raw` is AWS's whole description.
-    """
-
-    image_arn: str
-    image_version: str
-    build_id: str
-    build_state: str
-    architecture: str
-    chipset: str
-    chipset_generation: str
-    created_at: float
-    raw: Json
-    state_reason: str | None = None
-    memory_snapshot_size_in_bytes: int | None = None
-    code_install_size_in_bytes: int | None = None
-    disk_snapshot_size_in_bytes: int | None = None
-
-
-@record
-class ManagedBaseVersion:
-    """One version of a base image of AWS's. Its `image_version` is what a build's `base_image_version` takes."""
-
-    image_arn: str
-    image_version: str
-    created_at: float
-    updated_at: float | None = None
-    status: str | None = None  # AVAILABLE, DEPRECATED or RECALLED
-
-
-def image_version_from(item: Json) -> ImageVersion:
-    """A version, from AWS's description of it."""
-    artifact = conform(item.get("codeArtifact") or {}, "Json", "codeArtifact")
-    resources = conform(item.get("resources") or [{}], "list[Json]", "resources")
-    memory = resources[0].get("minimumMemoryInMiB")
-    return from_json(ImageVersion, item, raw=item, code_artifact_uri=artifact.get("uri"), minimum_memory_mib=memory)
-
-
-def image_build_from(item: Json) -> ImageBuild:
-    """A build, from AWS's description of it."""
-    sizes = conform(item.get("snapshotBuild") or {}, "Json", "snapshotBuild")
-    return from_json(ImageBuild, sizes | item, raw=item)
 
 
 # ── AWS images ──────────────────────────────────────────────────────────────────────────────────
@@ -8786,7 +8796,7 @@ _AWS_IMAGE_OPTIONS = {
 }
 _AWS_ORDER_FIELDS = {
     "bucket": "--bucket or s3_bucket",
-    "key_prefix": "s3_key_prefix",
+    "key_prefix": "--s3-key-prefix or s3_key_prefix",
     "build_role_arn": "--build-role-arn or build_role_arn",
     "artifact_uri": "--artifact-uri or code_artifact_uri",
     "token_scope": "token_scope",
@@ -27498,14 +27508,53 @@ def work_then_tear_down(console: Console, sandbox: Sandbox, work: Callable[[], N
 
 
 @option_record
+class _AwsImageFlags:
+    """The `ImageOptions` of the same names, whose values there are records."""
+
+    base_image: Option[str | None] = Option(
+        None, f"The base that AWS manages, if not {BASE_IMAGE}; it changes no FROM", shaped("image name"), value="NAME"
+    )
+    run_hook_timeout: Option[int | None] = Option(
+        None,
+        options_of(ImageOptions)["run_hook_timeout"].help,
+        whole(1, RunHookTimeout.MAX_SECS),
+        flag="run-hook-timeout-sec",
+    )
+    build_hook_timeout: Option[int | None] = Option(
+        None,
+        options_of(ImageOptions)["build_hook_timeout"].help,
+        whole(1, BuildHookTimeout.MAX_SECS),
+        flag="build-hook-timeout-sec",
+    )
+
+    def options_for(self, platform: Platform) -> ImageOptions:
+        """The flags as options. One that the platform cannot honour is refused."""
+        options = ImageOptions()
+        if self.base_image:
+            options.base_image = BaseImage(self.base_image)
+        if self.run_hook_timeout:
+            options.run_hook_timeout = RunHookTimeout(self.run_hook_timeout)
+        if self.build_hook_timeout:
+            options.build_hook_timeout = BuildHookTimeout(self.build_hook_timeout)
+        for field, reason in platform.build_refusals(options).items():
+            raise InvalidArgError(f"{flag_spelling(_AwsImageFlags, field)} cannot be used here: {reason}")
+        return options
+
+
+@option_record
 class _BuildArguments:
     daemon: Option[str | None] = Positional(DAEMON_HELP, "BINARY", optional=True)
     image_name: Option[str | None] = Option(
         None, "The image's name, or with --reuse its prefix; by default a fresh one", flag="name"
     )
     reuse: Option[bool] = Option(False, "Name the image by a hash of its inputs, and build only if it does not exist")
+    force: Option[bool] = Option(False, "With --reuse, delete the image if it exists, and build it again")
+    s3_key_prefix: Option[str | None] = Option(
+        None, "The folder in the bucket for the build's zip", shaped("key prefix"), value="PREFIX"
+    )
     recipe: Group[RecipeFlags] = Group(RecipeFlags)
     image: Group[ImageOptions] = Group(ImageOptions)
+    aws_image: Group[_AwsImageFlags] = Group(_AwsImageFlags)
     account: Group[AccountFlags] = Group(AccountFlags)
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
@@ -27518,19 +27567,23 @@ class _BuildData:
     log_stream: str | None
     size: Json
     reused: bool
+    artifact_uri: str | None
     agentd: DaemonSource
 
 
 def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
     platform = chosen_platform(arguments.place, console)
-    recipe = recipe_from(platform, arguments.recipe, arguments.image, arguments.daemon, console)
+    options = replace(arguments.image, **given(arguments.aws_image.options_for(platform)))
+    recipe = recipe_from(platform, arguments.recipe, options, arguments.daemon, console)
     sandbox = Sandbox(platform)
     name = arguments.image_name
     action = "building"
     if arguments.reuse:
         name = recipe.name(name or REUSED_IMAGE_PREFIX)
-        action = "finding or building"
-    order = replace(build_order(name, arguments.recipe, arguments.account), reuse=arguments.reuse)
+        if not arguments.force:
+            action = "finding or building"
+    order = build_order(name, arguments.recipe, arguments.account)
+    order = replace(order, reuse=arguments.reuse, force=arguments.force, key_prefix=arguments.s3_key_prefix)
     try:
         with console.step(f"{action} the image {order.name}"):
             ensured = sandbox.build(recipe, order)
@@ -27552,13 +27605,145 @@ def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
         log_stream=image.log_stream,
         size=image.size.to_dict(),
         reused=ensured.reused,
+        artifact_uri=ensured.artifact_uri or None,
         agentd=DaemonSource.of(arguments.daemon),
     )
     return Reply(data, image.name, [[image.identifier, image.name]])
 
 
 BUILD_COMMAND = Command(
-    "build", _build, _BuildArguments, _BuildData, "Build an image and wait until it can launch.", "microvm.image"
+    "build",
+    _build,
+    _BuildArguments,
+    _BuildData,
+    "Build an image and wait until it can launch.",
+    "microvm.image",
+    rules=[
+        Needs(_BuildArguments.force, _BuildArguments.reuse),
+        Excludes(_BuildArguments.s3_key_prefix, RecipeFlags.artifact_uri),
+    ],
+)
+
+
+# ── Image commands ──────────────────────────────────────────────────────────────────────────────
+# A reply holds each version and build as AWS describes it.
+
+_IMAGE_HELP = "An image's name or ARN"
+_VERSION_HELP = "One of its versions, such as 1.0"
+
+
+def _aws_image(image: str, place: PlaceFlags, console: Console) -> tuple[AwsPlatform, str]:
+    """AWS, and this image's ARN there. Any other backend is refused."""
+    if backend := place.backend() or default_backend():
+        message = f"the {backend.name} backend has no image versions: only AWS does"
+        raise PreconditionError(message, f"leave out --{backend.name}, or set MICROVM_BACKEND=aws")
+    platform = aws_platform(place, console)
+    return platform, platform.resolve_image(image)
+
+
+def _versions_reply(data: T, versions: Sequence[ImageVersion]) -> Reply[T]:
+    rows = [[version.image_version, version.state, version.status] for version in versions]
+    table = [[*row, version.minimum_memory_mib, utc_text(version.created_at)] for row, version in zip(rows, versions)]
+    return Reply(data, format_table(table, "VERSION STATE STATUS MIB CREATED"), rows)
+
+
+@option_record
+class _ImageVersionsArguments:
+    image: Option[str] = Positional(_IMAGE_HELP, "IMAGE")
+    place: Group[PlaceFlags] = Group(PlaceFlags)
+
+
+@record
+class _ImageVersionsData:
+    image_arn: str
+    versions: Sequence[Json]
+
+
+def _image_versions(arguments: _ImageVersionsArguments, console: Console) -> Reply[_ImageVersionsData]:
+    platform, arn = _aws_image(arguments.image, arguments.place, console)
+    versions = platform.list_image_versions(arn)
+    return _versions_reply(_ImageVersionsData(arn, [version.raw for version in versions]), versions)
+
+
+IMAGE_VERSIONS_COMMAND = Command(
+    "image-versions",
+    _image_versions,
+    _ImageVersionsArguments,
+    _ImageVersionsData,
+    "List an image's versions on AWS.",
+    "microvm.image.versions",
+)
+
+
+@option_record
+class _ImageStatusArguments:
+    image: Option[str] = Positional(_IMAGE_HELP, "IMAGE")
+    version: Option[str] = Positional(_VERSION_HELP, "IMAGE_VERSION")
+    status: Option[str] = Positional(" or ".join(VERSION_STATUSES), "STATUS")
+    place: Group[PlaceFlags] = Group(PlaceFlags)
+
+
+@record
+class _ImageStatusData:
+    image_arn: str
+    image_version: str
+    status: str
+    version: Json
+
+
+def _image_set_status(arguments: _ImageStatusArguments, console: Console) -> Reply[_ImageStatusData]:
+    platform, arn = _aws_image(arguments.image, arguments.place, console)
+    version = platform.set_image_version_status(arn, arguments.version, arguments.status)
+    return _versions_reply(_ImageStatusData(arn, version.image_version, version.status, version.raw), [version])
+
+
+IMAGE_SET_STATUS_COMMAND = Command(
+    "image-set-status",
+    _image_set_status,
+    _ImageStatusArguments,
+    _ImageStatusData,
+    "Allow or stop launches of an image's version. Its VMs run on.",
+    "microvm.image.status",
+)
+
+
+@option_record
+class _ImageBuildsArguments:
+    image: Option[str] = Positional(_IMAGE_HELP, "IMAGE")
+    version: Option[str] = Positional(_VERSION_HELP, "IMAGE_VERSION")
+    build_id: Option[str | None] = Option(None, "Show only this build, with the sizes of its snapshots", value="ID")
+    place: Group[PlaceFlags] = Group(PlaceFlags)
+
+
+@record
+class _ImageBuildsData:
+    image_arn: str
+    image_version: str
+    builds: Sequence[Json]
+
+
+def _image_builds(arguments: _ImageBuildsArguments, console: Console) -> Reply[_ImageBuildsData]:
+    platform, arn = _aws_image(arguments.image, arguments.place, console)
+    if arguments.build_id is None:
+        builds = platform.list_image_builds(arn, arguments.version)
+    else:
+        builds = [platform.get_image_build(arn, arguments.version, arguments.build_id)]
+    rows = [[build.build_id, build.build_state, build.chipset_generation] for build in builds]
+    table = [[*row, build.chipset, build.state_reason] for row, build in zip(rows, builds)]
+    text = format_table(table, "BUILD STATE GENERATION CHIPSET REASON")
+    if arguments.build_id is not None:
+        for name, size in (builds[0].raw.get("snapshotBuild") or {}).items():
+            text += f"\n{format_cell(name)}: {format_cell(size)}"
+    return Reply(_ImageBuildsData(arn, arguments.version, [build.raw for build in builds]), text, rows)
+
+
+IMAGE_BUILDS_COMMAND = Command(
+    "image-builds",
+    _image_builds,
+    _ImageBuildsArguments,
+    _ImageBuildsData,
+    "List the builds of an image's version, and why any failed.",
+    "microvm.image.builds",
 )
 
 
@@ -27887,6 +28072,8 @@ class RunData:
     leaked: Sequence[str] = ()
     cost: Json | None = None
     egress_posture: str | None = None
+    image_reused: bool = False
+    artifact_uri: str | None = None
     resolved_config: Json | None = None
     config_path: str | None = None
     sync: RunSyncData | None = None
@@ -28630,7 +28817,10 @@ class _Run:
         platform = self._plan.platform
         if self._plan.recipe:
             began = time.monotonic()
-            image = self._build_image(self._plan.recipe).identifier
+            ensured = self._build_image(self._plan.recipe)
+            image = ensured.image.identifier
+            self._data.image_reused = ensured.reused
+            self._data.artifact_uri = ensured.artifact_uri or None
             self._data.build_seconds = round(time.monotonic() - began, 3)
             self._data.agentd = DaemonSource.of(arguments.settings.daemon)
         else:
@@ -28642,7 +28832,7 @@ class _Run:
         self._data.image_name = platform.image_name(image)
         return image
 
-    def _build_image(self, recipe: Recipe) -> Image:
+    def _build_image(self, recipe: Recipe) -> EnsuredImage:
         arguments = self._arguments
         order = build_order(arguments.image_name, arguments.recipe, arguments.account)
         label = f"building the image {order.name}; `microvm build --reuse` and --image would skip this"
@@ -28650,7 +28840,7 @@ class _Run:
             order = replace(order, name=recipe.name(REUSED_IMAGE_PREFIX), reuse=True)
             label = f"finding or building the image {order.name}"
         with self._console.step(label):
-            return self._sandbox.build(recipe, order, temporary=not self._plan.keeps_image).image
+            return self._sandbox.build(recipe, order, temporary=not self._plan.keeps_image)
 
     def _run_once(self, launch: LaunchOptions) -> None:
         began = time.monotonic()
@@ -30677,6 +30867,9 @@ COMMANDS = [
     GC_COMMAND,
     HISTORY_COMMAND,
     LOGS_COMMAND,
+    IMAGE_VERSIONS_COMMAND,
+    IMAGE_SET_STATUS_COMMAND,
+    IMAGE_BUILDS_COMMAND,
     SETUP_COMMAND,
     DOCTOR_COMMAND,
     COST_COMMAND,

@@ -7135,8 +7135,8 @@ def test_signatures_equal_those_of_the_s3_reference(request_line, headers, expec
 
 def test_an_arn_in_a_path_and_an_odd_s3_key_are_signed_as_aws_checks_them(aws):
     sandbox = microvm.Sandbox()
-    image = sandbox.ensure_image(s3_key_prefix="a b/é+%=&?").image
-    assert list(aws.buckets[fake_aws.BUCKET].objects) == [f"a b/é+%=&?/{image.name}/artifact.zip"]
+    image = sandbox.ensure_image(s3_key_prefix="a:b/é+%=&?").image
+    assert list(aws.buckets[fake_aws.BUCKET].objects) == [f"a:b/é+%=&?/{image.name}/artifact.zip"]
     assert aws.sent("GetMicrovmImage")[-1].params["imageIdentifier"] == image.identifier
     assert sandbox.terminate(delete_image=True).image_deleted
     assert aws.billing() == []
