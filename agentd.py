@@ -40,6 +40,7 @@ The daemon
     Sync            a sync's body, and one sync at a time for each sender
     Uploads         bodies that arrive in retryable pieces
     Terminal        a shell on a PTY
+    Acting as a user  a process of its own for each file request that names a user
     Routes          handlers, and the one table behind dispatch, auth and the schema
     Server          socketserver glue, and the daemon's start and stop
     Bridge          in a container, the way from an engine's `exec -i` to the daemon, and back to the gateway
@@ -76,6 +77,7 @@ import hmac
 import io
 import itertools
 import json
+import marshal
 import math
 import os
 import re
@@ -105,7 +107,7 @@ VERSION = "0.1.0"
 PROTOCOL_VERSION = "2"
 FEATURES = (
     "run,gzip,gzip-members,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
-    ",input,ends,secrets"
+    ",input,ends,secrets,file-user,max-bytes"
 )
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB
@@ -2261,6 +2263,8 @@ class Peer:
 
 class Request:
     """A parsed request head, its unread body, and the means to answer it once."""
+
+    is_users = False  # whether this process acts as a user that the request names
 
     def __init__(self, peer: Peer, method: str, target: str, version: str, headers: dict[str, str]) -> None:
         self.peer = peer
@@ -4550,6 +4554,8 @@ class HeldSecrets:
 
 Owner = Optional[tuple[int, int]]  # None leaves what is created to the daemon's own user
 KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
+SMALL_FILE_BYTES = 64 * KIB  # which takes in /proc and /sys, where sizes mean nothing
+ENDLESS_DEVICES = ("/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 SCRATCH_NAME = re.compile(r"\.agentd-[0-9a-f]{16}\.(part|spool)")
 
 
@@ -4605,9 +4611,9 @@ def parse_owner(text: str | None, path: str) -> Owner:
 
 
 def make_folders(path: str, owner: Owner) -> None:
-    """Make an absolute path a folder, with its parents. Only those that were missing are given to `owner`."""
+    """Make a path a folder, with its parents. Only those that were missing are given to `owner`."""
     missing = []
-    while not os.path.isdir(path):
+    while path and not os.path.isdir(path):
         if os.path.lexists(path):
             raise not_a_directory(path)
         missing.append(path)
@@ -4655,6 +4661,14 @@ def between_lines(chunks: Iterable[bytes], first: int, last: int) -> Iterator[by
             return
 
 
+def refuse_if_over(path: str, found: os.stat_result, max_bytes: int) -> None:
+    """Refuse with 413 a file that is sure to be too large. Any other is left to the reader, who counts."""
+    is_endless = stat.S_ISCHR(found.st_mode) and os.path.realpath(path) in ENDLESS_DEVICES
+    if is_endless or (stat.S_ISREG(found.st_mode) and found.st_size > max(max_bytes, SMALL_FILE_BYTES)):
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # a denied permission comes first
+        raise Refusal(413, "too_large", f"{path} is over {max_bytes} bytes")
+
+
 def send_file(request: Request, fd: int, offset: int) -> None:
     """Answer with an open file from `offset`: compressed if that pays, and else straight from the kernel."""
     found = os.fstat(fd)
@@ -4662,7 +4676,7 @@ def send_file(request: Request, fd: int, offset: int) -> None:
     tag["agentd-mode"] = f"{stat.S_IMODE(found.st_mode):04o}"
     if offset:
         os.lseek(fd, offset, os.SEEK_SET)
-    if found.st_size - offset <= 64 * KIB:  # which takes in /proc, where sizes mean nothing
+    if found.st_size - offset <= SMALL_FILE_BYTES or request.is_users:
         request.send(BYTES_TYPE, read_chunks(fd), tag)
     elif request.takes_gzip and compresses(fd, offset, found.st_size):
         request.stream(BYTES_TYPE, read_chunks(fd), tag)
@@ -4808,6 +4822,65 @@ class FileSink:
         self.draft.close()
 
 
+def stat_if_there(path: str) -> os.stat_result | None:
+    """What a path leads to, or None. Unlike `realpath`, it fails wherever the kernel would not let this user pass."""
+    try:
+        return os.stat(path)
+    except FileNotFoundError:
+        return None
+
+
+def _open_staging(folder: str) -> int:
+    for place in (folder, "/tmp"):
+        with contextlib.suppress(OSError):
+            return os.open(place, os.O_RDWR | os.O_TMPFILE, 0o600)
+    return os.memfd_create("upload")
+
+
+class InPlaceSink:
+    """Writes as a shell's `>` does, so an old file's own permissions decide. It begins once every byte has come."""
+
+    def __init__(self, path: str, mode: int | None) -> None:
+        self._path = path
+        self._mode = mode
+        self._room = RoomWatch()
+        old = stat_if_there(path)
+        if path.endswith("/") or (old and not stat.S_ISREG(old.st_mode)):
+            raise not_a_file(path)
+        folder = os.path.dirname(path) or "."
+        if old:
+            os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))  # for its error
+        else:
+            make_folders(folder, None)
+        self._staged = _open_staging(folder)
+
+    def feed(self, data: bytes) -> None:
+        """Put the bytes by."""
+        self._room.spend(self._staged, len(data))
+        write_all(self._staged, data)
+
+    def finish(self) -> None:
+        """Make or empty the file, and fill it."""
+        require_room(os.path.dirname(self._path) or ".", os.fstat(self._staged).st_size)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK
+        with open(os.open(self._path, flags, 0o666 if self._mode is None else self._mode), "wb", 0) as file:
+            self._set_mode(file.fileno())  # which, if it is not allowed, leaves the old content
+            file.truncate()
+            os.lseek(self._staged, 0, os.SEEK_SET)
+            for chunk in read_chunks(self._staged):
+                write_all(file.fileno(), chunk)
+            self._set_mode(file.fileno())  # a write clears the set-id bits
+        self.abort()
+
+    def _set_mode(self, fd: int) -> None:
+        if self._mode is not None and self._mode != stat.S_IMODE(os.fstat(fd).st_mode):
+            os.fchmod(fd, self._mode)
+
+    def abort(self) -> None:
+        """Drop what was put by."""
+        os.close(self._staged)
+
+
 def remove_path(path: str, recursive: bool) -> None:
     """Remove a file, a link or a folder, which must be empty unless `recursive`. The root is refused."""
     if not stat.S_ISDIR(os.lstat(path).st_mode):
@@ -4848,9 +4921,12 @@ def walk(root: str, skip: Callable[[str], object] | None = None) -> Iterator[tup
                         pending.append(name + "/")
 
 
-def choose_members(root: str, match: re.Pattern[str] | None, skip: re.Pattern[str] | None) -> list[str]:
+def choose_members(
+    root: str, match: re.Pattern[str] | None, skip: re.Pattern[str] | None, max_bytes: float = math.inf
+) -> list[str]:
     """Names to pack, held to the caps before any byte is sent. With `match`, only regular files."""
     names, total = [] if match else ["."], 0
+    max_bytes = min(max_bytes, SETTINGS.max_tar_bytes)
     for name, item in walk(root, skip.fullmatch if skip else None):
         regular = item.is_file(follow_symlinks=False)
         if match and not (regular and match.fullmatch(name)):
@@ -4862,8 +4938,8 @@ def choose_members(root: str, match: re.Pattern[str] | None, skip: re.Pattern[st
                 os.close(os.open(item.path, os.O_RDONLY))  # for its error
         if len(names) > SETTINGS.max_tar_members + 1:
             raise too_many_members()
-        if total > SETTINGS.max_tar_bytes:
-            raise Refusal(413, "too_large", f"the tree is over {SETTINGS.max_tar_bytes} bytes")
+        if total > max_bytes:
+            raise Refusal(413, "too_large", f"the tree is over {max_bytes} bytes")
     return names
 
 
@@ -6013,6 +6089,205 @@ class Terminal:
             self.family.signal_group(signal.SIGHUP)
 
 
+# ── Acting as a user ────────────────────────────────────────────────────────────────────────────
+# The kernel then decides what the user may do. A thread with other ids would not do: its /proc/self is the daemon's.
+# The worker is a new interpreter, which gets this file's code, the limits and one request, and never the connection.
+
+_OWN_CODE = sys._getframe().f_code
+_WORKER_LOADER = (
+    "import marshal, sys; scope = {'__name__': 'agentd'}; "
+    "exec(marshal.loads(sys.stdin.buffer.read(%d)), scope); scope['work_as_user']()"
+)
+_WORKER_FRAME = struct.Struct("!cI")
+_HEAD_FRAME, _DATA_FRAME, _END_FRAME, _REFUSAL_FRAME = b"H", b"D", b"E", b"R"
+_WORKER_ROOM = threading.Semaphore(16)  # each takes about 15 MiB
+_WORKER_WAIT_SECS = 20
+_WORKER_GRACE_SECS = 2
+
+
+def _send_worker_frame(sock: socket.socket, kind: bytes, payload: bytes = b"") -> None:
+    sock.sendall(_WORKER_FRAME.pack(kind, len(payload)) + payload)
+
+
+def _send_worker_data(sock: socket.socket, data: bytes) -> None:
+    for start in range(0, len(data), CHUNK):
+        _send_worker_frame(sock, _DATA_FRAME, data[start : start + CHUNK])
+
+
+def _read_worker_frame(reader: Any) -> tuple[bytes, bytes]:
+    """A frame's kind and payload. A refusal is raised."""
+    with contextlib.suppress(OSError, struct.error):
+        kind, size = _WORKER_FRAME.unpack(reader.read(_WORKER_FRAME.size))
+        payload = reader.read(min(size, CHUNK))
+        if len(payload) == size and kind == _REFUSAL_FRAME:
+            fields = parse_json(payload)
+            _check_header_values(fields["slug"], fields["reason"])
+            raise Refusal(**fields)
+        if len(payload) == size:
+            return kind, payload
+    raise Refusal(500, "io_error", "the process that acts as the user ended or stalled")
+
+
+def _data_frames(reader: Any) -> Iterator[bytes]:
+    while (frame := _read_worker_frame(reader))[0] == _DATA_FRAME:
+        yield frame[1]
+
+
+def _check_header_values(*values: str | None) -> None:
+    """The user may be able to take a worker over, and must not then write the daemon's reply."""
+    if not all(value is None or (value.isascii() and value.isprintable()) for value in values):
+        raise Refusal(500, "io_error", "the process that acts as the user sent what makes no sense")
+
+
+class UserWorker:
+    """The daemon's side of one worker, which starts when it is first needed. For an upload, it is the Sink."""
+
+    def __init__(self, reactor: Reactor, environment: Environment, request: Request) -> None:
+        user, _, group = request.text("user").partition(":")
+        if "owner" in request.query:
+            raise malformed("what a user makes is their own, so user and owner cannot both be given")
+        spec = {"exec_id": "-", "command": [sys.executable], "user": user, "group": group or None, "login": True}
+        self._launch = plan_launch(check_start(spec), environment)
+        self._reactor = reactor
+        query = {name: value for name, value in request.query.items() if name not in ("upload", "more")}
+        if request.method == "PUT":
+            query.pop("offset", None)  # the pieces are joined on this side
+        limits = {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}
+        self._order = {"method": request.method, "path": request.path, "query": query, "limits": limits}
+        self._open = contextlib.ExitStack()
+        self._family: Family | None = None
+        self._has_exited = False
+
+    def _start(self) -> None:
+        if self._family:
+            return
+        if not _WORKER_ROOM.acquire(timeout=_WORKER_WAIT_SECS):
+            raise Refusal(429, "busy", "too many file requests that name a user are under way")
+        self._open.callback(_WORKER_ROOM.release)
+        self._sock, far = socket.socketpair()
+        self._open.enter_context(self._sock).settimeout(SETTINGS.send_timeout_secs)
+        self._reader = self._open.enter_context(self._sock.makefile("rb"))
+        code = marshal.dumps(_OWN_CODE)
+        with far:
+            self._family = self._spawn(_WORKER_LOADER % len(code), far.fileno())
+        self._open.callback(self._reactor.after, _WORKER_GRACE_SECS, self._kill)
+        with contextlib.suppress(OSError):  # the next read says what became of it
+            self._sock.sendall(code)
+            _send_worker_frame(self._sock, _HEAD_FRAME, compact(self._order))
+
+    def _spawn(self, loader: str, stdin: int) -> Family:
+        argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", loader]
+        env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+        streams = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        account = self._launch.account
+        if os.geteuid() or not account.uid or has_one_id():
+            return self._launch._replace(argv=argv, env=env).spawn(self._reactor, self._note_exit, **streams)
+        # Python may lie where only root can read it, so this worker gives up root itself, once it has loaded.
+        self._order["become"] = [account.uid, account.gid, account.groups]
+        return self._reactor.spawn(argv, self._note_exit, env=env, **streams)
+
+    def _note_exit(self, _code: int) -> None:
+        self._has_exited = True
+
+    def _kill(self) -> None:
+        if self._family and not self._has_exited:
+            self._family.signal_group(signal.SIGKILL)
+
+    def feed(self, data: bytes) -> None:
+        """Pass on some of the request's body. If the worker has refused meanwhile, that is raised."""
+        self._start()
+        try:
+            _send_worker_data(self._sock, data)
+        except OSError:
+            _read_worker_frame(self._reader)
+            raise
+
+    def _end_body(self) -> Json:
+        """The head of the worker's reply."""
+        self._start()
+        with contextlib.suppress(OSError):  # it has answered already
+            _send_worker_frame(self._sock, _END_FRAME)
+        return parse_json(_read_worker_frame(self._reader)[1])
+
+    def finish(self) -> None:
+        """Wait until the upload is in place."""
+        self._end_body()
+        self.abort()
+
+    def abort(self) -> None:
+        """Hang up, at which the worker clears up and exits. One that does not is killed."""
+        self._open.close()
+
+    def answer(self, request: Request) -> None:
+        """Answer a request that is not an upload."""
+        try:
+            for chunk in request.body(SETTINGS.max_manifest_bytes):
+                self.feed(chunk)
+            head = self._end_body()
+            if head["kind"] is None:
+                request.reply(204)
+                return
+            headers = {name: head["headers"].get(name) for name in ("ETag", "agentd-mode")}
+            _check_header_values(head["kind"], *headers.values())
+            request.send(head["kind"], _data_frames(self._reader), headers)
+        finally:
+            self.abort()
+
+
+def _give_up_root(uid: int, gid: int, groups: list[int]) -> None:
+    refusal = Refusal(500, "spawn_failed", f"the daemon may not become uid {uid}, gid {gid}")
+    try:
+        os.setgroups(groups)
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+    except OSError:
+        raise refusal from None
+    with contextlib.suppress(PermissionError):
+        os.setuid(0)
+        raise refusal  # the securebits have left it root's capabilities
+
+
+class WorkerRequest(Request):
+    """In a worker, the one request, whose body and reply are frames on stdin."""
+
+    is_users = True
+
+    def __init__(self) -> None:
+        peer = Peer(socket.socket(fileno=os.dup(0)), sys.stdin.buffer, "")
+        self._order = parse_json(_read_worker_frame(peer.reader)[1])
+        super().__init__(peer, self._order["method"], self._order["path"], "HTTP/1.1", {})
+        self.query = self._order["query"]
+
+    def become_user(self) -> None:
+        """Take on the daemon's limits, and the user's ids if this process was not started with them."""
+        vars(SETTINGS).update(self._order["limits"])
+        if "become" in self._order:
+            _give_up_root(*self._order["become"])
+
+    def body(self, limit: int) -> Iterator[bytes]:
+        """The body, which the daemon has decoded and held to its limit."""
+        return _data_frames(self.peer.reader)
+
+    def reply(self, status: int, body: bytes = b"", kind: str | None = None, headers: Json | None = None) -> None:
+        """Send a success. One with no `kind` is a 204."""
+        self.stream(kind, [body], headers)
+
+    def stream(
+        self, kind: str | None, chunks: Iterable[bytes], headers: Json | None = None, slack: float = math.inf
+    ) -> None:
+        """Send each chunk as it comes."""
+        _send_worker_frame(self.peer.sock, _HEAD_FRAME, compact({"kind": kind, "headers": headers or {}}))
+        for chunk in chunks:
+            _send_worker_data(self.peer.sock, chunk)
+        _send_worker_frame(self.peer.sock, _END_FRAME)
+
+    def refuse(self, refusal: Refusal) -> None:
+        """Send a refusal, at any point of the reply."""
+        cause = {name: refusal.extra.get(name) for name in ("errno", "reason")}
+        fields = {"status": refusal.status, "slug": refusal.slug, "detail": refusal.detail, **cause}
+        _send_worker_frame(self.peer.sock, _REFUSAL_FRAME, compact(fields))
+
+
 # ── Routes ──────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -6202,11 +6477,15 @@ def get_file(daemon: Daemon, request: Request) -> None:
     """Read a file, from a byte offset or between two lines."""
     path, offset, first = request.text("path"), request.number("offset"), request.number("start_line", 1, low=1)
     last = request.number("end_line", 2**63, low=first)
-    if not stat.S_ISREG(os.stat(path).st_mode) and path != os.devnull:
+    by_lines = "start_line" in request.query or "end_line" in request.query
+    found = os.stat(path)
+    if "max_bytes" in request.query and not by_lines:
+        refuse_if_over(path, found, request.number("max_bytes"))
+    if not stat.S_ISREG(found.st_mode) and path != os.devnull:
         raise not_a_file(path)
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        if "start_line" in request.query or "end_line" in request.query:
+        if by_lines:
             request.send(BYTES_TYPE, between_lines(read_chunks(fd), first, last))
         else:
             send_file(request, fd, offset)
@@ -6215,21 +6494,33 @@ def get_file(daemon: Daemon, request: Request) -> None:
 
 
 def put_file(daemon: Daemon, request: Request) -> None:
-    """Write a file atomically, creating its parents."""
+    """Write a file, creating its parents: atomically, or for a user in place."""
     path, mode = request.text("path"), parse_mode(request.query.get("mode"))
     size = request.number("size", request.length)
-    daemon.uploads.receive(request, lambda: FileSink(path, mode, request.query.get("owner"), size))
+    if request.is_users:
+        daemon.uploads.receive(request, lambda: InPlaceSink(path, mode))
+    else:
+        daemon.uploads.receive(request, lambda: FileSink(path, mode, request.query.get("owner"), size))
+
+
+def folder_to_make(request: Request) -> str:
+    """The request's path, once it is known to hold no link or folder that its user may not pass."""
+    path = request.text("path")
+    if request.is_users:
+        stat_if_there(path)
+    return path
 
 
 def get_tar(daemon: Daemon, request: Request) -> None:
     """Download a folder as a tar."""
     require_directory(root := request.text("path"))
-    request.send("application/x-tar", pack(root, choose_members(root, None, None)))
+    names = choose_members(root, None, None, request.number("max_bytes", SETTINGS.max_tar_bytes))
+    request.send("application/x-tar", pack(root, names))
 
 
 def put_tar(daemon: Daemon, request: Request) -> None:
     """Extract a tar into a folder, writing nothing outside it."""
-    path, project = request.text("path"), request.flag("project")
+    path, project = folder_to_make(request), request.flag("project")
     daemon.uploads.receive(request, lambda: TarSink(open_tree(path, request.query.get("owner")), project))
 
 
@@ -6246,7 +6537,8 @@ def pack_some(daemon: Daemon, request: Request) -> None:
     require_directory(root := request.text("path"))
     body = request.json(SETTINGS.max_manifest_bytes)
     if (names := body.get("paths")) is None:
-        names = choose_members(root, pattern(body, "match"), pattern(body, "skip"))
+        max_bytes = request.number("max_bytes", SETTINGS.max_tar_bytes)
+        names = choose_members(root, pattern(body, "match"), pattern(body, "skip"), max_bytes)
     elif not isinstance(names, list) or not all(is_text(name) and member_path(name) for name in names):
         raise malformed("paths must be a list of relative paths")
     request.send("application/x-tar", pack(root, names))
@@ -6275,7 +6567,7 @@ def list_folder(daemon: Daemon, request: Request) -> None:
 
 def make_directory(daemon: Daemon, request: Request) -> None:
     """Make a folder and its parents. One that exists is fine."""
-    path, mode = os.path.realpath(request.text("path")), parse_mode(request.query.get("mode"))
+    path, mode = os.path.realpath(folder_to_make(request)), parse_mode(request.query.get("mode"))
     make_folders(path, parse_owner(request.query.get("owner"), path))
     if mode is not None:
         os.chmod(path, mode)
@@ -6288,7 +6580,7 @@ def move_path(daemon: Daemon, request: Request) -> None:
     os.lstat(source)
     if os.path.lexists(target) and not overwrite:
         raise Refusal(409, "exists", f"{target} exists; pass overwrite=true to replace it")
-    make_folders(os.path.dirname(target), parse_owner("inherit", target))
+    make_folders(os.path.dirname(target), None if request.is_users else parse_owner("inherit", target))
     try:
         os.rename(source, target)
     except OSError as error:
@@ -6484,16 +6776,16 @@ ROUTES = [
     Route("POST", "/v1/exec/{id}/ack", ack_exec),
     Route("POST", "/v1/exec/{id}/kill", kill_exec),
     Route("GET", "/v1/procs", list_procs),
-    Route("GET", "/v1/fs/file", get_file, "path start_line end_line offset", text_errors=True),
-    Route("PUT", "/v1/fs/file", put_file, f"path mode size {PIECES}", text_errors=True),
-    Route("GET", "/v1/fs/tar", get_tar, "path", text_errors=True),
-    Route("PUT", "/v1/fs/tar", put_tar, f"path project {PIECES}", text_errors=True),
-    Route("POST", "/v1/fs/pack", pack_some, "path"),
-    Route("GET", "/v1/fs/stat", stat_path, "path follow"),
-    Route("GET", "/v1/fs/list", list_folder, "path"),
-    Route("POST", "/v1/fs/mkdir", make_directory, "path mode owner"),
-    Route("POST", "/v1/fs/move", move_path, "path to overwrite"),
-    Route("POST", "/v1/fs/remove", remove, "path recursive"),
+    Route("GET", "/v1/fs/file", get_file, "path user start_line end_line offset max_bytes", text_errors=True),
+    Route("PUT", "/v1/fs/file", put_file, f"path user mode size {PIECES}", text_errors=True),
+    Route("GET", "/v1/fs/tar", get_tar, "path user max_bytes", text_errors=True),
+    Route("PUT", "/v1/fs/tar", put_tar, f"path user project {PIECES}", text_errors=True),
+    Route("POST", "/v1/fs/pack", pack_some, "path user max_bytes"),
+    Route("GET", "/v1/fs/stat", stat_path, "path user follow"),
+    Route("GET", "/v1/fs/list", list_folder, "path user"),
+    Route("POST", "/v1/fs/mkdir", make_directory, "path user mode owner"),
+    Route("POST", "/v1/fs/move", move_path, "path user to overwrite"),
+    Route("POST", "/v1/fs/remove", remove, "path user recursive"),
     Route("POST", "/v1/sync", sync, f"path {PIECES}"),
     Route("POST", "/v1/sync/changes", changes, "path"),
     Route("GET", "/v1/tcp", relay_tcp, "port identity half_close"),
@@ -6558,6 +6850,29 @@ def refuse(request: Request, refusal: Refusal, as_text: bool = False) -> None:
         request.reply(refusal.status, body, JSON_TYPE, headers)
 
 
+def run_handler(daemon: Daemon, request: Request, route: Route, arguments: list[str]) -> None:
+    """Answer a request that is authorized. A file request that names a user is passed to a worker."""
+    if route.path.startswith("/v1/fs/") and "user" in request.query and not request.is_users:
+        worker = UserWorker(daemon.reactor, daemon.environment, request)
+        if request.method == "PUT":
+            daemon.uploads.receive(request, lambda: worker)
+        else:
+            worker.answer(request)
+    elif (answer := route.handler(daemon, request, *arguments)) is not None:
+        request.reply(200, compact(answer), JSON_TYPE)
+
+
+def work_as_user() -> None:
+    """Be a worker: answer the one request on stdin."""
+    daemon = Daemon()
+    request = WorkerRequest()
+    try:
+        request.become_user()
+        run_handler(daemon, request, *resolve(request.method, request.path))
+    except Exception as error:
+        request.refuse(refusal_for(error))
+
+
 def dispatch(daemon: Daemon, request: Request) -> None:
     """Route, authorize and answer one request. Raises Hangup if the connection cannot go on."""
     text_errors = False
@@ -6565,8 +6880,7 @@ def dispatch(daemon: Daemon, request: Request) -> None:
         route, arguments = resolve(request.method, request.path)
         text_errors = route.text_errors
         authorize(daemon, request, route)
-        if (answer := route.handler(daemon, request, *arguments)) is not None:
-            request.reply(200, compact(answer), JSON_TYPE)
+        run_handler(daemon, request, route, arguments)
     except (Hangup, Closed):
         raise Hangup from None
     except Exception as error:
@@ -6933,10 +7247,10 @@ def serve_local_gateway() -> None:
 # BEGIN SUPERVISOR
 import contextlib  # noqa: E402
 import functools  # noqa: E402
-import marshal  # noqa: E402
+import marshal  # noqa: E402, F811
 import os  # noqa: E402, F811
 import stat  # noqa: E402
-import sys  # noqa: E402, F811
+import sys  # noqa: E402
 import time  # noqa: E402, F811
 
 TYPE_CHECKING = False

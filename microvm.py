@@ -11608,6 +11608,8 @@ class PiecewiseUpload:
 #   offset        a download that was cut is continued       it starts again
 #   pack          the daemon picks a folder's files          it sends them all
 #   fs            stat, list, mkdir, move and remove         commands stand in for stat and list; the rest are refused
+#   file-user     a file call can have a user's permissions  `user` is refused
+#   max-bytes     what is too large is refused unsent        the download stops at the limit
 #   expect        a sync is one request, whose every write   `guest_workspace` gives one that checks beforehand, with
 #                 is checked at its moment                   commands, and then uploads
 #   sync          it lists a workspace, for diff and pull    commands list it
@@ -11842,13 +11844,21 @@ class Dialect:
         """What to add to an archive's upload so that, if the daemon can, it keeps every link and mode bit."""
         return {"project": True} if self._has("sync") else {}
 
+    def require_file_users(self) -> None:
+        """Raise PreconditionError unless it heeds a file call's `user`. Any other daemon would act as root."""
+        self._require("file-user", "reach files with a user's permissions")
+
+    def size_parameters(self, max_bytes: int | None) -> Json:
+        """What to add to a download so that the daemon may refuse it early. One that cannot takes no notice."""
+        may_heed_it = self._transport.features is None or self._is_known_to_have("max-bytes")
+        return {"max_bytes": max_bytes} if may_heed_it else {}
+
     def download_tag(self, response: Response) -> str | None:
         """What names this version of a file, if a download of it that is cut can be continued."""
         return response.headers.get("etag") if self._is_known_to_have("offset") else None
 
-    def open_archive(self, remote: str, selection: Json, accept: Sequence[str]) -> Response:
+    def open_archive(self, query: Json, selection: Json, accept: Sequence[str]) -> Response:
         """One attempt at a tar of a folder: of its `selection` if the daemon can, or else of all."""
-        query = {"path": remote}
         if self._has("pack"):
             return self._transport.send("POST", "/v1/fs/pack", query, selection, accept=accept)
         return self._transport.send("GET", "/v1/fs/tar", query, accept=accept)
@@ -13194,6 +13204,7 @@ def expand_home(commands: Commands, path: str, user: int | str | None) -> str:
 MAX_DOWNLOAD_BYTES = GIB  # into memory; a download to disk has no limit
 FILE_ROUTE = "/v1/fs/file"
 TAR_ROUTE = "/v1/fs/tar"
+RAISE_MAX_BYTES = "raise max_bytes; download_to and download_dir have no limit without it"
 _LAST_LINE = 2**62
 
 if TYPE_CHECKING:
@@ -13217,12 +13228,20 @@ def _content_chunks(data: Content) -> Iterator[bytes]:
             yield from data
 
 
-def _file_query(path: str, start_line: int | None, end_line: int | None) -> Json:
+def _line_query(start_line: int | None, end_line: int | None) -> Json:
     if start_line is not None:
         check_whole("start_line", start_line, 1, _LAST_LINE)
     if end_line is not None:
         check_whole("end_line", end_line, start_line or 1, _LAST_LINE)
-    return {"path": check_remote_path(path), "start_line": start_line, "end_line": end_line}
+    return {"start_line": start_line, "end_line": end_line}
+
+
+def byte_limit(max_bytes: int | None) -> float:
+    """A caller's `max_bytes` as a number to compare with. Raises InvalidArgError unless it is a size or None."""
+    if max_bytes is None:
+        return FOREVER
+    check_offset("max_bytes", max_bytes)
+    return max_bytes
 
 
 def _let_readers_execute(path: str) -> None:
@@ -13294,7 +13313,7 @@ class _Download:
         for chunk in chunks:
             offset += self._file.write(chunk)
             if offset > self._limit:
-                raise too_large(f"the download is over {self._limit} bytes", "use download_to")
+                raise too_large(f"the download is over {self._limit} bytes", RAISE_MAX_BYTES)
             if self._tag and offset >= self._furthest + PROGRESS_BYTES:
                 self._furthest = offset
                 backoff.reset()
@@ -13307,10 +13326,25 @@ class Files:
     PreconditionError.
     """
 
-    def __init__(self, transport: Transport, dialect: Dialect, commands: Commands) -> None:
+    def __init__(self, transport: Transport, dialect: Dialect, commands: Commands, user: str | None = None) -> None:
         self._transport = transport
         self._dialect = dialect
+        self._commands = commands
         self._by_commands = FileCommands(commands)
+        self._user = user
+
+    def as_user(self, user: int | str | None) -> Files:
+        """The same calls, with a user's permissions. Raises PreconditionError if the daemon cannot do that."""
+        if user is None:
+            return self
+        name = str(user) if type(user) is int else user
+        name = check_text("user", name, r"[^:\0]+(:[^:\0]+)?", 'a name or a uid, or "user:group"')
+        self._dialect.require_file_users()
+        return Files(self._transport, self._dialect, self._commands, name)
+
+    def path_query(self, path: str) -> Json:
+        """The parameters that name a path, and whose permissions apply to it."""
+        return {"path": check_remote_path(path), "user": self._user}
 
     # Uploads
 
@@ -13320,7 +13354,11 @@ class Files:
 
     def upload_query(self, path: str, owner: str | None = None) -> Json:
         """The parameters that say where an upload lands and who owns it: by default, whoever owns that folder."""
-        return {"path": check_remote_path(path), "owner": self._dialect.upload_owner(owner)}
+        if self._user is None:
+            return self.path_query(path) | {"owner": self._dialect.upload_owner(owner)}
+        if owner is not None:
+            raise InvalidArgError("what a user makes is their own, so give `user` or `owner`, not both")
+        return self.path_query(path)
 
     def upload_file(self, path: str, data: Content, *, mode: str | None = None, owner: str | None = None) -> None:
         """Write a file whole or not at all, creating its parents. `mode` is octal text, `owner` "user[:group]"."""
@@ -13343,21 +13381,25 @@ class Files:
             download = _Download(self._transport, self._dialect, route, query, file, limit, accept)
             return self._transport.retrying(download.attempt)
 
+    def _download_whole(self, route: str, query: Json, file: IO[bytes], max_bytes: int | None) -> Mapping[str, str]:
+        """As `_download`, but a daemon that can tell that it would be too large sends none of it."""
+        limit = byte_limit(max_bytes)
+        return self._download(route, query | self._dialect.size_parameters(max_bytes), file, limit)
+
     def download_file(
         self,
         path: str,
         *,
         start_line: int | None = None,
         end_line: int | None = None,
-        max_bytes: int = MAX_DOWNLOAD_BYTES,
+        max_bytes: int | None = MAX_DOWNLOAD_BYTES,
     ) -> bytes:
         """A file's bytes, or those of an inclusive range of its lines, counted from 1.
 
         Past `max_bytes` it raises a ProtocolError whose `wire_kind` is TooLarge, and never returns a part.
         """
-        check_offset("max_bytes", max_bytes)
         buffer = io.BytesIO()
-        self._download(FILE_ROUTE, _file_query(path, start_line, end_line), buffer, max_bytes)
+        self._download_whole(FILE_ROUTE, self.path_query(path) | _line_query(start_line, end_line), buffer, max_bytes)
         return buffer.getvalue()
 
     def download_start(
@@ -13366,17 +13408,18 @@ class Files:
         """Like `download_file`, but it stops within a chunk past `max_bytes`. A longer result may not be the whole."""
         check_offset("max_bytes", max_bytes)
         buffer = io.BytesIO()
+        query = self.path_query(path) | _line_query(start_line, end_line)
         try:
-            self._download(FILE_ROUTE, _file_query(path, start_line, end_line), buffer, max_bytes, ONLY_MEMBERS)
+            self._download(FILE_ROUTE, query, buffer, max_bytes, ONLY_MEMBERS)
         except ProtocolError as error:
             if error.wire_kind != "TooLarge":
                 raise
         return buffer.getvalue()
 
-    def download_tar(self, remote: str) -> bytes:
+    def download_tar(self, remote: str, *, max_bytes: int | None = MAX_DOWNLOAD_BYTES) -> bytes:
         """A folder as an uncompressed tar."""
         buffer = io.BytesIO()
-        self._download(TAR_ROUTE, {"path": check_remote_path(remote)}, buffer, MAX_DOWNLOAD_BYTES)
+        self._download_whole(TAR_ROUTE, self.path_query(remote), buffer, max_bytes)
         return buffer.getvalue()
 
     def download_to(
@@ -13387,32 +13430,33 @@ class Files:
         start_line: int | None = None,
         end_line: int | None = None,
         tar: bool = False,
+        max_bytes: int | None = None,
     ) -> int:
         """Stream a file, or with `tar` a folder's archive, to disk, and return its size.
 
         An old file stays until the new one is whole, and passes on its mode.
         """
         route = TAR_ROUTE if tar else FILE_ROUTE
-        query = _file_query(path, start_line, end_line)
+        query = self.path_query(path) | _line_query(start_line, end_line)
         with local_files(f"write {os.fspath(local)}"):
             if os.path.exists(local) and not os.path.isfile(local):
-                return self._download_into_special(route, query, local)
-            return self._download_replacing(route, query, os.path.realpath(local))
+                return self._download_into_special(route, query, local, max_bytes)
+            return self._download_replacing(route, query, os.path.realpath(local), max_bytes)
 
-    def _download_into_special(self, route: str, query: Json, local: PathLike) -> int:
+    def _download_into_special(self, route: str, query: Json, local: PathLike, max_bytes: int | None) -> int:
         """A pipe or a device can be neither replaced nor rewound, so it gets the download once that is whole."""
         with open(local, "ab") as target, tempfile.TemporaryFile() as staged:
-            self._download(route, query, staged)
+            self._download_whole(route, query, staged, max_bytes)
             size = staged.tell()
             staged.seek(0)
             shutil.copyfileobj(staged, target)
         return size
 
-    def _download_replacing(self, route: str, query: Json, local: str) -> int:
+    def _download_replacing(self, route: str, query: Json, local: str, max_bytes: int | None) -> int:
         is_new = not os.path.exists(local)
         mode = 0o666 if is_new else os.stat(local).st_mode & 0o777
         with replacing(local, mode) as file:
-            headers = self._download(route, query, file)
+            headers = self._download_whole(route, query, file, max_bytes)
             size = file.tell()
         if not is_new:
             os.chmod(local, mode)  # which the umask may have narrowed
@@ -13428,7 +13472,7 @@ class Files:
             for found in self._by_commands.describe([check_remote_path(path)], follow_symlinks).values():
                 return found
             raise ProtocolError(f"{path}: No such file or directory", wire_kind="NotFound").because("not_found")
-        query = {"path": check_remote_path(path), "follow": follow_symlinks}
+        query = self.path_query(path) | {"follow": follow_symlinks}
         return from_json(FileInfo, self._transport.call("GET", "/v1/fs/stat", query))
 
     def file_exists(self, path: str) -> bool:
@@ -13454,7 +13498,9 @@ class Files:
             return self._by_commands.passes_test("-d", check_remote_path(path))
         try:
             return self.stat(path, follow_symlinks=True).type == "directory"
-        except ProtocolError:
+        except ProtocolError as error:
+            if error.slug in ("unknown_user", "unknown_group"):
+                raise
             return False
 
     def list_dir(self, path: str) -> list[FileInfo]:
@@ -13464,7 +13510,7 @@ class Files:
             if not paths:
                 self.stat(path, follow_symlinks=True)  # which tells a missing folder from an empty one
             return list(self._by_commands.describe(paths).values())
-        listing = self._transport.call("GET", "/v1/fs/list", {"path": check_remote_path(path)})
+        listing = self._transport.call("GET", "/v1/fs/list", self.path_query(path))
         entries: list[FileInfo] = conform(listing.get("entries"), "list[FileInfo]", "entries")
         return entries
 
@@ -13476,13 +13522,13 @@ class Files:
     def move(self, source: str, target: str, *, overwrite: bool = False) -> None:
         """Rename a file or a folder. Without `overwrite`, a target that exists is refused."""
         self._dialect.require_file_routes("move files")
-        query = {"path": check_remote_path(source), "to": check_remote_path(target), "overwrite": overwrite}
+        query = self.path_query(source) | {"to": check_remote_path(target), "overwrite": overwrite}
         self._transport.call_until_done("POST", "/v1/fs/move", query, done_status=404)
 
     def remove(self, path: str, *, recursive: bool = False) -> None:
         """Remove a file, a link or an empty folder; with `recursive`, a folder and all in it."""
         self._dialect.require_file_routes("remove files")
-        query = {"path": check_remote_path(path), "recursive": recursive}
+        query = self.path_query(path) | {"recursive": recursive}
         self._transport.call_until_done("POST", "/v1/fs/remove", query, done_status=404)
 
 
@@ -13954,6 +14000,16 @@ def wanted_members(members: Members, match: re.Pattern[str] | None) -> Members:
         yield info, content
 
 
+def _members_within(members: Members, limit: float) -> Members:
+    """The same members, but an error in place of the first that would take their content past the limit."""
+    total = 0
+    for info, content in members:
+        total += info.size
+        if total > limit:
+            raise too_large(f"the files are over {limit} bytes", RAISE_MAX_BYTES)
+        yield info, content
+
+
 _MAX_STAGED_BYTES = 256 * MIB
 
 
@@ -13976,6 +14032,10 @@ class Trees:
         self._dialect = dialect
         self._files = files
 
+    def as_user(self, user: int | str | None) -> Trees:
+        """The same calls, with a user's permissions: see `Files.as_user`."""
+        return Trees(self._transport, self._dialect, self._files.as_user(user))
+
     def upload_dir(self, local_dir: PathLike, remote: str, *, owner: str | None = None) -> int:
         """Copy everything in a folder into `remote`, and return the archive's size."""
         root = os.fspath(local_dir)
@@ -13985,22 +14045,25 @@ class Trees:
         self._files.upload("PUT", TAR_ROUTE, query, counter.count(pack_tar(root, names)))
         return counter.total
 
-    def read_archive(self, remote: str, selection: Json, use: Callable[[Members], T]) -> T:
+    def read_archive(
+        self, remote: str, selection: Json, use: Callable[[Members], T], max_bytes: int | None = None
+    ) -> T:
         """Stream a folder's members to `use`, and return what that does. After a cut, it is called afresh.
 
         `selection` has `paths`, or patterns to `match` and `skip`. `use` may be given more than was selected.
+        A daemon that can tell that the files are over `max_bytes` refuses.
         """
-        check_remote_path(remote)
-        accept: Sequence[str] = ANY_COMPRESSION
+        query = self._files.path_query(remote) | self._dialect.size_parameters(max_bytes)
+        accept: Sequence[str] = ANY_COMPRESSION if max_bytes is None else ONLY_MEMBERS  # which is never staged
 
         def read_again(name: str) -> Iterator[bytes]:
-            response = self._transport.send("GET", FILE_ROUTE, {"path": f"{remote}/{name}"}, accept=())
+            response = self._transport.send("GET", FILE_ROUTE, self._files.path_query(f"{remote}/{name}"), accept=())
             with contextlib.closing(response):
                 yield from response.chunks(steady=True)
 
         def attempt(_: Backoff) -> T:
             nonlocal accept
-            response = self._dialect.open_archive(remote, selection, accept)
+            response = self._dialect.open_archive(query, selection, accept)
             with contextlib.closing(response.chunks(steady=True)) as chunks:
                 if "gzip" in accept and is_checked_only_at_end(response):
                     accept = ONLY_MEMBERS  # should this one be cut, or too large to stage
@@ -14012,7 +14075,7 @@ class Trees:
             return self._transport.retrying(attempt)
 
     def download_dir(
-        self, remote: str, local_dir: PathLike, globs: Iterable[str] | None = None
+        self, remote: str, local_dir: PathLike, globs: Iterable[str] | None = None, *, max_bytes: int | None = None
     ) -> list[DownloadedFile]:
         """Bring home the regular files that `globs` match, or with None the whole tree.
 
@@ -14020,16 +14083,19 @@ class Trees:
         and an agent's credentials stay in the VM.
         """
         match = None if globs is None else any_glob(globs)
+        limit = byte_limit(max_bytes)
 
         def unpack(members: Members) -> Unpacked:
             os.makedirs(local_dir, exist_ok=True)
-            return Destination(os.path.realpath(local_dir)).unpack(wanted_members(members, match))
+            return Destination(os.path.realpath(local_dir)).unpack(
+                _members_within(wanted_members(members, match), limit)
+            )
 
         selection = {"skip": ANY_GIT + "/.*"}  # .git itself still comes, so that the warning can name it
         if match:
             selection = {"match": match.pattern, "skip": ANY_GIT}
         with local_files(f"write into {os.fspath(local_dir)}"):
-            unpacked = self.read_archive(remote, selection, unpack)
+            unpacked = self.read_archive(remote, selection, unpack, max_bytes)
         if unpacked.skipped:
             names = some_of(unpacked.skipped)
             self._transport.on_warning(f"not copied, being .git or a link that leaves the folder: {names}")
@@ -19933,21 +19999,37 @@ class Session:
         """
         return expand_home(self._commands, path, user)
 
-    def upload_file(self, path: str, data: Content, *, mode: str | None = None, owner: str | None = None) -> None:
+    def upload_file(
+        self,
+        path: str,
+        data: Content,
+        *,
+        mode: str | None = None,
+        owner: str | None = None,
+        user: int | str | None = None,
+    ) -> None:
         """Write a file whole or not at all, creating its parents.
 
         `data` is bytes, a binary file, a `pathlib.Path` or an iterable of bytes. `mode` is octal text such as "644".
         `owner` is "user[:group]", and by default whoever owns the folder that the file lands in.
+        With `user`, on any file call, it has just the permissions of a command run as that user. The file is then
+        written as a shell's `>` would: in place, once every byte has arrived.
         """
-        self._files.upload_file(self.expand_home(path, user=owner), data, mode=mode, owner=owner)
+        self._files.as_user(user).upload_file(self.expand_home(path, user=owner or user), data, mode=mode, owner=owner)
 
-    def upload_tar(self, remote: str, archive: Content, *, owner: str | None = None) -> None:
+    def upload_tar(
+        self, remote: str, archive: Content, *, owner: str | None = None, user: int | str | None = None
+    ) -> None:
         """Extract an uncompressed tar under `remote`. It takes its data and `owner` as `upload_file` does."""
-        self._files.upload_tar(self.expand_home(remote, user=owner), archive, owner=owner)
+        self._files.as_user(user).upload_tar(self.expand_home(remote, user=owner or user), archive, owner=owner)
 
-    def upload_dir(self, local_dir: PathLike, remote: str, *, owner: str | None = None) -> int:
+    def upload_dir(
+        self, local_dir: PathLike, remote: str, *, owner: str | None = None, user: int | str | None = None
+    ) -> int:
         """Copy everything in a folder into `remote`, links as links, and return the archive's size."""
-        return self._trees.upload_dir(local_dir, self.expand_home(remote, user=owner), owner=owner)
+        return self._trees.as_user(user).upload_dir(
+            local_dir, self.expand_home(remote, user=owner or user), owner=owner
+        )
 
     def download_file(
         self,
@@ -19955,25 +20037,36 @@ class Session:
         *,
         start_line: int | None = None,
         end_line: int | None = None,
-        max_bytes: int = MAX_DOWNLOAD_BYTES,
+        max_bytes: int | None = MAX_DOWNLOAD_BYTES,
+        user: int | str | None = None,
     ) -> bytes:
         """A file's bytes, or those of an inclusive range of its lines, counted from 1.
 
-        Past `max_bytes` it raises a ProtocolError whose `wire_kind` is TooLarge, and never returns a part.
+        Past `max_bytes` it raises a ProtocolError whose `reason` is too_large, and never returns a part.
         """
-        return self._files.download_file(
-            self.expand_home(path), start_line=start_line, end_line=end_line, max_bytes=max_bytes
+        return self._files.as_user(user).download_file(
+            self.expand_home(path, user=user), start_line=start_line, end_line=end_line, max_bytes=max_bytes
         )
 
     def download_start(
-        self, path: str, max_bytes: int, *, start_line: int | None = None, end_line: int | None = None
+        self,
+        path: str,
+        max_bytes: int,
+        *,
+        start_line: int | None = None,
+        end_line: int | None = None,
+        user: int | str | None = None,
     ) -> bytes:
         """Like `download_file`, but it stops soon after `max_bytes`. A result longer than that may not be the whole."""
-        return self._files.download_start(self.expand_home(path), max_bytes, start_line=start_line, end_line=end_line)
+        return self._files.as_user(user).download_start(
+            self.expand_home(path, user=user), max_bytes, start_line=start_line, end_line=end_line
+        )
 
-    def download_tar(self, remote: str) -> bytes:
-        """A folder as an uncompressed tar, of up to 1 GiB."""
-        return self._files.download_tar(self.expand_home(remote))
+    def download_tar(
+        self, remote: str, *, max_bytes: int | None = MAX_DOWNLOAD_BYTES, user: int | str | None = None
+    ) -> bytes:
+        """A folder as an uncompressed tar. `max_bytes` is as for `download_file`."""
+        return self._files.as_user(user).download_tar(self.expand_home(remote, user=user), max_bytes=max_bytes)
 
     def download_to(
         self,
@@ -19983,54 +20076,73 @@ class Session:
         start_line: int | None = None,
         end_line: int | None = None,
         tar: bool = False,
+        max_bytes: int | None = None,
+        user: int | str | None = None,
     ) -> int:
-        """Stream a file, or with `tar` a folder's archive, to disk, and return its size, which has no limit.
+        """Stream a file, or with `tar` a folder's archive, to disk, and return its size.
 
-        An old file stays until the new one is whole, and passes on its mode.
+        An old file stays until the new one is whole, and passes on its mode. Past `max_bytes` it raises.
         """
         with self._workspace.guarding_rules(local, is_folder=False):
-            return self._files.download_to(
-                self.expand_home(path), local, start_line=start_line, end_line=end_line, tar=tar
+            return self._files.as_user(user).download_to(
+                self.expand_home(path, user=user),
+                local,
+                start_line=start_line,
+                end_line=end_line,
+                tar=tar,
+                max_bytes=max_bytes,
             )
 
     def download_dir(
-        self, remote: str, local_dir: PathLike, globs: Iterable[str] | None = None
+        self,
+        remote: str,
+        local_dir: PathLike,
+        globs: Iterable[str] | None = None,
+        *,
+        max_bytes: int | None = None,
+        user: int | str | None = None,
     ) -> list[DownloadedFile]:
         """Bring home the regular files that `globs` match, or with None the whole tree.
 
         Nothing is written under .git or through a link, no link that leaves `local_dir` is made, and an agent's
-        credentials stay in the VM.
+        credentials stay in the VM. It raises rather than write a file that takes the total past `max_bytes`.
         """
         with self._workspace.guarding_rules(local_dir, is_folder=True):
-            return self._trees.download_dir(self.expand_home(remote), local_dir, globs)
+            return self._trees.as_user(user).download_dir(
+                self.expand_home(remote, user=user), local_dir, globs, max_bytes=max_bytes
+            )
 
-    def stat(self, path: str, *, follow_symlinks: bool = False) -> FileInfo:
+    def stat(self, path: str, *, follow_symlinks: bool = False, user: int | str | None = None) -> FileInfo:
         """What is at a path. If nothing is, it raises a ProtocolError whose `wire_kind` is NotFound."""
-        return self._files.stat(self.expand_home(path), follow_symlinks=follow_symlinks)
+        return self._files.as_user(user).stat(self.expand_home(path, user=user), follow_symlinks=follow_symlinks)
 
-    def file_exists(self, path: str) -> bool:
+    def file_exists(self, path: str, *, user: int | str | None = None) -> bool:
         """Whether a path leads to anything, a folder included. A dangling link does not."""
-        return self._files.file_exists(self.expand_home(path))
+        return self._files.as_user(user).file_exists(self.expand_home(path, user=user))
 
-    def is_dir(self, path: str) -> bool:
+    def is_dir(self, path: str, *, user: int | str | None = None) -> bool:
         """Whether a path leads to a folder."""
-        return self._files.is_dir(self.expand_home(path))
+        return self._files.as_user(user).is_dir(self.expand_home(path, user=user))
 
-    def list_dir(self, path: str) -> list[FileInfo]:
+    def list_dir(self, path: str, *, user: int | str | None = None) -> list[FileInfo]:
         """What a folder holds, without descending."""
-        return self._files.list_dir(self.expand_home(path))
+        return self._files.as_user(user).list_dir(self.expand_home(path, user=user))
 
-    def make_dir(self, path: str, *, mode: str | None = None, owner: str | None = None) -> None:
+    def make_dir(
+        self, path: str, *, mode: str | None = None, owner: str | None = None, user: int | str | None = None
+    ) -> None:
         """Make a folder and its parents. One that is there already is fine. `mode` and `owner` are as for a file."""
-        self._files.make_dir(self.expand_home(path, user=owner), mode=mode, owner=owner)
+        self._files.as_user(user).make_dir(self.expand_home(path, user=owner or user), mode=mode, owner=owner)
 
-    def move(self, source: str, target: str, *, overwrite: bool = False) -> None:
+    def move(self, source: str, target: str, *, overwrite: bool = False, user: int | str | None = None) -> None:
         """Rename a file or a folder. Without `overwrite`, a target that exists is refused."""
-        self._files.move(self.expand_home(source), self.expand_home(target), overwrite=overwrite)
+        self._files.as_user(user).move(
+            self.expand_home(source, user=user), self.expand_home(target, user=user), overwrite=overwrite
+        )
 
-    def remove(self, path: str, *, recursive: bool = False) -> None:
+    def remove(self, path: str, *, recursive: bool = False, user: int | str | None = None) -> None:
         """Remove a file, a link or an empty folder; with `recursive`, a folder and all in it."""
-        self._files.remove(self.expand_home(path), recursive=recursive)
+        self._files.as_user(user).remove(self.expand_home(path, user=user), recursive=recursive)
 
     # The workspace
 
