@@ -1084,7 +1084,9 @@ def read_text(path: PathLike, failure: type[MicrovmError] = InvalidArgError) -> 
 
 def read_chunks(file: IO[bytes], size: int = CHUNK) -> Iterator[bytes]:
     """The rest of a file, at most `size` bytes at a time."""
-    return iter(lambda: file.read(size), b"")
+    while chunk := file.read(size):
+        check_cancelled()
+        yield chunk
 
 
 def sha256_hex(content: bytes | IO[bytes]) -> str:
@@ -1378,15 +1380,18 @@ class _AwaitedCall:
         cleared_up: asyncio.Future[None] = asyncio.Future(loop=self._loop)
 
         def clear_up() -> None:
-            task.wait(_EXIT_PATIENCE_SEC)
-            while self._scope.undos:
-                self._scope.undos.pop()()
+            task.wait(FOREVER)
+            for undo in reversed(self._scope.undos):
+                with contextlib.suppress(MicrovmError):
+                    undo()
 
         def announce_end() -> None:
             self._tell_loop(cleared_up.set_result, None)
 
         if not sys.is_finalizing():  # when a forgotten coroutine is collected, and no thread could start
-            Task(clear_up, background=True, delays_exit=True, on_end=announce_end).abandon(report_bug)
+            clearing = Task(clear_up, background=True, on_end=announce_end)
+            clearing.abandon(report_bug)
+            Task(lambda: clearing.wait(_EXIT_PATIENCE_SEC), background=True, delays_exit=True).abandon(report_bug)
         return cleared_up
 
     async def _linger(self, cleared_up: asyncio.Future[None]) -> None:
@@ -1461,7 +1466,7 @@ class AsyncWith:
         await await_call(lambda: self.__exit__(*details), finishes=True)
 
 
-class Stream(Generic[T]):
+class Stream(ForkAware, Generic[T]):
     """An iterator for both `for` and `async for`. A read that is cancelled loses nothing.
 
     `resume` makes a generator of the items that are still to come. It is called again after a cancel has ended one.
@@ -1470,9 +1475,16 @@ class Stream(Generic[T]):
     def __init__(self, resume: Callable[[], Generator[T, None, None]]) -> None:
         self._resume = resume
         self._source = resume()
-        self._lock = fork_safe(threading.Lock())
+        self._lock = threading.Lock()
         self._fetched: list[T] = []
         self._failure: Exception | None = None
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """A read that was under way stayed in the parent."""
+        if self._lock.locked():
+            self._lock = threading.Lock()
+            self._source = self._resume()
 
     def _fetch(self) -> None:
         """Wait for an item, a failure or the end, and keep it here, where a cancel cannot lose it."""
@@ -2213,7 +2225,8 @@ class Wire:
                 if left <= 0:
                     raise socket.timeout("timed out")
                 self.sock.settimeout(left)
-        data: bytes = self.sock.recv(size)
+        with cancellable_io(self.sock):
+            data: bytes = self.sock.recv(size)
         return data
 
     def read(self, size: int) -> bytes:
@@ -2228,7 +2241,8 @@ class Wire:
         """Send all of it, however long that takes while the peer keeps reading."""
         view = memoryview(data)
         for start in range(0, len(view), MIB):  # sendall's timeout covers the whole call
-            self.sock.sendall(view[start : start + MIB])
+            with cancellable_io(self.sock):
+                self.sock.sendall(view[start : start + MIB])
 
     def until(self, marker: bytes, limit: int) -> bytes:
         """What comes before the next `marker`, which is dropped. The search ends once it has passed `limit` bytes."""
@@ -2460,6 +2474,19 @@ def unix_socket(path: str, listen: bool = False) -> socket.socket:
     return sock
 
 
+def _connect_tcp(address: tuple[str, int], seconds: float) -> socket.socket:
+    """Nothing can interrupt the look-up of a name, so a call that may be cancelled leaves it to a thread."""
+
+    def connect() -> socket.socket:
+        with contextlib.ExitStack() as undo:
+            sock = undo.enter_context(socket.create_connection(address, seconds))
+            check_cancelled()
+            undo.pop_all()
+        return sock
+
+    return Task(connect).result() if current_scope() else connect()
+
+
 class Origin:
     """Where a URL's server is, and how to reach it. A bare host means https, and `unix:PATH` a Unix socket."""
 
@@ -2511,12 +2538,14 @@ class Origin:
         if proxy:
             address = (proxy.hostname or "", proxy.port or 80)
         with contextlib.ExitStack() as undo:
-            sock = undo.enter_context(socket.create_connection(address, seconds))
+            sock = undo.enter_context(_connect_tcp(address, seconds))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if proxy:
                 self._open_tunnel(Wire(sock), proxy)
             if self.secure:
-                sock = self._start_tls(sock)
+                context = _tls_context(self.ca_bundle)
+                sock = context.wrap_socket(sock, server_hostname=self.name, do_handshake_on_connect=False)
+                self._shake_hands(undo.enter_context(sock))
             undo.pop_all()
         return sock
 
@@ -2550,9 +2579,10 @@ class Origin:
         if status != 200:
             raise ConnectionError(f"the proxy answered HTTP {status}")
 
-    def _start_tls(self, sock: socket.socket) -> socket.socket:
+    def _shake_hands(self, sock: ssl.SSLSocket) -> None:
         try:
-            return _tls_context(self.ca_bundle).wrap_socket(sock, server_hostname=self.name)
+            with cancellable_io(sock):
+                sock.do_handshake()
         except ssl.SSLCertVerificationError as error:
             message = f"the certificate of {self.name} is not trusted: {error.verify_message}"
             hint = "set AWS_CA_BUNDLE to your CA's PEM file; python.org's macOS build needs its Install Certificates"
@@ -2722,7 +2752,7 @@ class Backoff:
         jitter = 0.5 + os.urandom(1)[0] / 512  # from a half to one
         wait = min(doubled, self.longest) * jitter
         wait = max(min(wait, deadline - time.monotonic()), 0)
-        time.sleep(wait)
+        cancellable_sleep(wait)
         self.slept += wait
 
     def _note(self, error: MicrovmError) -> None:
@@ -4976,7 +5006,7 @@ class FileLock(ForkAware):
             while not self._attempt():
                 if time.monotonic() >= deadline:
                     return False
-                time.sleep(0.005)
+                cancellable_sleep(0.005)
         except OSError as error:
             raise _unwritable(self.path, error) from error
         return True
@@ -8574,12 +8604,11 @@ class Engine:
             assert process.stdout
             reader = Task(functools.partial(relay, process.stdout))
             try:
-                process.wait(timeout)
-            except BaseException as error:
+                if not cancellable_wait(functools.partial(_ends_within, process), timeout):
+                    raise TimeoutError(f"`{self.name} {words[0]}` was stopped after {timeout:g} s")
+            except BaseException:
                 reader.abandon(report_bug)
                 _stop_engine_command(process)
-                if isinstance(error, subprocess.TimeoutExpired):
-                    raise TimeoutError(f"`{self.name} {words[0]}` was stopped after {timeout:g} s") from None
                 raise
             reader.result()
         answer = EngineAnswer(process.returncode, "", "\n".join(lines))
@@ -8608,12 +8637,18 @@ class Engine:
             raise PreconditionError(f"the container engine is not running: {said}", _ENGINE_START_HINT)
 
 
+def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
 def _stop_engine_command(process: subprocess.Popen[bytes]) -> None:
     """Ask first, so that it can remove what it had half made."""
     process.terminate()
-    try:
-        process.wait(5)
-    except subprocess.TimeoutExpired:
+    if not _ends_within(process, 5):
         process.kill()
         process.wait()
 
@@ -9529,7 +9564,7 @@ def starting_keeper(container: ContainerRecord) -> Iterator[None]:
         start_new_session=True,
         creationflags=_CREATE_NO_WINDOW | _CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0,
     )
-    Task(process.wait).abandon(report_bug)
+    Task(process.wait, background=True).abandon(report_bug)
     assert process.stdout
     with process.stdout:
         yield
@@ -10569,7 +10604,7 @@ class Transport(ForkAware):
                 return health
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the daemon at {self.link.endpoint} was not ready within {timeout:g} s")
-            time.sleep(0.1)
+            cancellable_sleep(0.1)
 
     # The background thread
 
@@ -10610,7 +10645,7 @@ class Transport(ForkAware):
             self._is_tending = True
             _TENDED.add(self)
         _close_tended_at_exit(os.getpid())
-        Task(self._tend).abandon(self._on_tending_bug)
+        Task(self._tend, background=True).abandon(self._on_tending_bug)
 
     def _on_tending_bug(self, error: BaseException) -> None:
         with self._lock:
@@ -10697,7 +10732,7 @@ class KeepAwakeReport:
     last_busy: bool | None
 
 
-class KeepAwake:
+class KeepAwake(AsyncWith):
     """Polls a daemon's health until it is stopped, or its condition ends it. A `with` block stops it on leaving.
 
     With `tolerated_errors`, each poll is one request, and one failure more than that in a row ends it. Without,
@@ -10723,7 +10758,7 @@ class KeepAwake:
         self._polls = 0
         self._last_busy: bool | None = None
         self._stopping = threading.Event()
-        self._task = Task(self._run)
+        self._task = Task(self._run, background=True)
 
     def _run(self) -> KeepAwakeReport:
         began = time.monotonic()
@@ -10788,6 +10823,9 @@ class KeepAwake:
         except MicrovmError:
             if error_class is None:  # otherwise the block's own error says more
                 raise
+
+    wait_async = async_twin(wait)
+    stop_async = async_twin(stop)
 
 
 # ── Exec output ─────────────────────────────────────────────────────────────────────────────────
@@ -12100,8 +12138,8 @@ class Transcript:
             began = time.monotonic()
             try:
                 self._on_event(joined)
-            except BaseException:
-                self.listener_failed = True
+            except BaseException as error:
+                self.listener_failed = not isinstance(error, Cancelled)
                 raise
             self.listener_seconds += time.monotonic() - began
 
@@ -12199,11 +12237,22 @@ class _ReadAhead:
         finally:
             self._queue.put(None)
 
+    def _next_chunk(self) -> bytes | None:
+        taken: list[bytes | None] = []
+
+        def wait(seconds: float) -> bool:
+            with contextlib.suppress(queue.Empty):
+                taken.append(self._queue.get(timeout=seconds))
+            return bool(taken)
+
+        cancellable_wait(wait)
+        return taken[0]
+
     def take(self) -> bytes:
         """Wait for a chunk, and join to it those that are ready. At the source's end, raise any error of its."""
         batch: list[bytes] = []
         while len(batch) < _READ_AHEAD_CHUNKS:
-            chunk = self._queue.get()
+            chunk = self._next_chunk()
             if chunk is None:
                 self._task.result()
                 self.has_ended = True
@@ -12219,6 +12268,14 @@ class _ReadAhead:
         while not self._queue.empty():
             self._queue.get()
         self._task.abandon(report_bug)
+
+
+class ExecStream(Stream["ExecEvent"]):
+    """A command's events, for `for` or `async for`. `ExecHandle.stream` makes one."""
+
+
+class ByteStream(Stream[bytes]):
+    """A spawned command's `stdout` or `stderr`, for `for` or `async for`."""
 
 
 class ExecHandle:
@@ -12257,7 +12314,8 @@ class ExecHandle:
         For a few seconds the VM keeps every byte for the reader to come, as it does for one that is attached.
         """
         if request := self._unsent_start:
-            self._transport.call("POST", _START_ROUTE, self._dialect.await_reader_parameters(), request)
+            with cancel_spares("requests"):
+                self._transport.call("POST", _START_ROUTE, self._dialect.await_reader_parameters(), request)
             self._unsent_start = None
 
     # Its events
@@ -12270,7 +12328,7 @@ class ExecHandle:
         max_reconnects: int | None = None,
         error_on_gap: bool = False,
         idle_timeout: float | None = None,
-    ) -> Iterator[ExecEvent]:
+    ) -> ExecStream:
         """Output as it is produced, from a byte offset, ending with an Exit. It does not ack.
 
         A connection that drops, or is silent for `idle_timeout` seconds, is made again without loss or repeat. Like
@@ -12279,15 +12337,19 @@ class ExecHandle:
         options = StreamOptions(
             offset=offset, reconnect=reconnect, max_reconnects=max_reconnects, idle_timeout=idle_timeout
         )
-        return self._stream(options, error_on_gap)
+        return ExecStream(functools.partial(self._stream, options, self._new_joiner(offset), error_on_gap))
 
-    def _stream(self, options: StreamOptions, error_on_gap: bool) -> Iterator[ExecEvent]:
-        joiner = self._new_joiner(options.offset)
+    def _stream(
+        self, options: StreamOptions, joiner: CharacterJoiner, error_on_gap: bool
+    ) -> Generator[ExecEvent, None, None]:
+        """It moves the offset in `options` on, so that another can take over."""
         events = self._events(options.offset, reconnects=options.reconnects, silence=options.idle_timeout)
         with contextlib.closing(events):
             for event in events:
                 if error_on_gap and isinstance(event, Gap):
                     raise _gap_error(event)
+                if not isinstance(event, Exit):
+                    options.offset = event.end
                 yield from joiner.join(event)
 
     def _new_joiner(self, offset: int) -> CharacterJoiner:
@@ -12330,9 +12392,10 @@ class ExecHandle:
     def _events_of_one_connection(
         self, offset: int, backoff: Backoff, silence: float | None, deadline: Callable[[], float]
     ) -> Iterator[ExecEvent]:
-        response = self._dialect.open_stream(
-            self.exec_id, offset, start=self._unsent_start, silence=silence, deadline=deadline()
-        )
+        with cancel_spares("requests") if self._unsent_start else contextlib.nullcontext():
+            response = self._dialect.open_stream(
+                self.exec_id, offset, start=self._unsent_start, silence=silence, deadline=deadline()
+            )
         self._unsent_start = None
         parser = parser_for(response, offset)
         with contextlib.closing(response.chunks()) as chunks:
@@ -12559,7 +12622,7 @@ class ExecHandle:
         """Stop the command and release its output. It never fails, and waits only briefly for what a thread does."""
         if self._discarding and not self._discarding.wait(0):
             return
-        self._discarding = Task(self._kill_and_release)
+        self._discarding = Task(self._kill_and_release, background=True)
         self._discarding.abandon(report_bug)
         self._discarding.wait(_DISCARD_PATIENCE_SEC)
 
@@ -12586,7 +12649,7 @@ class ExecHandle:
         """Write any amount, waiting for as long as the command takes to read it. `eof` then closes its stdin."""
         if isinstance(data, str):
             raise InvalidArgError("stdin takes bytes, not str")
-        with self._stdin_lock:
+        with cancellable_lock(self._stdin_lock):
             if not self._stdin:
                 self._stdin = self._dialect.stdin_writer(self.exec_id)
             step = self._stdin.most_bytes
@@ -12617,6 +12680,20 @@ class ExecHandle:
                     if error.wire_kind == "StdinClosed":
                         return
                     raise
+
+    start_async = async_twin(start)
+    follow_async = async_twin(follow)
+    wait_async = async_twin(wait)
+    wait_and_ack_async = async_twin(wait_and_ack)
+    follow_or_kill_async = async_twin(follow_or_kill)
+    poll_async = async_twin(poll)
+    ack_async = async_twin(ack)
+    release_async = async_twin(release)
+    kill_async = async_twin(kill, finishes=True)
+    discard_async = async_twin(discard, finishes=True)
+    write_stdin_async = async_twin(write_stdin)
+    close_stdin_async = async_twin(close_stdin)
+    feed_stdin_async = async_twin(feed_stdin)
 
 
 class StdinFeeder:
@@ -12757,7 +12834,7 @@ class _ProcessOutput(ForkAware):
     def _begin(self, reconnects: float) -> None:
         self._has_begun = True
         self._failure = None
-        Task(lambda: self._fetch(reconnects)).abandon(self._fail)
+        Task(lambda: self._fetch(reconnects), background=True).abandon(self._fail)
 
     def _fail(self, failure: BaseException) -> None:
         with self._changed:
@@ -12806,11 +12883,9 @@ class _ProcessOutput(ForkAware):
         self._waiters += 1
         self._changed.notify_all()
         try:
-            while not (has_news() or self._exit or self._failure):
-                left = deadline - time.monotonic()
-                if left <= 0:
-                    raise self._handle._gave_up()
-                self._changed.wait(min(left, 0.5))  # Windows delivers Ctrl-C only between waits
+            wait = functools.partial(self._changed.wait_for, lambda: has_news() or self._exit or self._failure)
+            if not cancellable_wait(wait, deadline - time.monotonic()):
+                raise self._handle._gave_up()
         finally:
             self._waiters -= 1
 
@@ -12855,7 +12930,7 @@ class _OutputClaim:
     def __del__(self) -> None:
         self._output.is_wanted = False
 
-    def read(self, stream: str) -> Iterator[bytes]:
+    def read(self, stream: str) -> Generator[bytes, None, None]:
         """A stream's bytes as they come."""
         while data := self._output.take(stream):
             yield data
@@ -12878,8 +12953,8 @@ class ExecProcess:
         self._result: ExecResult | None = None
         self.exec_id = handle.exec_id
         self.gaps = self._output.gaps
-        self.stdout = self._claim.read("stdout")
-        self.stderr = self._claim.read("stderr")
+        self.stdout = ByteStream(functools.partial(self._claim.read, "stdout"))
+        self.stderr = ByteStream(functools.partial(self._claim.read, "stderr"))
 
     def __repr__(self) -> str:
         return f"ExecProcess({self.exec_id!r})"
@@ -12910,6 +12985,9 @@ class ExecProcess:
         """Stop the command, as `ExecHandle.kill` does. False if it was already gone."""
         return self._handle.kill()
 
+    wait_async = async_twin(wait)
+    kill_async = async_twin(kill, finishes=True)
+
 
 class Commands:
     """The ways to run a command in one VM. Any thread may use it."""
@@ -12921,7 +12999,8 @@ class Commands:
     def start(self, options: RunOptions) -> ExecHandle:
         """Start a command, and return at once."""
         request = self._request(options)
-        self._transport.call("POST", _START_ROUTE, body=request)
+        with cancel_spares("requests"):
+            self._transport.call("POST", _START_ROUTE, body=request)
         return self.handle(request["exec_id"])
 
     def prepare(self, options: RunOptions) -> ExecHandle:
@@ -12935,7 +13014,15 @@ class Commands:
         return handle
 
     def _request(self, options: RunOptions) -> Json:
-        return self._dialect.extend_start_request(start_request(options))
+        """A start request. A cancel of this call ends its command, unless the caller knows the id.
+
+        The request is sent under `cancel_spares`, or the kill could overtake it.
+        """
+        request = self._dialect.extend_start_request(start_request(options))
+        check_cancelled()
+        if not options.exec_id:
+            undo_if_cancelled(self.handle(request["exec_id"])._kill_and_release)
+        return request
 
     def run_sync(self, options: RunSyncOptions) -> ExecResult:
         """Run a command and return its result. `timeout` ends only our wait; `timeout_sec` stops the command."""
@@ -19000,7 +19087,10 @@ class Duplex(ForkAware):
                     break
                 return call(argument)
             with contextlib.suppress(ValueError):  # closed meanwhile
-                socket_ready(self._sock, 0.5, write=write)
+                if write:  # which a cancel must not leave half done
+                    socket_ready(self._sock, 0.5, write=True)
+                else:
+                    cancellable_wait(functools.partial(socket_ready, self._sock), 0.5)
         raise ConnectionError("the connection is closed, or has gone silent")
 
     def recv(self, size: int) -> bytes:
@@ -19025,7 +19115,7 @@ class Duplex(ForkAware):
         """
         websocket = agentd.WebSocket(self.recv, self.sendall, client=True)
         fork_safe(websocket.sending)
-        Task(lambda: self._keep_pinging(websocket)).abandon(report_bug)
+        Task(lambda: self._keep_pinging(websocket), background=True).abandon(report_bug)
         return websocket
 
     def _keep_pinging(self, websocket: agentd.WebSocket) -> None:
@@ -19191,7 +19281,7 @@ def parse_bind(bind: str | None) -> tuple[str, int]:
     return host, int(port)
 
 
-class Relay:
+class Relay(AsyncWith):
     """A local port, `local_address`, that leads to `guest_port` in a VM. It listens from the moment it is made.
 
     It owns one thread that accepts, whose failure `wait` and `stop` raise, and one for each connection, whose
@@ -19218,7 +19308,8 @@ class Relay:
         self._report_lock = threading.Lock()
         self._open: set[socket.socket] = set()
         self._stopping = threading.Event()
-        self._acceptor = Task(self._run)
+        self._acceptor = Task(self._run, background=True)
+        undo_if_cancelled(self.stop)
 
     def _run(self) -> None:
         with contextlib.closing(self._carrier):
@@ -19315,6 +19406,9 @@ class Relay:
     def __exit__(self, *_: object) -> None:
         if not self._acceptor.is_inherited:
             self.stop()
+
+    wait_async = async_twin(wait)
+    stop_async = async_twin(stop, finishes=True)
 
 
 # ── Tunnels ─────────────────────────────────────────────────────────────────────────────────────
@@ -19572,7 +19666,7 @@ def _connect_to_platform_shell(transport: Transport) -> Duplex:
     return upgrade_to_websocket(transport, "/", {}, subprotocols)
 
 
-class Terminal:
+class Terminal(AsyncWith):
     """An interactive shell in the VM, which is held awake until `close`. `Session.shell` makes one.
 
     One thread of yours reads, while others write or resize. `session_id` is the far end's name for
@@ -19608,20 +19702,30 @@ class Terminal:
             self.resize(columns, rows)
         self._staying_awake = contextlib.ExitStack()
         self._staying_awake.enter_context(transport.awake())
+        self._output = Stream(self._receive)
+        undo_if_cancelled(self.close)
 
     def read(self) -> bytes:
         """Wait for the next output. Once the shell has ended there is none."""
+        return next(self._output, b"")
+
+    async def read_async(self) -> bytes:
+        """`read`, awaited. A cancel loses no output."""
+        async for data in self._output:
+            return data
+        return b""
+
+    def _receive(self) -> Generator[bytes, None, None]:
         try:
             while not self.close_code:
                 opcode, data = self._websocket.receive()
                 if opcode == agentd.TEXT:
                     self._take_notice(data)
                 elif data:
-                    return data
+                    yield data
         except agentd.Closed as end:
             self.close_reason = end.reason
             self.close_code = end.code
-        return b""
 
     def _take_notice(self, text: bytes) -> None:
         if not self.session_id:
@@ -19632,6 +19736,7 @@ class Terminal:
         """Type these bytes. After the shell's end, which `read` reports, they are dropped."""
         with contextlib.suppress(agentd.Closed):
             for start in range(0, len(data), _TERMINAL_MESSAGE_BYTES):
+                check_cancelled()
                 self._websocket.send(data[start : start + _TERMINAL_MESSAGE_BYTES])
 
     def resize(self, columns: int, rows: int) -> None:
@@ -19652,6 +19757,10 @@ class Terminal:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    write_async = async_twin(write)
+    resize_async = async_twin(resize)
+    close_async = async_twin(close, finishes=True)
 
 
 # ── Session ─────────────────────────────────────────────────────────────────────────────────────
@@ -21297,17 +21406,18 @@ class FanOut:
         workers: list[Task[None]] = []
         try:
             for _ in range(min(self.parallel, count)):
-                workers.append(Task(take_items))
+                workers.append(Task(take_items, background=True))
             yield workers
         finally:
-            self._end_all()
+            with cancel_spares("all"):
+                self._end_all()
             for worker in workers:
                 worker.abandon(report_bug)
 
     def _end_all(self) -> None:
         with self._lock:
             self._stopping.set()
-            endings = [Task(functools.partial(self._end, sandbox, outcome)) for sandbox, outcome in self._live.items()]
+            endings = [Task(functools.partial(self._end, *live)) for live in self._live.items()]
         for ending in endings:
             ending.result()
 
@@ -21348,6 +21458,8 @@ class FanOut:
             del self._live[sandbox]
         if sandbox.microvm_id:
             outcome.running_seconds = time.monotonic() - began
+
+    run_async = async_twin(run)
 
 
 # ── Bedrock tokens ──────────────────────────────────────────────────────────────────────────────
