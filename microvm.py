@@ -231,11 +231,10 @@ if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
         Protocol,
         Self,
         TypeVar,
-        dataclass_transform,
     )
     from urllib import parse as urls
 
-    import agentd
+    import agentd  # type: ignore[import-not-found, unused-ignore]  # a copy of this file may stand alone
 
     T = TypeVar("T")
     R = TypeVar("R")
@@ -851,10 +850,18 @@ class Option(Generic[T]):
 
 
 if TYPE_CHECKING:
+    if sys.version_info >= (3, 11):
+        from typing import dataclass_transform
+    else:
+
+        def __dataclass_transform__(*, kw_only_default: bool) -> Callable[[T], T]: ...  # Pyright knows it by name
+
+        dataclass_transform = __dataclass_transform__
 
     @dataclass_transform(kw_only_default=True)
     def option_record(cls: type[T]) -> type[T]:
         """A record of `Option` rows, which are given by name. Fields that it inherits from a `@record` come first."""
+        return cls
 
 else:
     option_record = record
@@ -10830,7 +10837,7 @@ class KeepAwake(AsyncWith):
 
 # ── Exec output ─────────────────────────────────────────────────────────────────────────────────
 
-STREAMS = ("stdout", "stderr")
+STREAMS: tuple[str, str] = ("stdout", "stderr")
 REPLACEMENT_BYTES = "\ufffd".encode()  # what the poll route gives for bytes that are not UTF-8
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
@@ -10857,7 +10864,7 @@ class OutputChunk:
     offset: int
     data: bytes
 
-    kind = "output"
+    kind: ClassVar[Literal["output"]] = "output"
     _carried_in = b""  # the start of a character, from the stream's chunk before this one
     _carried_out = b""  # and the same for its next chunk
 
@@ -10883,7 +10890,7 @@ class Gap:
     start: int
     end: int
 
-    kind = "gap"
+    kind: ClassVar[Literal["gap"]] = "gap"
 
     @property
     def size(self) -> int:
@@ -10906,7 +10913,7 @@ class Exit:
     writers_may_be_alive: bool = False
     skipped: int = 0  # bytes that the VM did not keep, because of `max_output`; no offset counts them
 
-    kind = "exit"
+    kind: ClassVar[Literal["exit"]] = "exit"
 
 
 if TYPE_CHECKING:

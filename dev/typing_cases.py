@@ -1,6 +1,6 @@
-"""Users' programs, for `mypy --strict` to judge. Nothing here is run.
+"""Users' programs, for mypy and Pyright to judge in their strict modes. Nothing here is run.
 
-Each wrong line names the error that it must draw. Strict mode reports an ignore that is not needed, so
+Each wrong line names the error that it must draw. Both report an ignore that is not needed, so
 the check fails as soon as such a line is accepted.
 """
 
@@ -9,6 +9,8 @@ from __future__ import annotations
 import dataclasses
 
 import microvm
+
+MYPY = False  # which mypy takes to be true
 
 
 def accepted_launches(vm: microvm.Sandbox) -> list[microvm.Session]:
@@ -62,5 +64,6 @@ def rejected_results(vm: microvm.Sandbox, result: microvm.ExecResult) -> None:
     result.ok.upper()  # type: ignore[attr-defined]
     vm.lifecycle.no_such_method()  # type: ignore[attr-defined]
     microvm.SizeClass(1024).peak_mib.upper()  # type: ignore[attr-defined]
-    dataclasses.replace(result, exit_status=0)  # type: ignore[call-arg]
+    if MYPY:  # Pyright takes any keyword here, for any dataclass
+        dataclasses.replace(result, exit_status=0)  # type: ignore[call-arg]
     dataclasses.asdict(vm)  # type: ignore[call-overload]
