@@ -5177,6 +5177,11 @@ class Ledger:
         return self._fields.get("launchRequest")
 
     @property
+    def fingerprint(self) -> str | None:
+        """The `Launch.fingerprint` of a launch that has its caller's own client token."""
+        return self._fields.get("launchFingerprint")
+
+    @property
     def launch_age(self) -> float:
         """Seconds since the launch was asked for."""
         now = time.time()
@@ -5274,8 +5279,8 @@ class Ledger:
         return False
 
     def shown(self) -> Json:
-        """The file's content without the receipt, which holds the agent token."""
-        return {key: value for key, value in self._fields.items() if key != "launchRequest"}
+        """The file's content without the receipt and the fingerprint, which are made from the agent token."""
+        return {key: value for key, value in self._fields.items() if key not in ("launchRequest", "launchFingerprint")}
 
 
 # ── Names ───────────────────────────────────────────────────────────────────────────────────────
@@ -5886,6 +5891,12 @@ class Launch:
             sizes = f"{len(self.payload)} bytes, {len(json.dumps(dict(options.launch_env)))} of them variables"
             hint = "pass large values with `exec --env`, or upload them with `cp`"
             raise InvalidArgError(f"the launch payload is {sizes}; AWS takes {MAX_PAYLOAD_BYTES}", hint)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the options that make a VM what it is, in which a repeat must agree."""
+        lasting = to_json(replace(self.options, wait=True, ready_timeout=1))
+        return sha256_hex(json.dumps(lasting, sort_keys=True, default=str).encode())
 
     def payload_with(self, gateway_variables: Mapping[str, str]) -> str:
         """`payload`, with the result of `gateway_env` too. No variable of the options can override one of those."""
@@ -7621,12 +7632,6 @@ class MachineLink(Link):
         return "RUNNING"
 
 
-def _launch_fingerprint(options: LaunchOptions) -> str:
-    """A hash of the options that make a VM what it is."""
-    lasting = to_json(replace(options, wait=True, ready_timeout=1))
-    return sha256_hex(json.dumps(lasting, sort_keys=True, default=dict).encode())
-
-
 class MachinePlatform(Platform):
     """A backend that does AWS's part itself: it names its VMs, keeps their records and calls their hooks."""
 
@@ -7693,14 +7698,6 @@ class MachinePlatform(Platform):
         """The id of the VM that a launch with this client token makes."""
         return f"microvm-{self.place}-{sha256_hex(client_token.encode())[:16]}"
 
-    def repeated(self, earlier: Microvm, launch: Launch) -> Microvm:
-        """The VM that a client token has made already. Raises InvalidArgError if that launch was another one."""
-        facts = saved_json(f"{self.folder_of(earlier.id)}/vm.json") or {}
-        if facts.get("fingerprint") not in (None, _launch_fingerprint(launch.options)):
-            message = f"this client token launched {earlier.id} with other options or another agent token"
-            raise InvalidArgError(message, "repeat that launch exactly, or use a new client token")
-        return earlier
-
     def recorded_ids(self) -> Sequence[str]:
         """The id of each VM that has a folder."""
         if not os.path.isdir(self.sandboxes_folder):
@@ -7732,8 +7729,6 @@ class MachinePlatform(Platform):
             "idlePolicy": to_json(idle_policy_for(options)),
             "maximumDurationInSeconds": self.max_age(options),
         }
-        if options.client_token:
-            facts["fingerprint"] = _launch_fingerprint(options)
         save_json(f"{folder}/vm.json", facts | more_facts)
         return folder
 
@@ -8376,7 +8371,7 @@ class LocalPlatform(MachinePlatform):
         microvm_id = self.id_for(launch.client_token)
         earlier = self.get(microvm_id)
         if earlier.state != "TERMINATED":
-            return self.repeated(earlier, launch)
+            return earlier
         try:
             payload = launch.payload_with(self._start(microvm_id, launch))
             self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": payload})
@@ -9792,7 +9787,7 @@ class ContainerPlatform(MachinePlatform):
         if not self.is_known_gone(microvm_id):
             earlier = self.get(microvm_id)
             if earlier.state != "TERMINATED":
-                return self.repeated(earlier, launch)
+                return earlier
             self.terminate(microvm_id)
         daemon_path()  # which the keeper needs
         try:
@@ -20699,8 +20694,8 @@ class Sandbox(ForkAware):
 
     @property
     def image_exists(self) -> bool:
-        """Whether this sandbox has built or found an image."""
-        return self.image is not None
+        """Whether this sandbox has built or found an image, or has launched one."""
+        return bool(self.image or (self._requested_image and self.microvm_id))
 
     @property
     def launch_image_arn(self) -> str | None:
@@ -20977,10 +20972,11 @@ class Sandbox(ForkAware):
             if self.was_terminated:
                 raise InterruptedError("the sandbox was terminated before its launch")
             earlier = Ledger.for_client_token(self.platform.root, self.platform.place, launch.options.client_token)
-            was_kept = any(run.is_kept and not self.platform.is_known_gone(str(run.microvm_id)) for run in earlier)
+            was_kept = self._check_repeat(launch, earlier)
+            if launch.options.client_token:
+                self.ledger.note(clientToken=launch.client_token, launchFingerprint=launch.fingerprint)
             self.ledger.intend(
                 pending,
-                **without_none(clientToken=launch.options.client_token),
                 launchRequest=self.platform.receipt(launch),
                 launchedAt=int(asked_at),
                 imageIdentifier=image,
@@ -21013,6 +21009,14 @@ class Sandbox(ForkAware):
             if self._may_be_repeat:
                 self._succeed(earlier, was_kept)
         return session
+
+    def _check_repeat(self, launch: Launch, earlier: Sequence[Ledger]) -> bool:
+        """Refuse a launch that differs from one with its client token. True if that one's VM is kept."""
+        living = [run for run in earlier if not (run.microvm_id and self.platform.is_known_gone(run.microvm_id))]
+        if any(run.of(*VM_KINDS) and run.fingerprint != launch.fingerprint for run in living):
+            message = "this client token has launched a VM with other options or another agent token"
+            raise InvalidArgError(message, "repeat that launch exactly, or use a new client token")
+        return any(run.is_kept for run in living)
 
     def _succeed(self, earlier: Sequence[Ledger], was_kept: bool) -> None:
         """Take the VM from the ledgers of the launches that this one repeats, or `gc` would end it as their leak."""

@@ -36,6 +36,7 @@ Sections, each using only those above it:
     Images           Dockerfiles, zips, builds and logs
     Dockerfiles      reading them as Docker does; build contexts
     Lifecycle        launch to teardown on AWS
+    Letting go, and launch flags  sizes by request, launches that are repeated or do not wait
     Account          setup, doctor and gc
     Fan-out          one VM per item
     Items' results   what `--each` keeps, what it sets aside, and what it holds in memory
@@ -6796,7 +6797,7 @@ def test_a_kept_container_serves_every_command_by_its_name(docker, engine):
     kept = docker.data("run", project, *IN_CONTAINER, "--keep", "--vm-name", "dev", "--identity")
     has(kept, kept=True, endsAt=None, cost=None, egressPosture="sealed")
     dev, microvm_id = docker.having("--name", "dev"), kept["microvmId"]
-    assert re.search(rf"docker +kept +{microvm_id} +no deadline", docker("ls").stdout.decode())
+    assert re.search(rf"docker +kept +{microvm_id} +\S+ +no deadline", docker("ls").stdout.decode())
     assert [entry["status"] for entry in docker.data("ls", "--remote", "--docker")["remote"]["entries"]] == ["live"]
 
     plant(project, {"notes": "second\n"})
@@ -8660,6 +8661,257 @@ def test_replacing_an_aws_vm_under_its_name_deletes_nothing_here(aws):
     assert aws.cli.data("pull", project, "--name", "box")["changes"] == []
     aws.cli("sync", project, "--name", "box")
     assert tree(project) == tree(aws.workspace) == files
+
+
+# ── Letting go, and launch flags ────────────────────────────────────────────────────────────────
+
+VPC_CONNECTOR = f"arn:aws:lambda:us-east-1:{fake_aws.ACCOUNT}:network-connector:vpc"
+
+
+@pytest.fixture(params=["aws", pytest.param("local", marks=needs_namespaces)])
+def launch_words(request, aws):
+    """The start of a `run` on each backend that needs no engine."""
+    return RUN_IMG if request.param == "aws" else ("run", "--local")
+
+
+def is_both(error, first, second):
+    return isinstance(error, first) and isinstance(error, second) and error.code == first.code
+
+
+def test_a_terminated_sandbox_has_no_session_and_refuses_more_without_a_call(aws):
+    sandbox = microvm.Sandbox()
+    assert is_both(raised(microvm.MicrovmError, sandbox.run), microvm.InvalidArgError, microvm.PreconditionError)
+    session = sandbox.run(image_identifier="img")
+    assert (sandbox.session, sandbox.launch_image_arn, sandbox.image_exists) == (session, aws.image, True)
+    sandbox.terminate()
+    assert (sandbox.session, sandbox.endpoint) == (None, session.endpoint)
+    aws.calls.clear()
+    again = raised(microvm.MicrovmError, sandbox.run, image_identifier="img")
+    assert is_both(again, microvm.PreconditionError, microvm.InvalidArgError)
+    for step in (sandbox.resume, sandbox.suspend):
+        assert is_both(raised(microvm.MicrovmError, step), microvm.WindowClosedError, microvm.InvalidArgError)
+    raised(microvm.PreconditionError, sandbox.detach)
+    raised(microvm.PreconditionError, session.run_sync, ["true"])
+    assert aws.sent("Microvm") == []
+
+
+def test_a_detached_vm_is_not_reported_as_terminated_and_an_ended_one_is_adopted_without_a_session(aws):
+    with microvm.Sandbox() as sandbox:
+        sandbox.run(image_identifier=aws.image)
+        address = sandbox.detach().to_dict()
+    [failure] = sandbox.terminate().failures
+    assert (sandbox.session, sandbox.microvm_id in failure, aws.alive()) == (None, True, [sandbox.microvm_id])
+    assert microvm.Sandbox.adopt(**address).terminate().failures == []
+    ended = microvm.Sandbox.adopt(**address)
+    assert (ended.session, ended.lifecycle) == (None, "TERMINATED")
+
+
+def test_a_name_is_refused_in_another_region_and_its_export_has_no_proxy_token(aws):
+    aws.cli(*KEEP_AS, "box")
+    aws.calls.clear()
+    for owner in (microvm.Sandbox, microvm.AgentVm):
+        assert "us-east-1" in str(raised(microvm.InvalidArgError, owner.from_name, "eu-west-1", "box"))
+    assert aws.calls == []
+    named = microvm.NameRegistry().require("box")
+    assert named.proxy_token not in json.dumps(named.to_dict())
+    with microvm.Session.from_record(microvm.NameRecord.from_dict(record=named.to_dict())) as session:
+        assert session.run_sync(["true"]).ok
+
+
+def test_an_import_needs_the_records_own_session_and_a_free_name(vm):
+    registry = microvm.NameRegistry()
+    for change in ({"agent_token": "unproven"}, {"endpoint": "http://127.0.0.1:1"}):
+        unproven = dataclasses.replace(vm.session.name_record("new"), **change)
+        raised(microvm.InvalidArgError, registry.import_record, unproven, vm.session)
+    assert registry.get("new") is None
+    other = dataclasses.replace(vm.session.name_record("box"), microvm_id="microvm-other")
+    refusal = raised(microvm.MicrovmError, registry.import_record, other, vm.session)
+    assert is_both(refusal, microvm.NameTakenError, microvm.PreconditionError)
+
+
+@pytest.mark.parametrize(
+    ("flags", "mib"),
+    [("--cpus 0.3", 1024), ("--memory-mib 2049", 4096), ("--cpus 4 --memory-mib 1", 8192), ("--cpus 0", 2048)],
+)
+def test_a_size_request_gets_the_smallest_baseline_that_covers_it(main, flags, mib):
+    _, stdout, _ = main("cost", "--json", "--running-sec", 1, *flags.split())
+    assert json.loads(stdout)["data"]["report"]["size"]["baselineMib"] == mib
+
+
+@needs_tomllib
+def test_a_size_request_sizes_a_build_beats_the_file_and_refuses_a_smaller_image(aws):
+    assert aws.cli.data("build", "--name", "small", "--cpus", 0.5)["size"]["baselineMib"] == 1024
+    plant(aws.cli.folder, {"microvm.toml": "memory = 8192"})
+    assert "1024 MiB" in aws.cli.refusal("ERR_INVALID_ARG", "run", "--image", "small", "--cpus", 1)["error"]
+    assert aws.vms == {}
+    done = aws.cli("run", "--image", "small", "--memory-mib", 500, "--json")
+    assert json.loads(done.stdout)["data"]["resolvedConfig"]["memory"] == {"value": 512, "source": "flag"}
+    assert b"warning" not in done.stderr
+
+
+def test_agent_up_builds_and_launches_as_its_size_log_and_token_flags_say(aws):
+    aws.fail_launch = True  # the image has no agent to answer
+    flags = ["--memory-mib", 3000, "--no-vm-logs", "--client-token", "job-1"]
+    aws.cli.having(MICROVM_AGENT_TOKEN="fixed").refusal("ERR_LAUNCH_DIED", "agent-up", "--vm-name", "box", *flags)
+    assert aws.sent("CreateMicrovmImage")[0].params["resources"] == [{"minimumMemoryInMiB": 4096}]
+    has(aws.sent("RunMicrovm")[0].params, logging={"disabled": {}}, clientToken="job-1")
+
+
+def test_the_vm_log_flags_reach_the_launch(aws):
+    aws.cli(*RUN_IMG, "--vm-log-group", "/aws/lambda-microvms/mine", "--vm-log-stream", "one")
+    wanted = {"logGroup": "/aws/lambda-microvms/mine", "logStream": "one"}
+    assert aws.sent("RunMicrovm")[0].params["logging"] == {"cloudWatch": wanted}
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("cost --cpus 5", "size class"),
+        ("build --memory 512 --cpus 1", "--memory cannot be used with --cpus"),
+        ("agent-up --vm-name a --memory 512 --memory-mib 1", "--memory cannot be used with --memory-mib"),
+        ("agent-up --vm-name a --image img --cpus 1", "--cpus cannot be used here"),
+        ("run --no-wait", "--keep"),
+        ("run --no-wait --keep --exec true", "--exec"),
+        ("run . --no-wait --keep", "directory"),
+        ("run --image img --no-wait --keep --secret KEY@https://example.com", "must wait"),
+        ("run --client-token t --identity", "--identity"),
+        ("run --client-token t --each items --exec true", "--each"),
+        ("run --client-token t", "--image"),
+        ("run --vm-log-stream s", "--vm-log-group"),
+        ("run --vm-log-group g --no-vm-logs", "--no-vm-logs"),
+        ("run --local --vm-log-group g", "--vm-log-group cannot be used here"),
+        (f"run --image img --region eu-west-1 --egress-network-connector {VPC_CONNECTOR}", "not in eu-west-1"),
+        (f"egress-posture --region eu-west-1 --egress-network-connector {VPC_CONNECTOR}", "not in eu-west-1"),
+        ("egress-posture --egress --deny-egress", "egress"),
+        ("egress-posture --allow example.com", "--allow cannot be used here"),
+        ("wait box --endpoint http://127.0.0.1:1", "--endpoint"),
+        ("terminate box --wait-sec 0", "--wait-sec"),
+    ],
+)
+def test_launch_flags_that_cannot_work_are_refused_before_any_call(aws, main, monkeypatch, line, said):
+    monkeypatch.setenv("MICROVM_AGENT_TOKEN", "fixed")
+    status, _, stderr = main(*line.split())
+    assert (status, said in stderr, aws.calls) == (2, True, []), stderr
+
+
+def test_more_processors_than_this_machine_has_are_refused_off_aws(main, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    status, _, stderr = main("run", "--local", "--cpus", 2)
+    assert (status, "--cpus cannot be used here" in stderr) == (2, True)
+
+
+def test_a_launch_that_is_not_waited_for_is_finished_by_wait(aws):
+    aws.launch_seconds = PATIENCE
+    done = aws.cli(*KEEP_AS, "box", "--no-wait")
+    [guest] = aws.vms.values()
+    assert (guest.state, b"`microvm wait --name box`" in done.stderr) == ("PENDING", True)
+    waiter = aws.cli.start("wait", "--name", "box", "--json")
+    aws.await_answered("CreateMicrovmAuthToken")
+    with guest.lock:
+        guest.enter("RUNNING")
+    reply = json.loads(finish(waiter).stdout)
+    assert (reply["type"], reply["data"]["from"], reply["data"]["state"]) == ("microvm.wait", "PENDING", "RUNNING")
+    assert aws.cli("exec", "--name", "box", "echo hi").stdout == b"hi\n"
+
+
+def test_wait_says_why_a_launch_died(aws):
+    aws.launch_seconds = PATIENCE
+    guest = aws.vms[aws.cli.data(*KEEP_AS, "box", "--no-wait")["microvmId"]]
+    waiter = aws.cli.start("wait", "box")
+    aws.await_answered("CreateMicrovmAuthToken")
+    guest.terminate("The hook failed.")
+    assert b"The hook failed." in finish(waiter, 7).stderr
+
+
+def test_wait_adopt_and_terminate_take_a_vm_by_its_address(aws, launch_words):
+    kept = aws.cli.data(*launch_words, "--keep", "--no-wait", "--max-idle-sec", 90)
+    microvm_id = kept["microvmId"]
+    at = aws.cli.having("--endpoint", kept["endpoint"], "--microvm-id", microvm_id, "--agent-token", kept["agentToken"])
+    has(at.data("wait"), microvmId=microvm_id, state="RUNNING", endpoint=kept["endpoint"])
+    has(aws.cli.data("wait", "--microvm-id", microvm_id), state="RUNNING", **{"from": "RUNNING"})
+    aws.cli("suspend", microvm_id)
+    window = 90 if aws.vms else None
+    has(at.data("adopt"), state="SUSPENDED", imageArn=kept["imageIdentifier"], idleWindowSec=window)
+    has(aws.cli.data("terminate", microvm_id, "--wait-sec", PATIENCE), state="TERMINATED")
+    has(at.data("adopt"), state="TERMINATED")
+
+
+def test_terminate_stops_waiting_after_wait_sec_and_says_how_to_go_on(aws):
+    guest = aws.vms[aws.cli.data(*KEEP_AS, "box")["microvmId"]]
+    guest.terminate()
+    guest.enter("TERMINATING")
+    done = aws.cli("terminate", "box", "--wait-sec", 0.1, status=10)
+    guest.enter("TERMINATED")
+    follow_printed(aws.cli, done.stderr, "microvm wait")
+    assert aws.ledger() == []
+
+
+def test_a_repeated_launch_is_the_same_vm_under_one_name_and_one_ledger(aws, launch_words):
+    line = [*launch_words, "--keep", "--vm-name", "box", "--client-token", "job-1"]
+    assert "MICROVM_AGENT_TOKEN" in aws.cli.refusal("ERR_INVALID_ARG", *line)["error"]
+    cli = aws.cli.having(MICROVM_AGENT_TOKEN="fixed")
+    microvm_id = cli.data(*line, "--exec", "echo first >mark")["microvmId"]
+    cli("suspend", "box")
+    has(cli.data(*line, "--exec", "cat mark"), microvmId=microvm_id, stdout="first\n", kept=True)
+
+    assert "token" in aws.cli.having(MICROVM_AGENT_TOKEN="other").envelope(*line, status=None)["error"]
+    assert "token" in cli.envelope(*line, "--egress", status=None)["error"]
+    cli.refusal("ERR_NAME_TAKEN", *line[:-1], "job-2")
+    assert [(run["microvmId"], run["vmName"]) for run in cli.data("ls")["runs"]] == [(microvm_id, "box")]
+    assert re.search(rf"kept +{microvm_id} +box ", cli("ls").stdout.decode())
+    assert aws.cli("exec", "--name", "box", "cat mark").stdout == b"first\n"
+    cli("terminate", "box")
+    assert aws.ledger() == aws.alive() == []
+
+
+def test_a_repeat_takes_over_a_launch_that_was_killed_so_that_gc_spares_it(aws):
+    cli = aws.cli.having(MICROVM_AGENT_TOKEN="fixed")
+    line = [*RUN_IMG, "--keep", "--client-token", "job-1"]
+    aws.inject("silence", "RunMicrovm")
+    first = cli.start(*line)
+    eventually(lambda: aws.sent("RunMicrovm"), "the launch is sent")
+    first.kill()
+    first.wait()
+    aws.release()
+    microvm_id = cli.data(*line)["microvmId"]
+    assert cli.data("gc", "--yes")["deleted"] == []
+    assert aws.ledger() == aws.alive() == [microvm_id]
+
+
+def test_a_repeat_leaves_a_kept_vm_running_and_says_when_it_has_ended(aws):
+    cli = aws.cli.having(MICROVM_AGENT_TOKEN="fixed")
+    line = [*RUN_IMG, "--client-token", "job-1"]
+    microvm_id = cli.data(*line, "--keep")["microvmId"]
+    has(cli.data(*line, "--exec", "true"), microvmId=microvm_id, kept=True)
+    aws.vms[microvm_id].terminate()
+    assert "use a new client token" in cli.refusal("ERR_LAUNCH_DIED", *line, "--keep", "--no-wait")["suggestions"]
+    assert aws.ledger() == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "posture"),
+    [
+        ("", "unsealed"),
+        ("--egress", "open"),
+        ("--deny-egress", "best-effort"),
+        (f"--egress-network-connector {VPC_CONNECTOR}", "unsealed"),
+        ("--local", "sealed"),
+        ("--local --allow example.com", "filtered"),
+    ],
+)
+def test_egress_posture_answers_without_a_call(aws, main, flags, posture):
+    _, stdout, _ = main("egress-posture", "--json", *flags.split())
+    has(json.loads(stdout)["data"], posture=posture, configPath=None)
+    assert aws.calls == []
+
+
+@needs_tomllib
+def test_egress_posture_reads_the_project_file_as_run_does(aws, launch_words):
+    plant(aws.cli.folder, {"microvm.toml": "egress = true"})
+    backend = [word for word in launch_words if word == "--local"]
+    posture = aws.cli.data(*launch_words)["egressPosture"]
+    has(aws.cli.data("egress-posture", *backend), posture=posture, configPath="microvm.toml")
+    assert aws.cli.data("egress-posture", "--no-config", *backend)["posture"] != posture
 
 
 # ── Account ──────────────────────────────────────────────────────────────────────────────────────
