@@ -259,6 +259,8 @@ __all__ = [  # noqa: RUF022
     "ImageOptions", "BuildOptions", "EnsureOptions", "BuildOrder", "Recipe", "Image", "EnsuredImage", "BaseImage",
     "RunHookTimeout", "BuildHookTimeout", "default_dockerfile", "wrap_dockerfile",
     "wrap_dockerfile_preserving_user", "provision_agentd",
+    "provision_agentd_report", "ProvisionedAgentd", "ImageVersion", "ImageBuild", "ManagedBaseVersion", "SweepReport",
+    "SweepFailure",
     # Sessions and commands
     "Session", "Health", "HookObservation", "HandlerOutcome", "IdentityStep", "KeepAwake", "KeepAwakeReport",
     "ExecOptions", "ExecHandle", "ExecProcess", "ExecResult", "OutputChunk", "Gap", "OutputGap", "Exit", "StdinAck",
@@ -22117,6 +22119,19 @@ _AGENT_PACKAGES = "nodejs22 nodejs22-npm git which findutils procps-ng"
 _RESULT_GRACE_SEC = 60  # for the daemon to stop an agent that has run out of time, and to say so
 
 
+def agents_dockerfile(agents: Sequence[AgentSpec], port: int) -> str:
+    """The default Dockerfile, with Node, these agents and their user."""
+    layers = [DNF.format(_AGENT_PACKAGES)]
+    for spec in agents:
+        layers.append(f"RUN npm install -g --allow-scripts={spec.profile.package} {spec.package}")
+    add_user = f"echo 'agent:x:{AGENT_ID}:{AGENT_ID}::{AGENT_HOME_DIR}:/bin/bash' >> /etc/passwd"
+    add_group = f"echo 'agent:x:{AGENT_ID}:' >> /etc/group"
+    layers.append(f"RUN {add_user} && {add_group}")
+    folders = f"{AGENT_HOME_DIR} {WORKSPACE}"
+    layers.append(f"RUN mkdir -p {folders} && chown {AGENT_ID}:{AGENT_ID} {folders}")
+    return default_dockerfile(port=port, layers=layers)
+
+
 class AgentVm:
     """A sandbox with coding agents in it, which use their own keys as secrets, or else Bedrock with a token.
 
@@ -22174,16 +22189,8 @@ class AgentVm:
         return AgentVm(Sandbox.from_name(region, name, registry, port=port), specs)
 
     def dockerfile(self, port: int = DEFAULT_PORT) -> str:
-        """The image's Dockerfile: the default one, with Node, the agents and their user."""
-        layers = [DNF.format(_AGENT_PACKAGES)]
-        for spec in self.agents:
-            layers.append(f"RUN npm install -g --allow-scripts={spec.profile.package} {spec.package}")
-        add_user = f"echo 'agent:x:{AGENT_ID}:{AGENT_ID}::{AGENT_HOME_DIR}:/bin/bash' >> /etc/passwd"
-        add_group = f"echo 'agent:x:{AGENT_ID}:' >> /etc/group"
-        layers.append(f"RUN {add_user} && {add_group}")
-        folders = f"{AGENT_HOME_DIR} {WORKSPACE}"
-        layers.append(f"RUN mkdir -p {folders} && chown {AGENT_ID}:{AGENT_ID} {folders}")
-        return default_dockerfile(port=port, layers=layers)
+        """The Dockerfile of its image."""
+        return agents_dockerfile(self.agents, port)
 
     @property
     def _name_prefix(self) -> str:
@@ -30884,6 +30891,26 @@ class DockerfileArguments:
     )
     port: Option[int] = Option(DEFAULT_PORT, "The daemon's port", check_port, value="PORT")
     preserve_user: Option[bool] = Option(False, "Run commands that name no user as the image's USER")
+    inherit_workdir: Option[bool] = Option(
+        False, "With --wrap, refuse a file that has no WORKDIR, unless --workdir is given"
+    )
+    agents: Option[Sequence[str]] = Option(
+        (), "Print the one that `agent-up` builds for this agent", flag="agent", choices=tuple(AGENTS)
+    )
+    claude_version: Option[str | None] = Option(None, "With --agent, this npm version of Claude Code", value="VERSION")
+    codex_version: Option[str | None] = Option(None, "With --agent, this npm version of Codex", value="VERSION")
+
+    def agent_specs(self) -> list[AgentSpec]:
+        """The agents that were named. Raises InvalidArgError for the version of one that was not."""
+        version_fields = {"claude-code": "claude_version", "codex": "codex_version"}
+        specs = []
+        for agent, field in version_fields.items():
+            version = getattr(self, field)
+            if agent in self.agents:
+                specs.append(AgentSpec(agent, cli_version=version))
+            elif version is not None:
+                raise InvalidArgError(f"{flag_spelling(DockerfileArguments, field)} needs --agent {agent}")
+        return specs
 
 
 @record
@@ -30898,9 +30925,14 @@ class DockerfileData:
 
 
 def _dockerfile(arguments: DockerfileArguments, console: Console) -> Reply[DockerfileData]:
+    if agents := arguments.agent_specs():
+        text = agents_dockerfile(agents, arguments.port)
+        return Reply(DockerfileData(text, BASE_IMAGE, BASE_REF, arguments.port, WORKSPACE), text)
     if arguments.wrap:
         task = Dockerfile(read_text(arguments.wrap))
         workdir = arguments.workdir or None
+        if arguments.inherit_workdir and not workdir:
+            check_has_workdir(task)
         text, warnings = add_daemon(task, arguments.port, workdir, preserve_user=arguments.preserve_user)
         for warning in warnings:
             console.warn(warning)
@@ -30922,7 +30954,17 @@ DOCKERFILE_COMMAND = Command(
     DockerfileData,
     "Print a Dockerfile that runs the daemon.",
     "microvm.dockerfile",
-    rules=[Excludes(DockerfileArguments.wrap, DockerfileArguments.base)],
+    rules=[
+        Excludes(DockerfileArguments.wrap, DockerfileArguments.base),
+        Needs(DockerfileArguments.inherit_workdir, DockerfileArguments.wrap),
+        Excludes(
+            DockerfileArguments.agents,
+            DockerfileArguments.wrap,
+            DockerfileArguments.base,
+            DockerfileArguments.workdir,
+            DockerfileArguments.preserve_user,
+        ),
+    ],
 )
 
 
