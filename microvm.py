@@ -281,6 +281,10 @@ __all__ = [  # noqa: RUF022
     "core_version", "session_constants", "agent_constants", "cost_constants",
     # The account
     "AccountSetup", "preflight", "diagnose", "read_log", "PreflightCheck", "PreflightReport",
+    # For asyncio
+    "ExecStream", "ByteStream", "install_agent_access_async", "installed_agents_async", "mint_bedrock_token_async",
+    "preflight_async", "diagnose_async", "prompt_agent_async", "provision_agentd_async",
+    "provision_agentd_report_async", "undo_pull_async", "collect_garbage_async",
     # The command line
     "main",
 ]
@@ -4218,11 +4222,17 @@ def provision_agentd_report(
         raise PreconditionError(f"cannot read {path}: {error.strerror}", hint) from error
 
 
+provision_agentd_report_async = async_twin(provision_agentd_report)
+
+
 def provision_agentd(
     version: str | None = None, state_dir: PathLike | None = None, binary: PathLike | None = None
 ) -> bytes:
     """The bytes of the daemon that `provision_agentd_report` finds."""
     return provision_agentd_report(version, state_dir, binary).data
+
+
+provision_agentd_async = async_twin(provision_agentd)
 
 
 def check_daemon(content: bytes, arch: str) -> bytes:
@@ -5514,6 +5524,9 @@ class NameRegistry:
         finally:
             lock.release()
 
+    register_async = async_twin(register, finishes=True)
+    import_record_async = async_twin(import_record)
+
 
 def forget_vm(root: str, microvm_id: str) -> None:
     """Remove an ended VM's names and baselines from a state directory."""
@@ -6337,7 +6350,15 @@ class Platform:
                 message = f"{microvm_id} is still {vm.state} after {timeout:g} s"
                 raise TimeoutError(message, "wait longer with --timeout")
             pause = min(pause * 1.5, poll_interval)
-            time.sleep(min(pause, left))
+            cancellable_sleep(min(pause, left))
+
+    list_images_async = async_twin(list_images)
+    get_async = async_twin(get)
+    list_async = async_twin(list)
+    suspend_async = async_twin(suspend, finishes=True)
+    resume_async = async_twin(resume, finishes=True)
+    terminate_async = async_twin(terminate, finishes=True)
+    wait_for_state_async = async_twin(wait_for_state)
 
 
 # ── AWS requests ────────────────────────────────────────────────────────────────────────────────
@@ -6831,7 +6852,7 @@ class AwsBuild:
                 message = f"{self._arn} is still building after {self._order.timeout:.0f} s"
                 raise TimeoutError(message, "`microvm ls --remote` shows its state")
             pause = min(pause * 1.3, 3)
-            time.sleep(pause)
+            cancellable_sleep(pause)
 
     def _listed_builds(self) -> list[Json]:
         """The image's builds, or none if they cannot be listed."""
@@ -6857,7 +6878,7 @@ class AwsBuild:
             if lines or self.logging_obstacle or time.monotonic() > deadline:
                 return lines
             pause = min(pause * 1.5, 2)
-            time.sleep(pause)
+            cancellable_sleep(pause)
 
     def _failure(self) -> PlatformError:
         """AWS's reasons and the end of the build's log, as far as they can be read."""
@@ -7462,6 +7483,16 @@ class AwsPlatform(Platform):
         except (InvalidArgError, PreconditionError, PlatformError):
             return False
         return True
+
+    create_async = constructor_twin(__init__)
+    find_image_async = async_twin(find_image)
+    list_image_versions_async = async_twin(list_image_versions)
+    set_image_version_status_async = async_twin(set_image_version_status, finishes=True)
+    list_image_builds_async = async_twin(list_image_builds)
+    get_image_build_async = async_twin(get_image_build)
+    sweep_async = async_twin(sweep, finishes=True)
+    managed_base_versions_async = async_twin(managed_base_versions)
+    delete_image_async = async_twin(delete_image, finishes=True)
 
 
 def deletion_patience(attempts: int | None, backoff: float | None) -> float:
@@ -17473,6 +17504,9 @@ def undo_pull(local_dir: PathLike, *, force: bool = False, state_dir: PathLike |
     return UndoReport([change for report in reports for change in report.changes], reports[-1].kept_in)
 
 
+undo_pull_async = async_twin(undo_pull, finishes=True)
+
+
 def _left_undone(undos: Sequence[_Undo]) -> SyncError:
     stuck = sorted({path for undo in undos for path in undo.stuck})
     remedy = "--force puts them back, and keeps yours"
@@ -19776,7 +19810,7 @@ if TYPE_CHECKING:
     _AnyRunOptions = TypeVar("_AnyRunOptions", bound=RunOptions)
 
 
-class Session:
+class Session(AsyncWith):
     """One running VM: commands, files, its workspace, and connections into it. Any thread may use it.
 
     Calls block, and retry passing faults. One that finds the VM ended or suspended raises PreconditionError.
@@ -20374,6 +20408,50 @@ class Session:
         """A new connection to the endpoint, through any HTTPS proxy and with TLS done. The caller closes it."""
         return self.link.origin.dial(self.request_timeout)
 
+    attach_async = staticmethod(async_twin(attach))
+    close_async = async_twin(close, finishes=True)
+    health_async = async_twin(health)
+    discovery_async = async_twin(discovery)
+    probe_async = async_twin(probe)
+    wait_until_ready_async = async_twin(wait_until_ready)
+    check_token_async = async_twin(check_token)
+    run_async = async_twin(run)
+    prepare_async = async_twin(prepare)
+    run_sync_async = async_twin(run_sync)
+    run_to_completion_async = async_twin(run_to_completion)
+    spawn_async = async_twin(spawn)
+    kill_async = async_twin(kill, finishes=True)
+    procs_async = async_twin(procs)
+    give_secret_async = async_twin(give_secret)
+    expand_home_async = async_twin(expand_home)
+    upload_file_async = async_twin(upload_file)
+    upload_tar_async = async_twin(upload_tar)
+    upload_dir_async = async_twin(upload_dir)
+    download_file_async = async_twin(download_file)
+    download_start_async = async_twin(download_start)
+    download_tar_async = async_twin(download_tar)
+    download_to_async = async_twin(download_to)
+    download_dir_async = async_twin(download_dir)
+    stat_async = async_twin(stat)
+    file_exists_async = async_twin(file_exists)
+    is_dir_async = async_twin(is_dir)
+    list_dir_async = async_twin(list_dir)
+    make_dir_async = async_twin(make_dir)
+    move_async = async_twin(move)
+    remove_async = async_twin(remove)
+    sync_dir_async = async_twin(sync_dir)
+    needs_sync_async = async_twin(needs_sync)
+    diff_dir_async = async_twin(diff_dir)
+    pull_dir_async = async_twin(pull_dir)
+    save_patch_async = async_twin(save_patch)
+    collect_artifacts_async = async_twin(collect_artifacts)
+    tunnel_async = async_twin(tunnel)
+    port_forward_async = async_twin(port_forward)
+    shell_async = async_twin(shell)
+    verify_identity_async = async_twin(verify_identity)
+    connect_headers_async = async_twin(connect_headers)
+    connect_subprotocols_async = async_twin(connect_subprotocols)
+
 
 # ── Clearing up ─────────────────────────────────────────────────────────────────────────────────
 # Every teardown, a sandbox's own or `gc`'s, is `clear_up` over a ledger. After a launch whose reply was lost, the
@@ -20466,6 +20544,9 @@ def collect_garbage(
             finally:
                 ledger.lock.release()
     return rows
+
+
+collect_garbage_async = async_twin(collect_garbage, finishes=True)
 
 
 def _collect(platform: Platform, ledger: Ledger, delete: bool) -> Iterator[Json]:
@@ -20601,7 +20682,7 @@ def _chosen_platform(
     return AwsPlatform(region or Region.default(), state_dir=state_dir, retry=retry)
 
 
-class Sandbox(ForkAware):
+class Sandbox(ForkAware, AsyncWith):
     """One VM's life, from its image to its teardown. As a context manager it terminates on the way out.
 
     `region` is an AWS region or a `Platform`; $MICROVM_BACKEND, if local or docker, wins over a region. What a
@@ -20935,7 +21016,8 @@ class Sandbox(ForkAware):
         """`run`, for a caller who has the options as a record."""
         self._refuse_second_launch()
         launch = self._plan_launch(options)
-        image = self._requested_image = self._image_to_launch(options)
+        with cancel_spares("nothing"):  # since no VM has been asked for yet
+            image = self._requested_image = self._image_to_launch(options)
         launch.options = replace(options, image_identifier=image)
         self._refuse_second_launch()  # again, since finding the image can take long
         try:
@@ -21065,7 +21147,7 @@ class Sandbox(ForkAware):
                     message += f": {session.link.last_failure}"
                 raise TimeoutError(message, "check that the image's CMD is the daemon, and that --port is its port")
             interval = 0.04 if asked_at - began < 6 else 0.25
-            time.sleep(max(asked_at + interval - time.monotonic(), 0))
+            cancellable_sleep(max(asked_at + interval - time.monotonic(), 0))
         raise InterruptedError("the sandbox was terminated during its launch")
 
     def _check_launch_lives(self) -> None:
@@ -21266,6 +21348,30 @@ class Sandbox(ForkAware):
     def __exit__(self, *_: object) -> None:
         if self._entered_in_pid in (None, os.getpid()):  # a forked worker's `sys.exit` leaves the block too
             self.terminate()
+
+    create_async = constructor_twin(__init__)
+    adopt_async = staticmethod(async_twin(adopt))
+    from_name_async = staticmethod(async_twin(from_name))
+    describe_async = async_twin(describe)
+    confirm_exists_async = async_twin(confirm_exists)
+    build_async = async_twin(build)
+    build_image_async = async_twin(build_image)
+    ensure_image_async = async_twin(ensure_image)
+    preflight_async = async_twin(preflight)
+    build_artifact_async = async_twin(build_artifact)
+    claim_image_async = async_twin(claim_image)
+    run_async = async_twin(run, finishes=True)
+    launch_async = async_twin(launch, finishes=True)
+    wait_until_running_async = async_twin(wait_until_running)
+    wait_for_state_async = async_twin(wait_for_state)
+    suspend_async = async_twin(suspend, finishes=True)
+    wake_async = async_twin(wake, finishes=True)
+    resume_async = async_twin(resume, finishes=True)
+    keep_async = async_twin(keep, finishes=True)
+    hold_work_async = async_twin(hold_work, finishes=True)
+    release_work_async = async_twin(release_work, finishes=True)
+    detach_async = async_twin(detach, finishes=True)
+    terminate_async = async_twin(terminate, finishes=True)
 
 
 class OnDemandSandbox:
@@ -21517,6 +21623,9 @@ def mint_bedrock_token(region: Region | str, *, ttl_seconds: float | None = None
     region = Region.parse(region)
     find_credentials = CredentialChain(region, AwsConfig())
     return _mint_token(find_credentials(), region, ttl_seconds)
+
+
+mint_bedrock_token_async = async_twin(mint_bedrock_token)
 
 
 def mint_bedrock_token_with_credentials(
@@ -21956,6 +22065,9 @@ def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: B
         _warn_if_short_lived(session, token)
 
 
+install_agent_access_async = async_twin(install_agent_access)
+
+
 def _read_marker(session: Session) -> bytes:
     try:
         return session.download_file(AGENT_MARKER, max_bytes=MIB)
@@ -21973,6 +22085,9 @@ def installed_agents(session: Session) -> list[AgentSpec]:
     except (ProtocolError, InvalidArgError) as error:
         message = f"this VM has no usable {AGENT_MARKER}: {error}"
         raise PreconditionError(message, "set it up with `microvm agent-up`") from error
+
+
+installed_agents_async = async_twin(installed_agents)
 
 
 def installed_bedrock_region(session: Session) -> Region | None:
@@ -22022,6 +22137,9 @@ def prompt_agent(
     """
     options = ExecOptions(timeout_sec=timeout_sec, exec_id=exec_id, reap_group_on_exit=reap_group_on_exit)
     return session.run(agent.command(task, permission_mode), **given(agent_exec_options(options)))
+
+
+prompt_agent_async = async_twin(prompt_agent)
 
 
 def open_agent_terminal(
@@ -23598,6 +23716,9 @@ def preflight(region: Region | str | AwsPlatform | None = None) -> PreflightRepo
     return PreflightReport(platform.place, [known, credentials, service])
 
 
+preflight_async = async_twin(preflight)
+
+
 def _probe_bucket(platform: AwsPlatform, given_name: str | None, is_reachable: bool) -> str:
     name = platform.required_setting("bucket", given_name)
     if not is_reachable:
@@ -23679,6 +23800,9 @@ def diagnose(
         platform = LocalPlatform(None, state_dir)
     report.checks.append(run_check(platform.place, lambda: _probe_sandbox(platform, image), fatal=bool(backend)))
     return report
+
+
+diagnose_async = async_twin(diagnose)
 
 
 # ── Ledger audit ────────────────────────────────────────────────────────────────────────────────
@@ -23858,7 +23982,7 @@ def read_log(platform: AwsPlatform, group: str, *, since: float | None = None, f
         latest = max(seen.values(), default=0)
         since = max(since or 0, latest - _LOG_LATENESS_SEC)
         seen = {event_id: at for event_id, at in seen.items() if at >= since - 1}  # the rest cannot come again
-        time.sleep(_LOG_POLL_SEC)
+        cancellable_sleep(_LOG_POLL_SEC)
 
 
 def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_absent: bool) -> Iterator[Json]:
