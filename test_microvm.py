@@ -8914,6 +8914,38 @@ def test_egress_posture_reads_the_project_file_as_run_does(aws, launch_words):
     assert aws.cli.data("egress-posture", "--no-config", *backend)["posture"] != posture
 
 
+@needs_engine
+def test_a_repeated_launch_is_the_same_container_at_the_size_requested(docker, engine):
+    cli = docker.having(MICROVM_AGENT_TOKEN="fixed")
+    line = ["run", *IN_CONTAINER, "--keep", "--vm-name", "box", "--cpus", 0.25, "--client-token", unique_sleep()[6:]]
+    microvm_id = cli.data(*line, "--no-wait")["microvmId"]
+    has(cli.data(*line, "--exec", "echo hi"), microvmId=microvm_id, stdout="hi\n")
+    limit = engine.call("inspect", "--format={{.HostConfig.Memory}}", microvm_id, action="inspect it")
+    assert int(limit) == 2048 * MIB
+    cli("terminate", "box")
+    assert cli.data("ls")["runs"] == []
+
+
+# `Shell.envelope` holds every reply to the manifest. These are the commands that no other test sends through it.
+
+
+@pytest.mark.parametrize("line", ["quickstart", "dockerfile", "constants", "egress-posture"])
+def test_a_reply_has_the_keys_that_the_manifest_declares(aws, line):
+    assert set(DESCRIBED[line]["responseKeys"]) <= set(aws.cli.data(line))
+
+
+def test_the_reply_of_diff_has_the_keys_that_the_manifest_declares(vm):
+    vm.cli("sync", vm.project)
+    assert set(DESCRIBED["diff"]["responseKeys"]) <= set(vm.cli.data("diff", vm.project))
+
+
+@pytest.mark.parametrize("command", ["tunnel", "port-forward"])
+def test_the_reply_of_a_relay_has_the_keys_that_the_manifest_declares(vm, serve, command):
+    process, _ = start_relay(vm.cli, command, serve(echo))
+    process.send_signal(signal.SIGINT)
+    assert set(DESCRIBED[command]["responseKeys"]) <= set(json.loads(finish(process).stdout)["data"])
+
+
 # ── Account ──────────────────────────────────────────────────────────────────────────────────────
 
 
