@@ -20714,6 +20714,7 @@ class Sandbox(ForkAware, AsyncWith):
         self._lock = threading.RLock()
         self._may_be_repeat = False  # the caller's own client token may have found an earlier launch's VM
         self._is_image_shelved = False
+        self._is_image_deleted = False
         self._holding_name: str | None = None
         self._is_kept_only_for_work = False
         self._entered_in_pid: int | None = None
@@ -20777,8 +20778,9 @@ class Sandbox(ForkAware, AsyncWith):
 
     @property
     def image_exists(self) -> bool:
-        """Whether this sandbox has built or found an image, or has launched one."""
-        return bool(self.image or (self._requested_image and self.microvm_id))
+        """Whether this sandbox has built, found or launched an image, and has not deleted it."""
+        has_image = bool(self.image or (self._requested_image and self.microvm_id))
+        return has_image and not self._is_image_deleted
 
     @property
     def launch_image_arn(self) -> str | None:
@@ -20922,6 +20924,7 @@ class Sandbox(ForkAware, AsyncWith):
         """Build an image and wait for it. A temporary one is this run's, so `gc` deletes it; any other stays."""
         ensured = self.platform.build(recipe, order, self.ledger)
         self.image = ensured.image
+        self._is_image_deleted = False
         self._is_image_shelved = not (temporary or ensured.reused)
         if not temporary:
             for ledger in (self.ledger, *self._abandoned_builds()):
@@ -20969,6 +20972,10 @@ class Sandbox(ForkAware, AsyncWith):
         buffer = io.BytesIO()
         recipe.write_zip(buffer)
         return buffer.getvalue()
+
+    def managed_base_versions(self, base_image_arn: str) -> Sequence[ManagedBaseVersion]:
+        """The versions of one of AWS's base images, given by its ARN. `base_image_version` pins a build to one."""
+        return self.platform.managed_base_versions(base_image_arn)
 
     def claim_image(self, identifier: str | None = None, name: str | None = None) -> str | None:
         """Make an image this sandbox's to delete, by default the one in its ledger, and return its identifier.
@@ -21289,6 +21296,9 @@ class Sandbox(ForkAware, AsyncWith):
 
         `wait_for_terminated` is True, or how many seconds to wait. Calling it again tries what remains.
         """
+        if wait_for_terminated and wait_for_terminated is not True:
+            check_seconds("wait_for_terminated", wait_for_terminated)
+        patience = deletion_patience(delete_attempts, delete_backoff)
         if self.is_detached:
             failure = f"{self.microvm_id} was detached, so it was left running; adopt it to terminate it"
             return TeardownReport(False, self.lifecycle, image_deleted=None, undeleted=[], failures=[failure])
@@ -21305,7 +21315,7 @@ class Sandbox(ForkAware, AsyncWith):
             if delete_image and self._is_image_shelved and self.image:
                 self.ledger.unshelve(self.image.identifier, self.image.name)
             had_image = bool(self.ledger.of("image"))
-            is_accepted = self._clear_up(kinds, deletion_patience(delete_attempts, delete_backoff))
+            is_accepted = self._clear_up(kinds, patience)
             failures = [f"{item}: {error}" for item, error in self.errors.items()]
             if is_accepted and wait_for_terminated:
                 failures += self._await_end(STATE_WAIT_SEC if wait_for_terminated is True else wait_for_terminated)
@@ -21314,6 +21324,7 @@ class Sandbox(ForkAware, AsyncWith):
             report.lifecycle = self.lifecycle
         if delete_image:
             report.image_deleted = had_image and not self.ledger.of("image")
+            self._is_image_deleted |= report.image_deleted
         return report
 
     def _clear_up(self, kinds: Sequence[str], patience: float) -> bool:
@@ -21355,6 +21366,7 @@ class Sandbox(ForkAware, AsyncWith):
     describe_async = async_twin(describe)
     confirm_exists_async = async_twin(confirm_exists)
     build_async = async_twin(build)
+    managed_base_versions_async = async_twin(managed_base_versions)
     build_image_async = async_twin(build_image)
     ensure_image_async = async_twin(ensure_image)
     preflight_async = async_twin(preflight)

@@ -8476,6 +8476,256 @@ def test_a_secret_in_a_context_goes_only_by_name_and_is_announced_either_way(she
     assert all(f"app/{name}" in warned for name in secrets)
 
 
+# ── Image versions and sweeps ───────────────────────────────────────────────────────────────────
+
+
+@pytest.fixture
+def plane(aws):
+    return microvm.ControlPlane(fake_aws.REGION)
+
+
+def with_three_versions(aws, arn):
+    aws.images[arn]["laterVersions"] = {"2.0": {"status": "ACTIVE"}, "3.0": {"status": "INACTIVE"}}
+
+
+def launched_from(image, **options):
+    sandbox = microvm.Sandbox()
+    sandbox.run(image_identifier=image, **options)
+    return sandbox
+
+
+def test_versions_and_builds_are_read_from_every_page_by_name_or_arn(aws, plane):
+    image = microvm.Sandbox().build_image(name="tools", size=microvm.SizeClass(1024), tags={"team": "a"})
+    with_three_versions(aws, image.identifier)
+    versions = plane.list_image_versions("tools")
+    assert versions == plane.list_image_versions(image.identifier)
+    assert {version.image_version: version.is_active for version in versions} == {
+        "1.0": True,
+        "2.0": True,
+        "3.0": False,
+    }
+    first = versions[0]
+    assert (first.minimum_memory_mib, first.tags, first.state) == (1024, {"team": "a"}, "SUCCESSFUL")
+    assert first.code_artifact_uri == f"s3://{fake_aws.BUCKET}/tools.zip"
+
+    builds = plane.list_image_builds("tools", "2.0")
+    assert [build.chipset_generation for build in builds] == list(fake_aws.CHIP_GENERATIONS)
+    assert builds[2].memory_snapshot_size_in_bytes is None
+    build = plane.get_image_build("tools", "2.0", builds[2].build_id)
+    sizes = [build.memory_snapshot_size_in_bytes, build.code_install_size_in_bytes, build.disk_snapshot_size_in_bytes]
+    assert sizes == list(fake_aws.SNAPSHOT_SIZES.values())
+
+
+def test_a_version_shows_no_variables_value_in_its_repr(aws, plane):
+    (version,) = plane.list_image_versions(aws.add_image("keyed", {"KEY": "hunter2"}))
+    assert version.environment_variables == {"KEY": "hunter2"}
+    assert "hunter2" not in repr(version)
+
+
+def test_the_image_commands_reply_in_awss_spelling_and_setups_policy_allows_them(aws):
+    with_three_versions(aws, aws.image)
+    listed = aws.cli.data("image-versions", "img")
+    assert listed["imageArn"] == aws.image
+    assert listed["versions"][0]["codeArtifact"] == aws.images[aws.image]["codeArtifact"]
+    changed = aws.cli.data("image-set-status", "img", "2.0", "INACTIVE")
+    assert (changed["imageVersion"], changed["status"], changed["version"]["status"]) == ("2.0", "INACTIVE", "INACTIVE")
+    rows = aws.cli("image-versions", aws.image, "--dense").stdout.decode().splitlines()
+    assert rows == ["1.0\tSUCCESSFUL\tACTIVE", "2.0\tSUCCESSFUL\tINACTIVE", "3.0\tSUCCESSFUL\tINACTIVE"]
+    build_id = aws.cli.data("image-builds", "img", "2.0")["builds"][2]["buildId"]
+    shown = aws.cli("image-builds", "img", "2.0", "--build-id", build_id).stdout.decode()
+    assert build_id in shown
+    assert "memorySnapshotSizeInBytes: 600" in shown
+
+    used = {f"lambda:{call.operation}" for call in aws.calls}
+    statements = aws.cli.data("setup", "--dry-run")["callerPolicy"]["Statement"]
+    assert used <= {action for statement in statements for action in statement["Action"]}
+    assert "only AWS" in aws.cli.refusal("ERR_PRECONDITION", "image-versions", "img", "--docker")["error"]
+
+
+def test_an_inactive_version_cannot_be_launched_and_a_change_that_did_not_take_is_an_error(aws, plane):
+    assert not plane.set_image_version_status("img", "1.0", "INACTIVE").is_active
+    with pytest.raises(microvm.PlatformError, match="no active version"):
+        launched_from("img")
+    aws.ignore_status_changes = True
+    with pytest.raises(microvm.PlatformError, match="is INACTIVE, not ACTIVE"):
+        plane.set_image_version_status("img", "1.0", "ACTIVE")
+
+
+def test_the_versions_of_a_managed_base_are_listed_only_on_aws(aws):
+    arn = fake_aws.base_image(fake_aws.REGION)
+    versions = microvm.Sandbox().managed_base_versions(arn)
+    assert [version.image_version for version in versions] == ["0", "1", "2"]
+    assert versions[0].status == "RECALLED"
+    with pytest.raises(microvm.PreconditionError, match="full ARN") as refusal:
+        microvm.Sandbox().managed_base_versions("al2023-1")
+    assert arn in refusal.value.hint
+    with pytest.raises(microvm.PreconditionError, match="only AWS"):
+        microvm.Sandbox.local().managed_base_versions(arn)
+
+
+def test_bad_arguments_to_the_control_plane_are_refused_before_any_call(aws, plane):
+    calls = [
+        lambda: plane.get(""),
+        lambda: plane.terminate(".."),
+        lambda: plane.list(image_identifier=""),
+        lambda: plane.list_image_versions(""),
+        lambda: plane.list_image_builds("img", ""),
+        lambda: plane.get_image_build("img", "1.0", ""),
+        lambda: plane.set_image_version_status("img", "1.0", "inactive"),
+        lambda: plane.set_image_version_status("img", "1.0\n", "ACTIVE"),
+        lambda: plane.delete_image("img", backoff=-1),
+        lambda: plane.sweep("", dry_run=False),
+        lambda: plane.sweep(None, dry_run=False),
+        lambda: plane.sweep("i*", dry_run=False),
+        lambda: plane.sweep("i", keep="img", dry_run=False),
+        lambda: plane.sweep("i", keep=["im*"], dry_run=False),
+        lambda: plane.sweep("i", keep=[f"{aws.image}:1.0"], dry_run=False),
+        lambda: plane.sweep("i", dry_run=0),
+        lambda: microvm.Sandbox(retry=(0, 1.0)),
+        lambda: microvm.Sandbox(retry=(1, 0.0)),
+        lambda: microvm.Sandbox(retry=3),
+        lambda: microvm.Sandbox().terminate(wait_for_terminated=-1),
+        lambda: microvm.Sandbox().ensure_image(name_prefix="///"),
+        lambda: microvm.Sandbox().ensure_image(s3_key_prefix="a b"),
+        lambda: microvm.Sandbox().ensure_image(dockerfile="FROM debian\n", context_dir="missing"),
+        lambda: microvm.RunHookTimeout(999),
+    ]
+    for call in calls:
+        with pytest.raises(microvm.InvalidArgError):
+            call()
+    assert plane.delete_image("") is False
+    assert aws.calls == []
+
+
+def test_a_preflight_reports_a_malformed_region_and_calls_nothing(aws):
+    report = microvm.preflight("EU-CENTRAL-1")
+    assert not report.ok
+    assert "EU-CENTRAL-1" in report.check("region").detail
+    assert [check.ran for check in report.checks] == [True, False, False]
+    assert aws.calls == []
+
+
+def test_a_sweep_deletes_only_what_starts_with_the_prefix_and_is_not_kept(aws, plane):
+    names = ["ci-a", "ci-b", "ci-keep", "ci-keep2", "ci-pinned", "CI-a", "ci", "my-ci-a"]
+    arns = {name: aws.add_image(name) for name in names}
+    elsewhere = aws.add_image("ci-a", region="us-west-2")
+    with_three_versions(aws, arns["ci-b"])
+    vms = {name: launched_from(name) for name in ("ci-a", "ci-keep", "my-ci-a")}
+    vms["ci-a"].suspend()
+    keep = ["ci-keep", arns["ci-pinned"]]
+
+    plan = plane.sweep("ci-", keep=keep)
+    assert plan.dry_run
+    assert plan.images_matched == [arns[name] for name in names[:5]]
+    assert plan.images_kept == [arns["ci-keep"], arns["ci-pinned"]]
+    assert plan.microvms_matched == [vms["ci-a"].microvm_id]
+    assert aws.sent("Delete") == aws.sent("Terminate") == plan.images_deleted == plan.microvms_terminated == []
+
+    report = plane.sweep("ci-", keep=iter(keep), dry_run=False)
+    assert report.images_deleted == [arns["ci-a"], arns["ci-b"], arns["ci-keep2"]]
+    assert report.microvms_terminated == plan.microvms_matched
+    assert (report.dry_run, report.images_in_use, report.failures) == (False, [], [])
+    assert set(aws.built()) == {elsewhere, *arns.values()} - set(report.images_deleted)
+    assert set(aws.alive()) == {vms["ci-keep"].microvm_id, vms["my-ci-a"].microvm_id}
+
+
+def test_a_sweep_reports_each_failure_and_deletes_no_image_whose_vm_lives(aws, plane):
+    used, refused, free = (aws.add_image(name) for name in ("ci-a", "ci-b", "ci-c"))
+    with_three_versions(aws, used)
+    vm = launched_from(used)
+    aws.inject("deny", "TerminateMicrovm")
+    aws.inject("deny", "ListMicrovmImageVersions")
+    report = plane.sweep("ci-", dry_run=False)
+    assert [failure.resource for failure in report.failures] == [vm.microvm_id, refused]
+    assert (report.microvms_terminated, report.images_in_use, report.images_deleted) == ([], [used, refused], [free])
+    assert len(plane.list_image_versions(used)) == 3
+
+
+def test_a_sweep_frees_a_vms_name_and_leaves_the_zip_and_the_log_to_gc(aws, plane):
+    aws.cli("build", "--name", "ci-a")
+    aws.cli("run", "--image", "ci-a", "--keep", "--vm-name", "dev")
+    assert plane.sweep("ci-", dry_run=False).failures == []
+    assert microvm.NameRegistry().list() == aws.ledger() == []
+    assert [row["kind"] for row in aws.cli.data("gc", "--yes")["resources"]] == ["artifact", "log-group"]
+    assert aws.billing() == []
+
+
+def test_image_exists_from_a_build_or_a_launch_until_its_deletion(aws):
+    with microvm.Sandbox() as sandbox:
+        assert not sandbox.image_exists
+        sandbox.run(image_identifier="img")
+    assert sandbox.image_exists
+    builder = microvm.Sandbox()
+    builder.build_image()
+    assert builder.image_exists
+    builder.terminate(delete_image=True)
+    assert not builder.image_exists
+
+
+def test_builds_flags_reach_aws_and_force_builds_again(aws):
+    build = ("build", "--reuse", "--s3-key-prefix", "team/", "--run-hook-timeout-sec", 45)
+    build += ("--build-hook-timeout-sec", 900, "--base-image", "al2023-1")
+    made = aws.cli.data(*build)
+    request = aws.sent("CreateMicrovmImage")[0].params
+    assert made["artifactUri"] == request["codeArtifact"]["uri"]
+    assert made["artifactUri"] == f"s3://{fake_aws.BUCKET}/team/{made['imageName']}/artifact.zip"
+    assert request["hooks"]["microvmHooks"]["resumeTimeoutInSeconds"] == 45
+    assert request["hooks"]["microvmImageHooks"]["readyTimeoutInSeconds"] == 900
+    assert aws.cli.data(*build)["reused"]
+    assert aws.cli.data(*build, "--force") == made
+    assert len(aws.sent("CreateMicrovmImage")) == 2
+    assert "microvm-image:other" in aws.cli.refusal("ERR_PLATFORM", "build", "--base-image", "other")["error"]
+
+
+def test_a_run_says_where_the_zip_of_its_image_went(aws):
+    built = aws.cli.data("quickstart")
+    assert built["artifactUri"] == aws.sent("CreateMicrovmImage")[0].params["codeArtifact"]["uri"]
+    assert built["imageReused"] is False
+    assert aws.cli.data(*RUN_IMG)["artifactUri"] is None
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("build --force", "needs --reuse"),
+        ("build --run-hook-timeout-sec 61", "1 to 60"),
+        ("build --s3-key-prefix a --artifact-uri s3://bucket/key", "cannot be used with"),
+        ("build --dockerfile Dockerfile --inherit-workdir", "no WORKDIR"),
+        ("build --docker --build-hook-timeout-sec 5", "--build-hook-timeout-sec cannot be used here"),
+        ("dockerfile --wrap Dockerfile --inherit-workdir", "no WORKDIR"),
+        ("dockerfile --agent codex --claude-version 1", "needs --agent claude-code"),
+        ("dockerfile --agent codex --from debian", "cannot be used with"),
+    ],
+)
+def test_an_image_flag_that_cannot_be_honoured_is_refused(aws, line, cause):
+    plant(aws.scratch, {"Dockerfile": "FROM debian\n"})
+    assert cause in aws.cli.refusal("ERR_INVALID_ARG", *line.split())["error"]
+    assert aws.calls == []
+
+
+def test_the_dockerfile_for_agents_is_the_one_that_their_vm_builds(aws):
+    printed = aws.cli.data("dockerfile", "--agent", "codex", "--agent", "claude-code", "--codex-version", "0.1.2")
+    vm = microvm.AgentVm(fake_aws.REGION, ["claude-code", microvm.AgentSpec.codex(cli_version="0.1.2")])
+    assert printed["stanza"] == vm.dockerfile()
+    assert "@openai/codex@0.1.2" in printed["stanza"]
+
+
+def test_a_daemons_report_says_where_it_came_from(tmp_path, monkeypatch):
+    monkeypatch.delenv("MICROVM_AGENTD", raising=False)
+    bundled = microvm.provision_agentd_report(f"v{microvm.__version__}")
+    assert (bundled.source, bundled.supplied_by, bundled.version) == ("bundled", None, microvm.__version__)
+    assert bundled.sha256 == hashlib.sha256(Path(bundled.path).read_bytes()).hexdigest()
+    with pytest.raises(microvm.InvalidArgError, match="pass a file"):
+        microvm.provision_agentd_report("9.9.9")
+
+    plant(tmp_path, {"one": "first", "two": "second"})
+    monkeypatch.setenv("MICROVM_AGENTD", str(tmp_path / "one"))
+    by_env = microvm.provision_agentd_report("9.9.9")
+    assert (by_env.data, by_env.source, by_env.supplied_by) == (b"first", "caller-supplied", "env")
+    by_argument = microvm.provision_agentd_report(binary=tmp_path / "two")
+    assert (by_argument.data, by_argument.supplied_by) == (b"second", "argument")
+
+
 # ── Lifecycle ────────────────────────────────────────────────────────────────────────────────────
 
 
