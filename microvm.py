@@ -10508,6 +10508,8 @@ class Transport(ForkAware):
                 link.is_starting = False
             if acks:
                 self._forget_acks(acks)
+        elif self.features is None and response.status == 200 and path != "/v1/health" and not link.is_starting:
+            self.features = ""  # a stand-in for a daemon, which does not name itself
         if link.is_rationed and not self._is_tending:
             self._start_tending()
         if offer:
@@ -10926,7 +10928,11 @@ class Gap:
         return self.end - self.start
 
 
-OutputGap = Gap  # upstream's name
+@record
+class OutputGap(Gap):
+    """A gap in a spawned command's output. `stream` is that of the output that followed it, if any has."""
+
+    stream: str | None = None
 
 
 @record
@@ -11033,14 +11039,14 @@ class ExecResult:
     def notes(self) -> list[str]:
         """A sentence for each thing that a reader of the output should be warned of."""
         notes = []
-        if self.timed_out:
-            notes.append("the command ran past its deadline and was stopped")
+        if self.timed_out and not self.synthesized:
+            notes.append("the command ran past its deadline (timeout_sec) and was stopped")
         if self.truncated:
             notes.append(f"some output was cut, because {self._cut_cause}")
         if self.writers_may_be_alive:
             notes.append("a background process may be alive; its later output is dropped")
         if self.synthesized:
-            notes.append("the daemon never reported the command's end, so this result was made up")
+            notes.append("the command ran past its deadline and may still run: this result is synthesized")
         return notes
 
 
@@ -11258,6 +11264,8 @@ def parser_for(response: Response, offset: int) -> FrameParser | SseParser:
 # `start_request` copies it, under the same name, into the JSON that `Commands` posts. In agentd.py, the Execs section
 # checks that against START_FIELDS, and in Accounts `find_account` and `demotion` make it the child's uid and groups.
 
+CLIENT_GRACE_SEC = 60
+
 
 def check_exec_id(name: str, exec_id: object) -> None:
     """Raise InvalidArgError unless this can be a command's id."""
@@ -11283,7 +11291,8 @@ def input_bytes(name: str, value: object) -> bytes:
         raise InvalidArgError(f"{name} has a lone surrogate at character {error.start}", "pass bytes") from None
 
 
-def _check_grace(name: str, value: object) -> None:
+def check_grace(name: str, value: object) -> None:
+    """Raise InvalidArgError unless this is a number of seconds, which may be 0."""
     check_seconds(name, value, allow_zero=True)
 
 
@@ -11371,8 +11380,17 @@ class CompletionOptions(ResultOptions):
         flag=None,
     )
     client_grace_sec: Option[float] = Option(
-        60, "How long past timeout_sec to wait before stopping the command from this side", _check_grace, flag=None
+        CLIENT_GRACE_SEC,
+        "How long past timeout_sec to wait before stopping the command from this side",
+        check_grace,
+        flag=None,
     )
+
+
+def completion_waits(timeout_sec: float | None, grace: float) -> tuple[float, float]:
+    """How long to wait before killing a command that should have been stopped at `timeout_sec`, and how long after."""
+    before = FOREVER if timeout_sec is None else min(timeout_sec + grace, MAX_NUMBER)
+    return before, max(grace, 1)
 
 
 @option_record
@@ -11784,6 +11802,10 @@ class Dialect:
     def _is_known_to_have(self, feature: str) -> bool:
         return f",{feature}," in f",{self._transport.features},"
 
+    def _may_have(self, feature: str) -> bool:
+        """For an addition that a daemon without the feature ignores, so that there is no need to ask first."""
+        return self._transport.features is None or self._is_known_to_have(feature)
+
     def _require(self, feature: str, action: str) -> None:
         if not self._has(feature):
             hint = "build the image with this project's agentd.py"
@@ -11797,6 +11819,11 @@ class Dialect:
         return self._has("run")
 
     @property
+    def is_known_to_start_with_stream(self) -> bool:
+        """The same without asking, which would cost as much as a start of its own."""
+        return self._is_known_to_have("run")
+
+    @property
     def streams_all_output(self) -> bool:
         """Whether a stream has all that the daemon keeps. If not, the poll route may have more: see `GapMender`."""
         return self._has("run")
@@ -11805,13 +11832,13 @@ class Dialect:
         """A start request, with what only our daemon should be asked for. Refuses what this one would ignore."""
         if request.get("poweroff_on_exit"):
             self._require_power_off()
-        if not self._has("login"):
+        if not self._may_have("login"):
             return request
         return request | {"login": request["inherit_image_env"], "linger_sec": LINGER_SEC}
 
     def await_reader_parameters(self) -> Json:
         """What to add to a start's query so that, if the daemon can, it keeps every byte for a reader to come."""
-        return {"await_reader": True} if self._has("run") else {}
+        return {"await_reader": True} if self._may_have("run") else {}
 
     def input_fields(self, data: bytes) -> Json:
         """What to add to a start request so that it carries the command's whole input; nothing if it cannot."""
@@ -11852,15 +11879,16 @@ class Dialect:
     ) -> Response:
         """One attempt at a command's events from `offset`, for `parser_for`. A `start` request is sent with it."""
         transport = self._transport
-        if not self._has("run"):
+        if not self._may_have("run"):
             path = f"{exec_route(exec_id)}/stream?offset={offset}"
             headers = {"Accept": "text/event-stream"}
             return transport.send("GET", path, headers=headers, silence=silence or 0, deadline=deadline)
 
-        silence = silence or transport.request_timeout / 4
+        is_sure = self._is_known_to_have("run")
+        silence = silence or transport.request_timeout / (4 if is_sure else 1)  # upstream's heartbeats are slower
         heartbeat_ms = min(max(int(silence * 333), 50), 15_000)  # three of them within the silence that we allow
-        query = f"?offset={offset}&heartbeat_ms={heartbeat_ms}"
-        headers = {"Accept": FRAMES_TYPE}
+        query = f"?heartbeat_ms={heartbeat_ms}&offset={offset}"
+        headers = {"Accept": FRAMES_TYPE if is_sure else f"{FRAMES_TYPE}, text/event-stream"}
         if start:
             path = f"/v1/run{query}"
             return transport.send("POST", path, body=start, headers=headers, silence=silence, deadline=deadline)
@@ -12366,8 +12394,9 @@ class ExecHandle:
     ) -> ExecStream:
         """Output as it is produced, from a byte offset, ending with an Exit. It does not ack.
 
-        A connection that drops, or is silent for `idle_timeout` seconds, is made again without loss or repeat. Like
-        a pipe, an iterator that is begun and then not read can hold the command up, until it is dropped.
+        A connection that drops, or is silent for `idle_timeout` seconds, is made again without loss or repeat; with
+        `reconnect=False` the events end there, with no Exit. Like a pipe, an iterator that is begun and then not read
+        can hold the command up, until it is dropped.
         """
         options = StreamOptions(
             offset=offset, reconnect=reconnect, max_reconnects=max_reconnects, idle_timeout=idle_timeout
@@ -12378,7 +12407,12 @@ class ExecHandle:
         self, options: StreamOptions, joiner: CharacterJoiner, error_on_gap: bool
     ) -> Generator[ExecEvent, None, None]:
         """It moves the offset in `options` on, so that another can take over."""
-        events = self._events(options.offset, reconnects=options.reconnects, silence=options.idle_timeout)
+        events = self._events(
+            options.offset,
+            reconnects=options.reconnects,
+            silence=options.idle_timeout,
+            ends_at_cut=not options.reconnect,
+        )
         with contextlib.closing(events):
             for event in events:
                 if error_on_gap and isinstance(event, Gap):
@@ -12399,13 +12433,16 @@ class ExecHandle:
         deadline: Callable[[], float] = lambda: FOREVER,
         reconnects: float = FOREVER,
         silence: float | None = None,
+        ends_at_cut: bool = False,
     ) -> Generator[ExecEvent, None, None]:
         """Each byte once and in order, across dropped connections. The monotonic `deadline` may move meanwhile."""
         backoff = self._transport.new_backoff()
         with self._transport.awake():
             while True:
+                response = None
                 try:
-                    for event in self._events_of_one_connection(offset, backoff, silence, deadline):
+                    response = self._open_stream(offset, silence, deadline())
+                    for event in _events_in(response, offset, backoff, deadline):
                         if isinstance(event, Exit):
                             yield from unseen_part(Gap(offset, event.offset), offset)
                             yield event
@@ -12414,6 +12451,8 @@ class ExecHandle:
                         offset = max(offset, event.end)
                     raise connection_lost("the stream ended before the command did")
                 except MicrovmError as error:
+                    if error.retryable and ends_at_cut and response:
+                        return
                     if error.retryable and time.monotonic() >= deadline():
                         raise self._gave_up() from None
                     if error.retryable:
@@ -12424,24 +12463,13 @@ class ExecHandle:
                     has_started = self._unsent_start is None
                     self._transport.recover(error, backoff, deadline(), through_suspend=has_started)
 
-    def _events_of_one_connection(
-        self, offset: int, backoff: Backoff, silence: float | None, deadline: Callable[[], float]
-    ) -> Iterator[ExecEvent]:
+    def _open_stream(self, offset: int, silence: float | None, deadline: float) -> Response:
         with cancel_spares("requests") if self._unsent_start else contextlib.nullcontext():
             response = self._dialect.open_stream(
-                self.exec_id, offset, start=self._unsent_start, silence=silence, deadline=deadline()
+                self.exec_id, offset, start=self._unsent_start, silence=silence, deadline=deadline
             )
         self._unsent_start = None
-        parser = parser_for(response, offset)
-        with contextlib.closing(response.chunks()) as chunks:
-            for chunk in chunks:
-                for event in parser.feed(chunk):
-                    if isinstance(event, Exit):
-                        _read_end_marker(response, chunks)
-                    yield event
-                if chunk:
-                    backoff.reset()
-                response.wire.limit(response.wire.silence, deadline())
+        return response
 
     def _gave_up(self) -> TimeoutError:
         message = f"gave up waiting for the command {self.exec_id}"
@@ -12460,6 +12488,7 @@ class ExecHandle:
         keep_output: bool = True,
         mend_gaps: bool = True,
         stop_on_error: bool = True,
+        kill_grace: float | None = None,
     ) -> ExecResult:
         """Give `on_event` each OutputChunk, Gap and the Exit, from a byte offset, and return the result.
 
@@ -12469,7 +12498,11 @@ class ExecHandle:
 
         If the command still runs after `timeout` seconds, not counting those that `on_event` took, it raises
         TimeoutError, whose data has `stdout`, `stderr` and the `nextOffset` to follow from. The command runs on.
+        With `kill_grace` it is killed instead, and the result is `timed_out`; and `synthesized` too, if no end is
+        reported within that many seconds more.
         """
+        if kill_grace is not None:
+            check_seconds("kill_grace", kill_grace)
         if timeout != FOREVER:
             timeout = check_seconds("timeout", timeout, allow_zero=True) or 0.001
         check_offset("offset", offset)
@@ -12478,12 +12511,28 @@ class ExecHandle:
         try:
             return self._see_out(transcript, timeout, ack=ack, stop_on_error=stop_on_error)
         except TimeoutError as error:
-            if not transcript.listener_failed:
+            if transcript.listener_failed:
+                raise
+            if kill_grace is None:
                 partial = transcript.take_result("running", self._dialect)
                 error.data["stdout"] = text_of_start(partial.stdout_bytes)
                 error.data["stderr"] = text_of_start(partial.stderr_bytes)
                 error.data["nextOffset"] = transcript.heard_until
-            raise
+                raise
+        return self._kill_and_see_out(transcript, kill_grace, ack=ack, stop_on_error=stop_on_error)
+
+    def _kill_and_see_out(self, transcript: Transcript, grace: float, *, ack: bool, stop_on_error: bool) -> ExecResult:
+        with contextlib.suppress(MicrovmError):  # it may end all the same
+            self.kill()
+        try:
+            result = self._see_out(transcript, grace, ack=ack, stop_on_error=stop_on_error)
+        except MicrovmError:
+            if transcript.listener_failed:
+                raise
+            result = transcript.take_result("running", self._dialect)
+            result.synthesized = True
+        result.timed_out = True
+        return result
 
     def cut_off_after(self, seconds: float) -> None:
         """End any wait with TimeoutError this long from now, by the clock, even if only output is left to read."""
@@ -12598,23 +12647,7 @@ class ExecHandle:
 
         If no end is reported within `grace` seconds more, that result is `synthesized`.
         """
-        check_callback("on_event", on_event)
-        transcript = self._new_transcript(on_event)
-        try:
-            return self._see_out(transcript, timeout, ack=True)
-        except TimeoutError:
-            if transcript.listener_failed:
-                raise
-        try:
-            self.kill()
-            result = self._see_out(transcript, grace, ack=True)
-        except (TimeoutError, RetryableError):
-            if transcript.listener_failed:
-                raise
-            result = transcript.take_result("running", self._dialect)
-            result.synthesized = True
-        result.timed_out = True
-        return result
+        return self.follow(on_event, timeout=timeout, mend_gaps=False, kill_grace=grace)
 
     def poll(self) -> ExecResult:
         """The phase now, with the whole output if the command has exited and is not yet acked."""
@@ -12762,8 +12795,26 @@ def _may_be_altered(polled: ExecResult) -> bool:
     return REPLACEMENT_BYTES in polled.stdout_bytes or REPLACEMENT_BYTES in polled.stderr_bytes
 
 
-def _gap_error(gap: Gap) -> ProtocolError:
-    return ProtocolError(f"output bytes {gap.start} to {gap.end} are lost", wire_kind="OutputGap")
+class _GapError(PlatformError, ProtocolError):
+    """Lost output. Programs catch it by either class."""
+
+
+def _gap_error(gap: Gap) -> _GapError:
+    message = f"output bytes [{gap.start}, {gap.end}) are lost, and the stream goes on at offset {gap.end}"
+    return _GapError(message, wire_kind="OutputGap", nextOffset=gap.end)
+
+
+def _events_in(response: Response, offset: int, backoff: Backoff, deadline: Callable[[], float]) -> Iterator[ExecEvent]:
+    parser = parser_for(response, offset)
+    with contextlib.closing(response.chunks()) as chunks:
+        for chunk in chunks:
+            for event in parser.feed(chunk):
+                if isinstance(event, Exit):
+                    _read_end_marker(response, chunks)
+                yield event
+            if chunk:
+                backoff.reset()
+            response.wire.limit(response.wire.silence, deadline())
 
 
 def _read_end_marker(response: Response, chunks: Iterator[bytes]) -> None:
@@ -12848,7 +12899,7 @@ class _ProcessOutput(ForkAware):
 
     def __init__(self, handle: ExecHandle, options: SpawnOptions) -> None:
         self.is_wanted = True
-        self.gaps: list[Gap] = []
+        self.gaps: list[OutputGap] = []
         self._handle = handle
         self._options = options
         self._changed = threading.Condition()  # over all that follows
@@ -12901,8 +12952,10 @@ class _ProcessOutput(ForkAware):
             return
         if isinstance(event, OutputChunk):
             self._backlogs[event.stream].append(event.data)
+            for gap in itertools.takewhile(lambda gap: not gap.stream, reversed(self.gaps)):
+                gap.stream = event.stream
         else:
-            self.gaps.append(event)
+            self.gaps.append(OutputGap(event.start, event.end))
             if self._options.gap_policy == "error":
                 for backlog in self._backlogs.values():
                     backlog.fail_at(event)
@@ -13040,13 +13093,13 @@ class Commands:
 
     def prepare(self, options: RunOptions) -> ExecHandle:
         """A command that starts when its handle is first followed, which saves a round trip; or now, if it must."""
-        return self._prepare(self._request(options))
-
-    def _prepare(self, request: Json, max_output: int | None = None) -> ExecHandle:
-        handle = ExecHandle(self._transport, self._dialect, request["exec_id"], request, max_output)
-        if request["stdin"] or not self._dialect.starts_with_stream:  # stdin may be written before the first read
+        handle = self._unstarted(self._request(options))
+        if options.stdin or not self._dialect.starts_with_stream:  # stdin may be written before the first read
             handle.start()
         return handle
+
+    def _unstarted(self, request: Json, max_output: int | None = None) -> ExecHandle:
+        return ExecHandle(self._transport, self._dialect, request["exec_id"], request, max_output)
 
     def _request(self, options: RunOptions) -> Json:
         """A start request. A cancel of this call ends its command, unless the caller knows the id.
@@ -13088,9 +13141,11 @@ class Commands:
         if options.max_output is not None and not is_heard:
             request |= self._dialect.max_output_fields(options.max_output)
         to_feed = self._put_input_in(request, options)
-        handle = self._prepare(request, options.max_output)
-        feeder = StdinFeeder(handle, to_feed, self._transport.on_warning) if to_feed else None
+        handle = self._unstarted(request, options.max_output)
         try:
+            if request["stdin"] or not self._dialect.is_known_to_start_with_stream:
+                handle.start()
+            feeder = StdinFeeder(handle, to_feed, self._transport.on_warning) if to_feed else None
             yield handle
         except (KeyboardInterrupt, SystemExit):
             if not options.exec_id:
@@ -13116,14 +13171,13 @@ class Commands:
             if isinstance(event, OutputChunk):
                 on_output(event)
 
-        grace = options.client_grace_sec
-        timeout = FOREVER if options.timeout_sec is None else options.timeout_sec + grace
+        timeout, grace = completion_waits(options.timeout_sec, options.client_grace_sec)
         with self._prepared(options, is_heard=options.on_output is not None) as handle:
-            return handle.follow_or_kill(on_event, timeout=timeout, grace=max(grace, 1))
+            return handle.follow_or_kill(on_event, timeout=timeout, grace=grace)
 
     def spawn(self, options: SpawnOptions) -> ExecProcess:
         """Start a command as a process with `stdout` and `stderr` iterators."""
-        handle = self.prepare(options)
+        handle = self._unstarted(self._request(options))
         handle.start()
         return ExecProcess(handle, self._dialect, options)
 
@@ -26371,21 +26425,27 @@ def exit_code_for(result: ExecResult) -> int:
     return 0
 
 
-def follow_command(console: Console, handle: ExecHandle, timeout: float, stream: Echo | None = None) -> ExecResult:
-    """Wait for a command, and ack it. Its output is shown as it comes, or under --json kept in the result.
+def follow_command(
+    console: Console,
+    handle: ExecHandle,
+    timeout: float,
+    stream: Echo | None = None,
+    *,
+    ack: bool = True,
+    kill_grace: float | None = None,
+) -> ExecResult:
+    """Wait for a command, as `ExecHandle.follow` does. Its output is shown as it comes, or with --json is kept.
 
     With `stream`, the daemon's own events go there, from its offset on, gaps included. If the wait fails, what
     becomes of the command is left to the caller.
     """
+    follow = functools.partial(handle.follow, timeout=timeout, ack=ack, kill_grace=kill_grace, stop_on_error=False)
     if stream:
-        offset = stream.next_offset
-        result = handle.follow(
-            stream.show, timeout=timeout, offset=offset, keep_output=False, mend_gaps=False, stop_on_error=False
-        )
+        result = follow(stream.show, offset=stream.next_offset, keep_output=False, mend_gaps=False)
     elif console.json:
-        result = handle.follow(timeout=timeout)
+        result = follow()
     else:
-        result = handle.follow(Echo(console).show, timeout=timeout, keep_output=False, stop_on_error=False)
+        result = follow(Echo(console).show, keep_output=False)
     show_result(console, result)
     return result
 
@@ -26461,6 +26521,9 @@ class ExecOutcome:
     timed_out: bool
     truncated: bool
     writers_may_be_alive: bool
+    posix_exit_code: int | None
+    notes: Sequence[str]
+    synthesized: bool
 
 
 @record
@@ -26519,12 +26582,24 @@ def _detach(console: Console, history: History, handle: ExecHandle) -> ExecResul
 
 
 def _see_through(
-    console: Console, handle: ExecHandle, options: ExecOptions, wait: WaitFlags, stream: Echo | None = None
+    console: Console,
+    handle: ExecHandle,
+    options: ExecOptions,
+    wait: WaitFlags,
+    stream: Echo | None = None,
+    grace: float | None = None,
 ) -> ExecResult:
-    """Follow a command to its end, feeding it our stdin if it asked, and deal with a timeout or an interrupt."""
+    """Follow a command to its end, feeding it our stdin if it asked, and deal with a timeout or an interrupt.
+
+    With a `grace`, the wait is that of `run_to_completion`. A stream leaves a command unacked if the user named it.
+    """
+    timeout, kill_grace = wait.timeout, None
+    if grace is not None:
+        timeout, kill_grace = completion_waits(options.timeout_sec, grace)
+    ack = not (stream and options.exec_id)
     feeder = StdinFeeder(handle, own_stdin(), console.warn) if options.stdin else None
     try:
-        result = follow_command(console, handle, wait.timeout, stream)
+        result = follow_command(console, handle, timeout, stream, ack=ack, kill_grace=kill_grace)
     except TimeoutError as error:
         if wait.kill_on_timeout:
             error.data["killed"] = handle.kill()
@@ -26561,9 +26636,17 @@ class ExecArguments:
     )
     options: Group[ExecOptions] = Group(ExecOptions)
     wait: Group[WaitFlags] = Group(WaitFlags)
+    inherit_image_env: Option[bool] = Option(False, "Start from the image's variables, as is the default")
+    complete: Option[bool] = Option(
+        False, "Wait for a result, however long; past --timeout-sec and the grace, stop the command from this side"
+    )
+    client_grace: Option[float] = Option(
+        CLIENT_GRACE_SEC, "With --complete, how long past --timeout-sec to wait for the daemon", check_grace
+    )
     poll: Option[str | None] = Option(None, "Show an earlier command's state and output instead", value="ID")
     stream: Option[bool] = Option(
-        False, "With --json, print events as they come; with --exec-id alone, rejoin that command"
+        False,
+        "With --json, print events as they come. With --exec-id, keep the output for `ack`; with no command, rejoin",
     )
     from_offset: Option[int | None] = Option(None, "Start the stream at this byte", whole(0, 2**63 - 1))
     vm: Group[VmFlags] = Group(VmFlags)
@@ -26597,7 +26680,8 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
         if wait.detach:
             return Reply(_exec_data(_detach(console, history, handle)), handle.exec_id)
         stream = Echo(console, arguments.from_offset or 0) if arguments.stream else None
-        result = notice.see_through(lambda: _see_through(console, handle, options, wait, stream))
+        grace = arguments.client_grace if arguments.complete else None
+        result = notice.see_through(lambda: _see_through(console, handle, options, wait, stream, grace))
         note_exec(history, result)
     if not stream:
         return _exec_reply(_exec_data(result), result)
@@ -26635,6 +26719,9 @@ EXEC_COMMAND = Command(
         Excludes(ExecArguments.poll, *options_of(ExecOptions).values()),
         Excludes(ExecArguments.poll, WaitFlags.detach, WaitFlags.kill_on_timeout),
         Excludes(WaitFlags.detach, ExecArguments.stream, WaitFlags.kill_on_timeout),
+        Excludes(ExecArguments.inherit_image_env, ExecArguments.poll, ExecOptions.inherit_image_env),
+        Excludes(ExecArguments.complete, ExecArguments.poll, *options_of(WaitFlags).values()),
+        Needs(ExecArguments.client_grace, ExecArguments.complete, ExecOptions.timeout_sec),
         Needs(ExecArguments.from_offset, ExecArguments.stream),
     ],
     alternate=Alternate("--stream", "microvm.exec.stream", ExecStreamData, "one JSON event a line, then the envelope"),
@@ -26664,6 +26751,8 @@ class AgentPromptArguments:
             ExecOptions.inherit_image_env,
         ],
     )
+    execution_timeout: Option[float | None] = Option(None, "The same as --timeout-sec", check_seconds)
+    reap_group_on_exit: Option[bool] = Option(False, "The same as --reap")
     vm: Group[VmFlags] = Group(VmFlags)
 
 
@@ -26678,6 +26767,10 @@ class AgentPromptData(ExecData):
 def _agent_prompt(arguments: AgentPromptArguments, console: Console) -> Reply[AgentPromptData]:
     AgentSpec("claude-code").command(arguments.task)  # refuses a bad task before any call
     options = agent_exec_options(arguments.options)
+    if arguments.execution_timeout:
+        options.timeout_sec = arguments.execution_timeout
+    if arguments.reap_group_on_exit:
+        options.reap_group_on_exit = True
     wait = arguments.wait
     with attached(arguments.vm, console) as session:
         history = history_of(arguments.vm.place, session.microvm_id)
@@ -26702,6 +26795,7 @@ AGENT_PROMPT_COMMAND = Command(
     AgentPromptData,
     "Give an agent one task, and show its output as it comes.",
     "microvm.agent.prompt",
+    rules=[Excludes(AgentPromptArguments.execution_timeout, ExecOptions.timeout_sec)],
 )
 
 
