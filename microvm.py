@@ -2711,6 +2711,30 @@ _MAX_DOUBLINGS = 12
 _LEAST_ATTEMPTS = 3  # that are made before time can run out, however slow each was
 
 
+class RetryCount:
+    """Within its `with` block, counts this thread's `retries`, and the seconds `slept` before them."""
+
+    current = threading.local()
+
+    def __init__(self) -> None:
+        self.retries = 0
+        self.slept = 0.0
+
+    def __enter__(self) -> Self:
+        self.current.count = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self.current.count
+
+    @classmethod
+    def add(cls, slept: float) -> None:
+        """Count one retry, if this thread is counting."""
+        if count := getattr(cls.current, "count", None):
+            count.retries += 1
+            count.slept += slept
+
+
 class Backoff:
     """The patience of one operation, for one thread: pauses between its attempts, doubling with jitter.
 
@@ -2758,6 +2782,7 @@ class Backoff:
 
         # Retry at once: a first failure may be no more than a pooled connection that had gone stale.
         if self.count == 1 and not error.throttled:
+            RetryCount.add(0)
             return
 
         # Retry after a wait. Jitter keeps clients that failed together from returning together.
@@ -2767,6 +2792,7 @@ class Backoff:
         wait = max(min(wait, deadline - time.monotonic()), 0)
         cancellable_sleep(wait)
         self.slept += wait
+        RetryCount.add(wait)
 
     def _note(self, error: MicrovmError) -> None:
         """Count a failure, and write the story so far on its error, in case that is the one raised."""
@@ -6107,6 +6133,7 @@ class Link:
         self.mint_count = 0
         self.is_starting = False  # from a launch until the daemon serves a request, others may answer in its place
         self.last_failure = ""
+        self.launch_metrics: Json | None = None  # as `Session.launch_metrics` gives them
         is_plain = endpoint.startswith(("unix:", "http:"))
         self.origin = Origin(endpoint, None if is_plain else AwsConfig().ca_bundle)
 
@@ -6135,6 +6162,12 @@ class Link:
     def note_failure(self, error: MicrovmError, min_token_age: float = 0) -> None:
         """Hear of a failed request. If it blames a token that is at least this old, the next one gets a new one."""
         self.last_failure = str(error)
+
+    def note_launch_phase(self, *phases: str) -> None:
+        """If this process launched the VM, give the present time to each of these metrics that has none."""
+        for phase in phases:
+            if self.launch_metrics and self.launch_metrics[phase] is None:
+                self.launch_metrics[phase] = time.time()
 
     def check_on_silent_vm(self) -> str:
         """The state of the VM, whose daemon does not answer, or UNKNOWN. Wakes it, where that is left to us."""
@@ -10527,7 +10560,7 @@ class Transport(ForkAware):
     def health_once(self, seconds: float = 0) -> Health:
         """The daemon's health, from one attempt whose failure is raised. `seconds` replaces `request_timeout`."""
         try:
-            return health_from(parse_json(self.send("GET", "/v1/health", silence=seconds).read()))
+            return self._heard_health(parse_json(self.send("GET", "/v1/health", silence=seconds).read()))
         except MicrovmError as error:
             # A proxy refuses even a good token while its VM starts, so one that was just made is kept.
             self.link.note_failure(error, min_token_age=1)
@@ -10630,7 +10663,13 @@ class Transport(ForkAware):
 
     def health(self) -> Health:
         """The daemon's health, retried like any request."""
-        return health_from(self.call("GET", "/v1/health"))
+        return self._heard_health(self.call("GET", "/v1/health"))
+
+    def _heard_health(self, fields: Json) -> Health:
+        health = health_from(fields)
+        if health.bootstrapped:
+            self.link.note_launch_phase("running_at", "ready_at")
+        return health
 
     def wait_until_ready(self, timeout: float = READY_WAIT_SEC) -> Health:
         """The daemon's health, once it has its token. Raises TimeoutError after `timeout` seconds."""
@@ -10769,11 +10808,14 @@ class KeepAwakeReport:
     last_busy: bool | None
 
 
-class KeepAwake(AsyncWith):
-    """Polls a daemon's health until it is stopped, or its condition ends it. A `with` block stops it on leaving.
+_PAUSE_AFTER_FAILED_POLL_SEC = 1
+
+
+class HealthPoller:
+    """Polls a daemon's health until `stopping` is set, or its condition ends it.
 
     With `tolerated_errors`, each poll is one request, and one failure more than that in a row ends it. Without,
-    a poll is retried like any request. It owns the polling thread, whose error `wait` and `stop` raise.
+    a poll is retried like any request.
     """
 
     def __init__(
@@ -10787,17 +10829,17 @@ class KeepAwake(AsyncWith):
         if tolerated_errors is not None:
             check_whole("tolerated_errors", tolerated_errors, 0, 2**32 - 1)
         self._transport = transport
-        self._interval = interval
+        self.interval = interval
         self._while_busy = while_busy
         self._max_duration = max_duration
         self._tolerated_errors = tolerated_errors
         self._errors_in_a_row = 0
         self._polls = 0
         self._last_busy: bool | None = None
-        self._stopping = threading.Event()
-        self._task = Task(self._run, background=True)
+        self.stopping = threading.Event()
 
-    def _run(self) -> KeepAwakeReport:
+    def run(self) -> KeepAwakeReport:
+        """Poll on this thread, to the end."""
         began = time.monotonic()
         end = self._poll_until(began + self._max_duration)
         return KeepAwakeReport(end, self._polls, time.monotonic() - began, self._last_busy)
@@ -10812,9 +10854,10 @@ class KeepAwake(AsyncWith):
                 if self._while_busy and not health.busy:
                     return "idle"
             left = max(deadline - time.monotonic(), 0)
-            if self._stopping.wait(min(self._interval, left)):
+            pause = self.interval if health else min(self.interval, _PAUSE_AFTER_FAILED_POLL_SEC)
+            if self.stopping.wait(min(pause, left)):
                 return "stopped"
-            if left <= self._interval:
+            if left <= pause:
                 return "elapsed"
         return "not-running"
 
@@ -10824,13 +10867,31 @@ class KeepAwake(AsyncWith):
             return self._transport.health()
         try:
             health = self._transport.health_once()
-        except MicrovmError:
+        except MicrovmError as error:
             self._errors_in_a_row += 1
             if self._errors_in_a_row > self._tolerated_errors:
-                raise
+                used_up = Backoff(attempts=0, seconds=0)
+                used_up.failures = self._transport.link.harmless_failures
+                self._transport.recover(error, used_up)  # which raises it, or says that the VM has ended
             return None
         self._errors_in_a_row = 0
         return health
+
+
+class KeepAwake(AsyncWith):
+    """A `HealthPoller` on a thread, whose error `wait` and `stop` raise. It polls every `interval` seconds.
+
+    A `with` block stops it on leaving. So does its collection, which the session that made it holds off.
+    """
+
+    def __init__(self, poller: HealthPoller) -> None:
+        self.interval = poller.interval
+        self._stopping = poller.stopping
+        self._task = Task(poller.run, background=True)
+
+    def __del__(self) -> None:
+        if not self._task.is_inherited:
+            self._stopping.set()
 
     @property
     def running(self) -> bool:
@@ -13560,7 +13621,9 @@ class Files:
     def _download_whole(self, route: str, query: Json, file: IO[bytes], max_bytes: int | None) -> Mapping[str, str]:
         """As `_download`, but a daemon that can tell that it would be too large sends none of it."""
         limit = byte_limit(max_bytes)
-        return self._download(route, query | self._dialect.size_parameters(max_bytes), file, limit)
+        if max_bytes != MAX_DOWNLOAD_BYTES:  # a plain download is the request that upstream's client makes
+            query = query | self._dialect.size_parameters(max_bytes)
+        return self._download(route, query, file, limit)
 
     def download_file(
         self,
@@ -16865,6 +16928,10 @@ def but_for_history(left_out: Mapping[str, str]) -> dict[str, str]:
     return {path: reason for path, reason in left_out.items() if path != ".git"}
 
 
+class NoFolderError(SyncError, InvalidArgError):
+    """A project's path is not a folder. Upstream raises the second class for it."""
+
+
 class Project:
     """A local folder as it is uploaded. Giving one, and not a path, to several calls spares reading it again.
 
@@ -16882,7 +16949,7 @@ class Project:
     ) -> None:
         self.root = os.path.realpath(root)
         if not os.path.isdir(self.root):
-            raise SyncError(f"{os.fspath(root)} is not a directory")
+            raise NoFolderError(f"{os.fspath(root)} is not a directory")
         typed = ProjectOptions(include=include, exclude=exclude)
         options = options or ProjectOptions()
         self.options = replace(
@@ -19548,6 +19615,8 @@ class Tunnel(Relay):
         identity: TunnelIdentity | None = None,
         max_connections: int | None = None,
     ) -> None:
+        if not isinstance(identity, (TunnelIdentity, type(None))):
+            raise InvalidArgError("verify_identity must be a TunnelIdentity, such as the session's tunnel_identity")
         load_daemon()  # a missing agentd.py is the caller's error, not each connection's
         carrier = _TcpCarrier(transport, dialect, guest_port, identity)
         super().__init__(transport, carrier, guest_port, bind, max_connections)
@@ -19889,6 +19958,8 @@ class Session(AsyncWith):
         self.egress_posture = egress_posture
         self.tunnel_identity = tunnel_identity
         self._transport = Transport(link, agent_token, request_timeout, features, idle_window)
+        self._keepers: list[KeepAwake] = []  # so that one whose handle is dropped lasts as long as this session
+        self._keepers_lock = fork_safe(threading.Lock())
         self._dialect = Dialect(self._transport)
         self._commands = Commands(self._transport, self._dialect)
         self._files = Files(self._transport, self._dialect, self._commands)
@@ -20027,6 +20098,16 @@ class Session(AsyncWith):
         return self._transport.features
 
     @property
+    def launch_metrics(self) -> Json | None:
+        """How the launch went, or None if this session did not come from one.
+
+        `attempt_count` and `backoff_seconds` are those of the call to the platform. `running_at` and `ready_at` are
+        the Unix times at which the VM was first seen to run and its daemon to be ready, and None until then.
+        """
+        metrics = self.link.launch_metrics
+        return None if metrics is None else dict(metrics)
+
+    @property
     def proxy_mint_count(self) -> int:
         """How many proxy tokens this session has had minted."""
         return self.link.mint_count
@@ -20107,6 +20188,7 @@ class Session(AsyncWith):
         It goes on until it is stopped, until `max_duration` has passed, or with `while_busy` until no command runs.
         The interval may be at most half of `idle_window`, which is by default the session's. A failed poll is retried
         like any request; with `tolerated_errors`, one failure more than that in a row ends it instead.
+        It also ends once nothing refers to either its handle or this session.
         """
         if idle_window is None:
             idle_window = self.idle_window
@@ -20116,7 +20198,10 @@ class Session(AsyncWith):
         if check_seconds("the interval", interval) > idle_window / 2:
             raise InvalidArgError(f"the interval must be at most half the idle window of {idle_window:g} s")
         limit = FOREVER if max_duration is None else check_seconds("max_duration", max_duration)
-        return KeepAwake(self._transport, interval, while_busy, limit, tolerated_errors)
+        keeper = KeepAwake(HealthPoller(self._transport, interval, while_busy, limit, tolerated_errors))
+        with self._keepers_lock:
+            self._keepers = [keeper, *(earlier for earlier in self._keepers if earlier.running)]
+        return keeper
 
     # Commands
 
@@ -20879,6 +20964,8 @@ class Sandbox(ForkAware, AsyncWith):
     def _observe(self, vm: Microvm) -> Microvm:
         self.description = vm
         self._state.become(vm.state)
+        if vm.state == "RUNNING" and self._session:
+            self._session.link.note_launch_phase("running_at")
         if vm.idle_policy and self._session:
             self._session.idle_window = vm.idle_policy.max_idle_sec
         if vm.state in ENDED:
@@ -21128,7 +21215,8 @@ class Sandbox(ForkAware, AsyncWith):
                 imageName=self.platform.image_name(image),
             )
             try:
-                vm = self.platform.launch(launch)
+                with RetryCount() as count:
+                    vm = self.platform.launch(launch)
             except MicrovmError as error:
                 reply_was_lost = error.maybe_done or isinstance(error, ProtocolError)
                 if not reply_was_lost:  # otherwise the launch stays in the ledger, for "Clearing up" to settle
@@ -21144,6 +21232,8 @@ class Sandbox(ForkAware, AsyncWith):
                 tunnel_identity=launch.identity,
             )
             session.link.is_starting = True
+            attempts = {"attempt_count": count.retries + 1, "backoff_seconds": count.slept}
+            session.link.launch_metrics = {**attempts, "running_at": None, "ready_at": None}
             self._hold(session)
             self._observe(vm)
             if self._may_be_repeat and vm.started_at:
@@ -26249,15 +26339,17 @@ def found_sandbox(name_or_id: str, flags: PlaceFlags, console: Console) -> Sandb
     return sandbox
 
 
+def read_secret(path: str) -> str:
+    """What a file holds, or for "-" the next line of stdin, without the space around it."""
+    if path != "-":
+        return read_text(path).strip()
+    with open(0, "rb", buffering=0, closefd=False) as stdin:  # unbuffered, since the rest may be a command's
+        return os.fsdecode(stdin.readline()).strip()
+
+
 def agent_token_from(flags: AddressFlags) -> str | None:
     """The daemon's token, from a flag, a file or the environment. Call it once, since it may take a line of stdin."""
-    if flags.agent_token_file == "-":
-        with open(0, "rb", buffering=0, closefd=False) as stdin:  # unbuffered, since the rest may be a command's
-            token: str | None = os.fsdecode(stdin.readline()).strip()
-    elif flags.agent_token_file:
-        token = read_text(flags.agent_token_file).strip()
-    else:
-        token = flags.agent_token
+    token = read_secret(flags.agent_token_file) if flags.agent_token_file else flags.agent_token
     return token or os.environ.get("MICROVM_AGENT_TOKEN") or None
 
 
@@ -26954,6 +27046,7 @@ class KeepaliveArguments:
     idle_window: Option[float | None] = Option(
         None, "The VM's --max-idle-sec, if its name record lacks it", check_seconds
     )
+    tolerated_errors: Option[int] = Option(3, "How many polls in a row may fail", whole(0))
     vm: Group[VmFlags] = Group(VmFlags)
 
 
@@ -26966,6 +27059,7 @@ class KeepaliveData:
     polls: int
     elapsed_sec: float
     last_busy: bool | None
+    interval_sec: float
     idle_window_sec: float
 
 
@@ -26976,6 +27070,7 @@ def _keepalive(arguments: KeepaliveArguments, console: Console) -> Reply[Keepali
             while_busy=arguments.while_busy,
             max_duration=arguments.max_duration,
             idle_window=arguments.idle_window,
+            tolerated_errors=arguments.tolerated_errors,
         )
         with contextlib.suppress(KeyboardInterrupt):
             console.say(f"keeping {session.microvm_id} awake; Ctrl-C stops")
@@ -26987,6 +27082,7 @@ def _keepalive(arguments: KeepaliveArguments, console: Console) -> Reply[Keepali
         polls=report.polls,
         elapsed_sec=report.elapsed_sec,
         last_busy=report.last_busy,
+        interval_sec=keeper.interval,
         idle_window_sec=arguments.idle_window or session.idle_window,
     )
     return Reply(data)
@@ -27018,6 +27114,7 @@ class CopyArguments:
     owner: Option[str | None] = Option(
         None, "An upload's owner; by default that of the directory it lands in", value="USER[:GROUP]"
     )
+    user: Option[str | None] = Option(None, "Copy with this user's permissions in the VM", value="USER[:GROUP]")
     lines: Option[str | None] = Option(
         None, "Download only these lines, counted from 1; either may be left out", value="FIRST:LAST"
     )
@@ -27039,13 +27136,13 @@ def _copy_in(arguments: CopyArguments, console: Console, session: Session, remot
     local = arguments.source
     if not arguments.tar:
         name = os.path.basename(local.rstrip("/" + os.sep))
-        if name not in (".", "..", "-") and (remote.endswith("/") or session.is_dir(remote)):
+        if name not in (".", "..", "-") and (remote.endswith("/") or session.is_dir(remote, user=arguments.user)):
             remote = f"{remote.rstrip('/')}/{name}"
     if os.path.isdir(local) and not arguments.tar:
         secrets = [name for name in os.listdir(local) if is_env_file(name)]
         if secrets:
             console.warn(f"cp sends everything, {some_of(secrets)} included; `microvm sync` leaves such files home")
-        size = session.upload_dir(local, remote, owner=arguments.owner)
+        size = session.upload_dir(local, remote, owner=arguments.owner, user=arguments.user)
     else:
         size = _upload_one(arguments, session, remote)
     console.say(f"copied {size} bytes to vm:{remote}")
@@ -27060,10 +27157,10 @@ def _upload_one(arguments: CopyArguments, session: Session, remote: str) -> int:
     with local_files(f"read {local}"), open(0 if is_stdin else local, "rb", closefd=not is_stdin) as file:
         chunks = counter.count(read_chunks(file, MIB))
         if arguments.tar:
-            session.upload_tar(remote, chunks, owner=arguments.owner)
+            session.upload_tar(remote, chunks, owner=arguments.owner, user=arguments.user)
         else:
             mode = arguments.mode or _mode_if_executable(file)
-            session.upload_file(remote, chunks, mode=mode, owner=arguments.owner)
+            session.upload_file(remote, chunks, mode=mode, owner=arguments.owner, user=arguments.user)
     return counter.total
 
 
@@ -27099,11 +27196,13 @@ def _download(arguments: CopyArguments, session: Session, remote: str, local: st
     with local_files(f"write {local}"):
         os.makedirs(os.path.dirname(local) or ".", exist_ok=True)
     try:
-        return session.download_to(remote, local, start_line=first, end_line=last, tar=arguments.tar)
+        return session.download_to(
+            remote, local, start_line=first, end_line=last, tar=arguments.tar, user=arguments.user
+        )
     except (ProtocolError, SyncError):
-        if arguments.tar or arguments.lines or not session.is_dir(remote):
+        if arguments.tar or arguments.lines or not session.is_dir(remote, user=arguments.user):
             raise
-    return sum(file.size for file in session.download_dir(remote, local))
+    return sum(file.size for file in session.download_dir(remote, local, user=arguments.user))
 
 
 def _download_to_stdout(arguments: CopyArguments, console: Console, session: Session, remote: str) -> int:
@@ -27113,7 +27212,9 @@ def _download_to_stdout(arguments: CopyArguments, console: Console, session: Ses
         raise InvalidArgError("--json needs stdout for its envelope", "give a file to write")
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "copy")
-        size = session.download_to(remote, path, start_line=first, end_line=last, tar=arguments.tar)
+        size = session.download_to(
+            remote, path, start_line=first, end_line=last, tar=arguments.tar, user=arguments.user
+        )
         console.streamed = True
         with open(path, "rb") as file:
             for chunk in read_chunks(file):
@@ -27146,7 +27247,7 @@ def _copy(arguments: CopyArguments, console: Console) -> Reply[CopyData]:
     remote = check_remote_path(vm_side.removeprefix(_IN_VM))
 
     with attached(arguments.vm, console) as session:
-        remote = session.expand_home(remote, user=arguments.owner)
+        remote = session.expand_home(remote, user=arguments.owner or arguments.user)
         if is_upload:
             data = _copy_in(arguments, console, session, remote)
         else:
@@ -27163,7 +27264,43 @@ CP_COMMAND = Command(
     CopyData,
     "Copy a file or directory to or from a running VM, as `cp -r` would: SRC/. copies its contents.",
     "microvm.copy",
-    rules=[Excludes(CopyArguments.tar, CopyArguments.mode, CopyArguments.lines)],
+    rules=[
+        Excludes(CopyArguments.tar, CopyArguments.mode, CopyArguments.lines),
+        Excludes(CopyArguments.user, CopyArguments.owner),
+    ],
+)
+
+
+@option_record
+class ExistsArguments:
+    """What `exists` takes."""
+
+    path: Option[str] = Positional("A path in the VM", "PATH")
+    vm: Group[VmFlags] = Group(VmFlags)
+
+
+@record
+class ExistsData:
+    """Whether anything is at a path."""
+
+    microvm_id: str
+    path: str
+    exists: bool
+
+
+def _exists(arguments: ExistsArguments, console: Console) -> Reply[ExistsData]:
+    with attached(arguments.vm, console) as session:
+        exists = session.file_exists(arguments.path.removeprefix(_IN_VM))
+    return Reply(ExistsData(session.microvm_id, arguments.path, exists), format_cell(exists))
+
+
+EXISTS_COMMAND = Command(
+    "exists",
+    _exists,
+    ExistsArguments,
+    ExistsData,
+    "Print true or false: whether a path in a running VM leads to anything. Either answer exits 0.",
+    "microvm.exists",
 )
 
 
@@ -27179,13 +27316,22 @@ class IdentityFlags:
     identity_host_seed: Option[str | None] = Option(
         None, "The host's secret from that launch, if the name record lacks it", value="BASE64"
     )
+    identity_host_seed_file: Option[str | None] = Option(
+        None, "Read that secret from a file, or - for stdin; other users can see arguments", value="FILE"
+    )
     identity_vm_public_key: Option[str | None] = Option(None, "The VM's public key from that launch", value="BASE64")
+
+
+_ONE_HOST_SEED = Excludes(IdentityFlags.identity_host_seed_file, IdentityFlags.identity_host_seed)
 
 
 def _adopt_identity(flags: IdentityFlags, session: Session) -> None:
     """Give the session the keys of the flags, and refuse --verify-identity if it then has none."""
-    if flags.identity_host_seed or flags.identity_vm_public_key:
-        session.tunnel_identity = TunnelIdentity(flags.identity_host_seed or "", flags.identity_vm_public_key or "")
+    seed = flags.identity_host_seed
+    if flags.identity_host_seed_file:
+        seed = read_secret(flags.identity_host_seed_file)
+    if seed is not None or flags.identity_vm_public_key:
+        session.tunnel_identity = TunnelIdentity(seed or "", flags.identity_vm_public_key or "")
     if flags.verify_identity and not session.tunnel_identity:
         hint = "launch the VM with `run --identity`, or pass --identity-host-seed and --identity-vm-public-key"
         raise PreconditionError("there is no identityHostSeed and identityVmPublicKey to verify with", hint)
@@ -27277,6 +27423,7 @@ ATTACH_COMMAND = Command(
             AddressFlags.microvm_id,
         ),
         Needs(AddressFlags.endpoint, AttachArguments.new_name),
+        _ONE_HOST_SEED,
     ],
 )
 
@@ -27329,6 +27476,7 @@ class RelayData:
     connections_served: int
     connections_refused: int
     connections_truncated: int
+    connections_unproven: int
     upgrades: int
     proxy_token_mints: int
     interrupted: bool
@@ -27351,6 +27499,7 @@ def _serve(relay: Relay, session: Session, console: Console) -> Reply[RelayData]
         connections_served=report.served,
         connections_refused=report.refused,
         connections_truncated=report.truncated,
+        connections_unproven=report.unproven,
         upgrades=report.upgrades,
         proxy_token_mints=report.proxy_token_mints,
         interrupted=interrupted,
@@ -27378,6 +27527,7 @@ TUNNEL_COMMAND = Command(
     RelayData,
     "Serve a guest TCP port here, for clients such as psql or ssh.",
     "microvm.tunnel",
+    rules=[_ONE_HOST_SEED],
 )
 
 
@@ -31353,6 +31503,7 @@ COMMANDS = [
     STDIN_COMMAND,
     SHELL_COMMAND,
     CP_COMMAND,
+    EXISTS_COMMAND,
     SYNC_COMMAND,
     DIFF_COMMAND,
     PULL_COMMAND,
