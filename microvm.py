@@ -20450,6 +20450,10 @@ class Session(AsyncWith):
         """Whether `diff_dir` and `pull_dir` work. With upstream's daemon, the image must have GNU coreutils."""
         return self._workspace.can_pull
 
+    async def can_pull_async(self) -> bool:
+        """`can_pull`, awaited, since finding out can take a request."""
+        return await await_call(lambda: self.can_pull)
+
     @takes(FolderOptions)
     def diff_dir(self, options: FolderOptions) -> PullReport:
         """What a pull would bring home. The report's `diff` is a patch that `git apply` takes in the folder."""
@@ -22406,7 +22410,7 @@ def agents_dockerfile(agents: Sequence[AgentSpec], port: int) -> str:
     return default_dockerfile(port=port, layers=layers)
 
 
-class AgentVm:
+class AgentVm(AsyncWith):
     """A sandbox with coding agents in it, which use their own keys as secrets, or else Bedrock with a token.
 
     The steps are `ensure_image`, `launch`, `install_access`, and then any number of prompts. A local sandbox runs
@@ -22698,6 +22702,21 @@ class AgentVm:
 
     def __exit__(self, *_: object) -> None:
         self.sandbox.__exit__()
+
+    create_async = constructor_twin(__init__)
+    adopt_async = staticmethod(async_twin(adopt))
+    from_name_async = staticmethod(async_twin(from_name))
+    find_image_async = async_twin(find_image)
+    build_artifact_async = async_twin(build_artifact)
+    build_image_async = async_twin(build_image)
+    ensure_image_async = async_twin(ensure_image)
+    launch_async = async_twin(launch, finishes=True)
+    install_access_async = async_twin(install_access)
+    prompt_async = async_twin(prompt)
+    prompt_sync_async = async_twin(prompt_sync)
+    shell_async = async_twin(shell)
+    detach_async = async_twin(detach, finishes=True)
+    terminate_async = async_twin(terminate, finishes=True)
 
 
 # ── Cost ────────────────────────────────────────────────────────────────────────────────────────
@@ -24121,24 +24140,30 @@ def log_group_of(platform: AwsPlatform, image_or_group: str) -> str:
     return LOG_GROUP_PREFIX + name
 
 
-def read_log(platform: AwsPlatform, group: str, *, since: float | None = None, follow: bool = False) -> Iterator[str]:
+def read_log(platform: AwsPlatform, group: str, *, since: float | None = None, follow: bool = False) -> Stream[str]:
     """The messages of a log group from a Unix time on, each once, and without its last line break.
 
     With `follow` it never ends, and waits for a group that is not there yet; otherwise that is a PreconditionError.
+    It serves `for` and `async for`.
     """
     seen: dict[object, float] = {}  # each event's time, by its id
-    while True:
-        for event in _log_events(platform, group, since, may_be_absent=follow):
-            event_id = event.get("eventId") or fresh_id()
-            if event_id not in seen:
-                seen[event_id] = event.get("timestamp", 0) / 1000
-                yield str(event.get("message")).rstrip("\r\n")
-        if not follow:
-            return
-        latest = max(seen.values(), default=0)
-        since = max(since or 0, latest - _LOG_LATENESS_SEC)
-        seen = {event_id: at for event_id, at in seen.items() if at >= since - 1}  # the rest cannot come again
-        cancellable_sleep(_LOG_POLL_SEC)
+
+    def unseen() -> Generator[str, None, None]:
+        nonlocal seen, since
+        while True:
+            for event in _log_events(platform, group, since, may_be_absent=follow):
+                event_id = event.get("eventId") or fresh_id()
+                if event_id not in seen:
+                    seen[event_id] = event.get("timestamp", 0) / 1000
+                    yield str(event.get("message")).rstrip("\r\n")
+            if not follow:
+                return
+            latest = max(seen.values(), default=0)
+            since = max(since or 0, latest - _LOG_LATENESS_SEC)
+            seen = {event_id: at for event_id, at in seen.items() if at >= since - 1}  # the rest cannot come again
+            cancellable_sleep(_LOG_POLL_SEC)
+
+    return Stream(unseen)
 
 
 def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_absent: bool) -> Iterator[Json]:
