@@ -39,6 +39,41 @@ def accepted_results(result: microvm.ExecResult) -> tuple[str, bytes, bool, int 
     return changed.stdout, changed.stderr_bytes, changed.ok, changed.exit_code
 
 
+def accepted_events(handle: microvm.ExecHandle) -> str | int | None:
+    for event in handle.stream():
+        if event.kind == "output":
+            return event.text()
+        if event.kind == "exit":
+            return event.exit_code
+    return None
+
+
+async def accepted_twins() -> tuple[microvm.ExecResult, list[bytes], bytes]:
+    async def show(chunk: microvm.OutputChunk) -> None:
+        print(chunk.text())
+
+    async with await microvm.Sandbox.create_async("us-east-1") as vm:
+        session = await vm.run_async(egress=True)
+        process = await session.spawn_async(["ls"], cwd="/tmp")
+        return (
+            await session.run_to_completion_async(["cat"], input="text", max_output=100, on_output=show),
+            [data async for data in process.stdout],
+            await session.download_file_async("/etc/hosts", user="nobody", max_bytes=100),
+        )
+
+
+async def rejected_twins(vm: microvm.Sandbox, session: microvm.Session) -> None:
+    await microvm.Sandbox.create_async(regions="us-east-1")  # type: ignore[call-arg]
+    await microvm.Session.attach_async("us-east-1")  # type: ignore[call-arg]
+    await vm.run_async(max_idle_sec="ten")  # type: ignore[arg-type]
+    await session.run_sync_async(["true"], timeout_secs=3)  # type: ignore[call-arg]
+    print(session.run_sync_async(["true"]).stdout)  # type: ignore[attr-defined]
+    async with vm as entered:
+        entered.no_such_method()  # type: ignore[attr-defined]
+    async for event in session.exec("id").stream():
+        event.text()  # type: ignore[union-attr]
+
+
 def rejected_launches(vm: microvm.Sandbox) -> None:
     vm.run(max_idle_secs="ten")  # type: ignore[call-arg]
     vm.run(max_idle_sec="ten")  # type: ignore[arg-type]
@@ -49,6 +84,9 @@ def rejected_launches(vm: microvm.Sandbox) -> None:
     microvm.AgentVm(vm).launch(max_idle_secs=60)  # type: ignore[call-arg]
     vm.build_image(docker_file="FROM debian")  # type: ignore[call-arg]
     vm.ensure_image(context=".")  # type: ignore[call-arg]
+    microvm.ProjectOptions(exclude=3)  # type: ignore[arg-type]
+    with vm as entered:
+        entered.no_such_method()  # type: ignore[attr-defined]
 
 
 def rejected_commands(session: microvm.Session) -> None:
