@@ -421,6 +421,22 @@ def discovery_agrees_with_the_default_user_header(vm: Guest) -> None:
 
 
 @check()
+def a_command_that_names_no_user_is_the_default_users(vm: Guest) -> None:
+    if (name := vm.call("GET /v1/discovery").json()["default_user"]) is None:
+        raise Skip("the daemon has no default user")
+    same(vm.sh("id -u", cwd="/"), vm.sh("id -u", cwd="/", user=name.partition(":")[0]))
+
+
+@check()
+def power_off_is_refused_unless_health_offers_it(vm: Guest) -> None:
+    offered = vm.call("GET /v1/health").headers["microvm-poweroff-on-exit"]
+    holds(offered in ("0", "1"), "health says whether it can power off")
+    # An unknown user is checked later, and stops the command, so that no guest ends here.
+    reply = vm.try_start(["true"], poweroff_on_exit=True, user="no-such-user")
+    reply.refused(400, "unknown_user" if offered == "1" else "poweroff_unavailable")
+
+
+@check()
 def every_reply_carries_the_version(vm: Guest) -> None:
     replies = [vm.call("GET /nowhere"), vm.call("GET /v1/procs", headers={"Authorization": None})]
     replies += [vm.call("POST /v1/exec/start", {}), vm.call("DELETE /v1/health"), vm.call("GET /v1/procs")]

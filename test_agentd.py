@@ -948,6 +948,90 @@ def test_in_every_order_of_racing_run_hooks_one_token_wins_and_stays(monkeypatch
             assert apply is not map or winner == order[0]
 
 
+# ── Privileges ──────────────────────────────────────────────────────────────────────────────────
+
+
+@needs_root
+@pytest.mark.parametrize("name", ["nobody", "65534"])
+def test_the_default_user_runs_each_command_and_terminal_that_names_none(start_daemon, name):
+    daemon = start_daemon(default_user=name)
+    assert daemon.sh("echo $USER $(id -u) $(id -G)", cwd="/") == "nobody 65534 65534\n"
+    assert daemon.sh("id -u; id -g", cwd="/", group=7) == "65534\n7\n"
+    assert daemon.sh("id -u", user=0) == "0\n"
+    assert daemon.call("GET /v1/discovery").json() == {"default_user": name}
+    assert daemon.call("GET /v1/health").headers["microvms-default-user-configured"] == "1"
+    (terminal := daemon.websocket("/v1/pty", shell="sh", cwd="/")).send(b"echo is-$(id -un); exit\n")
+    assert b"is-nobody" in terminal.rest()[0]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"default_user": ""}, {"default_user": "no-one"}, {"default_user": 424242}, {"preserve_image_user": 0}]
+)
+def test_an_unusable_default_user_never_falls_back_to_the_daemons(start_daemon, setting):
+    daemon = start_daemon(**setting)
+    daemon.try_start(["true"]).refused(400, "unknown_user")
+    assert daemon.sh("ls", user=os.geteuid(), group=os.getegid()) == ""
+
+
+@needs_root
+def test_an_image_user_counts_only_from_a_sealed_record_of_roots(tmp_path, monkeypatch):
+    record = tmp_path / "user.json"
+    monkeypatch.setattr(agentd, "IMAGE_USER_FILE", str(record))
+
+    def preserved(**more):
+        return agentd.DefaultUser({"AGENTD_PRESERVE_IMAGE_USER": "1", **more})
+
+    with pytest.raises(FileNotFoundError):
+        agentd.capture_image_user()
+    record.write_text("x" * 500)
+    record.chmod(0o666)
+    with pytest.raises(ValueError, match="does not hold"):
+        agentd.seal_image_user()
+    agentd.capture_image_user()
+    assert json.loads(record.read_text()) == {"uid": 0, "gid": os.getegid()}
+    record.write_text('{"uid":4242,"gid":4343}')
+    with pytest.raises(agentd.Refusal, match="seal-image-user"):
+        preserved().account()
+    agentd.seal_image_user()
+    assert (preserved().text, *preserved().account()[:2]) == ("4242:4343", 4242, 4343)
+    assert preserved(AGENTD_DEFAULT_USER="nobody").text == "nobody"
+    os.chown(record, 4242, 4343)
+    with pytest.raises(agentd.Refusal, match="root's"):
+        preserved().account()
+
+
+@needs_namespaces
+def test_dropped_capabilities_leave_commands_and_stay_with_the_daemon(start_daemon):
+    daemon = start_daemon(as_init=True, drop_exec_capabilities="true")
+    withheld = sum(1 << bit for bit in (16, 17, 19, 21, 22, 38, 39))
+
+    def capabilities(pid):
+        rows = daemon.sh(f"grep ^Cap /proc/{pid}/status").splitlines()
+        return {name: int(bits, 16) for name, bits in map(str.split, rows)}
+
+    command = capabilities("self")
+    assert command["CapEff:"] and not any(bits & withheld for bits in command.values())
+    assert capabilities(1)["CapEff:"] & 1 << 21
+
+
+@needs_namespaces
+@pytest.mark.parametrize("by_exit", [False, True])
+def test_pid_1_powers_off_once_the_group_is_gone_even_if_nobody_reads_the_result(start_daemon, by_exit):
+    daemon = start_daemon(as_init=True, poweroff_by_exit=int(by_exit), poweroff_grace_secs=0)
+    assert daemon.call("GET /v1/health").headers["microvm-poweroff-on-exit"] == "1"
+    script = "(until [ -e go ]; do sleep .02; done; : >finished) >/dev/null 2>&1 & setsid sleep 600 >/dev/null 2>&1 &"
+    daemon.wait(daemon.try_start(script, poweroff_on_exit=True).ok().json()["exec_id"])
+    time.sleep(0.4)
+    Path(daemon.folder, "go").touch()
+    status = daemon.process.wait(60)
+    assert Path(daemon.folder, "finished").exists()
+    assert (status == agentd.POWERED_OFF_STATUS) == by_exit
+
+
+def test_a_daemon_that_is_not_pid_1_cannot_be_set_to_power_off(start_daemon):
+    start_daemon(poweroff_by_exit=1).try_start(["true"], poweroff_on_exit=True).refused(400, "poweroff_unavailable")
+
+
 # ── Files and sync ──────────────────────────────────────────────────────────────────────────────
 
 
