@@ -2112,7 +2112,8 @@ class SizeClass:
         for mib in MEMORY_SIZES:
             if mib >= needed_mib:
                 return SizeClass(mib)
-        raise InvalidArgError("no size class is that large; the largest baseline is 4 vCPU and 8192 MiB")
+        largest = SizeClass(MEMORY_SIZES[-1])
+        raise InvalidArgError(f"no size class is that large; the largest is {largest.describe()}")
 
     @property
     def baseline_gb(self) -> float:

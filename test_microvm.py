@@ -8641,6 +8641,20 @@ def test_a_sweep_reports_each_failure_and_deletes_no_image_whose_vm_lives(aws, p
     assert len(plane.list_image_versions(used)) == 3
 
 
+def test_a_sweep_spares_a_vm_that_is_launched_meanwhile_and_its_image(aws):
+    class Raced(microvm.ControlPlane):
+        def terminate(self, microvm_id):
+            self.latecomer = launched_from("img")
+            super().terminate(microvm_id)
+
+    first = launched_from("img")
+    plane = Raced(fake_aws.REGION)
+    report = plane.sweep("img", dry_run=False)
+    assert (report.microvms_terminated, report.images_in_use) == ([first.microvm_id], [aws.image])
+    assert aws.alive() == [plane.latecomer.microvm_id]
+    assert aws.sent("Delete") == []
+
+
 def test_a_sweep_frees_a_vms_name_and_leaves_the_zip_and_the_log_to_gc(aws, plane):
     aws.cli("build", "--name", "ci-a")
     aws.cli("run", "--image", "ci-a", "--keep", "--vm-name", "dev")
