@@ -12837,7 +12837,7 @@ class StdinFeeder:
         self._handle = handle
         self._warn = warn
         self._failure: BaseException | None = None
-        Task(lambda: handle.feed_stdin(chunks, writer="cli")).abandon(self._stop_command)
+        Task(lambda: handle.feed_stdin(chunks, writer="cli"), background=True).abandon(self._stop_command)
 
     def _stop_command(self, failure: BaseException) -> None:
         self._failure = failure

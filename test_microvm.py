@@ -1367,7 +1367,7 @@ def test_ctrl_c_in_run_sync_stops_a_command_whose_id_nobody_has(vm):
 
 
 def test_mcp_stops_and_releases_a_command_whose_stream_it_cannot_read(vm, serve):
-    url = relay_url(serve, vm.daemon, lambda request: request.replace(b"/stream&offset=0", b"/stream&offset=x"))
+    url = relay_url(serve, vm.daemon, lambda request: request.replace(b"&offset=0", b"&offset=x"))
     microvm.NameRegistry().put(microvm.Session.direct(url, vm.daemon.token).name_record("refusing"))
     vm.cli.flags = ["--name", "refusing"]
     tool, sleep = McpClient(vm.cli).tool, unique_sleep()

@@ -31,7 +31,8 @@ LIVE_BACKLOG_BYTES = 256 * 16 * KIB  # how far an attached reader may fall behin
 
 def start_exec(daemon: Daemon, request: Request) -> Json:
     """Start a command, ignoring the keys that only agentd.py knows."""
-    body = {key: value for key, value in request.json().items() if key not in ("login", "linger_sec")}
+    only_ours = ("login", "linger_sec", "input_b64", "keep_ends")
+    body = {key: value for key, value in request.json().items() if key not in only_ours}
     return {"exec_id": daemon.execs.start(body).id, "phase": "running"}
 
 
