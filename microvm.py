@@ -332,6 +332,7 @@ class MicrovmError(Exception):
     exit_code = 1
     finding = ""  # the heading, in upstream's notes on the platform, that explains this kind
     retryable = False
+    attempt_count = 1
 
     def __init__(self, message: str, hint: str = "", *, wire_kind: str | None = None, **data: object) -> None:
         super().__init__(message)
@@ -344,7 +345,6 @@ class MicrovmError(Exception):
         self.errno: int | None = None  # this host's number for the system's error, if there was one
         self.maybe_done = False  # some attempt got no clear answer, so the request may have been carried out
         self.throttled = False
-        self.attempt_count = 1
         self.backoff_seconds = 0.0
 
     @property
@@ -373,6 +373,7 @@ class InvalidArgError(MicrovmError):
     """The request was refused locally, before any AWS call."""
 
     code = "ERR_INVALID_ARG"
+    attempt_count = 0
     exit_code = 2
 
 

@@ -4838,6 +4838,8 @@ def test_a_run_builds_its_context_once_with_its_modes_and_gc_deletes_the_image(i
     first, second = shell(*run), shell(*run)
     assert first.stdout == second.stdout == b"600\n"
     assert mark.encode() in first.stderr and mark.encode() not in second.stderr
+    again = shell.data(*run)
+    assert (again["imageReused"], again["artifactUri"]) == (True, None)
     built = shell.data("build", "--docker", "--context", "image", "--reuse")
     assert built["reused"]
     shell("gc", "--image", built["imageName"], "--yes")
@@ -8591,8 +8593,9 @@ def test_bad_arguments_to_the_control_plane_are_refused_before_any_call(aws, pla
         lambda: microvm.RunHookTimeout(999),
     ]
     for call in calls:
-        with pytest.raises(microvm.InvalidArgError):
+        with pytest.raises(microvm.InvalidArgError) as refusal:
             call()
+        assert refusal.value.attempt_count == 0
     assert plane.delete_image("") is False
     assert aws.calls == []
 
