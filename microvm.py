@@ -5703,6 +5703,10 @@ def _check_agent_token(name: str, token: str) -> None:
         raise InvalidArgError(f"{name} is empty, or holds a line break or outer spaces")
 
 
+def _check_user_name(name: str, user: str) -> None:
+    check_text(name, user, r"[\w.][\w.@$-]*", "a user's name or uid, as text")
+
+
 def _check_baseline(name: str, mib: int) -> None:
     SizeClass(mib)
 
@@ -5781,6 +5785,9 @@ class LaunchOptions:
     )
     preserve_user: Option[bool] = Option(
         False, "In a container of another's image, run commands that name no user as that image's USER", flag=None
+    )
+    default_user: Option[str | None] = Option(
+        None, "Run commands that name no user as this one, off AWS", _check_user_name, flag=None
     )
     memory_mib: Option[int | None] = Option(
         None, "The baseline memory, off AWS; the VM can use four times it", _check_baseline, flag=None
@@ -7419,11 +7426,13 @@ class AwsPlatform(Platform):
         return [*self._api.items("ListManagedMicrovmImages", "/managed-microvm-images")]
 
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
-        """Mounts, and memory, which a launch cannot choose."""
+        """Mounts; and memory and a default user, which a launch cannot choose."""
         refused = super().refusals(options)
         refused.pop("secret", None)
         if options.secret and not options.wait:
             refused["secret"] = "on AWS the daemon is given the key once it answers, so the launch must wait"
+        if options.default_user:
+            refused["default_user"] = "on AWS the image chooses it, with preserve_user or ENV AGENTD_DEFAULT_USER"
         if options.memory_mib is not None:
             refused["memory_mib"] = "on AWS a VM has the size of its image, so build one with size=SizeClass(MIB)"
         return refused
@@ -8276,8 +8285,8 @@ def _interpreter_links() -> list[str]:
     return links
 
 
-def _daemon_env(listen_fd: int, search_path: str) -> dict[str, str]:
-    return {
+def _daemon_env(listen_fd: int, search_path: str, default_user: str | None) -> dict[str, str]:
+    env = {
         "PATH": f"~/.local/bin:{search_path}",  # the daemon puts in each command's home
         "HOME": "/root",
         "LANG": "C.UTF-8",
@@ -8286,6 +8295,9 @@ def _daemon_env(listen_fd: int, search_path: str) -> dict[str, str]:
         "AGENTD_POWEROFF_BY_EXIT": "1",
         "AWS_EC2_METADATA_DISABLED": "true",  # with egress, the metadata service would be the host's
     }
+    if default_user:
+        env["AGENTD_DEFAULT_USER"] = default_user
+    return env
 
 
 def _spawn_local_helper(program: str, inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
@@ -8352,6 +8364,7 @@ def start_local_sandbox(
     mounts: Sequence[str],
     names_folder: str,
     memory_bytes: int | None,
+    default_user: str | None,
 ) -> None:
     """Start a sandbox with its two sockets in `folder`, and return once its daemon listens.
 
@@ -8383,7 +8396,7 @@ def start_local_sandbox(
             "python_links": _interpreter_links(),
             "daemon": daemon_path(),
             "workspace": WORKSPACE,
-            "env": _daemon_env(listen_fd, view.search_path()),
+            "env": _daemon_env(listen_fd, view.search_path(), default_user),
             "limits": make_local_limits(folder, memory_bytes),
         }
         said, _ = supervisor.communicate(marshal.dumps(dict(plan)))
@@ -8472,6 +8485,7 @@ class LocalPlatform(MachinePlatform):
             state_folder=self.root,
             private_folders=self.private,
             mounts=options.mounts,
+            default_user=options.default_user,
             names_folder=NameRegistry(self.root).directory,
             memory_bytes=SizeClass(options.memory_mib).peak_mib << 20 if options.memory_mib else None,
         )
@@ -9673,6 +9687,8 @@ def _container_env(options: LaunchOptions, max_age: int | None, image_env: Mappi
         "AGENTD_POWEROFF_BY_EXIT": 1,
         "AGENTD_INSTANCE": os.urandom(8).hex(),  # the files outlive a daemon, and so must what was synced to them
     }
+    if options.default_user:
+        env["AGENTD_DEFAULT_USER"] = options.default_user
     for name in _ENGINE_PROXY_VARIABLES:  # or the engine would pass in the host's, with any password in them
         for spelling in (name, name.lower()):
             env[spelling] = image_env.get(spelling, "")

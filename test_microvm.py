@@ -46,8 +46,10 @@ Sections, each using only those above it:
     Chaos            whole workflows under seeded faults
     Parsers          seeded input, split at every boundary
     Hostile daemon   replies that must not hang, exhaust or escape the client
+    Examples         the providers in examples/, and the default user that one of them launches with
 """
 
+import ast
 import base64
 import concurrent.futures
 import contextlib
@@ -11056,3 +11058,58 @@ def test_no_archive_from_the_vm_reaches_outside_its_target(hostile_without_pause
             for made in {os.path.join(folder, name) for name in folders + files} - {str(target / "out")}:
                 assert is_link_loop(made) or f"{os.path.realpath(made)}/".startswith(f"{target}/"), (seed, made)
         shutil.rmtree(target)
+
+
+# ── Examples ────────────────────────────────────────────────────────────────────────────────────
+# Their harnesses are not installed here. .ci/run has mypy check their calls into the SDK.
+
+
+@pytest.mark.parametrize("name", ["inspect_provider.py", "harbor_environment.py"])
+def test_a_provider_uses_only_public_names_that_exist(name, tmp_path):
+    sandbox = microvm.Sandbox.local(state_dir=tmp_path)
+    public = {
+        "microvm": microvm.__all__,
+        "vm": dir(sandbox),
+        "platform": dir(sandbox.platform),
+        "session": dir(microvm.Session),
+        "result": dir(microvm.ExecResult("id", "exited")),
+    }
+    used = set()
+    for node in ast.walk(ast.parse((HERE / "examples" / name).read_bytes())):
+        if isinstance(node, ast.Attribute):
+            used.add((ast.unparse(node.value).rpartition(".")[2], node.attr))
+    for owner, names in public.items():
+        members = {member for found, member in used if found == owner}
+        assert members
+        assert members <= {member for member in names if not member.startswith("_")}
+
+
+def check_default_user(session):
+    assert session.run_sync("id -un; echo mine > /workspace/file", shell=True).stdout == "nobody\n"
+    assert session.download_file("/workspace/file") == b"mine\n"
+    assert session.run_sync(["id", "-un"], user="root").stdout == "root\n"
+    assert session.discovery().default_user == "nobody"
+
+
+@needs_namespaces
+def test_a_local_launch_chooses_the_default_user(tmp_path):
+    with microvm.Sandbox.local(state_dir=tmp_path) as sandbox:
+        check_default_user(sandbox.run(default_user="nobody"))
+
+
+@needs_engine
+def test_a_containers_launch_chooses_the_default_user(containers):
+    _, session = launch_container(containers, default_user="nobody")
+    check_default_user(session)
+
+
+def test_a_launch_on_aws_cannot_choose_the_default_user(aws):
+    with pytest.raises(microvm.InvalidArgError, match="AGENTD_DEFAULT_USER"):
+        microvm.Sandbox().run(image_identifier="img", default_user="nobody")
+    assert aws.calls == []
+
+
+@pytest.mark.parametrize("user", ["", "a:b", "a\0", 1000])
+def test_a_default_user_is_a_name(tmp_path, user):
+    with pytest.raises(microvm.InvalidArgError, match="default_user"):
+        microvm.Sandbox.local(state_dir=tmp_path).run(default_user=user)
