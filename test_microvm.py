@@ -9203,9 +9203,10 @@ def test_a_reply_has_the_keys_that_the_manifest_declares(aws, line):
     assert set(DESCRIBED[line]["responseKeys"]) <= set(aws.cli.data(line))
 
 
-def test_the_reply_of_diff_has_the_keys_that_the_manifest_declares(vm):
+@pytest.mark.parametrize("command", ["diff", "exists"])
+def test_a_reply_about_a_folder_has_the_keys_that_the_manifest_declares(vm, command):
     vm.cli("sync", vm.project)
-    assert set(DESCRIBED["diff"]["responseKeys"]) <= set(vm.cli.data("diff", vm.project))
+    assert set(DESCRIBED[command]["responseKeys"]) <= set(vm.cli.data(command, vm.project))
 
 
 @pytest.mark.parametrize("command", ["tunnel", "port-forward"])
