@@ -6850,9 +6850,30 @@ def refuse(request: Request, refusal: Refusal, as_text: bool = False) -> None:
         request.reply(refusal.status, body, JSON_TYPE, headers)
 
 
+def name_default_user(request: Request) -> None:
+    """Make a change to files the default user's, unless it names a user or an owner.
+
+    An upload must ask, with owner=inherit. Upstream's client sends no owner, and stages its uploads as root.
+    """
+    query = request.query
+    is_change = query.get("owner") == "inherit" or request.path in ("/v1/fs/move", "/v1/fs/remove")
+    if default_user().text is None or "user" in query or not is_change:
+        return
+    account = default_user().account()
+    if account.uid == os.geteuid():
+        return
+    if f"{os.path.abspath(query.get('to') or request.text('path'))}/".startswith(f"{SHARED_WORKSPACE}/"):
+        default_user().hand_over(SHARED_WORKSPACE)
+    query.pop("owner", None)
+    query["user"] = f"{account.uid}:{account.gid}"
+
+
 def run_handler(daemon: Daemon, request: Request, route: Route, arguments: list[str]) -> None:
     """Answer a request that is authorized. A file request that names a user is passed to a worker."""
-    if route.path.startswith("/v1/fs/") and "user" in request.query and not request.is_users:
+    is_for_files = route.path.startswith("/v1/fs/") and not request.is_users
+    if is_for_files:
+        name_default_user(request)
+    if is_for_files and "user" in request.query:
         worker = UserWorker(daemon.reactor, daemon.environment, request)
         if request.method == "PUT":
             daemon.uploads.receive(request, lambda: worker)

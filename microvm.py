@@ -10475,6 +10475,7 @@ class Transport(ForkAware):
         self.agent_token = agent_token
         self.request_timeout = check_seconds("request_timeout", 60 if request_timeout is None else request_timeout)
         self.features = features
+        self.health_headers: Mapping[str, str] | None = None  # of the last answer from that route
         self.idle_window = float(idle_window)
         self.compression = Compression(link.is_remote)
         self._pool = Pool(link.origin.dial, link.origin.host, keep=link.idle_connections, max_idle=30)
@@ -10557,6 +10558,8 @@ class Transport(ForkAware):
             link.state.note_answer(asked_at)
             if path != "/v1/health":  # which is answered before the launch is complete
                 link.is_starting = False
+            else:
+                self.health_headers = response.headers
             if acks:
                 self._forget_acks(acks)
         elif self.features is None and response.status == 200 and path != "/v1/health" and not link.is_starting:
@@ -11774,7 +11777,8 @@ class PiecewiseUpload:
 #   pieces        an upload goes in pieces                   it is staged here, and sent whole
 #   gzip          they are compressed across a network       they are not
 #   gzip-members  and checked before any byte is stored      a trial goes first, and each piece is confirmed
-#   owner         an upload has its folder's owner           it has the daemon's, and `owner` is refused
+#   owner         an upload has its folder's owner           it has the daemon's, and `owner` is refused;
+#                 or is made by the default user             a default user copies it from a staging folder
 #   offset        a download that was cut is continued       it starts again
 #   pack          the daemon picks a folder's files          it sends them all
 #   fs            stat, list, mkdir, move and remove         commands stand in for stat and list; the rest are refused
@@ -11885,6 +11889,11 @@ class Dialect:
         """For an addition that a daemon without the feature ignores, so that there is no need to ask first."""
         return self._transport.features is None or self._is_known_to_have(feature)
 
+    def _health_header(self, name: str) -> str | None:
+        if self._transport.health_headers is None:
+            self._transport.health()
+        return (self._transport.health_headers or {}).get(name)
+
     def _require(self, feature: str, action: str) -> None:
         if not self._has(feature):
             hint = "build the image with this project's agentd.py"
@@ -11933,12 +11942,7 @@ class Dialect:
         return {"keep_ends": max_output // 2 + 1} if self._has("ends") else {}
 
     def _require_power_off(self) -> None:
-        def ask(_: Backoff) -> str | None:
-            response = self._transport.send("GET", "/v1/health")
-            response.read()
-            return response.headers.get("microvm-poweroff-on-exit")
-
-        if self._transport.retrying(ask) != "1":
+        if self._health_header("microvm-poweroff-on-exit") != "1":
             hint = "terminate the VM instead; on AWS, build the image again with --repair-identity, for CAP_SYS_BOOT"
             error = InvalidArgError("poweroff_on_exit cannot be used here: this VM's daemon cannot power it off", hint)
             error.reason = "poweroff_unavailable"
@@ -12013,8 +12017,15 @@ class Dialect:
             return MEMBERS
         return "gzip" if self._has("gzip") and self._has("pack") else None
 
+    @property
+    def uploads_past_default_user(self) -> bool:
+        """Whether commands run as a default user, and yet every upload is root's."""
+        return not self._has("owner") and self._health_header("microvms-default-user-configured") == "1"
+
     def upload_owner(self, owner: str | None) -> str | None:
         """An upload's `owner` parameter. By default it gets its folder's owner, so that they can edit it."""
+        if owner == "0" and self.uploads_past_default_user:
+            return owner
         if owner:
             self._require("owner", "set an owner")
             return owner
@@ -13574,6 +13585,19 @@ class _Download:
                 backoff.reset()
 
 
+_OWN_IDS_SCRIPT = 'echo "$(id -u):$(id -g)"'
+_GIVE_STAGE_SCRIPT = """chown -hR "$2" "$1"
+if [ -n "$3" ]; then mkdir -p "$3"; [ ! -O "$3" ] || chown -h "$2" "$3"; fi"""
+_PLACE_STAGED_SCRIPT = """if [ -d "$1" ]; then
+    mkdir -p -- "$2"
+    find "$1" -mindepth 1 -maxdepth 1 -exec cp -RP --remove-destination --preserve=mode,timestamps -t "$2" {} +
+else
+    mkdir -p -- "$(dirname -- "$2")"
+    cp -T -- "$1" "$2"
+    [ -z "$3" ] || chmod -- "${3#0o}" "$2"
+fi"""
+
+
 class Files:
     """Single files and archives, to and from one VM. Any thread may use it.
 
@@ -13605,7 +13629,34 @@ class Files:
 
     def upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes]) -> Json:
         """Send a body of any size to a route that takes uploads, and return the daemon's answer."""
+        if query.get("owner") is None and self._dialect.uploads_past_default_user:
+            self._upload_for_default_user(route, query, chunks)
+            return {}
         return self._dialect.upload(method, route, query, chunks)
+
+    def _upload_for_default_user(self, route: str, query: Json, chunks: Iterable[bytes]) -> None:
+        """Put it in a private folder as root, and have that user copy it into place."""
+        import posixpath
+
+        path = query["path"]
+        stage = f"/tmp/.microvm-upload-{fresh_id()}"
+        owner = self._upload_step(_OWN_IDS_SCRIPT, [], user=None)
+        self._upload_step('mkdir -m 700 "$1"', [stage], user=0)
+        try:
+            self._dialect.upload("PUT", route, query | {"path": f"{stage}/new"}, chunks)
+            is_in_workspace = f"{posixpath.normpath(path)}/".startswith(f"{WORKSPACE}/")
+            self._upload_step(_GIVE_STAGE_SCRIPT, [stage, owner, WORKSPACE if is_in_workspace else ""], user=0)
+            self._upload_step(_PLACE_STAGED_SCRIPT, [f"{stage}/new", path, query.get("mode") or ""], user=None)
+        finally:
+            with contextlib.suppress(MicrovmError):
+                self._upload_step('rm -rf "$1"', [stage], user=0)
+
+    def _upload_step(self, script: str, arguments: Sequence[str], user: int | None) -> str:
+        argv = ["/bin/sh", "-ec", script, "sh", *arguments]
+        result = self._commands.run_or_discard(RunSyncOptions(argv, user=user, env={"PATH": SYSTEM_PATH}))
+        if not result.ok:
+            raise ProtocolError(f"cannot upload as the VM's default user: {printable(result.stderr[-500:].strip())}")
+        return result.stdout.strip()
 
     def upload_query(self, path: str, owner: str | None = None) -> Json:
         """The parameters that say where an upload lands and who owns it: by default, whoever owns that folder."""
@@ -22117,6 +22168,14 @@ _SHORT_TOKEN_MINUTES = 60
 _SETUP_STEP_SEC = 120
 
 
+def default_user_of(session: Session) -> str | None:
+    """Whom the VM's commands run as if they name nobody, unless that is the daemon's own user."""
+    discovery = session.discovery()
+    if discovery and discovery.default_user:
+        return discovery.default_user
+    return None
+
+
 def _run_as_agent(session: Session, script: str) -> ExecResult:
     return session.run_sync(script, **given(agent_exec_options(ExecOptions(timeout_sec=_SETUP_STEP_SEC))))
 
@@ -22226,7 +22285,7 @@ def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: B
     specs = agent_set(agents)
     files = _access_files(session, specs, token)
     # As a tar, so that no link that an agent left is followed.
-    session.upload_tar(AGENT_HOME_DIR, _access_archive(files))
+    session.upload_tar(AGENT_HOME_DIR, _access_archive(files), owner="0" if default_user_of(session) else None)
     result = session.run_sync(_hand_over_script(files), shell=True, user=0, cwd="/")
     if not result.ok:
         raise ProtocolError(f"cannot hand {WORKSPACE} to the agent's user: {printable(result.stderr[-500:])}")
@@ -24447,12 +24506,24 @@ _EXEC_GRACE_SEC = 60  # how long past a command's deadline its end is awaited
 _STOP_WAIT_SEC = 30
 
 
+def _reading_user(session: Session) -> str | None:
+    """The VM's default user, if the daemon can read as them, so that a tool reads no more than a command could."""
+    user = default_user_of(session)
+    if user:
+        try:
+            session.stat("/", user=user)
+        except PreconditionError:
+            return None
+    return user
+
+
 class Workbench:
     """What the tools share in one VM. Any thread may use it."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self.shell = LastingShell(session)
+        self.reader = _reading_user(session)
         self.jobs: dict[str, BackgroundJob] = {}
         self.writing = threading.Lock()  # so that no edit undoes another
 
@@ -24540,7 +24611,8 @@ def read_file_tool(
 ) -> ToolAnswer:
     """Some lines of a text file, or the whole of an image."""
     remote = bench.resolve(path)
-    data = bench.session.download_start(remote, MAX_TOOL_ANSWER_BYTES, start_line=start_line, end_line=end_line)
+    read = functools.partial(bench.session.download_start, remote, user=bench.reader)
+    data = read(MAX_TOOL_ANSWER_BYTES, start_line=start_line, end_line=end_line)
     shown = data
     notices = []
     if len(data) > MAX_TOOL_ANSWER_BYTES:
@@ -24553,18 +24625,18 @@ def read_file_tool(
 
     text = shown.decode(errors="replace")
     if b"\0" in data or text.encode() != shown:
-        start = bench.session.download_start(remote, _IMAGE_SIGNATURE_BYTES) if start_line or end_line else data
+        start = read(_IMAGE_SIGNATURE_BYTES) if start_line or end_line else data
         for image_type, signature in _IMAGE_SIGNATURES.items():
             if re.match(signature, start, re.DOTALL):
-                return _image_answer(bench.session, remote, image_type)
+                return _image_answer(bench, remote, image_type)
         if b"\0" in data:
             return ToolAnswer(f"{path} is not a text file in UTF-8, nor an image; look at it with exec", failed=True)
         notices.insert(0, _NOT_UTF8_NOTICE)
     return ToolAnswer("\n".join([text, *notices]))
 
 
-def _image_answer(session: Session, remote: str, image_type: str) -> ToolAnswer:
-    image = session.download_start(remote, _MAX_IMAGE_BYTES)
+def _image_answer(bench: Workbench, remote: str, image_type: str) -> ToolAnswer:
+    image = bench.session.download_start(remote, _MAX_IMAGE_BYTES, user=bench.reader)
     if len(image) > _MAX_IMAGE_BYTES:
         text = f"{remote} is an image of over {_MAX_IMAGE_BYTES} bytes; make a smaller copy with exec, and read that"
         return ToolAnswer(text, failed=True)
@@ -24586,7 +24658,7 @@ def edit_file_tool(
     """Replace text in a file, and leave every other byte as it is."""
     remote = bench.resolve(path)
     with bench.writing:
-        data = bench.session.download_file(remote, max_bytes=_MAX_EDIT_BYTES)
+        data = bench.session.download_file(remote, max_bytes=_MAX_EDIT_BYTES, user=bench.reader)
         edited, count = _replace_text(data, old_text.encode(), new_text.encode())
         if count == 0 or (count > 1 and not replace_all):
             text = f"old_text occurs {count} times in {remote}, so nothing changed; it must occur exactly once"
@@ -24638,7 +24710,7 @@ def _ending_near(data: bytes, position: int) -> bytes:
 
 def list_files_tool(bench: Workbench, _call: McpCall, path: str = ".") -> ToolAnswer:
     """What a folder holds."""
-    entries = bench.session.list_dir(bench.resolve(path))
+    entries = bench.session.list_dir(bench.resolve(path), user=bench.reader)
     lines = [_entry_line(entry)[:_MAX_LISTED_WIDTH] for entry in entries[:_MAX_LISTED_ENTRIES]]
     if len(entries) > _MAX_LISTED_ENTRIES:
         lines.append(f"[cut: {len(entries) - _MAX_LISTED_ENTRIES} more entries]")

@@ -970,6 +970,7 @@ def test_the_default_user_runs_each_command_and_terminal_that_names_none(start_d
 def test_an_unusable_default_user_never_falls_back_to_the_daemons(start_daemon, setting):
     daemon = start_daemon(**setting)
     daemon.try_start(["true"]).refused(400, "unknown_user")
+    daemon.call("PUT /v1/fs/file", b"1", path="file", owner="inherit").ok(400)
     assert daemon.sh("ls", user=os.geteuid(), group=os.getegid()) == ""
 
 

@@ -5275,6 +5275,130 @@ def test_allow_is_refused_on_aws_before_any_call_with_the_connector_as_the_remed
     assert "--egress-network-connector" in json.dumps(refusal)
 
 
+# ── A default user, and power-off ───────────────────────────────────────────────────────────────
+
+NOBODY = 65534
+
+
+@pytest.fixture(params=["ours", "plain"])
+def nobodys(request, monkeypatch):
+    """A session whose default user is nobody, with a workspace that does not exist yet."""
+    program = PLAIN_DAEMON if request.param == "plain" else conformance.AGENTD
+    daemon = conformance.Daemon(program, default_user="nobody")
+    with contextlib.ExitStack() as stack:
+        stack.callback(daemon.stop)
+        daemon.bootstrap()
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        folder.chmod(0o1777)
+        monkeypatch.setenv("MICROVM_WORKSPACE", str(folder / "workspace"))
+        session = microvm.Session.direct(daemon.url, daemon.token)
+        stack.callback(session.close)
+        yield session
+
+
+def as_default_user(session, script):
+    result = session.run_sync(script, shell=True, cwd=session.workspace)
+    assert result.ok, result.stderr
+    return result.stdout
+
+
+@needs_root
+@needs_git
+def test_the_default_user_can_edit_a_synced_project_and_commit_to_it(nobodys, shell):
+    project = plant(shell.folder / "project", {"src/a": "1", "old": "2", "link": Path("src/a")})
+    for words in ("init -q", "add .", "-c user.name=n -c user.email=e@x commit -qm first"):
+        subprocess.run(["git", *words.split()], cwd=project, check=True)
+    assert nobodys.discovery().default_user == "nobody"
+    nobodys.sync_dir(project, git=True)
+    (project / "old").unlink()
+    plant(project, {"src/deep/b": "3"})
+    nobodys.sync_dir(project, git=True)
+    as_default_user(nobodys, "echo 4 >>src/deep/b && touch src/deep/c new && git add . && git commit -qm second")
+    assert as_default_user(nobodys, "find . ! -user nobody") == ""
+    assert nobodys.pull_dir(project).commits.count == 1
+    assert tree(project / "src") == {"a": "1", "deep/b": "34\n", "deep/c": ""}
+
+
+@needs_root
+def test_an_upload_has_the_default_users_permissions_and_a_download_has_roots(nobodys, tmp_path):
+    workspace = Path(nobodys.workspace)
+    nobodys.upload_file(f"{workspace}/sub/run", b"1", mode="750")
+    nobodys.upload_dir(plant(tmp_path / "folder", {"inner/file": "2"}), f"{workspace}/copy")
+    assert as_default_user(nobodys, "find . ! -user nobody; stat -c %a sub/run; cat copy/inner/file") == "750\n2"
+    private = plant(workspace.parent / "private", {"key": "secret"})
+    private.chmod(0o700)
+    raised(microvm.ProtocolError, nobodys.upload_file, f"{private}/key", b"other")
+    assert nobodys.download_file(f"{private}/key") == b"secret"
+    nobodys.upload_file(f"{private}/key", b"root's", owner="0")
+    assert (private / "key").read_text() == "root's"
+
+
+@needs_root
+@pytest.mark.parametrize("nobodys", ["ours"], indirect=True)
+def test_file_tools_and_terminals_can_do_no_more_than_the_default_user(nobodys):
+    private = plant(Path(nobodys.workspace).parent / "private", {"key": "secret"})
+    private.chmod(0o700)
+    assert raised(microvm.ProtocolError, nobodys.remove, f"{private}/key").reason == "permission_denied"
+    bench = microvm.Workbench(nobodys)
+    microvm.write_file_tool(bench, None, "note", "one")
+    microvm.edit_file_tool(bench, None, "note", "one", "two")
+    assert as_default_user(nobodys, "stat -c %U note; cat note") == "nobody\ntwo"
+    for tool, path in (microvm.read_file_tool, private / "key"), (microvm.list_files_tool, private):
+        assert raised(microvm.ProtocolError, tool, bench, None, str(path)).reason == "permission_denied"
+
+
+def test_a_preserved_user_is_noted_before_the_daemon_is_added_as_root(caplog):
+    task = "FROM base\nUSER app\n"
+    text = microvm.wrap_dockerfile_preserving_user(task)
+    steps = ["USER app", "$(id -u)", "USER 0:0", "--seal-image-user", "ENV AGENTD_PRESERVE_IMAGE_USER=1"]
+    assert sorted(steps, key=text.index) == steps and not caplog.text
+    assert microvm.wrap_dockerfile_preserving_user(text) == text
+    assert microvm.Recipe(microvm.ImageOptions(dockerfile=task, preserve_user=True)).dockerfile == text
+    dropped = microvm.wrap_dockerfile(task)
+    assert "--preserve-user" in caplog.text
+    assert "cannot be preserved" in str(
+        raised(microvm.InvalidArgError, microvm.wrap_dockerfile_preserving_user, dropped)
+    )
+
+
+def test_wrapping_refuses_port_0_and_a_heartbeat_that_is_too_slow():
+    raised(microvm.InvalidArgError, microvm.wrap_dockerfile, "FROM base", port=0)
+    raised(microvm.InvalidArgError, microvm.wrap_dockerfile, "FROM base\nENV AGENTD_SSE_KEEPALIVE_SECS=60")
+
+
+@pytest.mark.parametrize("vm", ["ours", "plain"], indirect=True)
+def test_power_off_is_refused_before_the_command_starts_where_the_daemon_cannot(vm):
+    error = raised(microvm.InvalidArgError, vm.session.run, ["touch", f"{vm.workspace}/ran"], poweroff_on_exit=True)
+    assert error.reason == "poweroff_unavailable" and not tree(vm.workspace)
+    assert vm.session.discovery() == microvm.Discovery(None)
+
+
+def see_it_power_off(sandbox, session):
+    sandbox.platform.set_kept(sandbox.microvm_id, True)
+    result = session.run_sync("seq 300000; exit 3", shell=True, poweroff_on_exit=True)
+    assert (result.exit_code, len(result.stdout.split())) == (3, 300000)
+    eventually(lambda: sandbox.platform.is_known_gone(sandbox.microvm_id), "its folder is removed")
+    assert "has ended" in str(raised(microvm.PreconditionError, session.run_sync, ["true"]))
+    sandbox.terminate()
+    assert not sandbox.leaked
+
+
+@needs_namespaces
+def test_power_off_ends_a_local_sandbox_once_the_result_is_read(tmp_path):
+    with microvm.Sandbox(microvm.LocalPlatform(None, tmp_path)) as sandbox:
+        see_it_power_off(sandbox, sandbox.run())
+
+
+@needs_engine
+def test_a_container_keeps_an_inherited_user_and_is_removed_by_power_off(containers, images):
+    images.from_base("RUN echo app:x:4242:4343::/tmp:/bin/sh >>/etc/passwd\nUSER app\n")
+    sandbox, session = launch_container(containers, images.theirs, preserve_user=True)
+    assert session.discovery().default_user == "4242:4343"
+    assert session.run_sync("touch mine && id -un && pwd", shell=True).stdout == "app\n/workspace\n"
+    see_it_power_off(sandbox, session)
+    assert not engine_description(containers, sandbox.microvm_id)
+
+
 # ── Git history ─────────────────────────────────────────────────────────────────────────────────
 
 TEN_LINES = "".join(f"{number}\n" for number in range(10))
