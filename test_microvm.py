@@ -1369,7 +1369,7 @@ def test_ctrl_c_in_run_sync_stops_a_command_whose_id_nobody_has(vm):
 
 
 def test_mcp_stops_and_releases_a_command_whose_stream_it_cannot_read(vm, serve):
-    url = relay_url(serve, vm.daemon, lambda request: request.replace(b"&offset=0", b"&offset=x"))
+    url = relay_url(serve, vm.daemon, lambda request: re.sub(rb"(/stream\S*offset=)0", rb"\1x", request))
     microvm.NameRegistry().put(microvm.Session.direct(url, vm.daemon.token).name_record("refusing"))
     vm.cli.flags = ["--name", "refusing"]
     tool, sleep = McpClient(vm.cli).tool, unique_sleep()
@@ -1521,6 +1521,93 @@ def test_a_working_directory_that_may_not_be_entered_is_a_denied_permission(vm):
     for cwd in ("closed", "closed/inner"):
         error = raised(microvm.ProtocolError, vm.session.run, ["true"], cwd=vm.workspace / cwd)
         assert (error.reason, error.errno) == ("permission_denied", errno.EACCES)
+
+
+# ── Ways to wait ────────────────────────────────────────────────────────────────────────────────
+
+
+def without_deadline(request):
+    """For `relay_url`: a daemon that ignores `timeout_sec`."""
+    return request.replace(b'"timeout_sec"', b'"timeout_xxx"')
+
+
+@on_both_daemons
+def test_a_stream_leaves_a_named_command_to_be_polled_and_acked(vm):
+    assert vm.cli("exec", "--stream", "--exec-id", "streamed", "echo hi").stdout == b"hi\n"
+    has(vm.cli.data("exec", "--poll", "streamed"), phase="exited", stdout="hi\n")
+    has(vm.cli.data("ack", "streamed"), phase="acked", stdout="hi\n", posixExitCode=0, notes=[], synthesized=False)
+
+
+def test_a_stream_acks_a_command_that_nobody_named(vm):
+    last = json.loads(vm.cli("exec", "--stream", "--json", "echo hi").stdout.splitlines()[-1])
+    wait_for_phase(vm.session.exec(last["data"]["execId"]), "acked")
+
+
+def test_exec_gives_the_status_that_a_shell_would(vm):
+    has(vm.cli.data("exec", "kill -9 $$", status=13), posixExitCode=137, notes=[])
+    late = vm.cli.data("exec", "sleep 300", "--timeout-sec", 0.1, status=13)
+    assert (late["posixExitCode"], "deadline" in late["notes"][0]) == (124, True)
+
+
+def test_exec_complete_stops_a_command_that_the_daemon_does_not(vm, shell, serve):
+    direct = shell.having("--endpoint", relay_url(serve, vm.daemon, without_deadline), "--agent-token", vm.daemon.token)
+    words = ["exec", "echo so far; sleep 300", "--complete", "--timeout-sec", 0.5, "--client-grace", 1]
+    has(direct.data(*words, status=13), stdout="so far\n", timedOut=True, posixExitCode=124, synthesized=False)
+
+
+def test_a_kill_that_fails_still_gives_a_result(vm, serve):
+    url = relay_url(serve, vm.daemon, lambda request: without_deadline(request).replace(b"/kill ", b"/none "))
+    with microvm.Session.direct(url, vm.daemon.token) as session:
+        result = session.run_to_completion(["sleep", "300"], timeout_sec=0.1, client_grace_sec=0)
+    assert (result.synthesized, result.posix_exit_code, result.phase) == (True, 124, "running")
+    assert "may still run" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--complete --detach",
+        "--complete --timeout 5",
+        "--complete --client-grace 1",
+        "--timeout-sec 1 --client-grace 1",
+        "--inherit-image-env --clean-env",
+    ],
+)
+def test_exec_refuses_a_flag_that_would_have_no_effect(vm, flags):
+    vm.cli.refusal("ERR_INVALID_ARG", "exec", "true", *flags.split())
+
+
+def test_exec_takes_a_flag_for_the_images_variables(vm):
+    assert vm.cli("exec", "echo $FROM_IMAGE", "--inherit-image-env").stdout == b"yes\n"
+
+
+def test_a_stream_that_may_not_reconnect_ends_at_a_cut_with_no_exit(vm, serve):
+    exec_id = vm.session.run("echo marker; sleep 300", shell=True).exec_id
+    with microvm.Session.direct(FaultyLink(serve, vm.daemon, b"marker").url, vm.daemon.token) as session:
+        assert list(session.exec(exec_id).stream(reconnect=False)) == []
+    unreachable = microvm.Session.direct(f"http://127.0.0.1:{closed_port()}", "token")
+    raised(microvm.RetryableError, list, unreachable.exec(exec_id).stream(reconnect=False))
+
+
+@on_both_daemons
+def test_a_new_session_starts_and_streams_without_asking_for_features(vm, serve):
+    sent = []
+    url = relay_url(serve, vm.daemon, lambda data: sent.append(data) or data)
+    exec_id = microvm.Session.direct(url, vm.daemon.token).run(["echo", "hi"]).exec_id
+    *chunks, end = microvm.Session.direct(url, vm.daemon.token).exec(exec_id).stream()
+    assert (texts_of(chunks), end.exit_code, b"/v1/health" in b"".join(sent)) == (["hi\n", ""], 0, False)
+
+
+def test_a_gap_is_an_error_of_two_classes_and_names_the_stream_that_follows(vm):
+    exec_id = vm.session.run_sync("head -c 3000000 /dev/zero >&2", shell=True).exec_id
+    wait_for_phase(vm.session.exec(exec_id), "acked")
+    error = raised(microvm.PlatformError, list, vm.session.exec(exec_id).stream(error_on_gap=True))
+    assert isinstance(error, microvm.ProtocolError)
+
+    process = vm.session.spawn(["unused"], exec_id=exec_id, gap_policy="event")
+    size = sum(map(len, process.stderr))
+    assert process.gaps == [microvm.OutputGap(0, 3_000_000 - size, "stderr")]
+    assert error.data["nextOffset"] == process.gaps[0].end
 
 
 # ── Bad links ───────────────────────────────────────────────────────────────────────────────────
@@ -6056,6 +6143,15 @@ def test_agent_prompt_fails_when_its_envelope_holds_a_cut_output(agent_that_runs
     status, output = main("agent-prompt", "hi", "--name", "stub", "--json")[:2]
     assert status == 9
     has(json.loads(output)["data"], exitCode=0, truncated=True)
+
+
+@needs_namespaces
+def test_agent_prompt_takes_upstreams_flags_for_a_deadline_and_for_reaping(agent_that_runs, main):
+    session = agent_that_runs("sleep 300").sandbox.require_session()
+    flags = ["--execution-timeout", "0.2", "--reap-group-on-exit", "--exec-id", "late"]
+    status, output = main("agent-prompt", "hi", "--name", "stub", "--json", *flags)[:2]
+    assert (status, json.loads(output)["data"]["posixExitCode"]) == (13, 124)
+    assert [group.reap for group in session.procs() if group.exec_id == "late"] == [True]
 
 
 @needs_namespaces
