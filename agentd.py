@@ -6179,12 +6179,13 @@ class UserWorker:
         argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", loader]
         env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         streams = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        account = self._launch.account
-        if os.geteuid() or not account.uid or has_one_id():
-            return self._launch._replace(argv=argv, env=env).spawn(self._reactor, self._note_exit, **streams)
-        # Python may lie where only root can read it, so this worker gives up root itself, once it has loaded.
-        self._order["become"] = [account.uid, account.gid, account.groups]
-        return self._reactor.spawn(argv, self._note_exit, env=env, **streams)
+        launch = self._launch._replace(argv=argv, env=env)
+        account = launch.account
+        if account.uid and not os.geteuid() and not has_one_id():
+            # Python may lie where only root can read it, so this worker gives up root itself, once it has loaded.
+            self._order["become"] = [account.uid, account.gid, account.groups]
+            launch = launch._replace(account=find_account(None, None, login=False))
+        return launch.spawn(self._reactor, self._note_exit, **streams)
 
     def _note_exit(self, _code: int) -> None:
         self._has_exited = True

@@ -58,6 +58,7 @@ import errno
 import fcntl
 import fnmatch
 import functools
+import gc
 import gzip
 import hashlib
 import http.client
@@ -1839,6 +1840,232 @@ def test_an_upload_belongs_to_its_folders_owner_unless_one_is_given(vm):
     vm.cli("cp", "-", f"vm:{vm.workspace}/given", "--owner", "7:8")
     assert {path.stat().st_uid for path in vm.workspace.glob("a/**/*")} == {1000}
     assert (vm.workspace / "given").stat()[4:6] == (7, 8)
+
+
+# ── File users and limits ───────────────────────────────────────────────────────────────────────
+
+# Run as root in a sandbox. `ann` is in the group `crew`. A sandbox with one id cannot give files away, and says so.
+PERMISSIONS_SCENE = r"""
+echo ann:x:4001:4001::/tmp/ann:/bin/sh >> /etc/passwd; echo crew:x:4100:ann >> /etc/group
+mkdir -m 755 /tmp/s /tmp/ann; cd /tmp/s; mkdir -m 700 shut; mkdir -m 711 blind; mkdir -m 777 open; mkdir -m 1777 sticky
+put() { echo old > $1; chmod $2 $1; }
+put private 600; put crews 660; put writable 666; put acl 600; put shut/f 666; put blind/f 644
+put open/readonly 444; put sticky/theirs 666
+chgrp 4100 crews; chown 4002 sticky/theirs; chown 4001 /tmp/ann
+ln -s private link; ln -s loop loop; ln -s ../writable sticky/link; chown -h 4002 sticky/link
+ln -s /proc/1/environ environ; ln -s made open/dangling
+python3 -c "import os, struct
+rows = (1, 6, -1), (2, 6, 4001), (4, 0, -1), (16, 6, -1), (32, 0, -1)
+os.setxattr('acl', 'system.posix_acl_access', b'\2\0\0\0' + b''.join(struct.pack('<HHi', *row) for row in rows))"
+true
+"""
+PERMISSIONS_PATHS = [
+    *("private", "crews", "writable", "acl", "shut/f", "shut/../writable", "blind/f", "blind/new", "open/readonly"),
+    *("sticky/theirs", "sticky/link", "link", "loop", "environ", "open", "writable/x", "open/dangling"),
+]
+
+
+@pytest.fixture
+def scene(inside):
+    inside.run_sync(PERMISSIONS_SCENE, shell=True)
+    return inside
+
+
+@pytest.fixture
+def inside(shell):
+    with microvm.Sandbox.local() as sandbox:
+        yield sandbox.run()
+
+
+def outcome_of(call, *arguments, **options):
+    """What a call returns, or the system's words for its error."""
+    try:
+        return call(*arguments, **options)
+    except microvm.MicrovmError as error:
+        return os.strerror(error.errno)
+
+
+@needs_namespaces
+def test_a_user_reads_and_writes_just_what_their_commands_can(scene):
+    def by_command(script, path):
+        result = scene.run_sync(["sh", "-c", script, "sh", path], user="ann", env={"LC_ALL": "C"})
+        return result.stdout_bytes if result.ok else result.stderr.strip().rpartition(": ")[2]
+
+    for path in (f"/tmp/s/{name}" for name in PERMISSIONS_PATHS):
+        assert outcome_of(scene.download_file, path, user="ann") == by_command('cat "$1"', path), path
+        written = outcome_of(scene.upload_file, path, b"new", user="ann")
+        if written is None:
+            assert scene.download_file(path) == b"new"
+        assert (written or b"") == by_command('echo | cat | tee "$1" > /dev/null', path), path
+
+
+@needs_root
+@needs_namespaces
+def test_every_file_call_has_its_users_permissions(scene, tmp_path):
+    if scene.stat("/tmp/ann").uid != 4001:
+        pytest.skip("this sandbox has one id")
+    folder = plant(tmp_path / "up", {"d/f": "x"})
+    archive = scene.download_tar("/tmp/s/blind")
+    for call, *arguments in [
+        (scene.upload_tar, "/tmp/s/x", archive),
+        (scene.upload_dir, folder, "/tmp/s"),
+        (scene.download_start, "/tmp/s/private", 1),
+        (scene.download_tar, "/tmp/s"),
+        (scene.download_to, "/tmp/s/private", tmp_path / "got"),
+        (scene.download_dir, "/tmp/s/shut", tmp_path / "got"),
+        (scene.stat, "/tmp/s/shut/f"),
+        (scene.file_exists, "/tmp/s/shut/f"),
+        (scene.list_dir, "/tmp/s/blind"),
+        (scene.make_dir, "/tmp/s/shut/../open/x"),
+        (scene.move, "/tmp/s/writable", "/tmp/s/open/x"),
+        (scene.remove, "/tmp/s/sticky/theirs"),
+    ]:
+        assert raised(microvm.ProtocolError, call, *arguments, user="ann").reason == "permission_denied", call
+    raised(microvm.ProtocolError, scene.upload_file, "/tmp/s/writable", b"new", mode="600", user="ann")
+    assert scene.download_file("/tmp/s/writable") == b"old\n"
+    assert scene.download_file("/tmp/s/crews", user="ann") == b"old\n"
+
+    scene.upload_dir(folder, "~/a", user="ann")
+    scene.upload_file("~/b/noise", NOISE, mode="4700", user=4001)
+    scene.move("~/b/noise", "~/c/noise", user="ann")
+    scene.make_dir("~/e/e", user="ann")
+    scene.remove("~/b", user="ann")
+    assert set(scene.run_sync("stat -c %u:%g * */* a/d/f", shell=True, cwd="/tmp/ann").stdout.split()) == {"4001:4001"}
+    assert [entry.name for entry in scene.list_dir("~", user="ann")] == ["a", "c", "e"]
+    assert scene.stat("~/c/noise", user="ann").mode == "4700"
+    scene.download_dir("~", tmp_path / "home", user="ann")
+    assert tree(tmp_path / "home") == {"a/d/f": "x", "c/noise": os.fsdecode(NOISE)}
+
+
+@needs_namespaces
+def test_a_user_gets_no_capability_and_nothing_of_the_daemons_from_proc(inside):
+    status = inside.download_file("/proc/self/status", user="nobody")
+    assert re.findall(rb"Cap(?:Prm|Eff|Amb):\s+(\w+)", status) == [b"0" * 16] * 3
+    assert re.search(rb"\nTgid:\s+(\d+)", status)[1] != b"1"
+    for path in ("/proc/1/environ", "/proc/1/mem", "/proc/1/maps", "/proc/1/fd/2"):
+        assert raised(microvm.ProtocolError, inside.download_file, path, user="nobody").reason == "permission_denied"
+    assert "AGENTD" not in str(outcome_of(inside.download_file, "/proc/self/environ", user="nobody"))
+    held = {entry.target for entry in inside.list_dir("/proc/self/fd", user="nobody")}
+    daemons = set(inside.run_sync("readlink /proc/1/fd/*", shell=True).stdout.split())
+    assert not {target for target in held & daemons if re.match(r"(socket|pipe):", target)}
+
+
+@needs_namespaces
+def test_a_user_copies_files_in_anyones_sandbox_but_not_the_daemons_environment(host):
+    as_user = host.having("--name", "shared", "--user", "nobody")
+    as_user("cp", "-", "vm:/tmp/by-nobody/f", input=b"hi")
+    assert host.inside("stat -c %U /tmp/by-nobody/f; cat /tmp/by-nobody/f", "--user", "nobody") == "nobody\nhi"
+    assert re.search(rb"CapEff:\s+0{16}", as_user("cp", "vm:/proc/self/status", "-").stdout)
+    has(as_user.refusal("ERR_PROTOCOL", "cp", "vm:/proc/1/environ", "out")["data"], reason="permission_denied")
+
+
+def test_an_upload_by_a_user_that_breaks_off_leaves_the_old_file_and_no_worker(start_daemon, shell):
+    vm = DirectVm(start_daemon(upload_ttl_secs=0.5), shell)
+    path = plant(vm.workspace, {"f": "old"}) / "f"
+
+    def breaking():
+        yield from [NOISE] * 3
+        raise OSError(errno.EIO, "the source failed")
+
+    raised(microvm.SyncError, vm.session.upload_file, str(path), breaking(), user=os.getuid())
+    children = Path(f"/proc/{vm.daemon.pid}/task")
+    eventually(lambda: not any(map(Path.read_text, children.glob("*/children"))), "the worker ends")
+    assert tree(vm.workspace) == {"f": "old"}
+
+
+def test_cp_takes_a_user_and_a_wrong_one_is_named(vm, tmp_path):
+    remote = f"{vm.workspace}/f"
+    vm.cli("cp", "--user", os.getuid(), "-", f"vm:{remote}", input=b"hi")
+    assert vm.cli("cp", "--user", os.getuid(), f"vm:{remote}", "-").stdout == b"hi"
+    for words in ([f"vm:{remote}", tmp_path / "out"], [vm.project, f"vm:{remote}"]):
+        has(vm.cli.refusal("ERR_PROTOCOL", "cp", "--user", "no-such-user", *words)["data"], reason="unknown_user")
+    raised(microvm.InvalidArgError, vm.session.upload_file, remote, b"", user="root", owner="root")
+    for user in ("", True, 1.5, "a:b:c"):
+        raised(microvm.InvalidArgError, vm.session.stat, remote, user=user)
+
+
+@pytest.mark.parametrize("vm", ["plain"], indirect=True)
+def test_a_daemon_that_would_ignore_a_user_is_not_asked(vm):
+    raised(microvm.PreconditionError, vm.session.upload_file, f"{vm.workspace}/f", b"x", user="nobody")
+    raised(microvm.PreconditionError, vm.session.download_dir, str(vm.workspace), vm.project, user="nobody")
+    assert tree(vm.workspace) == {}
+
+
+@on_both_daemons
+def test_every_download_raises_past_max_bytes_and_leaves_no_part(vm, tmp_path):
+    session, out = vm.session, tmp_path / "out"
+    for size in (1000, MIB):
+        folder = str(plant(vm.workspace / str(size), {"f": bytes(size)}))
+        for call, *arguments in [
+            (session.download_file, f"{folder}/f"),
+            (session.download_file, "/proc/self/smaps"),
+            (session.download_to, f"{folder}/f", out),
+            (session.download_tar, folder),
+            (session.download_dir, folder, vm.project),
+        ]:
+            limit = 999 if "smaps" in arguments[0] else size - 1
+            error = raised(microvm.ProtocolError, call, *arguments, max_bytes=limit)
+            assert (error.reason, error.errno) == ("too_large", errno.EFBIG)
+            raised(microvm.InvalidArgError, call, *arguments, max_bytes=-1)
+        assert not out.exists()
+        assert tree(vm.project) == {}
+    assert session.download_file(f"{folder}/f", max_bytes=MIB) == bytes(MIB)
+    assert [file.size for file in session.download_dir(folder, vm.project, max_bytes=MIB)] == [MIB]
+
+
+def test_an_endless_device_is_too_large_and_a_small_file_of_the_kernels_is_not(vm):
+    assert raised(microvm.ProtocolError, vm.session.download_file, "/dev/zero", max_bytes=9).reason == "too_large"
+    assert vm.session.download_file("/sys/devices/system/cpu/online", max_bytes=100)  # whose stated size is a page
+
+
+def test_a_compressed_download_that_never_ends_stops_at_max_bytes(shell, serve):
+    def flood(connection):
+        read_until(connection, b"\r\n\r\n")
+        connection.sendall(b"HTTP/1.1 200 OK\r\nmicrovms-agentd-version: 1\r\nContent-Encoding: gzip\r\n\r\n")
+        deflater = zlib.compressobj(wbits=31)
+        while True:
+            connection.sendall(deflater.compress(bytes(MIB)) + deflater.flush(zlib.Z_SYNC_FLUSH))
+
+    with microvm.Session.direct(f"http://127.0.0.1:{serve(flood)}", "token") as session:
+        assert raised(microvm.ProtocolError, session.download_file, "/f", max_bytes=MIB).reason == "too_large"
+
+
+@on_both_daemons
+def test_a_file_calls_failure_has_a_reason_and_an_errno(vm):
+    session, top = vm.session, plant(vm.workspace, {"d/f": "x", "loop": Path("loop")})
+    cases = [
+        ("not_found", errno.ENOENT, session.download_file, f"{top}/absent"),
+        ("not_found", errno.ENOENT, session.download_tar, f"{top}/absent"),
+        ("not_found", errno.ENOENT, session.stat, f"{top}/absent"),
+        ("is_a_directory", errno.EISDIR, session.download_file, f"{top}/d"),
+        ("is_a_directory", errno.EISDIR, session.upload_file, f"{top}/d", b""),
+        ("not_a_directory", errno.ENOTDIR, session.download_tar, f"{top}/d/f"),
+        ("not_a_directory", errno.ENOTDIR, session.list_dir, f"{top}/d/f"),
+        ("not_a_directory", errno.ENOTDIR, session.stat, f"{top}/d/f/x"),
+        ("not_a_directory", errno.ENOTDIR, session.upload_file, f"{top}/d/f/x", b""),
+    ]
+    if session.health() and session.features:
+        cases += [
+            ("link_loop", errno.ELOOP, session.download_file, f"{top}/loop"),
+            ("not_a_regular_file", None, session.download_file, "/dev/zero"),
+            ("not_empty", errno.ENOTEMPTY, session.remove, f"{top}/d"),
+            ("already_exists", errno.EEXIST, session.move, f"{top}/loop", f"{top}/d/f"),
+        ]
+    for reason, number, call, *arguments in cases:
+        error = raised(microvm.ProtocolError, call, *arguments)
+        assert (error.reason, error.errno) == (reason, number), (call, arguments)
+    refusal = vm.cli.refusal("ERR_PROTOCOL", "cp", f"vm:{top}/absent", "out")
+    has(refusal["data"], reason="not_found", errno=errno.ENOENT)
+
+
+@on_both_daemons
+def test_exists_answers_either_way_with_exit_0(vm):
+    assert vm.cli("exists", vm.workspace).stdout == b"true\n"
+    has(vm.cli.data("exists", vm.workspace / "absent"), path=f"{vm.workspace}/absent", exists=False)
+
+
+def test_a_missing_project_folder_is_both_a_bad_argument_and_a_sync_error(vm):
+    assert isinstance(raised(microvm.InvalidArgError, vm.session.sync_dir, "absent"), microvm.SyncError)
 
 
 # ── Home folders ────────────────────────────────────────────────────────────────────────────────
@@ -3836,6 +4063,28 @@ def test_keep_awake_gives_up_after_as_many_errors_as_it_was_told_to_bear(shell, 
     assert len(polls) == tolerated + 1
 
 
+def test_keepalive_bears_its_tolerated_errors_and_reports_its_interval(vm, shell, serve):
+    has(vm.cli.data("keepalive", "--for", "0.01", "--interval", "2"), intervalSec=2)
+    polls = []
+    address = ["--endpoint", f"http://127.0.0.1:{serve(polls.append)}", "--agent-token", "token"]
+    shell.refusal("ERR_RETRYABLE", "keepalive", *address, "--interval", "0.01", "--tolerated-errors", 1)
+    assert len(polls) == 2
+
+
+def test_a_dropped_keep_awake_lasts_as_long_as_its_session(vm):
+    session = microvm.Session.direct(vm.daemon.url, vm.daemon.token)
+    before = set(threading.enumerate())
+    session.keep_awake(0.01)
+    started = set(threading.enumerate()) - before
+    gc.collect()
+    time.sleep(0.05)
+    assert any(thread.is_alive() for thread in started)
+    session.close()
+    del session
+    gc.collect()
+    eventually(lambda: not any(thread.is_alive() for thread in started), "the polling ends")
+
+
 def test_ls_watch_reads_the_ledger_until_its_limit_or_ctrl_c(shell):
     has(shell.data("ls", "--watch", "--interval-sec", "0.1", "--max-refreshes", 2)["watch"], refreshes=2, calls="none")
     process = shell.start("ls", "--watch", "--json")
@@ -3923,14 +4172,14 @@ def test_a_verified_tunnel_reaches_only_the_vm_that_holds_the_key(start_daemon, 
     shell.sessions.append(keyless := microvm.Session.direct(other.url, other.token))
     flags = [
         "--verify-identity",
-        "--identity-host-seed",
-        text[ours],
+        "--identity-host-seed-file",
+        plant(shell.folder, {"seed": text[ours] + "\n"}) / "seed",
         "--identity-vm-public-key",
         text[agentd.x25519(theirs)],
     ]
     process, port = start_relay(vm.cli, "tunnel", serve(reverse_at_end), "--max-connections", 1, *flags)
     assert ask_and_half_close(port, NOISE[:200_000]) == NOISE[:200_000][::-1]
-    has(json.loads(finish(process).stdout)["data"], connectionsServed=1, connectionsTruncated=0)
+    has(json.loads(finish(process).stdout)["data"], connectionsServed=1, connectionsTruncated=0, connectionsUnproven=0)
     reached = []
     for session, seed, key in ((vm.session, wrong, theirs), (vm.session, ours, wrong), (keyless, ours, theirs)):
         identity = microvm.TunnelIdentity(text[seed], text[agentd.x25519(key)])
@@ -9035,6 +9284,21 @@ def test_a_launch_that_is_never_answered_is_terminated_or_in_the_ledger(aws, fau
     assert len(caught.value.data["leaked"]) == len(aws.alive()) == left
     assert all(row["deleted"] for row in microvm.collect_garbage(delete=True))
     assert (len(aws.vms), aws.alive()) == (1, [])
+
+
+def test_launch_metrics_count_the_retries_and_time_the_phases(aws):
+    aws.inject("throttle", "RunMicrovm", 2)
+    began = time.time()
+    with microvm.Sandbox() as sandbox:
+        session = sandbox.run(image_identifier=aws.image, wait=False)
+        has(session.launch_metrics, attempt_count=3, ready_at=None)
+        session.wait_until_ready()
+        metrics = session.launch_metrics
+        assert began + metrics["backoff_seconds"] <= metrics["running_at"] <= metrics["ready_at"] <= time.time()
+        assert metrics["backoff_seconds"] > 0
+        session.health()
+        assert session.launch_metrics == metrics
+        assert microvm.Session.from_record(session.name_record("again")).launch_metrics is None
 
 
 def test_a_throttle_sent_as_http_400_is_retried_and_a_lasting_one_is_reported(aws):
