@@ -1371,7 +1371,9 @@ def test_ctrl_c_in_run_sync_stops_a_command_whose_id_nobody_has(vm):
 
 def test_mcp_stops_and_releases_a_command_whose_stream_it_cannot_read(vm, serve):
     url = relay_url(serve, vm.daemon, lambda request: re.sub(rb"(/stream\S*offset=)0", rb"\1x", request))
-    microvm.NameRegistry().put(microvm.Session.direct(url, vm.daemon.token).name_record("refusing"))
+    with microvm.Session.direct(url, vm.daemon.token) as session:
+        session.health()  # so that the record has its features
+        microvm.NameRegistry().put(session.name_record("refusing"))
     vm.cli.flags = ["--name", "refusing"]
     tool, sleep = McpClient(vm.cli).tool, unique_sleep()
     tool("list_files")  # the first call runs a command of its own
