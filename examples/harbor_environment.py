@@ -103,6 +103,8 @@ class MicrovmEnvironment(BaseEnvironment):
             user=self._resolve_user(user),
             timeout_sec=timeout_sec or None,
         )
+        if result.truncated:
+            self.logger.warning("; ".join(result.notes))
         return ExecResult(stdout=result.stdout, stderr=result.stderr, return_code=result.posix_exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:

@@ -1,8 +1,8 @@
 """A sandbox provider for Inspect AI. It was run against inspect-ai 0.3.299.
 
-Import this file in your task's, and give the task `sandbox="microvm"`. Each sample gets a local sandbox, whose user is
-`agent`. With MICROVM_BACKEND=docker or aws, it gets the task's Dockerfile, or the image named as in
-`sandbox=("microvm", "python:3.12-slim")`, with that one's USER. Off AWS it has no network: see `allow` in docs/sdk.md.
+Import this file in your task's, and give the task `sandbox="microvm"`. Each sample gets a sandbox, whose user is
+`agent`. It is local unless MICROVM_BACKEND is docker or aws. Those also take the task's Dockerfile, or an image, as in
+`sandbox=("microvm", "python:3.12-slim")`, and keep its USER. Off AWS it has no network: see `allow` in docs/sdk.md.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ from inspect_ai import util
 from inspect_ai.util import SandboxEnvironmentLimits as Limits
 
 import microvm
+
+ADD_AGENT = "RUN echo agent:x:1000:1000::/workspace:/bin/sh >> /etc/passwd && echo agent:x:1000: >> /etc/group"
+DEFAULT_DOCKERFILE = microvm.default_dockerfile(layers=[ADD_AGENT, "ENV AGENTD_DEFAULT_USER=agent"])
 
 
 @contextmanager
@@ -50,11 +53,13 @@ class MicrovmSandbox(util.SandboxEnvironment):
         if config and (not isinstance(config, str) or config.endswith((".yaml", ".yml"))):
             raise ValueError("the microvm sandbox takes a Dockerfile or an image's name, and no Compose file")
         vm = microvm.Sandbox() if os.environ.get("MICROVM_BACKEND") else microvm.Sandbox.local()
-        if config and os.path.isfile(config):
+        if config and util.is_dockerfile(config):
             folder = os.path.dirname(os.path.abspath(config))
             await vm.ensure_image_async(dockerfile_path=config, context_dir=folder, preserve_user=True)
-        elif config or vm.platform.builds_images:
-            await vm.ensure_image_async(dockerfile=config and f"FROM {config}\n", preserve_user=True)
+        elif config:
+            await vm.ensure_image_async(dockerfile=f"FROM {config}\n", preserve_user=True)
+        elif vm.platform.builds_images:
+            await vm.ensure_image_async(dockerfile=DEFAULT_DOCKERFILE)
         try:
             session = await vm.run_async(default_user=None if vm.image else "agent", long_lived=True)
             found = await session.discovery_async()
