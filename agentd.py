@@ -113,7 +113,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 LOG_LEVELS = {"trace": 0, "debug": 0, "info": 1, "warn": 2, "error": 3, "off": 4}
-BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+BOOLEANS: dict[str, bool] = dict.fromkeys(("1", "true", "yes", "on"), True)
+BOOLEANS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 Json = dict[str, Any]
 
@@ -601,7 +602,7 @@ class Handshake:
         for token in next(self.steps):
             ours, theirs = (token[0], token[1]) if self.initiator else (token[1], token[0])
             self.chain, key = self._derive(x25519(self.secrets[ours], self.publics[theirs]))
-        return Cipher(key)
+        return Cipher(key)  # pyright: ignore[reportPossiblyUnboundVariable]  # no step is empty
 
 
 # ── Tunnel ──────────────────────────────────────────────────────────────────────────────────────
@@ -2960,7 +2961,7 @@ class Marks:
             try:
                 self._wear(mark)
                 self.handicap.put_on()
-                return subprocess.Popen(argv, **options), mark
+                return subprocess.Popen(argv, **options), mark  # pyright: ignore[reportReturnType]
             finally:
                 self._wear(self.own_limits[0])
                 self.handicap.take_off()
@@ -2973,7 +2974,7 @@ class Marks:
             if prepare:
                 prepare()
 
-        return subprocess.Popen(argv, preexec_fn=mark_and_prepare, **options), mark
+        return subprocess.Popen(argv, preexec_fn=mark_and_prepare, **options), mark  # pyright: ignore[reportReturnType]
 
     def _wear(self, mark: int) -> None:
         import resource
@@ -6153,7 +6154,7 @@ class UserWorker:
         if request.method == "PUT":
             query.pop("offset", None)  # the pieces are joined on this side
         limits = {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}
-        self._order = {"method": request.method, "path": request.path, "query": query, "limits": limits}
+        self._order: dict[str, Any] = {"method": request.method, "path": request.path, "query": query, "limits": limits}
         self._open = contextlib.ExitStack()
         self._family: Family | None = None
         self._has_exited = False
@@ -6943,7 +6944,7 @@ def read_head(peer: Peer) -> Request:
 class Handler(StreamRequestHandler):
     """One connection, on its own thread."""
 
-    server: Server
+    server: Server  # pyright: ignore[reportIncompatibleVariableOverride]
     rbufsize = 16 * KIB
 
     def handle(self) -> None:
@@ -8299,6 +8300,7 @@ def restart_from_bytecode(code: types.CodeType) -> None:
 
 def main() -> int:
     """Serve, or run the subcommand in `sys.argv`. Returns the exit status."""
+    options = None
     if sys.argv[1:]:
         import argparse
 
@@ -8317,15 +8319,15 @@ def main() -> int:
         if bool(options.command) == (options.capture_image_user or options.seal_image_user):
             parser.error("give one command or option")
     try:
-        if sys.argv[1:] and not options.command:
+        if options and not options.command:
             build_step = capture_image_user if options.capture_image_user else seal_image_user
             build_step()
             return 0
-        if sys.argv[1:2] == ["bridge"]:
+        if options and options.command == "bridge":
             SETTINGS.load(os.environ)
             serve_bridge(options.ports)
             return 0
-        if sys.argv[1:]:
+        if options:
             print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])
             return 0
         if sys.platform != "linux":

@@ -198,6 +198,7 @@ if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
     import argparse
     import asyncio
     import base64
+    import builtins
     import contextvars
     import datetime
     import decimal
@@ -1200,7 +1201,7 @@ def _renew_cached_property_locks() -> None:
     classes = [value for value in globals().values() if type(value) is type]
     for member in [member for each in classes for member in vars(each).values()]:
         if type(member) is functools.cached_property and hasattr(member, "lock"):
-            member.lock = threading.RLock()
+            vars(member)["lock"] = threading.RLock()
 
 
 def _leave_the_parent() -> None:
@@ -1347,7 +1348,7 @@ class _AwaitedCall:
 
             async def answer() -> None:
                 try:
-                    value = callback(*values)
+                    value: Any = callback(*values)
                     if hasattr(value, "__await__"):
                         await value
                 except Exception as error:
@@ -1521,14 +1522,14 @@ class Stream(ForkAware, Generic[T]):
         finally:
             self._failure = None
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Stream[T]:
         return self
 
     def __next__(self) -> T:
         self._fetch()
         return self._take(StopIteration)
 
-    def __aiter__(self) -> Self:
+    def __aiter__(self) -> Stream[T]:
         return self
 
     async def __anext__(self) -> T:
@@ -5459,7 +5460,7 @@ class NameRegistry:
         hint = "`microvm names` lists them; `microvm run --keep --vm-name NAME` makes one"
         raise PreconditionError(f"no VM is named {name!r} in {self.directory}", hint)
 
-    def list(self) -> Sequence[NameRecord]:
+    def list(self) -> builtins.list[NameRecord]:
         """Every record that can be read, by name."""
         records = []
         for path in json_files(self.directory):
@@ -5528,7 +5529,7 @@ class NameRegistry:
         lock.release()
         return removed
 
-    def release_by_vm(self, microvm_id: str) -> Sequence[str]:
+    def release_by_vm(self, microvm_id: str) -> builtins.list[str]:
         """Forget every name of a VM, and return them."""
         names = [found.name for found in self.list() if found.microvm_id == microvm_id]
         return [name for name in names if self.delete(name)]
@@ -5605,7 +5606,7 @@ class History:
 # The gateway itself is in agentd.py. A mistyped `--secret` may hold a key, so no error here repeats its text.
 
 PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY")
-LOOPBACK_BYPASS = dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1")
+LOOPBACK_BYPASS: dict[str, str] = dict.fromkeys(("no_proxy", "NO_PROXY"), "localhost,127.0.0.1,::1")
 
 # For each key that needs no URL: the variable from which its clients take their address, and that one's default.
 _KNOWN_SECRETS = {
@@ -6339,7 +6340,7 @@ class Platform:
         except MicrovmError as error:
             return "TERMINATED" if error.status == 404 else "UNKNOWN"
 
-    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
+    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> builtins.list[Microvm]:
         """Its VMs, or only those of one image."""
         return []
 
@@ -7296,7 +7297,7 @@ class AwsPlatform(Platform):
         """One VM as the control plane has it, which can lag its endpoint by seconds."""
         return from_json(Microvm, self._api.call_on_vm("GetMicrovm", "GET", microvm_id))
 
-    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
+    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> builtins.list[Microvm]:
         """The account's VMs in this region, or only those of one image, given by name or ARN."""
         if image_identifier is not None:
             image_identifier = self.resolve_image(image_identifier)
@@ -8498,7 +8499,7 @@ class LocalPlatform(MachinePlatform):
         """One sandbox as it is now. One that is unknown reads as TERMINATED."""
         return self.described(microvm_id, self._tell_supervisor(microvm_id, "state"))
 
-    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
+    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> builtins.list[Microvm]:
         """The sandboxes of this state directory. None has a version, or an image other than "local"."""
         if image_identifier not in (None, _LOCAL_IMAGE) or image_version is not None:
             return []
@@ -9968,7 +9969,7 @@ class ContainerPlatform(MachinePlatform):
                 state = "SUSPENDED" if container.has_mark("suspended") else "RUNNING"
         return self.described(microvm_id, state)
 
-    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> Sequence[Microvm]:
+    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> builtins.list[Microvm]:
         """The containers of this state directory. None has a version."""
         if image_version is not None:
             return []
@@ -11540,7 +11541,7 @@ def _wire_value(name: str, value: Any) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(value, "items"):
-        return dict(value) or None
+        return dict(value) or None  # pyright: ignore[reportCallIssue, reportArgumentType]
     return value
 
 
@@ -13489,7 +13490,7 @@ def _content_chunks(data: Content) -> Iterator[bytes]:
             with open(data, "rb") as file:
                 yield from read_chunks(file, MIB)
         elif hasattr(data, "read"):
-            yield from iter(lambda: data.read(MIB), b"")
+            yield from iter(lambda: data.read(MIB), b"")  # pyright: ignore[reportAttributeAccessIssue]
         else:
             yield from data
 
@@ -14063,7 +14064,7 @@ def _tar_headers(reader: _ForwardReader) -> Iterator[tarfile.TarInfo]:
         __slots__ = ()
 
         @classmethod
-        def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        def fromtarfile(cls, archive: tarfile.TarFile) -> Self:  # pyright: ignore[reportIncompatibleMethodOverride]
             """The next header, or ProtocolError."""
             try:
                 return super().fromtarfile(archive)
@@ -18836,7 +18837,7 @@ class Incoming:
     def refuse_conflicts(self, force: bool) -> None:
         """Raise SyncError if a pull would lose a change that was made here."""
         blocked = self.unforceable()
-        paths = sorted({*blocked, *([] if force else self.conflicts())})
+        paths: list[str] = sorted({*blocked, *([] if force else self.conflicts())})
         if not paths:
             return
         hint = "see them with `microvm diff`, or take the VM's side with --force, which --undo takes back"
@@ -21519,7 +21520,7 @@ class Sandbox(ForkAware, AsyncWith):
         if self.is_detached:
             failure = f"{self.microvm_id} was detached, so it was left running; adopt it to terminate it"
             return TeardownReport(False, self.lifecycle, image_deleted=None, undeleted=[], failures=[failure])
-        kinds = list(VM_KINDS)
+        kinds: list[str] = list(VM_KINDS)
         if delete_image:
             kinds += ["image", "artifact"]
         if delete_log_group:
@@ -23725,7 +23726,7 @@ class AccountSetup:
 
     def _owners(self) -> dict[str, _Owner]:
         """Whose the bucket and each role are, by name."""
-        owners = {self.bucket: self._bucket_owner()}
+        owners: dict[str, _Owner] = {self.bucket: self._bucket_owner()}
         for name in self._role_policies:
             owners[name] = self._role_owner(name)
         return owners
