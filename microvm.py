@@ -7235,7 +7235,10 @@ class AwsPlatform(Platform):
             return until_accepted(run, image_is_lagging, self.newcomers.lag_sec)
         except PlatformError as error:
             if error.status == 404 and not error.hint:
-                error.hint = "the image must be built, with that version active; see `microvm image-versions IMAGE`"
+                error.hint = (
+                    "the image must be built, with that version active;"
+                    " `microvm ls --remote` shows its state, and `microvm image-versions IMAGE` its versions"
+                )
             raise
 
     def _should_launch(self, arn: str, version: str | None) -> bool:
