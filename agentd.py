@@ -405,6 +405,7 @@ class WebSocket:
         self.write = write
         self.client = client
         self.buffer = bytearray()
+        self.partial = (CONTINUATION, bytearray())  # the message so far, which outlasts a read that is interrupted
         self.sending = threading.Lock()
         self.closed = False
 
@@ -427,8 +428,8 @@ class WebSocket:
 
     def receive(self) -> tuple[int, bytes]:
         """The next (opcode, payload). Raises Closed at the end; the caller then answers with close()."""
-        kind, message = CONTINUATION, bytearray()
         while True:
+            kind, message = self.partial
             final, opcode, payload = self._frame()
             if opcode == CLOSE:
                 code = int.from_bytes(payload[:2], "big") if payload else 1005
@@ -443,6 +444,7 @@ class WebSocket:
                 message += payload
                 if len(message) > MAX_MESSAGE:
                     raise Closed(1009, "message too large")
+                self.partial = (CONTINUATION, bytearray()) if final else (kind, message)
                 if final:
                     return kind, bytes(message)
 

@@ -981,6 +981,13 @@ def check_cancelled() -> None:
         raise Cancelled
 
 
+def cancellably(items: Iterable[T]) -> Iterator[T]:
+    """The same items, between which a cancel takes effect."""
+    for item in items:
+        check_cancelled()
+        yield item
+
+
 @contextlib.contextmanager
 def cancel_spares(what: Literal["all", "requests", "nothing"]) -> Iterator[None]:
     """Put off a cancel until after the block. With "requests", it still ends a pause between two of them."""
@@ -1099,9 +1106,7 @@ def read_text(path: PathLike, failure: type[MicrovmError] = InvalidArgError) -> 
 
 def read_chunks(file: IO[bytes], size: int = CHUNK) -> Iterator[bytes]:
     """The rest of a file, at most `size` bytes at a time."""
-    while chunk := file.read(size):
-        check_cancelled()
-        yield chunk
+    return cancellably(iter(lambda: file.read(size), b""))
 
 
 def sha256_hex(content: bytes | IO[bytes]) -> str:
@@ -7533,6 +7538,7 @@ class AwsPlatform(Platform):
         return True
 
     create_async = constructor_twin(__init__)
+    list_images_async = async_twin(list_images)
     find_image_async = async_twin(find_image)
     list_image_versions_async = async_twin(list_image_versions)
     set_image_version_status_async = async_twin(set_image_version_status, finishes=True)
@@ -13493,9 +13499,9 @@ def _content_chunks(data: Content) -> Iterator[bytes]:
             with open(data, "rb") as file:
                 yield from read_chunks(file, MIB)
         elif hasattr(data, "read"):
-            yield from iter(lambda: data.read(MIB), b"")  # pyright: ignore[reportAttributeAccessIssue]
+            yield from cancellably(iter(lambda: data.read(MIB), b""))  # pyright: ignore[reportAttributeAccessIssue]
         else:
-            yield from data
+            yield from cancellably(data)
 
 
 def _line_query(start_line: int | None, end_line: int | None) -> Json:
@@ -13923,6 +13929,7 @@ def local_names(root: str) -> list[str]:
     with local_files(f"read {root}"):
         while pending:
             prefix = pending.pop()
+            check_cancelled()
             with os.scandir(f"{root}/{prefix}") as listing:
                 for item in listing:
                     name = prefix + item.name
@@ -16932,6 +16939,7 @@ class _Walk:
                 os.close(descriptor)
 
     def _take(self, folder: str, items: Sequence[os.DirEntry[str]]) -> None:
+        check_cancelled()
         names = [item.name for item in items]
         scope = self._plain_scopes.pop(folder, None)
         if not (scope and self._selection.sends_all(scope, names)):  # with no dot file here, that one still holds
@@ -17432,6 +17440,7 @@ class FolderWriter:
                     os.mkdir(f"{self.root}/{name}", mode)
         remove_file(self._journal)
 
+    @cancel_spares("all")
     def apply(self, steps: Sequence[Step], contents: Mapping[str, str], keep_in: str) -> None:
         """Do the steps, with a file of `contents` for each path that needs one. What they displace goes to `keep_in`.
 
@@ -20622,7 +20631,9 @@ class Session(AsyncWith):
 
     def open_socket(self) -> socket.socket:
         """A new connection to the endpoint, through any HTTPS proxy and with TLS done. The caller closes it."""
-        return self.link.origin.dial(self.request_timeout)
+        sock = self.link.origin.dial(self.request_timeout)
+        undo_if_cancelled(sock.close)
+        return sock
 
     attach_async = staticmethod(async_twin(attach))
     close_async = async_twin(close, finishes=True)
@@ -20667,6 +20678,7 @@ class Session(AsyncWith):
     verify_identity_async = async_twin(verify_identity)
     connect_headers_async = async_twin(connect_headers)
     connect_subprotocols_async = async_twin(connect_subprotocols)
+    open_socket_async = async_twin(open_socket)
 
 
 # ── Clearing up ─────────────────────────────────────────────────────────────────────────────────

@@ -42,6 +42,7 @@ Sections, each using only those above it:
     Items' results   what `--each` keeps, what it sets aside, and what it holds in memory
     Gateways elsewhere  --allow and --secret in a container, and a secret that a daemon holds
     Interruptions    signals, kill -9 and a shared state directory
+    Asyncio          the `_async` twins, and what a cancel does to each kind of call
     Keeping the work  every way out of `run --pull`, and how long a kept VM lives
     Chaos            whole workflows under seeded faults
     Parsers          seeded input, split at every boundary
@@ -50,6 +51,7 @@ Sections, each using only those above it:
 """
 
 import ast
+import asyncio
 import base64
 import concurrent.futures
 import contextlib
@@ -10479,6 +10481,281 @@ def test_twenty_processes_share_a_state_directory_and_a_raced_name_leaves_one_aw
     assert [event["seq"] for event in events] == list(range(len(events)))
     assert sum(event["event"] == "exec" for event in events) == 13
     assert aws.ledger() == aws.alive() == [microvm.NameRegistry().require("box").microvm_id]
+
+
+# ── Asyncio ─────────────────────────────────────────────────────────────────────────────────────
+
+on_both_daemons = pytest.mark.parametrize("vm", ["ours", "plain"], indirect=True)
+
+
+def in_a_loop(test):
+    """Make a coroutine function a test."""
+
+    @functools.wraps(test)
+    def run(*arguments, **named):
+        asyncio.run(asyncio.wait_for(test(*arguments, **named), 4 * PATIENCE))
+
+    return run
+
+
+async def cancel_when(condition, awaitable):
+    task = asyncio.ensure_future(awaitable)
+    await asyncio.to_thread(eventually, lambda: task.done() or condition(), "it is time to cancel")
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+def threads_in(function):
+    """How many threads are within a function of this name."""
+    stacks = [inspect.getouterframes(frame, 0) for frame in sys._current_frames().values()]
+    return sum(any(row.function == function for row in stack) for stack in stacks)
+
+
+def test_each_twin_is_a_coroutine_function_with_the_signature_of_its_blocking_call():
+    owners = [microvm, *filter(inspect.isclass, exported().values())]
+    twins = [(owner, name) for owner in owners for name in dir(owner) if name.endswith("_async")]
+    assert len(twins) > 100
+    for owner, name in twins:
+        twin = getattr(owner, name)
+        blocking = owner if name == "create_async" else getattr(owner, name.removesuffix("_async"))
+        assert inspect.iscoroutinefunction(twin), name
+        assert twin.__name__ == name
+        if not isinstance(blocking, property):
+            assert inspect.signature(twin).parameters == inspect.signature(blocking).parameters, name
+
+
+def test_every_call_of_a_session_that_can_wait_has_a_twin():
+    at_once = {"direct", "from_record", "name_record", "refused_hosts", "awake", "stay_awake", "keep_awake", "exec"}
+    calls = [name for name, _ in inspect.getmembers(microvm.Session, inspect.isfunction) if name[0] != "_"]
+    alone = {name for name in calls if not hasattr(microvm.Session, name.removesuffix("_async") + "_async")}
+    assert alone == at_once
+
+
+@on_both_daemons
+@in_a_loop
+async def test_twins_give_the_results_and_errors_of_their_blocking_calls(vm):
+    path = str(vm.workspace / "a")
+    await vm.session.upload_file_async(path, b"\0\xff")
+    assert await vm.session.download_file_async(path) == b"\0\xff"
+    with pytest.raises(microvm.ProtocolError):
+        await vm.session.download_file_async(path + "bsent")
+    process = await vm.session.spawn_async("echo out; echo err >&2; exit 3", shell=True)
+    assert [chunk async for chunk in process.stderr] == [b"err\n"]
+    assert list(process.stdout) == [b"out\n"]
+    assert (await process.wait_async()).exit_code == 3
+    async with vm.session.keep_awake() as awake, await vm.session.tunnel_async(closed_port()) as tunnel:
+        assert awake.running and tunnel.running
+    assert not (awake.running or tunnel.running)
+
+
+@in_a_loop
+async def test_no_pool_caps_how_many_commands_are_awaited_at_once(vm):
+    gate = vm.workspace / "gate"
+    with gate.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        script = f"touch $$; flock -s {gate} true"
+        calls = [vm.session.run_sync_async(script, shell=True, cwd=str(vm.project)) for _ in range(60)]
+        everything = asyncio.gather(*calls)
+        await asyncio.to_thread(eventually, lambda: len(os.listdir(vm.project)) == 60, "all have started")
+    assert all(result.ok for result in await everything)
+
+
+@on_both_daemons
+@pytest.mark.parametrize("call", ["run_sync_async", "run_to_completion_async"])
+@in_a_loop
+async def test_a_cancel_kills_the_command_that_its_call_started(vm, call):
+    command = unique_sleep()
+    await cancel_when(lambda: processes_with(command, whole=True), getattr(vm.session, call)(command.split()))
+    wait_for_no_process(command)
+
+
+@pytest.mark.parametrize("call", ["run_async", "spawn_async", "run_sync_async"])
+@in_a_loop
+async def test_a_cancel_kills_a_command_whose_start_is_still_on_its_way(vm, serve, call):
+    command = unique_sleep()
+    is_held, may_pass = threading.Event(), threading.Event()
+
+    def carry(near):
+        with dial(vm.daemon.port) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(MIB):
+                if command.split()[1].encode() in data:
+                    is_held.set()
+                    may_pass.wait(PATIENCE)
+                (near if source is far else far).sendall(data)
+
+    def let_it_pass_soon():
+        if is_held.is_set():
+            threading.Timer(0.1, may_pass.set).start()
+        return is_held.is_set()
+
+    async with microvm.Session.direct(f"http://127.0.0.1:{serve(carry)}", vm.daemon.token) as session:
+        await cancel_when(let_it_pass_soon, getattr(session, call)(command.split()))
+    assert may_pass.is_set()
+    wait_for_no_process(command)
+
+
+@in_a_loop
+async def test_a_command_with_a_handle_or_an_id_outlives_a_cancel(vm):
+    command = unique_sleep()
+    exec_id = command.split()[1].replace(".", "-")
+    start = vm.session.run_sync_async(f"echo up; {command}", shell=True, exec_id=exec_id)
+    await cancel_when(lambda: processes_with(command, whole=True), start)
+    handle = vm.session.exec(exec_id)
+    await cancel_when(lambda: threads_in("receive"), handle.wait_async())
+    heard = []
+
+    async def never_return(event):
+        heard.append(event)
+        await asyncio.Event().wait()
+
+    await cancel_when(lambda: heard, handle.follow_async(never_return))
+    eventually(lambda: not threads_in("follow"), "the waits end")
+    assert (await handle.poll_async()).phase == "running"
+    assert processes_with(command, whole=True)
+
+
+@on_both_daemons
+@in_a_loop
+async def test_cancelled_reads_of_a_stream_lose_and_repeat_nothing(vm):
+    script = r"for n in $(seq 25); do printf '%s\303' $n; sleep 0.004; printf '\251'; done"
+    chance = random.Random(1)
+
+    async def impatiently(stream):
+        items = []
+        while True:
+            read = asyncio.ensure_future(stream.__anext__())
+            await asyncio.wait([read], timeout=chance.choice([0, 0.001, 0.003, 0.05]))
+            read.cancel()
+            try:
+                items.append(await read)
+            except StopAsyncIteration:
+                return items
+            except asyncio.CancelledError:
+                assert read.cancelled()
+
+    expected = "".join(f"{n}é" for n in range(1, 26))
+    *chunks, end = await impatiently((await vm.session.run_async(script, shell=True)).stream())
+    assert ("".join(chunk.text() for chunk in chunks), end.exit_code) == (expected, 0)
+    process = await vm.session.spawn_async(script, shell=True)
+    assert b"".join(await impatiently(process.stdout)).decode() == expected
+
+
+@in_a_loop
+async def test_a_terminal_goes_on_after_a_cancelled_read(vm):
+    program = plant(vm.project, {"quiet": "#!/bin/sh\nexec cat\n"}) / "quiet"
+    program.chmod(0o755)
+    async with await vm.session.shell_async(program=str(program)) as terminal:
+        await cancel_when(lambda: threads_in("_when_ready"), terminal.read_async())
+        await terminal.write_async(b"x")
+        assert await terminal.read_async() == b"x"
+
+
+@in_a_loop
+async def test_a_cancelled_download_closes_its_connection_and_keeps_the_old_file(vm, serve):
+    plant(vm.workspace, {"big": os.urandom(MIB) + b"STALL" + os.urandom(MIB)})
+    plant(vm.project, {"big": "old"})
+    link = FaultyLink(serve, vm.daemon, b"STALL", silent=True)
+    async with microvm.Session.direct(link.url, vm.daemon.token) as session:
+        await cancel_when(lambda: not link.left, session.download_to_async(f"{vm.workspace}/big", vm.project / "big"))
+    eventually(lambda: not (threads_in("download_to") or threads_in("drain")), "both ends let go")
+    assert tree(vm.project) == {"big": "old"}
+
+
+@on_both_daemons
+@in_a_loop
+async def test_a_cancelled_upload_reads_no_more_and_keeps_the_old_file(vm):
+    plant(vm.workspace, {"big": "old"})
+    sent = []
+
+    def endless():
+        while True:
+            sent.append(time.sleep(0.005))
+            yield os.urandom(MIB)
+
+    await cancel_when(lambda: len(sent) > 12, vm.session.upload_file_async(f"{vm.workspace}/big", endless()))
+    eventually(lambda: not (threads_in("upload_file") or threads_in("_pieces")), "the upload ends")
+    assert (vm.workspace / "big").read_text() == "old"
+
+
+@in_a_loop
+async def test_callbacks_run_in_order_on_the_loop_and_may_be_coroutines(vm):
+    heard = []
+
+    def plain(chunk):
+        heard.append((chunk.data, asyncio.get_running_loop()))
+
+    async def awaited(chunk):
+        await asyncio.sleep(0.01)
+        plain(chunk)
+
+    for callback in (plain, awaited):
+        await vm.session.run_to_completion_async("printf a; sleep 0.01; printf b", shell=True, on_output=callback)
+    assert b"".join(data for data, _ in heard) == b"abab"
+    assert {loop for _, loop in heard} == {asyncio.get_running_loop()}
+    command = unique_sleep()
+    with pytest.raises(ZeroDivisionError):
+        await vm.session.run_to_completion_async(f"echo; {command}", shell=True, on_output=lambda _: 1 / 0)
+    wait_for_no_process(command)
+
+
+@in_a_loop
+async def test_a_cancelled_launch_and_a_cancelled_teardown_both_finish(aws):
+    async def cancel_twice(operation, awaitable):
+        aws.inject("delay", operation)
+        task = asyncio.ensure_future(awaitable)
+        await asyncio.to_thread(aws.await_answered, operation)
+        for _ in range(2):
+            task.cancel()
+            await asyncio.sleep(0.01)
+        aws.release()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    sandbox = await microvm.Sandbox.create_async()
+    await cancel_twice("RunMicrovm", sandbox.run_async(image_identifier=aws.image))
+    eventually(lambda: sandbox.token_installed, "the launch finishes")
+    assert (await sandbox.session.run_sync_async(["true"])).ok
+    await cancel_twice("TerminateMicrovm", sandbox.terminate_async())
+    eventually(lambda: not (sandbox.leaked or aws.alive()), "the teardown finishes")
+
+
+ASYNC_LAUNCH = """
+import asyncio, microvm, sys
+
+async def main():
+    async with microvm.Sandbox() as vm:
+        await vm.run_async(image_identifier=sys.argv[1])
+        await asyncio.sleep(600)
+
+asyncio.run(main())
+"""
+ASYNC_ABANDONED_TEARDOWN = """
+import asyncio, microvm, sys
+
+vm = microvm.Sandbox()
+vm.run(image_identifier=sys.argv[1])
+loop = asyncio.new_event_loop()
+teardown = loop.create_task(vm.terminate_async())
+loop.run_until_complete(asyncio.sleep(0))
+"""
+
+
+def test_a_program_that_is_interrupted_twice_in_an_awaited_launch_leaves_no_vm(aws):
+    aws.inject("delay", "RunMicrovm")
+    child = aws.cli.spawn([sys.executable, "-c", ASYNC_LAUNCH, aws.image])
+    aws.await_answered("RunMicrovm")
+    for _ in range(2):
+        child.send_signal(signal.SIGINT)
+        time.sleep(0.1)
+    aws.release()
+    child.communicate(timeout=PATIENCE)
+    assert (len(aws.vms), aws.billing(), aws.ledger()) == (1, [], [])
+
+
+def test_a_program_that_ends_during_an_awaited_teardown_stays_until_it_is_done(aws):
+    aws.cli.spawn([sys.executable, "-c", ASYNC_ABANDONED_TEARDOWN, aws.image]).communicate(timeout=PATIENCE)
+    assert (len(aws.vms), aws.billing(), aws.ledger()) == (1, [], [])
 
 
 # ── Keeping the work ────────────────────────────────────────────────────────────────────────────

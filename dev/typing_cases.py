@@ -105,3 +105,33 @@ def rejected_results(vm: microvm.Sandbox, result: microvm.ExecResult) -> None:
     if MYPY:  # Pyright takes any keyword here, for any dataclass
         dataclasses.replace(result, exit_status=0)  # type: ignore[call-arg]
     dataclasses.asdict(vm)  # type: ignore[call-overload]
+
+
+async def accepted_awaits(plane: microvm.ControlPlane) -> tuple[microvm.ExecResult, bytes, list[microvm.FileInfo]]:
+    async def show(chunk: microvm.OutputChunk) -> None:
+        print(chunk.text())
+
+    async with await microvm.Sandbox.create_async("us-east-1", retry=(3, 1)) as vm:
+        session: microvm.Session = await vm.run_async(egress=True)
+        adopted: microvm.Sandbox = await microvm.Sandbox.from_name_async(None, "box")
+        print(adopted, (await plane.get_async("mvm-1")).state, (await microvm.preflight_async()).ok)
+        async for event in (await session.run_async(["ls"])).stream():
+            print(event.kind)
+        process = await session.spawn_async(["ls"])
+        output = b"".join([chunk async for chunk in process.stdout]) + b"".join(process.stderr)
+        result = await session.run_to_completion_async("make", shell=True, on_output=show)
+        return result, output, await session.list_dir_async("/")
+
+
+async def rejected_awaits(vm: microvm.Sandbox, session: microvm.Session) -> None:
+    await vm.run_async(egres=True)  # type: ignore[call-arg]
+    await session.run_sync_async()  # type: ignore[call-arg]
+    await session.upload_file_async(3, b"")  # type: ignore[arg-type]
+    await microvm.Sandbox.create_async(regoin="us-east-1")  # type: ignore[call-arg]
+    await microvm.Session.attach_async("us-east-1")  # type: ignore[call-arg]
+    (await session.download_file_async("/a")).encode()  # type: ignore[attr-defined]
+    (await microvm.AgentVm.create_async()).no_such_method()  # type: ignore[attr-defined]
+    async with vm as entered:
+        entered.no_such_method()  # type: ignore[attr-defined]
+    async for chunk in session.spawn(["ls"]).stdout:
+        chunk.encode()  # type: ignore[attr-defined]
