@@ -5410,7 +5410,10 @@ class NameRecord:
 
     @property
     def tunnel_identity(self) -> TunnelIdentity | None:
-        """The keys that verify the VM, if it was launched with any."""
+        """The keys that verify the VM, if it was launched with any. One without the other is an InvalidArgError."""
+        if bool(self.identity_host_seed) != bool(self.identity_vm_public_key):  # None would turn verifying off
+            hint = "a record needs both identityHostSeed and identityVmPublicKey, or neither"
+            raise InvalidArgError(f"the record of {self.name} has only one half of its identity", hint)
         if self.identity_host_seed and self.identity_vm_public_key:
             return TunnelIdentity(self.identity_host_seed, self.identity_vm_public_key)
         return None
@@ -11536,7 +11539,7 @@ def _command_words(options: RunOptions) -> list[str]:
     command = options.command
     words = [command] if isinstance(command, str) else list(command)
     are_text = all(isinstance(word, str) and "\0" not in word for word in words)
-    if not are_text or not (words or options.shell):
+    if not are_text or isinstance(command, (dict, set)) or not (words or options.shell):
         raise InvalidArgError("a command is a list of strings, or with shell=True a script, free of NUL")
     return words
 
@@ -11889,7 +11892,7 @@ class Dialect:
 
     def _has(self, feature: str) -> bool:
         if self._transport.features is None:
-            self._transport.health()
+            self._transport.call("GET", "/v1/health")  # for its headers
         return self._is_known_to_have(feature)
 
     def _is_known_to_have(self, feature: str) -> bool:
@@ -20088,13 +20091,14 @@ class Session(AsyncWith):
             features = record.features
             if record.proxy_token:
                 link.proxy_token = ProxyToken(record.proxy_token, record.proxy_token_minted_at or 0)
+        has_both_keys = record.identity_host_seed and record.identity_vm_public_key  # one alone must not lock a VM away
         return Session(
             link,
             record.agent_token,
             features=features,
             idle_window=record.max_idle_sec or MIN_IDLE_SEC,
             egress_posture=record.egress_posture or "unsealed",
-            tunnel_identity=record.tunnel_identity,
+            tunnel_identity=record.tunnel_identity if has_both_keys else None,
         )
 
     def refused_hosts(self) -> Sequence[str]:

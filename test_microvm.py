@@ -4089,6 +4089,13 @@ def test_a_dropped_keep_awake_lasts_as_long_as_its_session(vm):
     eventually(lambda: not any(thread.is_alive() for thread in started), "the polling ends")
 
 
+def test_a_record_with_half_an_identity_is_not_taken_for_one_with_none(vm):
+    torn = dataclasses.replace(vm.session.name_record("torn"), identity_host_seed=base64.b64encode(bytes(32)).decode())
+    raised(microvm.InvalidArgError, getattr, torn, "tunnel_identity")
+    with microvm.Session.from_record(torn) as session:
+        assert session.run_sync(["true"]).ok
+
+
 def test_ls_watch_reads_the_ledger_until_its_limit_or_ctrl_c(shell):
     has(shell.data("ls", "--watch", "--interval-sec", "0.1", "--max-refreshes", 2)["watch"], refreshes=2, calls="none")
     process = shell.start("ls", "--watch", "--json")
