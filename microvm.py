@@ -10571,12 +10571,12 @@ class Transport(ForkAware):
             link.state.note_answer(asked_at)
             if path != "/v1/health":  # which is answered before the launch is complete
                 link.is_starting = False
-            else:
-                self.health_headers = response.headers
             if acks:
                 self._forget_acks(acks)
         elif self.features is None and response.status == 200 and path != "/v1/health" and not link.is_starting:
             self.features = ""  # a stand-in for a daemon, which does not name itself
+        if path == "/v1/health" and response.status == 200 and (is_from_daemon or not link.is_starting):
+            self.health_headers = response.headers
         if link.is_rationed and not self._is_tending:
             self._start_tending()
         if offer:
@@ -11904,7 +11904,7 @@ class Dialect:
 
     def _health_header(self, name: str) -> str | None:
         if self._transport.health_headers is None:
-            self._transport.health()
+            self._transport.call("GET", "/v1/health")
         return (self._transport.health_headers or {}).get(name)
 
     def _require(self, feature: str, action: str) -> None:
