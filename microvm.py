@@ -1470,6 +1470,22 @@ def constructor_twin(initializer: Callable[Concatenate[S, P], None]) -> staticme
     return twin  # type: ignore[no-any-return]  # to its callers, a class method is a static one
 
 
+_ENTERED: list[AsyncWith] = []  # those whose `async with` block has not been left
+
+
+@functools.cache
+def _leave_blocks_at_exit() -> None:
+    """A second Ctrl-C ends the loop without resuming its tasks, so they never leave their blocks."""
+    import atexit
+
+    def leave_all() -> None:
+        with contextlib.ExitStack() as stack:
+            for entered in _ENTERED:
+                stack.push(entered.__exit__)
+
+    atexit.register(leave_all)
+
+
 class AsyncWith:
     """Gives `async with` to a context manager whose `__enter__` does not wait. A cancel lets the exit finish."""
 
@@ -1480,9 +1496,14 @@ class AsyncWith:
         def __exit__(self, error_class: object, /, *details: object) -> None: ...
 
     async def __aenter__(self) -> Self:
-        return self.__enter__()
+        entered = self.__enter__()
+        _leave_blocks_at_exit()
+        _ENTERED.append(self)
+        return entered
 
     async def __aexit__(self, *details: object) -> None:
+        if self in _ENTERED:
+            _ENTERED.remove(self)
         await await_call(lambda: self.__exit__(*details), finishes=True)
 
 
