@@ -19,6 +19,7 @@ The gateway, which runs outside a local sandbox or a container, and inside a VM
     Gateway rules   how hosts are spelled, which a rule allows, and which addresses are public
     Gateway wire    HTTP/1 messages, parsed strictly and written afresh; splicing two sockets
     Gateway         a proxy to the allowed hosts, and a relay that puts each secret into requests to its origin
+    Bulk pieces     pieces of a large body, fetched from S3 or stored there by the client's presigned URLs
 
 The daemon
     Requests        one HTTP exchange: query, body, reply
@@ -1818,7 +1819,8 @@ def _dial_addresses(addresses: list[str], target: HostPort, limits: GatewayLimit
     raise GatewayFault(502, f"cannot reach {target.spelled()}: {reason}")
 
 
-def _reply_status(head: MessageHead) -> int:
+def reply_status(head: MessageHead) -> int:
+    """The status in a reply's first line. Raises GatewayFault if that is not HTTP/1."""
     if not re.fullmatch(r"HTTP/1\.[01] [1-9][0-9][0-9]( .*)?", head.first_line):
         raise GatewayFault(502, "the reply is not HTTP/1")
     return int(head.first_line[9:12])
@@ -1927,7 +1929,7 @@ class _Conversation:
     def _final_reply(self, request: _GatewayRequest, upstream: HttpWire) -> tuple[int, MessageHead]:
         while True:
             reply = upstream.read_head(self.limits.silence_secs)
-            status = _reply_status(reply)
+            status = reply_status(reply)
             if status == 101 and not request.upgrade:
                 raise GatewayFault(502, "it switched protocols unasked")
             if status == 101 or status >= 200:
@@ -2081,7 +2083,7 @@ class Gateway:
         with contextlib.ExitStack() as on_failure, _blaming(target):
             on_failure.enter_context(wire.socket)
             wire.send(head_bytes(f"CONNECT {target.spelled()} HTTP/1.1", [("Host", target.spelled()), *proxy.headers]))
-            if (status := _reply_status(wire.read_head(self._limits.dial_secs))) // 100 != 2:
+            if (status := reply_status(wire.read_head(self._limits.dial_secs))) // 100 != 2:
                 raise GatewayFault(502, f"the host's proxy answered {status}")
             on_failure.pop_all()
         return wire
@@ -2106,6 +2108,191 @@ class Gateway:
                 return HttpWire(self._tls.wrap_socket(wire.socket, server_hostname=target.host), self._limits)
             except (OSError, ImportError) as error:
                 raise GatewayFault(502, f"TLS to {target.spelled()} failed: {error}") from None
+
+
+# ── Bulk pieces ─────────────────────────────────────────────────────────────────────────────────
+# Any failure is a 424, on which the client sends the piece through the proxy. A URL is a credential, so none is quoted.
+
+MAX_BULK_PIECE = 32 * MIB
+_S3_DIAL_SECS = 0.8
+_S3_SILENCE_SECS = 10.0
+_S3_IDLE_SECS = 15.0  # S3 closes an idle connection after about 20
+_S3_IDLE_CONNECTIONS = 8
+_S3_REST_SECS = 600.0
+_CA_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/cert.pem")
+_PRESIGNED_URL = (
+    r"(?P<scheme>https?)://(?P<authority>(?:(?P<name>[\w.-]+)|\[(?P<ipv6>[\w:.]+)\])(?::(?P<port>[1-9]\d{0,4}))?)"
+    r"(?P<target>/[!-~]*)"
+)
+
+
+class _S3Limits(GatewayLimits):
+    silence_secs = _S3_SILENCE_SECS
+
+
+class _S3Origin(NamedTuple):
+    is_secure: bool
+    host: str
+    port: int
+
+
+class _IdleS3Wire(NamedTuple):
+    origin: _S3Origin
+    wire: HttpWire
+    since: float
+    frozen_secs: float
+
+
+def _frozen_secs() -> float:
+    """A count that grows only while the VM is suspended, which no connection survives."""
+    return time.monotonic() - CLOCK.now()
+
+
+class _S3Connections:
+    """Kept-alive connections to S3, and the memory that it cannot be reached. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self.rests_until = 0.0  # by CLOCK
+        self._lock = threading.Lock()
+        self._idle: list[_IdleS3Wire] = []
+        self._tls: Any = None
+
+    def unreachable(self, why: str) -> Refusal:
+        """Remember that S3 is of no use from here, and return the refusal that says so."""
+        self.rests_until = CLOCK.now() + _S3_REST_SECS
+        return Refusal(424, "bulk_unreachable", f"this VM cannot use S3: {why}")
+
+    def take_idle(self, origin: _S3Origin) -> HttpWire | None:
+        """The newest sound connection that is kept. Stale ones are closed on the way."""
+        while True:
+            with self._lock:
+                if not self._idle:
+                    return None
+                idle = self._idle.pop()
+            is_fresh = time.monotonic() - idle.since < _S3_IDLE_SECS and _frozen_secs() - idle.frozen_secs < CLOCK.TICK
+            if is_fresh and idle.origin == origin and not idle.wire.has_news():
+                return idle.wire
+            idle.wire.socket.close()
+
+    def keep(self, origin: _S3Origin, wire: HttpWire) -> None:
+        """Take back a connection that is between requests."""
+        with self._lock:
+            self._idle.append(_IdleS3Wire(origin, wire, time.monotonic(), _frozen_secs()))
+            if len(self._idle) > _S3_IDLE_CONNECTIONS:
+                self._idle.pop(0).wire.socket.close()
+
+    def _tls_context(self) -> Any:
+        import ssl
+
+        with self._lock:
+            if not self._tls:
+                context = ssl.create_default_context()
+                bundle = next(filter(os.path.isfile, _CA_BUNDLES), None)
+                if bundle and not context.cert_store_stats()["x509"]:  # a Python that was built on another system
+                    context.load_verify_locations(bundle)
+                self._tls = context
+            return self._tls
+
+    def dial(self, origin: _S3Origin) -> HttpWire:
+        """A new connection. Nothing can interrupt the look-up of a name, so a thread of its own makes it."""
+        try:
+            tls = self._tls_context() if origin.is_secure else None
+        except (ImportError, OSError) as error:
+            raise self.unreachable(f"its Python has no TLS ({error})") from None
+        outcome: list[HttpWire | str] = []  # the first entry counts: the thread's, or that of the wait that ran out
+
+        def connect() -> None:
+            try:
+                sock = socket.create_connection((origin.host, origin.port), _S3_SILENCE_SECS)
+                if tls:
+                    sock = tls.wrap_socket(sock, server_hostname=origin.host)
+            except (OSError, UnicodeError) as error:
+                outcome.append(str(error))
+                return
+            outcome.append(wire := HttpWire(sock, _S3Limits()))
+            if outcome[0] is not wire:  # S3 was only slow
+                sock.close()
+                self.rests_until = 0.0
+
+        in_thread(connect).join(_S3_DIAL_SECS)
+        outcome.append("no answer")
+        if isinstance(outcome[0], str):
+            raise self.unreachable(outcome[0])
+        return outcome[0]
+
+
+_S3 = _S3Connections()
+
+
+def is_s3_unreachable() -> bool:
+    """Whether S3 failed to answer or denied access in the last minutes, so that no client should offer a URL."""
+    return CLOCK.awake < _S3.rests_until
+
+
+def _s3_exchange(origin: _S3Origin, wire: HttpWire, head: bytes, body: bytes, limit: int) -> tuple[int, bytes]:
+    """One request's status and reply, which is cut off once it is over `limit`. The wire is then kept or closed."""
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(wire.socket)
+        wire.send(head)
+        with contextlib.suppress(ConnectionError):  # a refusal may come before the body is read
+            wire.send(body)
+        reply = wire.read_head(_S3_SILENCE_SECS)
+        status = reply_status(reply)
+        length = reply.body_length()
+        pieces, size = [], 0
+        for piece in wire.read_body(UNTIL_CLOSE if length is None else length, _S3_SILENCE_SECS):
+            pieces.append(piece)
+            size += len(piece)
+            if size > limit:
+                break
+        if status == 200 and size <= limit and length is not None and "close" not in reply.words("connection"):
+            on_failure.pop_all()
+            _S3.keep(origin, wire)
+    return status, b"".join(pieces)
+
+
+def _s3_request(method: str, url: object, headers: HeaderList, body: bytes, limit: int) -> tuple[int, bytes]:
+    """A status and a reply, after a second attempt if the first broke off or met a fault of S3's. No redirects."""
+    found = re.fullmatch(_PRESIGNED_URL, url, re.ASCII) if isinstance(url, str) else None
+    if not found or int(found["port"] or 0) > 65535:
+        raise malformed("a piece's URL must be http or https, with a path and no user")
+    if is_s3_unreachable():
+        raise Refusal(424, "bulk_unreachable", "this VM could not use S3 a moment ago")
+    is_secure = found["scheme"] == "https"
+    origin = _S3Origin(is_secure, found["name"] or found["ipv6"], int(found["port"] or (443 if is_secure else 80)))
+    head = head_bytes(f"{method} {found['target']} HTTP/1.1", [("Host", found["authority"]), *headers])
+
+    for wire in (_S3.take_idle(origin), None):
+        try:
+            status, content = _s3_exchange(origin, wire or _S3.dial(origin), head, body, max(limit, 64 * KIB))
+        except socket.timeout:
+            raise _S3.unreachable("it stopped answering") from None
+        except (OSError, EOFError, GatewayFault):
+            continue
+        if status == 403 and b"expired" not in content:
+            raise _S3.unreachable("access is denied")
+        if status < 500:
+            return status, content
+    raise Refusal(424, "bulk_failed", "S3 failed twice, or its reply broke off")
+
+
+def fetch_piece(url: str, size: int, sha256: str) -> bytes:
+    """The object at a presigned URL, which must have this size and this hash in hex."""
+    if not 0 <= size <= MAX_BULK_PIECE:
+        raise Refusal(413, "too_large", f"a piece in S3 may have at most {MAX_BULK_PIECE} bytes")
+    status, content = _s3_request("GET", url, [], b"", size)
+    if status != 200:
+        raise Refusal(424, "bulk_failed", f"S3 answered HTTP {status}")
+    if len(content) != size or hashlib.sha256(content).hexdigest() != sha256:
+        raise Refusal(424, "bulk_failed", "the object in S3 is not what was sent")
+    return content
+
+
+def store_piece(url: str, data: bytes) -> None:
+    """Write an object at a URL that was presigned for exactly this length, and for a key that is still free."""
+    status, _ = _s3_request("PUT", url, [("Content-Length", str(len(data))), ("If-None-Match", "*")], data, 0)
+    if status not in (200, 412):  # the second says that an attempt whose reply was lost has written it
+        raise Refusal(424, "bulk_failed", f"S3 answered HTTP {status}")
 
 
 # ── Requests ────────────────────────────────────────────────────────────────────────────────────
@@ -2390,6 +2577,8 @@ class Request:
         self.replied = True
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items() if value is not None])
         lines += "" if self.keep_alive or status == 101 else "Connection: close\r\n"
+        if is_s3_unreachable():
+            lines += "agentd-bulk: unreachable\r\n"
         start = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{VERSION_HEADER}: {VERSION}\r\n"
         return f"{start}agentd-features: {SETTINGS.features}\r\n{lines}\r\n".encode("latin-1")
 

@@ -55,6 +55,7 @@ State
 Platforms
     Gateway settings         what `--allow` and `--secret` take from this machine, and what a VM gets instead
     Launch options           `LaunchOptions`, and the secrets of one launch
+    Bulk store               the user's bucket, as a way round the proxy for the pieces of a large body
     Platform                 the seam between backends; `Link`, and a VM's one state
     AWS requests             our options as AWS's JSON
     AWS control plane        the MicroVM operations
@@ -1323,6 +1324,16 @@ def report_bug(error: BaseException) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
 
 
+@functools.cache
+def call_at_exit(work: Callable[[], object], _pid: int) -> None:
+    """Have a function called as this process ends, once however often that is asked for."""
+    import atexit
+
+    atexit.register(work)
+    if "multiprocessing.util" in sys.modules:  # its workers end without running what `atexit` holds
+        sys.modules["multiprocessing.util"].Finalize(None, work, exitpriority=0)
+
+
 # ── Asyncio ─────────────────────────────────────────────────────────────────────────────────────
 # `wait_async = async_twin(wait)` declares a twin. A static method's is wrapped in `staticmethod` again.
 
@@ -2464,6 +2475,7 @@ class Response:
 _MAX_CONNECT_SEC = 10
 _LONG_SOCKET_PATH = 100  # the kernel takes 108 bytes
 _UNIX_BACKLOG = 1024
+_LOADING_CERTIFICATES = fork_safe(threading.Lock())  # it is slow, so threads that dial together do it once
 
 if TYPE_CHECKING:
     Body = bytes | list[bytes] | IO[bytes]
@@ -2585,7 +2597,8 @@ class Origin:
             if proxy:
                 self._open_tunnel(Wire(sock), proxy)
             if self.secure:
-                context = _tls_context(self.ca_bundle)
+                with _LOADING_CERTIFICATES:
+                    context = _tls_context(self.ca_bundle)
                 sock = context.wrap_socket(sock, server_hostname=self.name, do_handshake_on_connect=False)
                 self._shake_hands(undo.enter_context(sock))
             undo.pop_all()
@@ -2644,6 +2657,20 @@ def _write_request(wire: Wire, head: bytes, body: list[bytes] | IO[bytes]) -> No
         wire.write(part)
 
 
+def _has_peer_left(sock: socket.socket) -> bool:
+    """Whether an idle connection has ended. A new one is readable without that, once TLS's session tickets come."""
+    if not socket_ready(sock, 0):
+        return False
+    timeout = sock.gettimeout()
+    sock.setblocking(False)
+    try:
+        sock.recv(1)
+    except OSError as error:
+        sock.settimeout(timeout)
+        return type(error).__name__ != "SSLWantReadError"  # by name, so that plain HTTP does not import ssl
+    return True
+
+
 class Pool:
     """Connections to one server, of which `keep` may stay idle, for `max_idle` seconds. Any thread may use it."""
 
@@ -2668,7 +2695,7 @@ class Pool:
                 return Wire(self.dial(seconds))
             is_recent = time.monotonic() - wire.idle_since < self.max_idle
             is_open = wire.sock.fileno() >= 0  # a fork closes the child's copy
-            if is_recent and is_open and not socket_ready(wire.sock, 0):  # it is readable once its peer has left
+            if is_recent and is_open and not _has_peer_left(wire.sock):
                 return wire
             wire.sock.close()
 
@@ -2839,6 +2866,9 @@ class Backoff:
 
 # ── Signing ─────────────────────────────────────────────────────────────────────────────────────
 
+_ALGORITHM = "AWS4-HMAC-SHA256"
+UNSIGNED_PAYLOAD = "UNSIGNED-PAYLOAD"  # which S3 takes in place of a body's hash
+
 
 @record
 class Credentials:
@@ -2876,6 +2906,23 @@ def _canonical_request(method: str, target: str, headers: Mapping[str, str], dig
     return "\n".join([method, path, sorted_query, header_lines, ";".join(headers), digest])
 
 
+def _canonical_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return dict(sorted((name.lower(), " ".join(value.split())) for name, value in headers.items()))
+
+
+def _signing_scope(timestamp: str, region: str, service: str) -> str:
+    day = timestamp[:8]
+    return f"{day}/{region}/{service}/aws4_request"
+
+
+def _signature(canonical_request: str, timestamp: str, scope: str, credentials: Credentials) -> str:
+    text_to_sign = "\n".join([_ALGORITHM, timestamp, scope, sha256_hex(canonical_request.encode())])
+    key = f"AWS4{credentials.secret}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return hmac.digest(key, text_to_sign.encode(), "sha256").hex()
+
+
 def sign_v4(
     method: str,
     target: str,
@@ -2889,21 +2936,37 @@ def sign_v4(
 
     `target` is as it will be sent. `headers` are all signed, and must hold X-Amz-Date.
     """
-    tidied = [(name.lower(), " ".join(value.split())) for name, value in headers.items()]
-    signed = dict(sorted(tidied))
+    signed = _canonical_headers(headers)
     timestamp = signed["x-amz-date"]
-    day = timestamp[:8]
-    scope = f"{day}/{region}/{service}/aws4_request"
-    canonical = _canonical_request(method, target, signed, digest, service)
-    text_to_sign = "\n".join(["AWS4-HMAC-SHA256", timestamp, scope, sha256_hex(canonical.encode())])
-
-    key = f"AWS4{credentials.secret}".encode()
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    signature = hmac.digest(key, text_to_sign.encode(), "sha256").hex()
-
+    scope = _signing_scope(timestamp, region, service)
+    signature = _signature(_canonical_request(method, target, signed, digest, service), timestamp, scope, credentials)
     names = ";".join(signed)
-    return f"AWS4-HMAC-SHA256 Credential={credentials.key_id}/{scope}, SignedHeaders={names}, Signature={signature}"
+    return f"{_ALGORITHM} Credential={credentials.key_id}/{scope}, SignedHeaders={names}, Signature={signature}"
+
+
+def presign_s3(
+    method: str,
+    target: str,
+    headers: Mapping[str, str],
+    credentials: Credentials,
+    region: str,
+    timestamp: str,
+    seconds: int,
+) -> str:
+    """`target` with a signature in its query. For `seconds`, anyone can make that request with those `headers`."""
+    signed = _canonical_headers(headers)
+    scope = _signing_scope(timestamp, region, "s3")
+    fields = {
+        "X-Amz-Algorithm": _ALGORITHM,
+        "X-Amz-Credential": f"{credentials.key_id}/{scope}",
+        "X-Amz-Date": timestamp,
+        "X-Amz-Expires": seconds,
+        "X-Amz-Security-Token": credentials.token,
+        "X-Amz-SignedHeaders": ";".join(signed),
+    }
+    target += ("&" if "?" in target else "?") + query_string(fields)
+    canonical = _canonical_request(method, target, signed, UNSIGNED_PAYLOAD, "s3")
+    return f"{target}&X-Amz-Signature={_signature(canonical, timestamp, scope, credentials)}"
 
 
 # ── AWS calls ───────────────────────────────────────────────────────────────────────────────────
@@ -3020,7 +3083,18 @@ def _may_have_expired(refusal: MicrovmError, method: str) -> bool:
 @record
 class _Endpoint:
     pool: Pool
+    scheme: str
     path: str  # what every request's path starts with
+
+
+@record
+class CallLimits:
+    """A call gives up after `attempts` failures, or `patience` seconds after its first. The rest bound each attempt."""
+
+    attempts: int
+    patience: float
+    silence: float = _AWS_SILENCE_SEC
+    reply_bytes: int = 64 * MIB
 
 
 class AwsClient:
@@ -3059,22 +3133,25 @@ class AwsClient:
         service: str,
         method: str = "POST",
         target: str = "/",
-        body: bytes | IO[bytes] = b"",
+        body: Body = b"",
         headers: Json | None = None,
         bucket: str | None = None,
+        limits: CallLimits | None = None,
     ) -> tuple[bytes, dict[str, str]]:
         """The body and headers of a successful reply. `action` names the call in errors.
 
-        Every call to AWS is made here, and may be sent more than once, so it must be safe to repeat.
+        Every call to AWS is made here, and may be sent more than once, so it must be safe to repeat. Only S3 takes
+        a body that is a list of parts. That is sent unhashed, so whoever reads it must check it.
         """
         endpoint = self._locate(service, bucket)
         if endpoint.path and target.partition("?")[0] == "/":
             target = target.removeprefix("/")  # a bucket's own URL ends with its name
         target = endpoint.path + target
         unsigned = {"Host": endpoint.pool.host, **(headers or {})}
-        digest = sha256_hex(body)
+        digest = UNSIGNED_PAYLOAD if isinstance(body, list) else sha256_hex(body)
 
-        backoff = Backoff(self.attempts, self.patience)
+        limits = limits or CallLimits(self.attempts, self.patience)
+        backoff = Backoff(limits.attempts, limits.patience)
         failed_dials = 0
         renew = self.renew
         error: MicrovmError
@@ -3085,8 +3162,8 @@ class AwsClient:
             signed = self._sign(service, method, target, unsigned, digest, credentials)
             sent = {**signed, "User-Agent": f"microvm/{__version__}"}
             try:
-                response = endpoint.pool.request(method, target, sent, body, silence=_AWS_SILENCE_SEC)
-                content = response.read()
+                response = endpoint.pool.request(method, target, sent, body, silence=limits.silence)
+                content = response.read(limits.reply_bytes)
             except RetryableError as lost:
                 # No answer: retry. Failing even to connect gets fewer tries, since a wrong host name never heals.
                 error = lost
@@ -3143,13 +3220,29 @@ class AwsClient:
             headers["Content-MD5"] = base64.b64encode(checksum).decode()
         return self.call(f"{action} on {bucket}", "S3", method, target, body, headers, bucket)
 
+    def presign(self, method: str, bucket: str, target: str, headers: Mapping[str, str], seconds: int) -> str:
+        """A URL with which anyone can make one request of a bucket, with exactly these headers. It calls nothing."""
+        endpoint = self._locate("S3", bucket)
+        host = endpoint.pool.host
+        signed = {"Host": host, **headers}
+        target = endpoint.path + target
+        target = presign_s3(method, target, signed, self.credentials(), self.region.name, self._timestamp(), seconds)
+        return f"{endpoint.scheme}://{host}{target}"
+
+    def bucket_pool(self, bucket: str) -> Pool:
+        """The connections that calls about a bucket use."""
+        return self._locate("S3", bucket).pool
+
+    def _timestamp(self) -> str:
+        return time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + self.skew))
+
     def _locate(self, service: str, bucket: str | None) -> _Endpoint:
         configured = self.config.endpoint(service)
         if bucket and not configured and "." not in bucket:  # S3's certificate covers no name with more dots
             return self._endpoint_at(f"{bucket}.{self._host(service)}")
         endpoint = self._endpoint_at(configured or self._host(service))
         if bucket:
-            return _Endpoint(endpoint.pool, f"{endpoint.path}/{bucket}")
+            return _Endpoint(endpoint.pool, endpoint.scheme, f"{endpoint.path}/{bucket}")
         return endpoint
 
     def _host(self, service: str) -> str:
@@ -3164,7 +3257,8 @@ class AwsClient:
     def _endpoint_at(self, url: str) -> _Endpoint:
         if url not in self._endpoints:
             origin = Origin(url, self.config.ca_bundle)
-            self._endpoints[url] = _Endpoint(Pool(origin.dial, origin.host, keep=16), origin.path)
+            pool = Pool(origin.dial, origin.host, keep=16)
+            self._endpoints.setdefault(url, _Endpoint(pool, "https" if origin.secure else "http", origin.path))
         return self._endpoints[url]
 
     def _sign(
@@ -3175,7 +3269,7 @@ class AwsClient:
         if not credentials or not signing_name:
             return headers
         signed = without_none(**headers)
-        signed["X-Amz-Date"] = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(time.time() + self.skew))
+        signed["X-Amz-Date"] = self._timestamp()
         if credentials.token is not None:
             signed["X-Amz-Security-Token"] = credentials.token
         if service == "S3":
@@ -5999,6 +6093,383 @@ class Launch:
         return {"identity_seed": encode(theirs), "identity_host_public_key": encode(agentd.x25519(ours))}
 
 
+# ── Bulk store ──────────────────────────────────────────────────────────────────────────────────
+# An object holds one piece for a few seconds. Its key is written to a ledger of the store's own, with a batch of
+# others, before it is handed out. Whoever reserves an object releases it, and the store's threads then delete it.
+
+BULK_PREFIX = "microvm-bulk/"
+BULK_CONNECTIONS = 6  # that `warm` opens, and so how many pieces are worth moving at once
+_BULK_URL_SEC = 900  # a shorter life would be over at once on a clock that is slow by what S3 itself puts up with
+_KEYS_AT_ONCE = 16
+_ROUTE_WAIT_SEC = 1.0
+_BULK_REST_SEC = 300  # for which no process tries a bucket again after it has failed
+_LATE_WRITE_SEC = 1.0  # for a write that nobody saw end to land, so that it cannot come after its delete
+_PIECE_LIMITS = CallLimits(attempts=2, patience=1, silence=15)
+_ERASE_LIMITS = CallLimits(attempts=4, patience=5, silence=5)
+_WRITE_ONCE = {"If-None-Match": "*"}
+_OWNER_CHECK = "x-amz-expected-bucket-owner"
+_SWITCH_VALUES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+class BulkUnavailable(PlatformError):
+    """A piece cannot go through the bucket, so it must go through the proxy."""
+
+
+def is_bulk_allowed() -> bool:
+    """What $MICROVM_BULK says; by default, yes. Raises InvalidArgError if it is neither on nor off."""
+    text = os.environ.get("MICROVM_BULK", "").strip().lower() or "1"
+    if text not in _SWITCH_VALUES:
+        raise InvalidArgError(f"MICROVM_BULK must be 0 or 1, not {text!r:.120}", "0 keeps transfers out of S3")
+    return _SWITCH_VALUES[text]
+
+
+def erase_bulk_object(aws: AwsClient, bucket: str, key: str, limits: CallLimits | None = None) -> None:
+    """Delete an object for good. In a bucket with versions, a plain delete only hides it behind a marker."""
+
+    def call(action: str, method: str, target: str) -> tuple[bytes, dict[str, str]]:
+        return aws.call(f"{action} on {bucket}", "S3", method, target, bucket=bucket, limits=limits)
+
+    path = "/" + url_quote(key, "/")
+    _, headers = call("DeleteObject", "DELETE", path)
+    is_hidden = headers.get("x-amz-delete-marker") == "true"
+    while is_hidden:
+        listing, _ = call("ListObjectVersions", "GET", request_target("/", {"versions": "", "prefix": key}))
+        for version in xml_values(listing, "VersionId"):
+            call("DeleteObjectVersion", "DELETE", request_target(path, {"versionId": version}))
+        is_hidden = xml_value(listing, "IsTruncated") == "true"
+
+
+class BulkObject:
+    """A key that `BulkStore.reserve` gave out, and what the store knows of the object there."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.may_exist = False  # a write was begun, or a URL for one was signed
+        self.was_seen = False  # S3 has said that it exists
+        self.released_at: float | None = None
+        self.writing = threading.Lock()
+
+
+class BulkStore(ForkAware):
+    """Short-lived objects in one bucket. Any thread may use it, and making one touches nothing.
+
+    `owner` is the account that the bucket must belong to, if that is known. Every failure is a BulkUnavailable.
+    """
+
+    def __init__(
+        self,
+        connect: Callable[[], AwsClient],
+        bucket: str,
+        owner: str | None,
+        root: str,
+        place: str,
+        on_warning: Callable[[str], object],
+    ) -> None:
+        self.bucket = bucket
+        self._connect = connect
+        self._owner_check = without_none(**{_OWNER_CHECK: owner})
+        self._root = root
+        self._place = place
+        self._on_warning = on_warning
+        self._rest_path = os.path.join(root, "bulk", f"{place}-{bucket}.json")
+        self._rests_until: float | None = None  # a Unix time, once the state directory has been asked
+        self._is_stopped = False  # for good: it could not delete, or the process is ending
+        self.after_fork()
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """The objects, their ledger and the threads are the parent's."""
+        self._changed = threading.Condition()
+        self._ledger: Ledger | None = None
+        self._spare_keys: list[str] = []  # in the ledger, and not yet given out
+        self._gone_keys: list[str] = []  # deleted, and not yet struck out
+        self._live: set[BulkObject] = set()  # reserved, and not yet deleted
+        self._doomed: list[BulkObject] = []  # released, and waiting for a thread
+        self._erasers = 0
+        self._dials = 0  # under way
+        self._warmed_at: float | None = None
+        self._has_route = False
+
+    # Whether it works
+
+    @property
+    def is_usable(self) -> bool:
+        """False for some minutes after the bucket has failed this process or another. It calls nothing."""
+        if self._rests_until is None:
+            until = (saved_json(self._rest_path) or {}).get("until")
+            self._rests_until = until if isinstance(until, float) else 0.0
+        is_resting = 0 < self._rests_until - time.time() <= _BULK_REST_SEC
+        return not (is_resting or self._is_stopped)
+
+    def _rest(self) -> None:
+        self._rests_until = time.time() + _BULK_REST_SEC
+        with contextlib.suppress(PreconditionError):
+            save_json(self._rest_path, {"until": self._rests_until})
+
+    def end_rest(self) -> None:
+        """Forget that the bucket has failed, so that the next transfer of any process tries it."""
+        self._rests_until = 0.0
+        remove_file(self._rest_path)
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[None]:
+        """Any failure in the block is a BulkUnavailable. One that the next piece would meet too rests the store."""
+        if not self.is_usable:
+            raise BulkUnavailable(f"the bucket {self.bucket} is not in use, since it failed a moment ago")
+        try:
+            yield
+        except BulkUnavailable:
+            raise
+        except MicrovmError as error:
+            is_objects_fault = error.slug == "NoSuchKey" or error.reason == "too_large"
+            if not (is_objects_fault or self._is_stopped):
+                self._rest()
+            raise BulkUnavailable(str(error), error.hint) from error
+
+    def warm(self) -> None:
+        """Open connections in the background, for pieces that are about to move."""
+        with self._changed:
+            if self._dials or not self.is_usable:
+                return
+            try:
+                pool = self._connect().bucket_pool(self.bucket)
+            except MicrovmError:  # which the first piece meets again, and reports
+                return
+            pool.sweep()
+            self._warmed_at = time.monotonic()
+            for _ in range(BULK_CONNECTIONS - len(pool.idle)):
+                Task(functools.partial(self._dial, pool), background=True).abandon(report_bug)
+                self._dials += 1
+
+    def _dial(self, pool: Pool) -> None:
+        try:
+            pool.release(Wire(pool.dial(_PIECE_LIMITS.silence)))
+            if not (self._has_route or self.is_usable):  # it was only slow
+                self.end_rest()
+            self._has_route = True
+        finally:
+            with self._changed:
+                self._dials -= 1
+                self._changed.notify_all()
+
+    def _wait_until(self, is_done: Callable[[], bool], seconds: float = FOREVER) -> None:
+        def wait(step: float) -> bool:
+            with self._changed:
+                return self._changed.wait_for(is_done, step)
+
+        cancellable_wait(wait, seconds)
+
+    def _await_route(self) -> None:
+        """Wait for the connections that are being opened. If S3 has never answered, a second is all that it gets."""
+        pool = self._connect().bucket_pool(self.bucket)
+        if not self._has_route:
+            self.warm()
+        self._wait_until(lambda: not self._dials, (self._warmed_at or 0) + _ROUTE_WAIT_SEC - time.monotonic())
+        if pool.idle:
+            self._has_route = True
+        if not self._has_route:
+            raise connection_lost(f"cannot connect to {pool.host} within a second", maybe_done=False)
+
+    # Objects
+
+    def reserve(self) -> BulkObject:
+        """A random key, which is in the ledger. The caller releases it, whatever happens."""
+        with self._using(), self._changed:
+            if not self._spare_keys:
+                self._record_more_keys()
+            item = BulkObject(self._spare_keys.pop())
+            self._live.add(item)
+            _STORES_AT_WORK.add(self)
+        return item
+
+    def _uris(self, keys: Iterable[str]) -> list[str]:
+        return [f"s3://{self.bucket}/{key}" for key in keys]
+
+    def _record_more_keys(self) -> None:
+        if not self._ledger:
+            self._refuse_to_pile_up()
+            self._ledger = Ledger(self._root, self._place)
+            call_at_exit(_close_stores, os.getpid())
+        if self._gone_keys:
+            self._ledger.note(gone=self._uris(self._gone_keys))
+            self._gone_keys = []
+        keys = [BULK_PREFIX + os.urandom(16).hex() for _ in range(_KEYS_AT_ONCE)]
+        self._ledger.intend(self._uris(keys))
+        self._spare_keys = keys
+
+    def _refuse_to_pile_up(self) -> None:
+        for ledger in Ledger.read_all(self._root):
+            if ledger.shown().get("undeletableIn") == self.bucket:
+                raise self._stop("an earlier transfer's objects could not be deleted")
+
+    def _stop(self, why: str) -> BulkUnavailable:
+        """Put nothing more in a bucket that we cannot empty, and say so once."""
+        hint = "allow the S3 actions that `microvm setup --dry-run` prints, then run `microvm gc --yes`"
+        error = BulkUnavailable(f"large transfers no longer go through the bucket {self.bucket}: {why}", hint)
+        if not self._is_stopped:
+            self._on_warning(f"{error}; {hint}")
+        self._is_stopped = True
+        return error
+
+    def _call(self, action: str, method: str, item: BulkObject, body: Body, limits: CallLimits) -> bytes:
+        headers = {**self._owner_check, **(_WRITE_ONCE if method == "PUT" else {})}
+        name = f"{action} on {self.bucket}"
+        content, _ = self._connect().call(name, "S3", method, f"/{item.key}", body, headers, self.bucket, limits)
+        return content
+
+    def _write(self, item: BulkObject, parts: list[bytes]) -> None:
+        try:
+            self._call("PutObject", "PUT", item, parts, _PIECE_LIMITS)
+        except MicrovmError as error:
+            if error.status != 412:  # which says that an attempt whose reply was lost has written it
+                raise
+
+    def put(self, item: BulkObject, parts: Sequence[bytes]) -> None:
+        """Write an object, once. Whoever reads it checks its hash."""
+        with self._using(), item.writing:
+            self._await_route()
+            if item.released_at is not None:
+                raise BulkUnavailable("the transfer has ended")
+            item.may_exist = True
+            try:
+                self._write(item, list(parts))
+            except MicrovmError as error:
+                item.may_exist = error.maybe_done
+                raise
+            item.was_seen = True
+
+    def get(self, item: BulkObject, size: int, sha256: str) -> bytes:
+        """An object's content, which must have this size and this hash in hex. Little more than that is ever read."""
+        with self._using():
+            self._await_route()
+            limits = replace(_PIECE_LIMITS, reply_bytes=max(size, MAX_HEAD_BYTES))  # a refusal needs room too
+            content = self._call("GetObject", "GET", item, b"", limits)
+        item.was_seen = True
+        if len(content) != size or sha256_hex(content) != sha256:
+            raise BulkUnavailable(f"an object in {self.bucket} is not what was sent")
+        return content
+
+    def _url(self, method: str, item: BulkObject, headers: Mapping[str, str]) -> str:
+        if item.released_at is not None:
+            raise BulkUnavailable("the transfer has ended")
+        with self._using():
+            target = request_target(f"/{item.key}", self._owner_check)
+            return self._connect().presign(method, self.bucket, target, headers, _BULK_URL_SEC)
+
+    def url_to_get(self, item: BulkObject) -> str:
+        """A short-lived URL that reads this object, and nothing else."""
+        return self._url("GET", item, {})
+
+    def url_to_put(self, item: BulkObject, size: int) -> str:
+        """A short-lived URL that writes exactly `size` bytes at this key, if nothing is there."""
+        url = self._url("PUT", item, {"Content-Length": str(size), **_WRITE_ONCE})
+        item.may_exist = True
+        return url
+
+    # Deleting
+
+    def release(self, items: Iterable[BulkObject]) -> None:
+        """Have objects deleted in the background. It neither waits nor raises, and may be repeated."""
+        with self._changed:
+            for item in list(items):
+                if item in self._live and item.released_at is None:
+                    item.released_at = time.monotonic()
+                    self._doomed.append(item)
+            with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit, so `settle` does it all
+                for _ in range(min(len(self._doomed), BULK_CONNECTIONS - self._erasers)):
+                    Task(self._erase_doomed, background=True).abandon(report_bug)
+                    self._erasers += 1
+
+    def settle(self) -> None:
+        """Wait until all that has been released is deleted, or has been given up and left in the ledger."""
+        with self._changed:
+            released = [item for item in self._live if item.released_at is not None]
+            self._erasers += 1
+        with cancel_spares("all"):
+            self._erase_doomed()
+            self._wait_until(lambda: self._live.isdisjoint(released))
+
+    def close(self) -> None:
+        """Delete every object, released or not, as the process ends."""
+        self.release(self._live)
+        self.settle()
+
+    def _erase_doomed(self) -> None:
+        while True:
+            with self._changed:
+                if not self._doomed:
+                    self._erasers -= 1
+                    return
+                item = self._doomed.pop(0)
+            is_gone = False
+            try:
+                self._erase(item)
+                is_gone = True
+            except MicrovmError as error:
+                self._leave_behind(error)
+            finally:
+                self._finish(item, is_gone)
+
+    def _erase(self, item: BulkObject) -> None:
+        with item.writing:
+            if not item.may_exist:
+                return
+        if not item.was_seen:
+            time.sleep(max((item.released_at or 0) + _LATE_WRITE_SEC - time.monotonic(), 0))
+        try:
+            erase_bulk_object(self._connect(), self.bucket, item.key, _ERASE_LIMITS)
+        except MicrovmError as error:
+            if error.slug != "NoSuchBucket" and (item.was_seen or error.retryable or self._could_write(item)):
+                raise
+
+    def _could_write(self, item: BulkObject) -> bool:
+        """Whether a URL of ours can have made this object. It has no more rights than we have."""
+        try:
+            self._write(item, [])
+        except MicrovmError as error:
+            self._rest()
+            return error.retryable
+        return True
+
+    def _leave_behind(self, error: MicrovmError) -> None:
+        with self._changed:
+            if self._ledger and not error.retryable:
+                self._ledger.note(undeletableIn=self.bucket)
+            self._stop(f"its objects could not be deleted ({error})")
+
+    def _finish(self, item: BulkObject, is_gone: bool) -> None:
+        """After the last object, the ledger is left with only those that would not go."""
+        with self._changed:
+            self._live.discard(item)
+            if is_gone:
+                self._gone_keys.append(item.key)
+            if self._ledger and not self._live:
+                self._ledger.note(gone=self._uris([*self._gone_keys, *self._spare_keys]))
+                self._ledger.lock.release()
+                self._ledger = None
+                self._gone_keys = []
+                self._spare_keys = []
+                _STORES_AT_WORK.discard(self)
+            self._changed.notify_all()
+
+
+_STORES_AT_WORK: set[BulkStore] = set()  # those that have objects
+
+
+def settle_bulk_stores() -> None:
+    """Wait for the deletion of every object that this process has released."""
+    for store in _STORES_AT_WORK.copy():
+        store.settle()
+
+
+def _close_stores() -> None:
+    for store in _STORES_AT_WORK.copy():
+        store.close()
+
+
 # ── Platform ────────────────────────────────────────────────────────────────────────────────────
 # The one seam between backends. A platform takes a `Launch` and gives back a VM and a `Link` to it.
 # Code below this part never asks which platform it has: it asks the platform, or the link, what to do.
@@ -6186,6 +6657,11 @@ class Link:
         """How often a request is worth trying."""
         return 10 if self.is_remote else 6
 
+    @property
+    def bulk(self) -> BulkStore | None:
+        """The way round a slow link for large bodies, if its platform has one."""
+        return self.platform.bulk_store()
+
     def headers(self, port: int) -> dict[str, str]:
         """What a request needs in order to reach this guest port."""
         return {}
@@ -6357,6 +6833,10 @@ class Platform:
     def link(self, microvm_id: str, endpoint: str, port: int | None = None) -> Link:
         """The way to a VM's daemon. Making one calls nothing."""
         return Link(self, microvm_id, endpoint, port)
+
+    def bulk_store(self) -> BulkStore | None:
+        """Where large bodies can wait on their way to or from its VMs, if anywhere. Asking calls nothing."""
+        return None
 
     def get(self, microvm_id: str) -> Microvm:
         """One VM as it is now."""
@@ -7199,6 +7679,7 @@ class AwsPlatform(Platform):
         self.newcomers = Newcomers(self.root, self.region)
         self.on_warning: Callable[[str], object] = _warn_through_python
         self._retry = retry
+        self._bulk_stores: dict[str, BulkStore] = {}  # by bucket
 
     @functools.cached_property
     def aws(self) -> AwsClient:
@@ -7310,6 +7791,24 @@ class AwsPlatform(Platform):
     def link(self, microvm_id: str, endpoint: str, port: int | None = None) -> Link:
         """The way through the endpoint proxy, whose tokens your credentials mint."""
         return _ProxyLink(self, microvm_id, endpoint, port)
+
+    @functools.cached_property
+    def _setup_record(self) -> Json:
+        return saved_json(setup_path(self.root, self.region)) or {}
+
+    def bulk_store(self) -> BulkStore | None:
+        """The store in the bucket that a build would use, unless there is none, or $MICROVM_BULK is off."""
+        bucket = self.setting("bucket") if is_bulk_allowed() else None
+        if not bucket:
+            return None
+        if bucket not in self._bulk_stores:
+            record = self._setup_record
+            owner = record.get("account") if record.get("bucket") == bucket else None
+            store = BulkStore(
+                lambda: self.aws, bucket, owner, self.root, self.place, lambda text: self.on_warning(text)
+            )
+            self._bulk_stores.setdefault(bucket, store)
+        return self._bulk_stores[bucket]
 
     def proxy_token(self, microvm_id: str, ports: Iterable[int] | None) -> str:
         """An hour's token for the endpoint proxy: for these ports, or with None for the platform's shell."""
@@ -7539,7 +8038,10 @@ class AwsPlatform(Platform):
                 delete_aws_image(self._api, identifier, patience, self.hurry)
             elif kind == "artifact":
                 bucket, target = s3_location(identifier)
-                self.newcomers.until_visible(bucket, lambda: self.aws.s3("DeleteObject", "DELETE", bucket, target))
+                if target.startswith(f"/{BULK_PREFIX}"):
+                    erase_bulk_object(self.aws, bucket, target.removeprefix("/"))
+                else:
+                    self.newcomers.until_visible(bucket, lambda: self.aws.s3("DeleteObject", "DELETE", bucket, target))
             elif kind == "log-group":
                 delete_group = functools.partial(self.aws.logs, "DeleteLogGroup", logGroupName=identifier)
                 self.newcomers.until_visible(identifier, delete_group, deletes=True)
