@@ -8064,7 +8064,7 @@ class AwsPlatform(Platform):
         return True
 
     create_async = constructor_twin(__init__)
-    list_images_async = async_twin(list_images)
+    list_images_async = async_twin(list_images)  # type: ignore[arg-type]  # a twin may widen, as its method does
     find_image_async = async_twin(find_image)
     list_image_versions_async = async_twin(list_image_versions)
     set_image_version_status_async = async_twin(set_image_version_status, finishes=True)
