@@ -6096,6 +6096,7 @@ class Launch:
 # ── Bulk store ──────────────────────────────────────────────────────────────────────────────────
 # An object holds one piece for a few seconds. Its key is written to a ledger of the store's own, with a batch of
 # others, before it is handed out. Whoever reserves an object releases it, and the store's threads then delete it.
+# To test a user of it, see `guest_s3`, `s3_denied`, `alters_objects` and `Bucket.is_versioned` in dev/fake_aws.py.
 
 BULK_PREFIX = "microvm-bulk/"
 BULK_CONNECTIONS = 6  # that `warm` opens, and so how many pieces are worth moving at once

@@ -51,7 +51,7 @@ import time
 import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from email.message import Message
@@ -503,6 +503,9 @@ class World(Faults):
     meddling = ""  # One of MEDDLINGS.
     meddled_sides: tuple[str, ...] = ("request", "reply")
     meddles_from_bytes = 0  # A smaller request is left alone.
+    guest_s3 = "open"  # Or "silent" or "refused": what a VM launched from now on meets when it connects to S3.
+    s3_denied: Collection[str] = ()  # Operations that no identity may do, whether by a signed header or a URL.
+    alters_objects = False  # Whether GetObject changes an object's first byte.
     skew = 0.0  # How many seconds AWS's clock is ahead of this host's.
     time_scale = 1.0  # How many seconds of idle policy and maximum duration pass in a real one.
     api_silence_seconds: float | None = None  # When the API drops a silenced connection; None leaves it to the client.
@@ -526,6 +529,8 @@ class World(Faults):
         self.scaled_clock = 0.0
         self.tls: ssl.SSLContext | None = None
         self.listeners: list[Listener] = []
+        self.api_port = 0
+        self.held_sockets: list[socket.socket] = []
         self.lock = threading.RLock()
         self.closed = threading.Event()
 
@@ -547,6 +552,15 @@ class World(Faults):
     def listen(self, serve: Callable[[Wire], None], tls: ssl.SSLContext | None) -> int:
         self.listeners.append(listener := Listener(serve, tls))
         return listener.port
+
+    def dead_port(self, manner: str) -> int:
+        """A loopback port at which a connection is "refused", or is met with no answer at all if "silent"."""
+        self.held_sockets.append(sock := socket.socket())
+        sock.bind(("127.0.0.1", 0))
+        if {"silent": True, "refused": False}[manner]:
+            sock.listen(0)
+            self.held_sockets.append(socket.create_connection(sock.getsockname()))  # Linux ignores any beyond this one.
+        return int(sock.getsockname()[1])
 
     def issue(self, role: str, session: str = "fake") -> Json:
         """A new temporary identity, under the names that STS gives its parts."""
@@ -616,14 +630,24 @@ def common_error(service: str, cause: str, message: str | None) -> Refusal:
     return (Violation if cause == "mismatch" else Refusal)(int(status), code, message)
 
 
-def signature(request: Request, auth: re.Match[str], secret: str, payload: str) -> str:
+def authorization(request: Request) -> re.Match[str] | None:
+    """The parts of a request's signature, from its header or, for a presigned URL, from its query."""
+    query = dict(request.query)
+    if "X-Amz-Signature" not in query:
+        return AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
+    parts = [f"{name}={query.get('X-Amz-' + name)}" for name in ("Credential", "SignedHeaders", "Signature")]
+    return AUTHORIZATION.fullmatch(f"{query.get('X-Amz-Algorithm')} {', '.join(parts)}")
+
+
+def signature(request: Request, auth: re.Match[str], secret: str, payload: str, stamp: str) -> str:
     path = quote(unquote(request.path) if auth["service"] == "s3" else request.path)
-    query = "&".join(f"{k}={v}" for k, v in sorted((quote(k, ""), quote(v, "")) for k, v in request.query))
+    pairs = sorted((quote(k, ""), quote(v, "")) for k, v in request.query if k != "X-Amz-Signature")
+    query = "&".join(f"{k}={v}" for k, v in pairs)
     values = {name: request.headers.get_all(name, []) for name in sorted(auth["signed"].split(";"))}
     fields = "".join(f"{name}:{','.join(' '.join(v.split()) for v in found)}\n" for name, found in values.items())
     canonical = "\n".join([request.method, path, query, fields, auth["signed"], payload])
     digest = hashlib.sha256(canonical.encode()).hexdigest()
-    text = "\n".join(["AWS4-HMAC-SHA256", request.headers["X-Amz-Date"], auth["scope"], digest])
+    text = "\n".join(["AWS4-HMAC-SHA256", stamp, auth["scope"], digest])
     key = f"AWS4{secret}".encode()
     for part in [*auth["scope"].split("/"), text]:
         key = hmac.digest(key, part.encode(), "sha256")
@@ -632,21 +656,28 @@ def signature(request: Request, auth: re.Match[str], secret: str, payload: str) 
 
 def verify(world: World, request: Request, auth: re.Match[str]) -> None:
     service, headers, identity = auth["service"], request.headers, world.identities.get(auth["key"])
-    if not identity or identity.token != headers["X-Amz-Security-Token"]:
+    query = dict(request.query)
+    is_presigned = "X-Amz-Signature" in query
+    fields = query if is_presigned else headers
+    if not identity or identity.token != fields.get("X-Amz-Security-Token"):
         raise common_error(service, "unknown", "The security token included in the request is invalid.")
     if identity.expires < world.now():
         raise common_error(service, "expired", "The security token included in the request is expired")
-    stamp, payload = headers.get("X-Amz-Date", ""), hashlib.sha256(request.body).hexdigest()
+    stamp, payload = fields.get("X-Amz-Date", ""), hashlib.sha256(request.body).hexdigest()
     declared = headers.get("X-Amz-Content-Sha256", "" if service == "s3" else payload)
+    if is_presigned:
+        declared = "UNSIGNED-PAYLOAD"
     needed = {"host", *(name.lower() for name in headers if service == "s3" and name.lower().startswith("x-amz-"))}
     if declared != payload and (service, declared) != ("s3", "UNSIGNED-PAYLOAD"):
         raise common_error(service, "mismatch", "x-amz-content-sha256 is not the hash of the body.")
     if not stamp.startswith(auth["day"]) or not needed <= set(auth["signed"].split(";")):
         raise common_error(service, "mismatch", "The scope's date is wrong, or a header is left unsigned.")
-    if signature(request, auth, identity.secret, declared) != auth["signature"]:
+    if signature(request, auth, identity.secret, declared, stamp) != auth["signature"]:
         raise common_error(service, "mismatch", "The request signature we calculated does not match yours.")
     age = world.now() - calendar.timegm(time.strptime(stamp, "%Y%m%dT%H%M%SZ"))
-    if abs(age) > 300:
+    if is_presigned and not -900 < age < int(query["X-Amz-Expires"]):
+        raise Refusal(403, "AccessDenied", "Request has expired" if age > 0 else "Request is not valid yet")
+    if abs(age) > 300 and not is_presigned:
         problem = "expired: {} is now earlier" if age > 0 else "not yet current: {} is still later"
         raise common_error(service, "skewed", f"Signature {problem.format(stamp)} than {iso(world.now())} (5 min.)")
 
@@ -660,6 +691,14 @@ GUEST_ENV = {
     "AGENTD_KILL_GRACE_SECS": "1",
     "AGENTD_DISK_RESERVE_BYTES": "0",
 }
+# Runs the daemon with its connections to one loopback port sent to another.
+DIVERTED_DAEMON = """
+import runpy, socket, sys
+find, (usual, other) = socket.getaddrinfo, map(int, sys.argv[1:3])
+socket.getaddrinfo = lambda host, port, *more, **named: find(host, other if port == usual else port, *more, **named)
+del sys.argv[:3]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def process_facts(pid: int) -> tuple[int, int, int]:
@@ -677,8 +716,13 @@ class Guest:
     def __init__(self, world: World, daemon: Path, env: Mapping[str, str]) -> None:
         paths = {"PATH": os.environ.get("PATH", os.defpath), "HOME": str(world.scratch), "TMPDIR": str(world.scratch)}
         paths["AGENTD_SPOOL_DIR"] = str(world.scratch)
+        if world.tls:
+            paths["SSL_CERT_FILE"] = str(world.private / "ca.pem")
+        diversion = []
+        if world.guest_s3 != "open":
+            diversion = ["-c", DIVERTED_DAEMON, str(world.api_port), str(world.dead_port(world.guest_s3))]
         self.process = subprocess.Popen(
-            [sys.executable, str(daemon)],
+            [sys.executable, *diversion, str(daemon)],
             cwd=world.workspace,
             env={**paths, **GUEST_ENV, **env},
             stdin=subprocess.DEVNULL,
@@ -1052,6 +1096,9 @@ S3_OPERATIONS = {  # By method, and by the subresource or whether there is a key
     ("HEAD", ""): "HeadBucket",
     ("DELETE", ""): "DeleteBucket",
     ("GET", "list-type"): "ListObjectsV2",
+    ("GET", "versions"): "ListObjectVersions",
+    ("GET", "lifecycle"): "GetBucketLifecycleConfiguration",
+    ("PUT", "lifecycle"): "PutBucketLifecycleConfiguration",
     ("PUT", "tagging"): "PutBucketTagging",
     ("GET", "tagging"): "GetBucketTagging",
     ("PUT", "publicAccessBlock"): "PutPublicAccessBlock",
@@ -1060,6 +1107,7 @@ S3_OPERATIONS = {  # By method, and by the subresource or whether there is a key
     ("HEAD", "key"): "HeadObject",
     ("DELETE", "key"): "DeleteObject",
 }
+S3_CONDITIONS = ("If-None-Match", "x-amz-expected-bucket-owner")
 
 
 @dataclass
@@ -1069,6 +1117,17 @@ class Bucket:
     metadata: dict[str, dict[str, str]] = field(default_factory=dict)  # Each object's x-amz-meta-* headers.
     tags: dict[str, str] = field(default_factory=dict)
     public_access_block: dict[str, str] = field(default_factory=dict)
+    lifecycle: bytes = b""
+    owner: str = ACCOUNT
+    is_versioned: bool = False
+    versions: dict[str, dict[str, bytes | None]] = field(default_factory=dict)  # By key and id. None is a marker.
+
+    def add_version(self, key: str, content: bytes | None) -> dict[str, str]:
+        """Keep a version, if the bucket does that, and return the headers that say so."""
+        if not self.is_versioned:
+            return {}
+        self.versions.setdefault(key, {})[version := secrets.token_urlsafe(12) + "+/"] = content
+        return {"x-amz-version-id": version, **({"x-amz-delete-marker": "true"} if content is None else {})}
 
 
 def leaves(document: bytes) -> list[tuple[str, str]]:
@@ -1088,8 +1147,12 @@ class S3(Service):
 
     def parse(self, request: Request) -> tuple[str, Json]:
         (bucket, _, key), query = unquote(request.path[1:]).partition("/"), dict(request.query)
-        part = "key" if key else "list-type" if "list-type" in query else "&".join(query)
-        return S3_OPERATIONS.get((request.method, part), ""), {**query, "Bucket": bucket, "Key": key}
+        part = "key" if key else next((name for name in ("list-type", "versions") if name in query), "&".join(query))
+        operation = S3_OPERATIONS.get((request.method, part), "")
+        if operation == "DeleteObject" and "versionId" in query:
+            operation = "DeleteObjectVersion"
+        conditions = {name: request.headers[name] for name in S3_CONDITIONS if name in request.headers}
+        return operation, {**query, **conditions, "Bucket": bucket, "Key": key, "Presigned": "X-Amz-Signature" in query}
 
     def perform(self, call: Call, request: Request) -> Reply:
         call.params["Body"] = request.body
@@ -1098,8 +1161,10 @@ class S3(Service):
         if request.headers.get("Content-MD5", digest) != digest:
             raise Violation(400, "BadDigest", "The Content-MD5 you specified did not match what we received.")
         summed = any(re.match("(?i)content-md5|x-amz-checksum-", name) for name in request.headers)
-        if call.operation in ("PutBucketTagging", "PutPublicAccessBlock") and not summed:
+        if call.operation.startswith(("PutBucket", "PutPublic")) and not summed:
             raise Violation(400, "InvalidRequest", "Missing required header for this request: Content-MD5")
+        if call.operation in self.world.s3_denied:
+            raise Refusal(403, "AccessDenied", "Access Denied")
         return super().perform(call, request)
 
     def render(self, call: Call, members: Json) -> Reply:
@@ -1112,6 +1177,8 @@ class S3(Service):
         if bucket.region not in (None, call.region):
             where = {"x-amz-bucket-region": bucket.region}
             raise Refusal(301, "PermanentRedirect", "The bucket must be addressed in its own region.", where)
+        if call.params.get("x-amz-expected-bucket-owner", bucket.owner) != bucket.owner:
+            raise Refusal(403, "AccessDenied", "Access Denied")
         return bucket
 
     def CreateBucket(self, call: Call) -> None:
@@ -1130,7 +1197,8 @@ class S3(Service):
         return Reply(headers={"x-amz-bucket-region": self.bucket(call).region or call.region})
 
     def DeleteBucket(self, call: Call) -> None:
-        if self.bucket(call).objects:
+        bucket = self.bucket(call)
+        if bucket.objects or bucket.versions:
             raise Refusal(409, "BucketNotEmpty", "The bucket you tried to delete is not empty")
         del self.buckets[call.params["Bucket"]]
 
@@ -1147,21 +1215,61 @@ class S3(Service):
     def PutPublicAccessBlock(self, call: Call) -> None:
         self.bucket(call).public_access_block = dict(leaves(call.params["Body"]))
 
+    def GetBucketLifecycleConfiguration(self, call: Call) -> Reply:
+        if not (document := self.bucket(call).lifecycle):
+            raise Refusal(404, "NoSuchLifecycleConfiguration", "The lifecycle configuration does not exist")
+        return Reply(200, document)
+
+    def PutBucketLifecycleConfiguration(self, call: Call) -> None:
+        ids = [text for tag, text in leaves(call.params["Body"]) if tag == "ID"]
+        if len(set(ids)) < len(ids):
+            raise Violation(400, "InvalidArgument", "Rule ID must be unique. Found same ID for more than one rule")
+        self.bucket(call).lifecycle = call.params["Body"]
+
     def PutObject(self, call: Call) -> Reply:
-        self.bucket(call).objects[call.params["Key"]] = call.params["Body"]
-        self.bucket(call).metadata[call.params["Key"]] = call.params["Metadata"]
-        return Reply(headers={"ETag": etag(call.params["Body"])})
+        bucket, key, content = self.bucket(call), call.params["Key"], call.params["Body"]
+        if "If-None-Match" in call.params and key in bucket.objects:
+            raise Refusal(412, "PreconditionFailed", "At least one of the pre-conditions you specified did not hold")
+        bucket.objects[key], bucket.metadata[key] = content, call.params["Metadata"]
+        return Reply(headers={"ETag": etag(content), **bucket.add_version(key, content)})
 
     def GetObject(self, call: Call) -> Reply:
         if (data := self.bucket(call).objects.get(call.params["Key"])) is None:
             raise Refusal(404, "NoSuchKey", "The specified key does not exist.")
+        if self.world.alters_objects and data:
+            data = bytes([data[0] ^ 1]) + data[1:]
         return Reply(200, data, {"ETag": etag(data), **self.bucket(call).metadata.get(call.params["Key"], {})})
 
     HeadObject = GetObject
 
-    def DeleteObject(self, call: Call) -> None:
-        self.bucket(call).objects.pop(call.params["Key"], None)
-        self.bucket(call).metadata.pop(call.params["Key"], None)
+    def DeleteObject(self, call: Call) -> Reply:
+        bucket, key = self.bucket(call), call.params["Key"]
+        bucket.objects.pop(key, None)
+        bucket.metadata.pop(key, None)
+        return Reply(204, b"", bucket.add_version(key, None))
+
+    def DeleteObjectVersion(self, call: Call) -> None:
+        bucket, key = self.bucket(call), call.params["Key"]
+        versions = bucket.versions.pop(key, {})
+        versions.pop(call.params["versionId"], None)
+        bucket.objects.pop(key, None)
+        if versions:
+            bucket.versions[key] = versions
+            if (latest := list(versions.values())[-1]) is not None:
+                bucket.objects[key] = latest
+
+    def ListObjectVersions(self, call: Call) -> Reply:
+        """The first two, as a short page."""
+        bucket, prefix = self.bucket(call), call.params.get("prefix", "")
+        kept: dict[str, Json] = {key: {"null": content} for key, content in bucket.objects.items()}
+        rows = [
+            ("DeleteMarker" if content is None else "Version", {"Key": key, "VersionId": version})
+            for key, versions in sorted({**kept, **bucket.versions}.items())
+            for version, content in versions.items()
+            if key.startswith(prefix)
+        ]
+        found = {kind: [row for tag, row in rows[:2] if tag == kind] for kind in ("Version", "DeleteMarker")}
+        return self.document("ListVersionsResult", {"IsTruncated": json.dumps(len(rows) > 2), **found})
 
     def ListObjectsV2(self, call: Call) -> Reply:
         objects, prefix = self.bucket(call).objects, call.params.get("prefix", "")
@@ -1724,7 +1832,7 @@ class Api:
 
     def serve(self, client: Wire) -> None:
         for request in self.world.requests(client):
-            auth = AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
+            auth = authorization(request)
             unread = request.length if auth and auth["service"] == "s3" else 0  # Elsewhere the body names the call.
             request.body = b"".join(client.pieces(request.length - unread))
             call = self.identify(request, auth)
@@ -1800,7 +1908,8 @@ class FakeAws(World):
         self.env: dict[str, str] = {}
 
     def __enter__(self) -> FakeAws:
-        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.listen(self._api.serve, self.tls)}"
+        self.api_port = self.listen(self._api.serve, self.tls)
+        self.url = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.api_port}"
         identity = self.identities[ACCESS_KEY]
         self.env = {
             "AWS_ENDPOINT_URL": self.url,
@@ -1829,6 +1938,8 @@ class FakeAws(World):
             listener.close()
         for vm in self.vms.values():
             vm.terminate()
+        for sock in self.held_sockets:
+            sock.close()
 
     def alive(self) -> list[str]:
         """The ids of the VMs that would still be billed."""
