@@ -2587,7 +2587,7 @@ class Origin:
             raise connection_lost(f"cannot connect to {place}: {error}", maybe_done=False) from error
 
     def _dial_tcp(self, seconds: float) -> socket.socket:
-        proxy = self._proxy()
+        proxy = self._proxy
         address = (self.name, self.port)
         if proxy:
             address = (proxy.hostname or "", proxy.port or 80)
@@ -2604,8 +2604,9 @@ class Origin:
             undo.pop_all()
         return sock
 
+    @functools.cached_property
     def _proxy(self) -> urls.SplitResult | None:
-        """The proxy to go through, if any. Plain HTTP never uses one."""
+        """The proxy to go through, if any, as the first dial found it. Plain HTTP never uses one."""
         if not self.secure or not any(name.lower() == "https_proxy" for name in os.environ):
             return None
         from urllib import request
