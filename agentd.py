@@ -6283,18 +6283,23 @@ class Terminal:
 
 # ── Acting as a user ────────────────────────────────────────────────────────────────────────────
 # The kernel then decides what the user may do. A thread with other ids would not do: its /proc/self is the daemon's.
-# The worker is a new interpreter, which gets this file's code, the limits and one request, and never the connection.
+# A worker is forked from a nursery: a new interpreter that has only this file's code. It then gets the limits and one
+# request, and never the connection.
 
 _OWN_CODE = sys._getframe().f_code
-_WORKER_LOADER = (
+_NURSERY_LOADER = (
     "import marshal, sys; scope = {'__name__': 'agentd'}; "
-    "exec(marshal.loads(sys.stdin.buffer.read(%d)), scope); scope['work_as_user']()"
+    "exec(marshal.loads(sys.stdin.buffer.read(%d)), scope); scope['fork_workers']()"
 )
 _WORKER_FRAME = struct.Struct("!cI")
 _HEAD_FRAME, _DATA_FRAME, _END_FRAME, _REFUSAL_FRAME = b"H", b"D", b"E", b"R"
-_WORKER_ROOM = threading.Semaphore(16)  # each takes about 15 MiB
+_PID_DIGITS = 10  # a worker's first bytes, before any frame
+_WORKER_ROOM = threading.Semaphore(16)
 _WORKER_WAIT_SECS = 20
 _WORKER_GRACE_SECS = 2
+_NURSERY_STALL_SECS = 2
+_NURSERY_IDLE_SECS = 120  # it holds about 15 MiB
+_MAX_NURSERIES = 4
 
 
 def _send_worker_frame(sock: socket.socket, kind: bytes, payload: bytes = b"") -> None:
@@ -6331,60 +6336,145 @@ def _check_header_values(*values: str | None) -> None:
         raise Refusal(500, "io_error", "the process that acts as the user sent what makes no sense")
 
 
+class _Nursery:
+    """The daemon's side of a process that forks a worker for each socket that it is sent. Any thread may use it."""
+
+    def __init__(self, reactor: Reactor, launch: Launch) -> None:
+        code = marshal.dumps(_OWN_CODE)
+        argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", _NURSERY_LOADER % len(code)]
+        env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+        self.account = launch.account
+        self._has_answered = False
+        with contextlib.ExitStack() as only_to_start:
+            feed, stdin = map(only_to_start.enter_context, socket.socketpair())
+            self._door, stdout = socket.socketpair()
+            only_to_start.enter_context(stdout)
+            streams = {"stdin": stdin.fileno(), "stdout": stdout.fileno(), "stderr": subprocess.DEVNULL}
+            self._pid = launch._replace(argv=argv, env=env).spawn(reactor, lambda _: None, **streams).leader
+            self._process = find_process(self._pid)
+            stdin.close()
+            feed.settimeout(SETTINGS.send_timeout_secs)
+            with contextlib.suppress(OSError):  # the first fork says what became of it
+                feed.sendall(code)
+        self._door.setblocking(False)
+
+    def fork(self) -> tuple[socket.socket, Process] | None:
+        """A new worker, and the socket to it. None if the nursery has ended or stalled."""
+        near, far = socket.socketpair()
+        near.settimeout(_NURSERY_STALL_SECS if self._has_answered else SETTINGS.send_timeout_secs)
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError, ValueError):
+            on_failure.enter_context(near)
+            with far:
+                socket.send_fds(self._door, [b"."], [far.fileno()])
+            worker = find_process(int(near.recv(_PID_DIGITS)))
+            if worker and worker.parent == self._pid:  # a nursery that is the user's could name any process
+                self._has_answered = True
+                on_failure.pop_all()
+                return near, worker
+        return None
+
+    def end(self) -> None:
+        """Kill it. Its workers finish their requests."""
+        if self._process:
+            self._process.send(signal.SIGKILL)
+
+
+class Nurseries:
+    """The nurseries that were used lately: one if the daemon is root, and otherwise one for each account."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._lock = threading.Lock()
+        self._kept: list[_Nursery] = []
+
+    def fork(self, launch: Launch) -> tuple[socket.socket, Process]:
+        """A new worker with the launch's account, and the socket to it."""
+        self._reactor.after(_NURSERY_IDLE_SECS, self._end_all)
+        for _ in range(2):  # a command may have killed or stopped the one that was kept
+            nursery = self._find_or_start(launch)
+            if forked := nursery.fork():
+                return forked
+            self._end(nursery)
+        raise Refusal(500, "io_error", "no process could be started to act as the user")
+
+    def _find_or_start(self, launch: Launch) -> _Nursery:
+        with self._lock:
+            for nursery in self._kept:
+                if nursery.account == launch.account:
+                    return nursery
+            self._kept.append(_Nursery(self._reactor, launch))
+            if len(self._kept) > _MAX_NURSERIES:
+                del self._kept[0]  # which closes its socket once no request is using it, and so it exits
+            return self._kept[-1]
+
+    def _end(self, nursery: _Nursery) -> None:
+        with self._lock, contextlib.suppress(ValueError):
+            self._kept.remove(nursery)
+        nursery.end()
+
+    def _end_all(self) -> None:
+        self._kept = []
+
+
+def fork_on_demand(work: Callable[[], object]) -> None:
+    """Be a nursery until the daemon hangs up. For each socket sent to stdout, a child works with it as its stdin."""
+    door = socket.socket(fileno=os.dup(1))
+    os.dup2(2, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps them
+    while fds := socket.recv_fds(door, 1, 1)[1]:
+        with contextlib.suppress(OSError):  # the daemon reads the end of the socket
+            if not os.fork():
+                try:
+                    door.close()
+                    os.dup2(fds[0], 0)
+                    os.write(0, b"%*d" % (_PID_DIGITS, os.getpid()))
+                    work()
+                finally:
+                    os._exit(0)
+        os.close(fds[0])
+
+
 class UserWorker:
     """The daemon's side of one worker, which starts when it is first needed. For an upload, it is the Sink."""
 
-    def __init__(self, reactor: Reactor, environment: Environment, request: Request) -> None:
+    def __init__(self, reactor: Reactor, nurseries: Nurseries, environment: Environment, request: Request) -> None:
         user, _, group = request.text("user").partition(":")
         if "owner" in request.query:
             raise malformed("what a user makes is their own, so user and owner cannot both be given")
         spec = {"exec_id": "-", "command": [sys.executable], "user": user, "group": group or None, "login": True}
         self._launch = plan_launch(check_start(spec), environment)
         self._reactor = reactor
+        self._nurseries = nurseries
         query = {name: value for name, value in request.query.items() if name not in ("upload", "more")}
         if request.method == "PUT":
             query.pop("offset", None)  # the pieces are joined on this side
         limits = {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}
         self._order: dict[str, Any] = {"method": request.method, "path": request.path, "query": query, "limits": limits}
         self._open = contextlib.ExitStack()
-        self._family: Family | None = None
-        self._has_exited = False
+        self._has_started = False
 
     def _start(self) -> None:
-        if self._family:
+        if self._has_started:
             return
         if not _WORKER_ROOM.acquire(timeout=_WORKER_WAIT_SECS):
             raise Refusal(429, "busy", "too many file requests that name a user are under way")
         self._open.callback(_WORKER_ROOM.release)
-        self._sock, far = socket.socketpair()
+        self._sock, worker = self._fork()
+        self._has_started = True
         self._open.enter_context(self._sock).settimeout(SETTINGS.send_timeout_secs)
         self._reader = self._open.enter_context(self._sock.makefile("rb"))
-        code = marshal.dumps(_OWN_CODE)
-        with far:
-            self._family = self._spawn(_WORKER_LOADER % len(code), far.fileno())
-        self._open.callback(self._reactor.after, _WORKER_GRACE_SECS, self._kill)
+        self._open.callback(self._reactor.after, _WORKER_GRACE_SECS, lambda: worker.send(signal.SIGKILL))
         with contextlib.suppress(OSError):  # the next read says what became of it
-            self._sock.sendall(code)
             _send_worker_frame(self._sock, _HEAD_FRAME, compact(self._order))
 
-    def _spawn(self, loader: str, stdin: int) -> Family:
-        argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", loader]
-        env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
-        streams = {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        launch = self._launch._replace(argv=argv, env=env)
+    def _fork(self) -> tuple[socket.socket, Process]:
+        launch = self._launch
         account = launch.account
         if account.uid and not os.geteuid() and not has_one_id():
-            # Python may lie where only root can read it, so this worker gives up root itself, once it has loaded.
+            # Python may lie where only root can read it, so the nursery stays root's, and the worker gives that up.
             self._order["become"] = [account.uid, account.gid, account.groups]
             launch = launch._replace(account=find_account(None, None, login=False))
-        return launch.spawn(self._reactor, self._note_exit, **streams)
-
-    def _note_exit(self, _code: int) -> None:
-        self._has_exited = True
-
-    def _kill(self) -> None:
-        if self._family and not self._has_exited:
-            self._family.signal_group(signal.SIGKILL)
+        return self._nurseries.fork(launch)
 
     def feed(self, data: bytes) -> None:
         """Pass on some of the request's body. If the worker has refused meanwhile, that is raised."""
@@ -6492,6 +6582,7 @@ class Daemon:
         self.environment = Environment()
         self.uploads = Uploads()
         self.senders = Senders()
+        self.nurseries = Nurseries(self.reactor)
         self.execs = Execs(self.reactor, self.environment)
         self.lifecycle = Lifecycle(self.reactor, self.environment)
         self.secrets = HeldSecrets(self.environment)
@@ -7067,7 +7158,7 @@ def run_handler(daemon: Daemon, request: Request, route: Route, arguments: list[
     if is_for_files:
         name_default_user(request)
     if is_for_files and "user" in request.query:
-        worker = UserWorker(daemon.reactor, daemon.environment, request)
+        worker = UserWorker(daemon.reactor, daemon.nurseries, daemon.environment, request)
         if request.method == "PUT":
             daemon.uploads.receive(request, lambda: worker)
         else:
@@ -7076,9 +7167,13 @@ def run_handler(daemon: Daemon, request: Request, route: Route, arguments: list[
         request.reply(200, compact(answer), JSON_TYPE)
 
 
-def work_as_user() -> None:
+def fork_workers() -> None:
+    """Be a nursery, whose workers act as users."""
+    fork_on_demand(functools.partial(_work_as_user, Daemon()))
+
+
+def _work_as_user(daemon: Daemon) -> None:
     """Be a worker: answer the one request on stdin."""
-    daemon = Daemon()
     request = WorkerRequest()
     try:
         request.become_user()

@@ -1963,6 +1963,10 @@ def test_a_user_copies_files_in_anyones_sandbox_but_not_the_daemons_environment(
     has(as_user.refusal("ERR_PROTOCOL", "cp", "vm:/proc/1/environ", "out")["data"], reason="permission_denied")
 
 
+def children_of_process(pid):
+    return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
+
+
 def test_an_upload_by_a_user_that_breaks_off_leaves_the_old_file_and_no_worker(start_daemon, shell):
     vm = DirectVm(start_daemon(upload_ttl_secs=0.5), shell)
     path = plant(vm.workspace, {"f": "old"}) / "f"
@@ -1972,9 +1976,25 @@ def test_an_upload_by_a_user_that_breaks_off_leaves_the_old_file_and_no_worker(s
         raise OSError(errno.EIO, "the source failed")
 
     raised(microvm.SyncError, vm.session.upload_file, str(path), breaking(), user=os.getuid())
-    children = Path(f"/proc/{vm.daemon.pid}/task")
-    eventually(lambda: not any(map(Path.read_text, children.glob("*/children"))), "the worker ends")
+    (nursery,) = children_of_process(vm.daemon.pid)
+    eventually(lambda: not children_of_process(nursery), "the worker ends")
     assert tree(vm.workspace) == {"f": "old"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_each_call_by_a_user_has_a_new_process_even_after_their_parent_is_lost(start_daemon, shell, number):
+    vm = DirectVm(start_daemon(), shell)
+
+    def worker_and_parent():
+        fields = vm.session.download_file("/proc/self/stat", user=os.getuid()).split()
+        return int(fields[0]), int(fields[3])
+
+    workers, parents = zip(*(worker_and_parent() for _ in range(5)))
+    assert (len(set(workers)), set(parents)) == (5, {*children_of_process(vm.daemon.pid)})
+    os.kill(parents[0], number)
+    _, parent = worker_and_parent()
+    eventually(lambda: children_of_process(vm.daemon.pid) == [parent], "the old one is gone")
+    assert parent != parents[0]
 
 
 def test_cp_takes_a_user_and_a_wrong_one_is_named(vm, tmp_path):
