@@ -51,12 +51,12 @@ class MicrovmEnvironment(BaseEnvironment):
         return EnvironmentResourceCapabilities(fractional_cpus=True)
 
     def _validate_definition(self) -> None:
-        if (self.environment_dir / "docker-compose.yaml").exists() or self._host_mounts:
-            raise ValueError("the microvm environment takes neither docker-compose.yaml nor --mounts")
         if self.task_env_config.storage_mb:
             self.logger.warning("storage_mb is not applied: a sandbox has the disk that its backend gives it")
 
     async def start(self, force_build: bool) -> None:
+        if (self.environment_dir / "docker-compose.yaml").exists() or self._host_mounts:
+            raise ValueError("the microvm environment takes neither docker-compose.yaml nor --mounts")
         size = None
         if self._effective_cpus or self._effective_memory_mb:
             size = microvm.SizeClass.from_request(self._effective_cpus, self._effective_memory_mb)
@@ -69,7 +69,7 @@ class MicrovmEnvironment(BaseEnvironment):
         )
         session.on_warning = self.logger.warning
         if self.task_env_config.workdir:
-            await session.make_dir_async(self.task_env_config.workdir)
+            await session.make_dir_async(self.task_env_config.workdir, owner="root")
         await self.ensure_dirs(self._mount_targets(writable_only=True))
         await self._upload_environment_dir_after_start()
 
@@ -109,10 +109,11 @@ class MicrovmEnvironment(BaseEnvironment):
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         source = Path(source_path)
-        await self.session.upload_file_async(target_path, source, mode=f"{source.stat().st_mode & 0o777:03o}")
+        mode = f"{source.stat().st_mode & 0o777:03o}"
+        await self.session.upload_file_async(target_path, source, mode=mode, owner="root")  # as `docker cp` does
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        await self.session.upload_dir_async(source_dir, target_dir)
+        await self.session.upload_dir_async(source_dir, target_dir, owner="root")
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
         await self.session.download_to_async(source_path, target_path)
