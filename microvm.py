@@ -6097,7 +6097,6 @@ class Launch:
 # ── Bulk store ──────────────────────────────────────────────────────────────────────────────────
 # An object holds one piece for a few seconds. Its key is written to a ledger of the store's own, with a batch of
 # others, before it is handed out. Whoever reserves an object releases it, and the store's threads then delete it.
-# To test a user of it, see `guest_s3`, `s3_denied`, `alters_objects` and `Bucket.is_versioned` in dev/fake_aws.py.
 
 BULK_PREFIX = "microvm-bulk/"
 BULK_CONNECTIONS = 6  # that `warm` opens, and so how many pieces are worth moving at once
@@ -6109,7 +6108,7 @@ _LATE_WRITE_SEC = 1.0  # for a write that nobody saw end to land, so that it can
 _PIECE_LIMITS = CallLimits(attempts=2, patience=1, silence=15)
 _ERASE_LIMITS = CallLimits(attempts=4, patience=5, silence=5)
 _WRITE_ONCE = {"If-None-Match": "*"}
-_OWNER_CHECK = "x-amz-expected-bucket-owner"
+BUCKET_OWNER_HEADER = "x-amz-expected-bucket-owner"
 _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -6153,6 +6152,7 @@ class BulkObject:
         self.was_seen = False  # S3 has said that it exists
         self.released_at: float | None = None
         self.writing = threading.Lock()
+        self.write_scope = CancelScope()  # by which a release cuts a write short
 
 
 class BulkStore(ForkAware):
@@ -6172,13 +6172,13 @@ class BulkStore(ForkAware):
     ) -> None:
         self.bucket = bucket
         self._connect = connect
-        self._owner_check = without_none(**{_OWNER_CHECK: owner})
+        self._owner_check = without_none(**{BUCKET_OWNER_HEADER: owner})
         self._root = root
         self._place = place
         self._on_warning = on_warning
         self._rest_path = os.path.join(root, "bulk", f"{place}-{bucket}.json")
-        self._rests_until: float | None = None  # a Unix time, once the state directory has been asked
-        self._is_stopped = False  # for good: it could not delete, or the process is ending
+        self._erase_failure: BulkUnavailable | None = None
+        self._is_stopped = False  # for good, since it may not delete
         self.after_fork()
         self.watch_for_forks()
 
@@ -6197,24 +6197,40 @@ class BulkStore(ForkAware):
 
     # Whether it works
 
+    @functools.cached_property
+    def _rests_until(self) -> float | None:
+        """A Unix time; or 0 if this machine reached S3 when it last tried, and None if it has never tried."""
+        until = (saved_json(self._rest_path) or {}).get("until")
+        return until if isinstance(until, float) else None
+
     @property
     def is_usable(self) -> bool:
         """False for some minutes after the bucket has failed this process or another. It calls nothing."""
-        if self._rests_until is None:
-            until = (saved_json(self._rest_path) or {}).get("until")
-            self._rests_until = until if isinstance(until, float) else 0.0
-        is_resting = 0 < self._rests_until - time.time() <= _BULK_REST_SEC
+        is_resting = 0 < (self._rests_until or 0) - time.time() <= _BULK_REST_SEC
         return not (is_resting or self._is_stopped)
 
-    def _rest(self) -> None:
-        self._rests_until = time.time() + _BULK_REST_SEC
+    def _rest_until(self, moment: float) -> None:
+        self._rests_until = moment
         with contextlib.suppress(PreconditionError):
-            save_json(self._rest_path, {"until": self._rests_until})
+            save_json(self._rest_path, {"until": moment})
 
-    def end_rest(self) -> None:
-        """Forget that the bucket has failed, so that the next transfer of any process tries it."""
-        self._rests_until = 0.0
-        remove_file(self._rest_path)
+    def _rest(self) -> None:
+        self._rest_until(time.time() + _BULK_REST_SEC)
+
+    def try_out(self) -> None:
+        """Write, read and delete a few bytes, even if the bucket failed a moment ago."""
+        self._rests_until = None
+        sample = b"microvm doctor"
+        item = self.reserve()
+        try:
+            self.put(item, [sample])
+            self.get(item, len(sample), sha256_hex(sample))
+        finally:
+            self.release([item])
+            self.settle()
+        if self._erase_failure:
+            raise self._erase_failure
+        self._rest_until(0.0)
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
@@ -6227,7 +6243,7 @@ class BulkStore(ForkAware):
             raise
         except MicrovmError as error:
             is_objects_fault = error.slug == "NoSuchKey" or error.reason == "too_large"
-            if not (is_objects_fault or self._is_stopped):
+            if not is_objects_fault:
                 self._rest()
             raise BulkUnavailable(str(error), error.hint) from error
 
@@ -6249,8 +6265,8 @@ class BulkStore(ForkAware):
     def _dial(self, pool: Pool) -> None:
         try:
             pool.release(Wire(pool.dial(_PIECE_LIMITS.silence)))
-            if not (self._has_route or self.is_usable):  # it was only slow
-                self.end_rest()
+            if not self._has_route and self._rests_until != 0:  # the first time, or it was only slow
+                self._rest_until(0.0)
             self._has_route = True
         finally:
             with self._changed:
@@ -6299,22 +6315,23 @@ class BulkStore(ForkAware):
             self._ledger.note(gone=self._uris(self._gone_keys))
             self._gone_keys = []
         keys = [BULK_PREFIX + os.urandom(16).hex() for _ in range(_KEYS_AT_ONCE)]
-        self._ledger.intend(self._uris(keys))
+        self._ledger.intend(self._uris(keys), isTransfer=True)
         self._spare_keys = keys
 
     def _refuse_to_pile_up(self) -> None:
         for ledger in Ledger.read_all(self._root):
             if ledger.shown().get("undeletableIn") == self.bucket:
-                raise self._stop("an earlier transfer's objects could not be deleted")
+                self._is_stopped = True
+                raise self._report_leftovers("an earlier transfer was not allowed to")
 
-    def _stop(self, why: str) -> BulkUnavailable:
-        """Put nothing more in a bucket that we cannot empty, and say so once."""
-        hint = "allow the S3 actions that `microvm setup --dry-run` prints, then run `microvm gc --yes`"
-        error = BulkUnavailable(f"large transfers no longer go through the bucket {self.bucket}: {why}", hint)
-        if not self._is_stopped:
-            self._on_warning(f"{error}; {hint}")
-        self._is_stopped = True
-        return error
+    def _report_leftovers(self, why: object) -> BulkUnavailable:
+        """Warn, once, of objects that stay in the bucket."""
+        if not self._erase_failure:
+            message = f"large transfers go through the proxy, since objects in {self.bucket} cannot be deleted: {why}"
+            hint = "`microvm gc --yes` tries again; `microvm setup --dry-run` prints the policy that it needs"
+            self._erase_failure = BulkUnavailable(message, hint)
+            self._on_warning(f"{message}; {hint}")
+        return self._erase_failure
 
     def _call(self, action: str, method: str, item: BulkObject, body: Body, limits: CallLimits) -> bytes:
         headers = {**self._owner_check, **(_WRITE_ONCE if method == "PUT" else {})}
@@ -6330,18 +6347,30 @@ class BulkStore(ForkAware):
                 raise
 
     def put(self, item: BulkObject, parts: Sequence[bytes]) -> None:
-        """Write an object, once. Whoever reads it checks its hash."""
-        with self._using(), item.writing:
+        """Write an object, once. Whoever reads it checks its hash. Releasing it meanwhile ends the call."""
+        with self._using():
             self._await_route()
-            if item.released_at is not None:
-                raise BulkUnavailable("the transfer has ended")
-            item.may_exist = True
+            writer = Task(lambda: self._write_unless_released(item, list(parts)), background=True)
             try:
-                self._write(item, list(parts))
-            except MicrovmError as error:
-                item.may_exist = error.maybe_done
-                raise
-            item.was_seen = True
+                writer.result()
+            finally:
+                item.write_scope.cancel()
+                writer.abandon(report_bug)
+
+    def _write_unless_released(self, item: BulkObject, parts: list[bytes]) -> None:
+        join_scope(item.write_scope)
+        try:
+            with item.writing:
+                check_cancelled()
+                item.may_exist = True
+                try:
+                    self._write(item, parts)
+                except MicrovmError as error:
+                    item.may_exist = error.maybe_done
+                    raise
+                item.was_seen = True
+        except Cancelled:
+            raise BulkUnavailable("the transfer has ended") from None
 
     def get(self, item: BulkObject, size: int, sha256: str) -> bytes:
         """An object's content, which must have this size and this hash in hex. Little more than that is ever read."""
@@ -6367,6 +6396,9 @@ class BulkStore(ForkAware):
 
     def url_to_put(self, item: BulkObject, size: int) -> str:
         """A short-lived URL that writes exactly `size` bytes at this key, if nothing is there."""
+        if self._rests_until != 0:  # a machine that cannot reach S3 could not delete what the VM writes
+            with self._using():
+                self._await_route()
         url = self._url("PUT", item, {"Content-Length": str(size), **_WRITE_ONCE})
         item.may_exist = True
         return url
@@ -6379,6 +6411,7 @@ class BulkStore(ForkAware):
             for item in list(items):
                 if item in self._live and item.released_at is None:
                     item.released_at = time.monotonic()
+                    item.write_scope.cancel()
                     self._doomed.append(item)
             with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit, so `settle` does it all
                 for _ in range(min(len(self._doomed), BULK_CONNECTIONS - self._erasers)):
@@ -6437,10 +6470,16 @@ class BulkStore(ForkAware):
         return True
 
     def _leave_behind(self, error: MicrovmError) -> None:
+        """Put no more in a bucket that we cannot empty: for a while after a fault, and until `gc` after a refusal."""
         with self._changed:
-            if self._ledger and not error.retryable:
+            if error.retryable:
+                self._rest()
+                while self._doomed:  # each would take as long to fail
+                    self._finish(self._doomed.pop(), is_gone=False)
+            elif self._ledger:
+                self._is_stopped = True
                 self._ledger.note(undeletableIn=self.bucket)
-            self._stop(f"its objects could not be deleted ({error})")
+            self._report_leftovers(error)
 
     def _finish(self, item: BulkObject, is_gone: bool) -> None:
         """After the last object, the ledger is left with only those that would not go."""
@@ -6710,6 +6749,7 @@ class Platform:
     def __init__(self, region: Region | None = None, state_dir: PathLike | None = None) -> None:
         self._region = region
         self.root = state_root(state_dir)
+        self.bulk_bucket: str | None = None  # one that was named for this work, in place of the usual one
         self.private: list[str] = []  # host folders that a sandbox must not see, wherever they are
         self.hurry = threading.Event()  # set to make a teardown stop waiting for what it cannot yet delete
 
@@ -7590,6 +7630,11 @@ TOKEN_REFRESH_SEC = 1800  # half of a proxy token's life
 _SETTING_SHAPES = {"bucket": "bucket", "build_role_arn": "role ARN", "execution_role_arn": "role ARN"}
 
 
+def _bucket_note_path(root: str, microvm_id: str) -> str:
+    """Where later commands find the bucket that a VM's launch named."""
+    return os.path.join(sync_folder(root, microvm_id), "bucket")
+
+
 class _ProxyLink(Link):
     """The way through AWS's endpoint proxy, which wants a token for each port, and drops a request now and then."""
 
@@ -7602,6 +7647,7 @@ class _ProxyLink(Link):
     def __init__(self, platform: AwsPlatform, microvm_id: str, endpoint: str, port: int | None) -> None:
         super().__init__(platform, microvm_id, endpoint, port)
         self._mint = functools.partial(platform.proxy_token, microvm_id)
+        self._store_in = platform.bulk_store
         self._minting = fork_safe(threading.Lock())
         self._ports = {self.port}  # which the token covers
 
@@ -7612,6 +7658,15 @@ class _ProxyLink(Link):
     @property
     def attempts(self) -> int:
         return 30
+
+    @property
+    def bulk(self) -> BulkStore | None:
+        return self._bulk if is_bulk_allowed() else None
+
+    @functools.cached_property
+    def _bulk(self) -> BulkStore | None:
+        note = saved_json(_bucket_note_path(self.platform.root, self.microvm_id)) or {}
+        return self._store_in(note.get("bucket"))
 
     def _token_for(self, port: int) -> str:
         with self._minting:
@@ -7676,6 +7731,7 @@ class AwsPlatform(Platform):
     ) -> None:
         if retry is not None:
             _check_retry(retry)
+        is_bulk_allowed()  # so that a wrong value shows before anything bills
         super().__init__(Region.parse(region), state_dir)
         self.place = self.region.name
         self.newcomers = Newcomers(self.root, self.region)
@@ -7776,6 +7832,9 @@ class AwsPlatform(Platform):
 
         vm = from_json(Microvm, until_accepted(run, token_is_in_flight, patience=15))
         self.newcomers.add(vm.id, is_shared=False)  # its ledger tells other processes
+        if self.bulk_bucket:
+            with contextlib.suppress(PreconditionError):
+                save_json(_bucket_note_path(self.root, check_shape("MicroVM id", vm.id)), {"bucket": self.bulk_bucket})
         return vm
 
     def find_launched(self, receipt: Json, age: float) -> str | None:
@@ -7794,23 +7853,22 @@ class AwsPlatform(Platform):
         """The way through the endpoint proxy, whose tokens your credentials mint."""
         return _ProxyLink(self, microvm_id, endpoint, port)
 
-    @functools.cached_property
-    def _setup_record(self) -> Json:
-        return saved_json(setup_path(self.root, self.region)) or {}
-
-    def bulk_store(self) -> BulkStore | None:
-        """The store in the bucket that a build would use, unless there is none, or $MICROVM_BULK is off."""
-        bucket = self.setting("bucket") if is_bulk_allowed() else None
-        if not bucket:
+    def bulk_store(self, bucket: str | None = None) -> BulkStore | None:
+        """The store in this bucket, or in the one that a build would use. None if $MICROVM_BULK is off."""
+        if not is_bulk_allowed():
             return None
-        if bucket not in self._bulk_stores:
-            record = self._setup_record
-            owner = record.get("account") if record.get("bucket") == bucket else None
+        try:
+            bucket = self.setting("bucket", bucket or self.bulk_bucket)
+        except InvalidArgError:  # which a build and `doctor` report; a transfer can do without
+            return None
+        if bucket and bucket not in self._bulk_stores:
+            record = saved_json(setup_path(self.root, self.region)) or {}
+            owner = record.get("account") if record.get("bucket") == bucket else None  # anyone could guess that name
             store = BulkStore(
                 lambda: self.aws, bucket, owner, self.root, self.place, lambda text: self.on_warning(text)
             )
             self._bulk_stores.setdefault(bucket, store)
-        return self._bulk_stores[bucket]
+        return self._bulk_stores.get(bucket or "")
 
     def proxy_token(self, microvm_id: str, ports: Iterable[int] | None) -> str:
         """An hour's token for the endpoint proxy: for these ports, or with None for the platform's shell."""
@@ -8006,6 +8064,7 @@ class AwsPlatform(Platform):
 
     def build(self, recipe: Recipe, order: BuildOrder, ledger: Ledger) -> EnsuredImage:
         """Upload a recipe's zip, have AWS build it, and wait. Whatever that makes is put in the ledger first."""
+        self.bulk_bucket = order.bucket or self.bulk_bucket
         role = self.required_setting("build_role_arn", order.build_role_arn)
         artifact_uri = order.artifact_uri or self._artifact_uri(order)
         build = AwsBuild(self._api, recipe, order, role, artifact_uri)
@@ -24080,7 +24139,16 @@ _BUCKET_ACTIONS = (
     "GetBucketTagging",
     "PutBucketTagging",
     "PutBucketPublicAccessBlock",
+    "GetLifecycleConfiguration",
+    "PutLifecycleConfiguration",
 )
+_BULK_RULE_ID = "microvm-bulk"
+_BULK_RULE = (
+    f"<Rule><ID>{_BULK_RULE_ID}</ID><Filter><Prefix>{BULK_PREFIX}</Prefix></Filter><Status>Enabled</Status>"
+    "<Expiration><Days>1</Days></Expiration>"
+    "<NoncurrentVersionExpiration><NoncurrentDays>1</NoncurrentDays></NoncurrentVersionExpiration></Rule>"
+)
+_TRANSITION_SETTING = "x-amz-transition-default-minimum-object-size"  # a part of the rules that travels as a header
 _ROLE_ACTIONS = ("CreateRole", "GetRole", "TagRole", "PutRolePolicy", "DeleteRolePolicy", "DeleteRole")
 _BEDROCK_ACTIONS = ("CallWithBearerToken", "InvokeModel", "InvokeModelWithResponseStream")
 
@@ -24177,9 +24245,11 @@ class AccountSetup:
         self._aws = platform.aws
         self._newcomers = platform.newcomers
         self._region = region
+        self._owner = {BUCKET_OWNER_HEADER: self.account}
         self._path = setup_path(platform.root, region)
         self._arn = f"arn:{region.partition.name}"
         self._bucket_arn = f"{self._arn}:s3:::{self.bucket}"
+        self._bulk_arn = f"{self._bucket_arn}/{BULK_PREFIX}*"
         self._logs_arn = f"{self._arn}:logs:{region}:{self.account}:log-group:{LOG_GROUP_PREFIX}*"
         self._role_policies = {
             self.build_role: self._build_policy(allow_ecr),
@@ -24202,7 +24272,10 @@ class AccountSetup:
         return _allow("logs", ["CreateLogGroup", "CreateLogStream", "PutLogEvents"], self._logs_arn)
 
     def _build_policy(self, allow_ecr: bool) -> Json:
-        statements = [_allow("s3", ["GetObject"], f"{self._bucket_arn}/*"), self._allow_logging()]
+        no_transfers = _allow("s3", ["GetObject"], self._bulk_arn) | {
+            "Effect": "Deny"
+        }  # a Dockerfile runs as this role
+        statements = [_allow("s3", ["GetObject"], f"{self._bucket_arn}/*"), self._allow_logging(), no_transfers]
         if allow_ecr:
             repositories = f"{self._arn}:ecr:*:{self.account}:repository/*"
             statements.append(_allow("ecr", ["GetAuthorizationToken"], "*"))
@@ -24219,6 +24292,11 @@ class AccountSetup:
         """What `create` would make, and the policies that its caller needs. It makes no call."""
         role_arns = [self.build_role_arn, self.execution_role_arn]
         objects = f"{self._bucket_arn}/*"
+        only_transfers = {"Condition": {"StringLike": {"s3:prefix": f"{BULK_PREFIX}*"}}}
+        erasing_versions = [
+            _allow("s3", ["ListBucketVersions"], self._bucket_arn) | only_transfers,
+            _allow("s3", ["DeleteObjectVersion"], self._bulk_arn),
+        ]
         return SetupPlan(
             roles={name: {"trust": _trust_policy(), "policy": policy} for name, policy in self._role_policies.items()},
             caller_policy=_policy(
@@ -24226,12 +24304,14 @@ class AccountSetup:
                 _allow("iam", ["PassRole"], role_arns),
                 _allow("s3", ["PutObject", "GetObject", "DeleteObject"], objects),
                 _allow("logs", ["FilterLogEvents", "DeleteLogGroup"], self._logs_arn),
+                *erasing_versions,
             ),
             setup_policy=_policy(
                 _allow("s3", _BUCKET_ACTIONS, self._bucket_arn),
                 _allow("s3", ["GetObject", "DeleteObject"], objects),
                 _allow("iam", _ROLE_ACTIONS, role_arns),
                 _allow("lambda", ["ListMicrovms", "ListMicrovmImages"], "*"),
+                *erasing_versions,
             ),
             agent_policy=_policy(_allow("bedrock", _BEDROCK_ACTIONS, "*")),
         )
@@ -24245,10 +24325,9 @@ class AccountSetup:
         call = functools.partial(self._aws.query, "IAM", action, RoleName=name, **fields)
         return self._newcomers.until_visible(name, call, deletes=action.startswith("Delete"))
 
-    def _call_bucket(self, action: str, method: str, target: str, body: bytes = b"") -> bytes:
+    def _call_bucket(self, action: str, method: str, target: str, body: bytes = b"", **headers: str) -> bytes:
         """S3 refuses this call if the bucket is another account's."""
-        owner = {"x-amz-expected-bucket-owner": self.account}
-        call = functools.partial(self._aws.s3, action, method, self.bucket, target, body, **owner)
+        call = functools.partial(self._aws.s3, action, method, self.bucket, target, body, **self._owner, **headers)
         reply, _ = self._newcomers.until_visible(self.bucket, call, deletes=method == "DELETE")
         return reply
 
@@ -24294,6 +24373,7 @@ class AccountSetup:
         if self.bucket in missing or self._remembered().get("creating"):
             self._tag_bucket()
         self._block_public_access()
+        self._expire_transfers()
         for name, policy in self._role_policies.items():
             if name in missing:
                 self._create_role(name)
@@ -24347,6 +24427,33 @@ class AccountSetup:
             if error.slug != "AccessDenied":  # which is how an organization keeps the block from being changed
                 raise
             self._platform.on_warning(f"{error}; the bucket keeps its settings, and a new one blocks public access")
+
+    def _lifecycle(self) -> tuple[bytes, dict[str, str]]:
+        """The bucket's rules and the headers that came with them. Having none is a 404, which is not AWS's lag."""
+        try:
+            action = "GetBucketLifecycleConfiguration"
+            return self._aws.s3(action, "GET", self.bucket, "/?lifecycle=", b"", **self._owner)
+        except MicrovmError as error:
+            if error.slug != "NoSuchLifecycleConfiguration":
+                raise
+            return b"", {}
+
+    def _expire_transfers(self) -> None:
+        """Add our rule to the bucket's others, which S3 can only replace all together."""
+        try:
+            document, headers = self._newcomers.until_visible(self.bucket, self._lifecycle)
+            if _BULK_RULE_ID in xml_values(document, "ID"):
+                return
+            others = re.findall(r"<Rule\b.*?</Rule>", document.decode(), re.DOTALL)
+            body = _s3_document("LifecycleConfiguration", "".join([*others, _BULK_RULE]))
+            setting = {name: value for name, value in headers.items() if name == _TRANSITION_SETTING}
+            self._call_bucket("PutBucketLifecycleConfiguration", "PUT", "/?lifecycle=", body, **setting)
+        except MicrovmError as error:
+            if error.slug not in ("AccessDenied", "InvalidRequest"):  # the second is for rules in S3's older form
+                raise
+            self._platform.on_warning(
+                f"{error}; so only `microvm gc` clears what a killed transfer leaves in the bucket"
+            )
 
     def _create_role(self, name: str) -> None:
         trust = json.dumps(_trust_policy())
@@ -24420,6 +24527,9 @@ class AccountSetup:
     def _destroy_bucket(self) -> None:
         """S3 refuses the last step if anyone else's object is still in it."""
         for key in self._object_keys():
+            if key.startswith(BULK_PREFIX):
+                erase_bulk_object(self._aws, self.bucket, key)
+                continue
             target = "/" + url_quote(key, "/")
             with unless_absent():
                 head = functools.partial(self._aws.s3, "HeadObject", "HEAD", self.bucket, target)
@@ -24532,6 +24642,17 @@ def _probe_bucket(platform: AwsPlatform, given_name: str | None, is_reachable: b
     return name
 
 
+def _probe_bulk(platform: AwsPlatform, bucket: str | None) -> str:
+    store = platform.bulk_store(bucket)
+    if not store:
+        return "large transfers go through the proxy, since MICROVM_BULK is off"
+    try:
+        store.try_out()
+    except BulkUnavailable as error:
+        raise PreconditionError(f"large transfers cannot go through S3: {error}", error.hint) from error
+    return f"large transfers go through s3://{store.bucket}/{BULK_PREFIX}, for a VM that can reach S3"
+
+
 def _aws_checks(
     platform: AwsPlatform, bucket: str | None, build_role_arn: str | None, execution_role_arn: str | None
 ) -> list[PreflightCheck]:
@@ -24544,9 +24665,13 @@ def _aws_checks(
 
     access = preflight(platform)
     is_reachable = access.ok
+    bucket_check = run_check("bucket", lambda: _probe_bucket(platform, bucket, is_reachable))
     return [
         *access.checks,
-        run_check("bucket", lambda: _probe_bucket(platform, bucket, is_reachable)),
+        bucket_check,
+        run_check(
+            "bulk", lambda: _probe_bulk(platform, bucket), fatal=False, possible=is_reachable and bucket_check.ok
+        ),
         run_check("build-role", lambda: platform.required_setting("build_role_arn", build_role_arn)),
         run_check("execution-role", execution_role),
         run_check("base-image-versions", base_versions, fatal=False, possible=is_reachable),
@@ -24582,7 +24707,8 @@ def diagnose(
     """Check what builds and launches need: the daemon, `preflight`, the bucket and roles, and a local sandbox.
 
     With `local`, `docker` or $MICROVM_BACKEND, AWS is left out, and that backend must work; with `image`, a container
-    of it must start. It creates nothing on AWS. A setting that is left out is found as a build would find it.
+    of it must start. On AWS it only writes and deletes a few bytes in the bucket. A setting that is left out is found
+    as a build would find it.
     """
     backend = switched_backend(local=local, docker=docker) or default_backend()
     if image and not backend:
@@ -24592,6 +24718,7 @@ def diagnose(
         platform = backend.make(None, state_dir)
     else:
         aws = AwsPlatform(region or Region.default(), state_dir=state_dir)
+        aws.on_warning = do_nothing  # each check says what is wrong
         report.region = aws.place
         report.checks += _aws_checks(aws, bucket, build_role_arn, execution_role_arn)
         platform = LocalPlatform(None, state_dir)
