@@ -4,6 +4,7 @@
     dev/bench.py              the goals; SWE-ReX is timed if swerex-remote is on PATH
     dev/bench.py --features   every other feature, at ten times a usual size beside that size
     dev/bench.py -k sync      only the rows with this word in their name
+    dev/bench.py --link       the SDK across a modelled link to AWS, by bench_link.py; it needs `openssl`
 
 The sides of a figure take turns after one unmeasured round, and the figure is their medians. Every
 result is checked, off the clock. The exit status is 1 if a goal is missed.
@@ -46,6 +47,8 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
+
+import bench_link  # noqa: E402
 
 import agentd  # noqa: E402
 import microvm  # noqa: E402
@@ -547,17 +550,34 @@ def table_line(figure: Figure) -> str:
     return LAYOUT.format(figure.name, ours, floor, figure.unit, ratio, goal, VERDICTS[figure.met])
 
 
-def measure(rows: list[Callable[[Bench], Iterator[Figure]]]) -> Iterator[Figure]:
+@contextlib.contextmanager
+def clean_home() -> Iterator[Path]:
     """Everything runs in one temporary folder, which is also home, so no setting of the caller's applies."""
     with tempfile.TemporaryDirectory(prefix="bench-") as home:
-        for name in [name for name in os.environ if name.startswith(("MICROVM_", "AWS_", "PYTHON"))]:
+        for name in [name for name in os.environ if re.match(r"MICROVM_|AWS_|PYTHON|(?i:.*_proxy$)", name)]:
             del os.environ[name]
         os.environ.update(HOME=home, TMPDIR=home, AWS_EC2_METADATA_DISABLED="true")
         os.chdir(home)
-        tempfile.tempdir, installed = home, install(Path(home, "venv"))
+        tempfile.tempdir = home
+        yield Path(home)
+
+
+def measure(rows: list[Callable[[Bench], Iterator[Figure]]]) -> Iterator[Figure]:
+    with clean_home() as home:
+        installed = install(home / "venv")
         for row in rows:
             with Bench(installed) as bench:
                 yield from row(bench)
+
+
+def report_link(tree: Path | None, as_json: bool) -> None:
+    with clean_home():
+        times = bench_link.time_link(tree)
+    if as_json:
+        print(json.dumps([{"name": name, "ours": ms, "unit": "ms"} for name, ms in times.items()], indent=2))
+        return
+    for name, ms in times.items():
+        print(f"{name:42} {ms:8,.0f} ms")
 
 
 def main() -> int:
@@ -566,13 +586,24 @@ def main() -> int:
     parser.add_argument("-k", action="append", metavar="WORD", help=f"a feature, or part of: {', '.join(goals)}")
     parser.add_argument("--features", action="store_true", help="time the other features, at two sizes")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON list")
+    parser.add_argument("--link", action="store_true", help="time the SDK across a modelled link to AWS")
+    parser.add_argument(
+        "--tree", type=Path, metavar="DIR", help="what --link syncs, in place of part of Python's library"
+    )
     options = parser.parse_args()
+    if options.link and (options.features or options.k):
+        parser.error("--link times all of its rows, and no others")
+    if options.tree and not (options.link and options.tree.is_dir()):
+        parser.error("--tree takes a folder, and goes with --link")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which clears up
+    if options.link:
+        report_link(options.tree and options.tree.resolve(), options.json)
+        return 0
     rows = {name: functools.partial(scaling, name) for name in FEATURES} if options.features else goals
     if not (chosen := [name for name in rows if any(word in name for word in options.k or [""])]):
         parser.error(f"-k matches none of: {'; '.join(rows)}")
     if not options.json:
         print(LAYOUT.format("ours / floor", "ours", "floor", "", "ratio", "goal", "").rstrip())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which clears up
     figures = []
     for figure in measure([rows[name] for name in chosen]):
         figures.append({**figure._asdict(), "ratio": figure.ratio, "met": figure.met})

@@ -562,6 +562,10 @@ class World(Faults):
             self.held_sockets.append(socket.create_connection(sock.getsockname()))  # Linux ignores any beyond this one.
         return int(sock.getsockname()[1])
 
+    def guest_s3_port(self) -> int:
+        """Where a new VM's connections to the API's port really lead."""
+        return self.api_port if self.guest_s3 == "open" else self.dead_port(self.guest_s3)
+
     def issue(self, role: str, session: str = "fake") -> Json:
         """A new temporary identity, under the names that STS gives its parts."""
         key, expires = "ASIA" + secrets.token_hex(8).upper(), self.now() + self.credential_seconds
@@ -691,13 +695,13 @@ GUEST_ENV = {
     "AGENTD_KILL_GRACE_SECS": "1",
     "AGENTD_DISK_RESERVE_BYTES": "0",
 }
-# Runs the daemon with its connections to one loopback port sent to another.
+# Runs the daemon with its connections to one loopback port sent to another. Given a `__file__`, it would restart.
 DIVERTED_DAEMON = """
-import runpy, socket, sys
+import socket, sys
 find, (usual, other) = socket.getaddrinfo, map(int, sys.argv[1:3])
 socket.getaddrinfo = lambda host, port, *more, **named: find(host, other if port == usual else port, *more, **named)
 del sys.argv[:3]
-runpy.run_path(sys.argv[0], run_name="__main__")
+exec(compile(open(sys.argv[0], "rb").read(), sys.argv[0], "exec"), {"__name__": "__main__"})
 """
 
 
@@ -719,8 +723,8 @@ class Guest:
         if world.tls:
             paths["SSL_CERT_FILE"] = str(world.private / "ca.pem")
         diversion = []
-        if world.guest_s3 != "open":
-            diversion = ["-c", DIVERTED_DAEMON, str(world.api_port), str(world.dead_port(world.guest_s3))]
+        if (s3_port := world.guest_s3_port()) != world.api_port:
+            diversion = ["-c", DIVERTED_DAEMON, str(world.api_port), str(s3_port)]
         self.process = subprocess.Popen(
             [sys.executable, *diversion, str(daemon)],
             cwd=world.workspace,
