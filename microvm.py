@@ -5329,6 +5329,11 @@ class Ledger:
         return bool(self._fields.get("detached"))
 
     @property
+    def is_transfer(self) -> bool:
+        """Whether it is a `BulkStore`'s."""
+        return bool(self._fields.get("isTransfer"))
+
+    @property
     def is_unreadable(self) -> bool:
         """Whether its file is damaged, in which case it names nothing."""
         return bool(self._fields.get("unreadable"))
@@ -11338,7 +11343,7 @@ class Transport(ForkAware):
                 return
             self._is_tending = True
             _TENDED.add(self)
-        _close_tended_at_exit(os.getpid())
+        call_at_exit(_close_tended, os.getpid())
         Task(self._tend, background=True).abandon(self._on_tending_bug)
 
     def _on_tending_bug(self, error: BaseException) -> None:
@@ -11401,16 +11406,6 @@ _TENDED: set[Transport] = set()  # those whose background thread has work left, 
 def _close_tended() -> None:
     for transport in _TENDED.copy():
         transport.close()
-
-
-@functools.cache
-def _close_tended_at_exit(_pid: int) -> None:
-    """Once in each process."""
-    import atexit
-
-    atexit.register(_close_tended)
-    if "multiprocessing.util" in sys.modules:  # its workers end without running what `atexit` holds
-        sys.modules["multiprocessing.util"].Finalize(None, _close_tended, exitpriority=0)
 
 
 # ── Keep-awake ──────────────────────────────────────────────────────────────────────────────────
@@ -22155,6 +22150,7 @@ class Sandbox(ForkAware, AsyncWith):
         self._state.become("TERMINATING")  # so that other threads' requests stop at once
         self._close_connections()
         self.errors = clear_up(self.platform, ledger, kinds, patience)
+        settle_bulk_stores()
         ledger.note(kept=False)
         if ledger.of("log-group") and not ledger.of("image") and "log-group" not in kinds:
             ledger.shelve(ledger.of("log-group"), kept=False)  # a log outlives its image, so that it can be read
@@ -26691,7 +26687,7 @@ class AccountFlags:
     """The bucket and roles, where those from `setup` will not do."""
 
     bucket: Option[str | None] = Option(
-        None, "The S3 bucket for build artifacts; else $MICROVM_BUCKET, or the one from `setup`"
+        None, "The S3 bucket for builds and large transfers; else $MICROVM_BUCKET, or the one from `setup`"
     )
     build_role_arn: Option[str | None] = Option(
         None, "The role that builds images; else $MICROVM_BUILD_ROLE_ARN, or the one from `setup`", value="ARN"
@@ -29219,6 +29215,7 @@ def settle_run(typed: RunArguments, path: str | None, console: Console) -> tuple
     overruled = _keys_overruled_by(typed)
     settings = {key: value for key, value in settings.items() if key not in overruled}
     platform = chosen_platform(merge_config(typed, settings).arguments.place, console)
+    platform.bulk_bucket = check_shape("bucket", typed.account.bucket)
     settings = without_host_network(settings, platform)
     if typed.launch.secret and platform.daemon_holds_secrets:
         settings = _without_ways_to_root(settings, path, console)
@@ -31389,6 +31386,11 @@ def _run_status(run: Ledger, audit: LedgerAudit | None) -> str:
     return "LEAKED"
 
 
+def _listed_runs(root: str) -> list[Ledger]:
+    """Every ledger but that of a transfer under way, which names keys in the bucket for a few seconds."""
+    return [run for run in Ledger.read_all(root) if not (run.is_transfer and run.in_use())]
+
+
 def _names_by_vm(root: str) -> dict[str | None, str]:
     """Each named VM's name. One that someone chose wins over one that `run --pull` made up."""
     records = sorted(NameRegistry(root).list(), key=lambda named: not named.name.startswith(UNPULLED_PREFIX))
@@ -31444,7 +31446,7 @@ def _watch_ledger(arguments: LsArguments, root: str, console: Console) -> WatchS
         while summary.refreshes < limit:
             if summary.refreshes:
                 time.sleep(summary.interval_seconds)
-            runs = Ledger.read_all(root)
+            runs = _listed_runs(root)
             rows = _ledger_rows(root, runs, audit=None)
             console.print(_ledger_text(root, runs, rows, audit=None), STDERR)
             summary.refreshes += 1
@@ -31459,7 +31461,7 @@ def _ls(arguments: LsArguments, console: Console) -> Reply[LsData]:
     if arguments.watch:
         watch = _watch_ledger(arguments, root, console)
 
-    runs = Ledger.read_all(root)
+    runs = _listed_runs(root)
     audit = None
     pruned = []
     if arguments.remote:
