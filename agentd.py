@@ -7,6 +7,7 @@ and imports anywhere, because the client borrows its WebSocket, Noise, tunnel an
 Five parts. Each section uses only those above it.
 
 Codecs, which the client shares
+    Lazy imports    modules that a first command does not wait for
     Settings        the AGENTD_* variables, refusals, the log, and a clock that skips suspends
     WebSocket       frames and messages
     Noise           X25519, ChaCha20-Poly1305 and the KK handshake
@@ -67,14 +68,11 @@ the moment of use.
 
 from __future__ import annotations
 
-import base64
 import bisect
 import codecs
 import contextlib
 import errno
 import functools
-import hashlib
-import hmac
 import io
 import itertools
 import json
@@ -83,7 +81,6 @@ import math
 import os
 import re
 import selectors
-import shutil
 import signal
 import socket
 import stat
@@ -95,12 +92,58 @@ import time
 import types
 import typing
 import zlib
+from _operator import _compare_digest as compare_digest  # which hmac has too, at the cost of loading OpenSSL
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
 from socketserver import StreamRequestHandler, ThreadingTCPServer
 from typing import Any, ClassVar, NamedTuple, Optional, Protocol
-from urllib.parse import parse_qsl, quote, unquote
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
+    import base64
+    import hashlib
+    import hmac
+    import shutil
+    from urllib import parse as urls
+
+
+# ── Lazy imports ────────────────────────────────────────────────────────────────────────────────
+# A local sandbox starts this file anew, so its imports are part of every launch.
+
+_LAZY_MODULES = {"base64": "base64", "hashlib": "hashlib", "hmac": "hmac", "shutil": "shutil", "urls": "urllib.parse"}
+
+
+def _load_lazy_module(alias: str) -> Any:
+    import importlib
+
+    globals()[alias] = module = importlib.import_module(_LAZY_MODULES[alias])
+    return module
+
+
+def load_lazy_modules() -> None:
+    """Import them all, while that can be done: descriptors may run out, and a command may remove the library."""
+    for alias in _LAZY_MODULES:
+        _load_lazy_module(alias)
+
+
+class _LazyModule:
+    """A global name that turns into its module when it is first used."""
+
+    def __init__(self, alias: str) -> None:
+        self._alias = alias
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(_load_lazy_module(self._alias), attribute)
+
+
+globals().update({alias: _LazyModule(alias) for alias in _LAZY_MODULES})
+
+
+def unquote(text: str, encoding: str = "utf-8", errors: str = "replace") -> str:
+    """Text with its percent escapes decoded. Most has none, and needs no import."""
+    return urls.unquote(text, encoding, errors) if "%" in text else text
+
 
 # ── Settings ────────────────────────────────────────────────────────────────────────────────────
 
@@ -538,7 +581,7 @@ def unseal(key: bytes, nonce: bytes, associated: bytes, sealed: bytes) -> bytes:
     """The plaintext of what `seal` made. Raises Closed with 4403 if the tag is wrong."""
     ciphertext, tag = sealed[:-16], sealed[-16:]
     stream = chacha20(key, nonce, 1 + -(-len(ciphertext) // 64))
-    if not hmac.compare_digest(tag, poly1305(stream[:32], associated, ciphertext)):
+    if not compare_digest(tag, poly1305(stream[:32], associated, ciphertext)):
         raise Closed(4403, "a message did not verify against the pinned keys")
     return xor(ciphertext, stream[64:])
 
@@ -965,7 +1008,7 @@ def presign_bedrock(key_id: str, secret: str, session_token: str | None, region:
     scope = f"{stamp[:8]}/{region}/bedrock/aws4_request"
     fields = {"Algorithm": "AWS4-HMAC-SHA256", "Credential": f"{key_id}/{scope}", "Date": stamp}
     fields |= {"Expires": str(seconds), "SignedHeaders": "host", "Security-Token": session_token or ""}
-    query = ["Action=CallWithBearerToken", *(f"X-Amz-{k}={quote(v, safe='')}" for k, v in fields.items() if v)]
+    query = ["Action=CallWithBearerToken", *(f"X-Amz-{k}={urls.quote(v, safe='')}" for k, v in fields.items() if v)]
     canonical = f"POST\n/\n{'&'.join(sorted(query))}\nhost:{host}\n\nhost\n{hashlib.sha256().hexdigest()}"
     summary = f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{hashlib.sha256(canonical.encode()).hexdigest()}"
     key = f"AWS4{secret}".encode()
@@ -995,7 +1038,7 @@ def role_credentials() -> Json:
     try:
         session = {"X-aws-ec2-metadata-token": ask("PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})}
         folder = "meta-data/iam/security-credentials/"
-        found = dict(json.loads(ask("GET", folder + quote(ask("GET", folder, session)), session)))
+        found = dict(json.loads(ask("GET", folder + urls.quote(ask("GET", folder, session)), session)))
         if not all(isinstance(found.get(key), str) for key in names):
             raise ValueError("its answer holds no keys")
         return found
@@ -2333,6 +2376,15 @@ def parse_json(data: bytes | bytearray) -> Json:
     raise too_deep
 
 
+def parse_query(query: str) -> dict[str, str]:
+    """A query's fields. Of two with one name the last counts, and bytes that are not UTF-8 survive, as in a path."""
+    fields = {}
+    for field in filter(None, query.replace("+", " ").split("&")):
+        name, _, value = field.partition("=")
+        fields[unquote(name, errors="surrogateescape")] = unquote(value, errors="surrogateescape")
+    return fields
+
+
 def gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Inflate one or more gzip members, at most a CHUNK at a time. Refuses a damaged or cut stream."""
     inflater = zlib.decompressobj(31)
@@ -2462,7 +2514,7 @@ class Request:
         self.headers = headers
         self.modern = version == "HTTP/1.1"
         self.path, _, query = target.partition("?")
-        self.query = dict(parse_qsl(query, keep_blank_values=True, errors="surrogateescape")) if query else {}
+        self.query = parse_query(query)
         self.keep_alive = self.modern and "close" not in headers.get("connection", "").lower()
         self.chunked = "transfer-encoding" in headers
         length = headers.get("content-length", "0")
@@ -4592,7 +4644,7 @@ class Lifecycle:
             if won := not self.token:
                 self.token, self.keys, self.environment.launch = token, keys, env
                 self.instance = SETTINGS.instance or os.urandom(8).hex()
-        if not hmac.compare_digest(token, self.token):
+        if not compare_digest(token, self.token):
             raise Refusal(409, "already_bootstrapped", "another token is already installed")
         if won:
             try:
@@ -7109,7 +7161,7 @@ def authorize(daemon: Daemon, request: Request, route: Route) -> None:
         raise too_many_connections()
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if daemon.lifecycle.ready and scheme.lower() == "bearer":
-        request.authorized = hmac.compare_digest(token.encode("latin-1"), daemon.lifecycle.token)
+        request.authorized = compare_digest(token.encode("latin-1"), daemon.lifecycle.token)
     if request.authorized:
         for exec_id in request.headers.get("agentd-ack", "").split():
             daemon.execs.ack_quietly(unquote(exec_id))
@@ -7169,6 +7221,7 @@ def run_handler(daemon: Daemon, request: Request, route: Route, arguments: list[
 
 def fork_workers() -> None:
     """Be a nursery, whose workers act as users."""
+    load_lazy_modules()  # Python may lie where a user cannot read it
     fork_on_demand(functools.partial(_work_as_user, Daemon()))
 
 
@@ -7203,6 +7256,7 @@ def dispatch(daemon: Daemon, request: Request) -> None:
 # ── Server ──────────────────────────────────────────────────────────────────────────────────────
 
 REQUEST_LINE = re.compile(r"([A-Z]{1,16}) (/[^ ]*) (HTTP/1\.[01])")
+_LAZY_LOADING_DELAY_SEC = 0.1
 
 
 def read_head(peer: Peer) -> Request:
@@ -7398,6 +7452,10 @@ def serve() -> None:
     default_user().take_empty_workspace()
     if SETTINGS.token_file:
         daemon.lifecycle.bootstrap(read_token(SETTINGS.token_file), {}, None, None)
+    if SETTINGS.listen_fd:  # a launcher is waiting, and the library is read-only
+        daemon.reactor.after(_LAZY_LOADING_DELAY_SEC, load_lazy_modules)
+    else:
+        load_lazy_modules()
     server = Server(listen(), daemon)
     take_daemon_name()
     stops = {signal.SIGTERM, signal.SIGINT}
