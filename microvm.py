@@ -4693,7 +4693,8 @@ class Image:
 class EnsuredImage:
     """A ready image, and how it was got: `reused` if this call did not start its build.
 
-    `uploaded` says whether this call put the zip at `artifact_uri`. `warnings` are its `Recipe`'s.
+    `uploaded` says whether this call put the zip at `artifact_uri`. `warnings` are its `Recipe`'s. `retired` are the
+    images of another version of this tool that were deleted, since this one takes their place.
     """
 
     image: Image
@@ -4701,6 +4702,7 @@ class EnsuredImage:
     uploaded: bool
     artifact_uri: str
     warnings: list[str]
+    retired: Sequence[str] = ()
 
 
 @record
@@ -4874,8 +4876,10 @@ class Recipe:
         self.build_timeout = (options.build_hook_timeout or BuildHookTimeout(_DEFAULT_HOOK_SEC)).seconds
         self.warnings: list[str] = []
 
+        self._has_our_daemon = options.binary is None and not os.environ.get("MICROVM_AGENTD")
         daemon = provision_agentd() if options.binary is None else bytes(options.binary)
         self._daemon = check_daemon(daemon, options.arch)
+        self._callers_dockerfile: str | None = None  # before the daemon is added
         self._files: dict[str, str] = {}  # each path, by its name in the zip
         project = None
         if options.project_dir:
@@ -4908,6 +4912,7 @@ class Recipe:
         if options.install_git:
             raise InvalidArgError("install_git is for a generated Dockerfile", "install git in your own")
 
+        self._callers_dockerfile = text
         task = Dockerfile(text, options.arch)
         check_from_platform(task, options.arch)
         text, dropped = add_daemon(task, options.port, preserve_user=options.preserve_user)
@@ -4956,6 +4961,16 @@ class Recipe:
 
     def digest(self) -> str:
         """Twelve hex digits that change with anything that changes the image, and with no tag or file's date."""
+        return self._hash_of([], leaving_out=())
+
+    def lineage(self) -> str:
+        """Like `digest`, but the same under every version of this tool: without our daemon and our Dockerfile lines."""
+        options = self.options
+        choices = [self._callers_dockerfile, self.base.docker_ref, options.install_git, options.preserve_user]
+        ours = ("Dockerfile", "agentd") if self._has_our_daemon else ("Dockerfile",)
+        return self._hash_of(choices, leaving_out=ours)
+
+    def _hash_of(self, choices: Sequence[object], leaving_out: Sequence[str]) -> str:
         # Images that exist are found by this hash, so a change to the list or its order rebuilds them all.
         settings = [
             self.size.baseline_mib,
@@ -4968,9 +4983,11 @@ class Recipe:
             self.build_timeout,
             self.options.log_group,
             self.options.log_stream,
+            *choices,
         ]
         with local_files("read the build context"):
-            members = [[member.name, member.mode, sha256_hex(member.content)] for member in self._members()]
+            counted = (member for member in self._members() if member.name not in leaving_out)
+            members = [[member.name, member.mode, sha256_hex(member.content)] for member in counted]
         return sha256_hex(json.dumps([settings, members]).encode())[:_DIGEST_DIGITS]
 
     def name(self, prefix: str) -> str:
@@ -5221,6 +5238,7 @@ CONTAINER_IMAGE_PREFIX = (
 )
 RESOURCE_KINDS = ("launch", "microvm", "image", "artifact", "log-group")  # in the order of deletion
 VM_KINDS = ("launch", "microvm")
+IMAGE_KINDS = ("image", "artifact", "log-group")
 _END_OF_TIME = 2**34  # later than any real time, and early enough for `time.gmtime`
 _KIND_BY_PREFIX = {
     PENDING_LAUNCH: "launch",
@@ -5237,6 +5255,24 @@ def resource_kind(identifier: str) -> str:
         if identifier.startswith(prefix):
             return kind
     return "microvm"
+
+
+def image_lease(root: str, place: str, image_name: str, run_id: str) -> FileLock:
+    """The lock by which a run says that it is about to launch a shared image, which no VM of it may show yet."""
+    return FileLock(root, f"lease-{place}-{image_name}.{run_id}")
+
+
+def is_image_leased(root: str, place: str, image_name: str) -> bool:
+    """Whether any run holds an `image_lease` on this image."""
+    folder, prefix = os.path.split(image_lease(root, place, image_name, "").path)
+    with contextlib.suppress(OSError, PreconditionError):
+        for name in os.listdir(folder):
+            if name.startswith(prefix):
+                lease = FileLock(root, name)
+                if not lease.acquire():
+                    return True
+                lease.release()
+    return False
 
 
 class Ledger:
@@ -5322,6 +5358,16 @@ class Ledger:
     def is_kept(self) -> bool:
         """Whether what it names is meant to stay."""
         return bool(self._fields.get("kept"))
+
+    @property
+    def lineage(self) -> str | None:
+        """The `Recipe.lineage` of a shelved image that was kept unasked, and so may give way to a later version."""
+        return self._fields.get("lineage")
+
+    @property
+    def successor(self) -> str | None:
+        """The image that has taken the place of such a one, which was still in use then."""
+        return self._fields.get("successor")
 
     @property
     def is_detached(self) -> bool:
@@ -5419,21 +5465,29 @@ class Ledger:
             self.lock.acquire()
         save_json(self.path, self._fields)
 
-    def _shelf(self, image_name: str | None) -> Ledger:
+    def shelf(self, image_identifier: str | None, image_name: str | None) -> Ledger:
+        """An image's ledger on the shelf. A second account's image of the same name has a file of its own."""
         name = check_shape("image name", image_name or "unnamed")
-        return Ledger(self.root, self.place, os.path.join(self.root, "images", f"{self.place}-{name}.json"))
+        stem = os.path.join(self.root, "images", f"{self.place}-{name}")
+        first = Ledger(self.root, self.place, f"{stem}.json")
+        account = "".join(re.findall(r":(\d{12}):", image_identifier or ""))
+        own_path = f"{stem}.{account}.json"
+        if account and (os.path.exists(own_path) or first.image_identifier not in (None, image_identifier)):
+            return Ledger(self.root, self.place, own_path)
+        return first
 
-    def shelve(self, items: Sequence[str], kept: bool) -> None:
+    def shelve(self, items: Sequence[str], kept: bool, lineage: str | None = None) -> None:
         """Move parts of its image to the shelf, which `gc` reads and `ls` does not call a leak."""
         with contextlib.suppress(PreconditionError):
-            shelf = self._shelf(self.image_name)
-            shelf.intend(items, imageIdentifier=self.image_identifier, imageName=self.image_name, kept=kept)
+            identifier, name = self.image_identifier, self.image_name
+            shelf = self.shelf(identifier, name)
+            shelf.intend(items, imageIdentifier=identifier, imageName=name, kept=kept, lineage=lineage, successor=None)
             shelf.lock.release()
             self.note(gone=items)
 
     def unshelve(self, image_identifier: str, image_name: str) -> None:
         """Take whatever the shelf has of this image, so that this run's teardown deletes it."""
-        shelf = self._shelf(image_name)
+        shelf = self.shelf(image_identifier, image_name)
         self.note(shelf.leaked, imageIdentifier=image_identifier, imageName=image_name)
         shelf.note(gone=shelf.leaked)
 
@@ -6744,7 +6798,6 @@ class Platform:
     place = "direct"  # what records call this backend: a region's name on AWS
     builds_images = False
     daemon_holds_secrets = True  # whether a secret's key goes into the VM, for want of a gateway outside it
-    keeps_run_images = False  # whether an image costs nothing to keep, so that what `run` builds serves the next run
     default_image: str | None = None  # what is launched when no image is named or built
     state_after_terminate = "TERMINATED"  # of a VM for which `terminate` has just returned
     longest_life_sec: int | None = None  # the age at which it ends any VM, if it has one
@@ -7329,8 +7382,9 @@ class AwsBuild:
 
     def run(self, ledger: Ledger, hurry: threading.Event, wedge_after_sec: float) -> EnsuredImage:
         """Build the image, or with `reuse` take the one that exists, and wait until it is ready."""
-        is_new = not self._find_reusable(hurry) and self._create(ledger)
-        ready = self._await_ready(wedge_after_sec)
+        found = self._find_reusable(hurry)
+        is_new = not found and self._create(ledger)
+        ready = found if found and found.state in IMAGE_READY else self._await_ready(wedge_after_sec)
         if is_new:
             self._api.newcomers.add(self._order.name, self._log_group)
         log_stream = None
@@ -7345,11 +7399,11 @@ class AwsBuild:
             warnings=self._recipe.warnings,
         )
 
-    def _find_reusable(self, hurry: threading.Event) -> bool:
-        """Whether an image of this name can be taken. If not, the name is free afterwards."""
+    def _find_reusable(self, hurry: threading.Event) -> ImageSummary | None:
+        """The image of this name, if it can be taken. If not, the name is free afterwards."""
         existing = self._api.image(self._arn)
         if not existing:
-            return False
+            return None
         name = self._order.name
         if not self._order.reuse:
             remedy = f"delete it with `microvm gc --image {name} --yes`"
@@ -7358,12 +7412,12 @@ class AwsBuild:
             message = f"an image named {name} already exists, and is {existing.state}"
             raise PreconditionError(message, f"{remedy}, or build with --reuse or another --name")
         if not (self._order.force or "FAILED" in existing.state or existing.state == "DELETING"):
-            return True
+            return existing
         with unless_absent():
             delete_aws_image(self._api, self._arn, 300, hurry)
         self._api.newcomers.forget(name)
         await_image_deletion(self._api, self._arn, 300)
-        return False
+        return None
 
     def _create(self, ledger: Ledger) -> bool:
         """Upload the zip and start the build. False if someone else's build of the same inputs got there first."""
@@ -10395,7 +10449,6 @@ class ContainerPlatform(MachinePlatform):
     place = "docker"
     noun = "a container"
     builds_images = True
-    keeps_run_images = True
     default_image = BASE_REF
     unsupported_hint = "use AWS for that"
 
@@ -21277,6 +21330,11 @@ def _require_owner(platform: Platform, ledger: Ledger) -> None:
         raise CredentialsError("this run was made in another AWS account", "use the credentials that made it")
 
 
+def _require_no_lease(platform: Platform, image_identifier: str) -> None:
+    if is_image_leased(platform.root, platform.place, platform.image_name(image_identifier)):
+        raise PreconditionError("a run that is still at work uses this image", "try again once it has ended")
+
+
 def _settle_launch(platform: Platform, ledger: Ledger) -> None:
     """Put the id of its VM, or nothing if it made none, in the place of a launch that went unanswered."""
     pending = ledger.of("launch")
@@ -21303,6 +21361,8 @@ def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience:
         if kind == "launch" or (is_still_in_use and kind != "microvm"):
             continue
         try:
+            if kind == "image":
+                _require_no_lease(platform, item)
             if not platform.delete(item, patience):
                 _require_owner(platform, ledger)
         except MicrovmError as error:
@@ -21312,6 +21372,48 @@ def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience:
         if kind == "microvm":
             forget_vm(platform.root, item)
     return failures
+
+
+def retire_predecessors(platform: Platform, ensured: EnsuredImage, recipe: Recipe) -> list[str]:
+    """Delete the shelf's images that differ from a new one by this tool's version alone, and return them.
+
+    One that is in use, or will not go, is marked, and tried again whenever the new one is ensured.
+    """
+    successor = ensured.image.identifier
+    account = successor.removesuffix(ensured.image.name)
+    shelves = [shelf for shelf in Ledger.shelved(platform.root) if shelf.lineage and shelf.place == platform.place]
+    if ensured.reused:
+        outdated = [shelf for shelf in shelves if shelf.successor == successor]
+    else:
+        lineage = recipe.lineage()
+        outdated = [shelf for shelf in shelves if shelf.lineage == lineage]
+    retired = []
+    for shelf in outdated:
+        image = str(shelf.image_identifier)
+        if image != successor and image.startswith(account) and _retire(platform, shelf, successor):
+            retired.append(image)
+    return retired
+
+
+def _retire(platform: Platform, shelf: Ledger, successor: str) -> bool:
+    if not shelf.lock.acquire():
+        return False
+    try:
+        read_again = Ledger(shelf.root, "", shelf.path)  # now that nobody else is at work on it
+        if not read_again.lineage:
+            return False
+        read_again.note(successor=successor)
+        return not _may_have_vms(platform, shelf) and not clear_up(platform, read_again, RESOURCE_KINDS, patience=0)
+    finally:
+        shelf.lock.release()
+
+
+def _may_have_vms(platform: Platform, shelf: Ledger) -> bool:
+    try:
+        vms = platform.list(image_identifier=shelf.image_identifier)
+    except MicrovmError as error:
+        return error.status != 404
+    return any(vm.state != "TERMINATED" for vm in vms)
 
 
 def collect_garbage(
@@ -21325,7 +21427,7 @@ def collect_garbage(
     """What the ledger says was left behind, one row each, and with `delete` what became of it.
 
     A run whose process is still at work is passed over. So are VMs that were kept or named, and the images that
-    `build` made, unless `everything` is set; `image` picks one of those. Nothing outside the ledger is touched.
+    were built to stay, unless `everything` is set; `image` picks one of those. Nothing outside the ledger is touched.
     """
     root = state_root(state_dir)
     named = {record.microvm_id for record in NameRegistry(root).list()}
@@ -21470,6 +21572,9 @@ class EnsureOptions(ImageOptions, _BuildPlaces):
     force: Option[bool] = Option(False, "Delete any image of that name, and build it again", flag=None)
 
 
+REUSED_IMAGE_PREFIX = "microvm-cli"  # the same for `run` and `build`, so that each finds what the other built
+
+
 def fresh_image_name() -> str:
     """A name for an image that nobody named."""
     return f"microvm-cli-{int(time.time())}-{fresh_id()[:6]}"
@@ -21524,8 +21629,10 @@ class Sandbox(ForkAware, AsyncWith):
         self._state = VmState("PENDING")  # from the launch on, the session's own
         self._lock = threading.RLock()
         self._may_be_repeat = False  # the caller's own client token may have found an earlier launch's VM
+        self.has_built_image = False  # whether it started the build of `image`, and did not just find it
         self._is_image_shelved = False
         self._is_image_deleted = False
+        self._lease: FileLock | None = None
         self._holding_name: str | None = None
         self._is_kept_only_for_work = False
         self._entered_in_pid: int | None = None
@@ -21735,21 +21842,57 @@ class Sandbox(ForkAware, AsyncWith):
 
     def build(self, recipe: Recipe, order: BuildOrder, *, temporary: bool = False) -> EnsuredImage:
         """Build an image and wait for it. A temporary one is this run's, so `gc` deletes it; any other stays."""
-        ensured = self.platform.build(recipe, order, self.ledger)
-        self.image = ensured.image
-        self._is_image_deleted = False
-        self._is_image_shelved = not (temporary or ensured.reused)
+        ensured = self._build(recipe, order)
         if not temporary:
-            for ledger in (self.ledger, *self._abandoned_builds()):
-                if ensured.image.identifier in ledger.leaked:
-                    ledger.shelve(ledger.of("image", "artifact", "log-group"), kept=True)
+            self._shelve_image(ensured)
+            shelf = self.ledger.shelf(ensured.image.identifier, ensured.image.name)
+            if shelf.lineage:  # it has been asked for now, so no later version retires it
+                shelf.note(lineage=None)
         return ensured
 
-    def _abandoned_builds(self) -> Iterator[Ledger]:
-        """An earlier run may have made the same image, and been cut short or seen it fail."""
-        for ledger in Ledger.read_all(self.platform.root):
-            if ledger.run_id != self.ledger.run_id and not ledger.of(*VM_KINDS) and not ledger.in_use():
-                yield ledger
+    def share_image(self, recipe: Recipe, order: BuildOrder | None = None) -> EnsuredImage:
+        """Find or build the image that every run with these inputs shares, named by their hash whatever `order` says.
+
+        It stays until another version of this tool builds its successor. Nothing in this state directory deletes it
+        before this sandbox is kept or terminated. A build that is cut short goes on, for the next run to wait for.
+        """
+        name = recipe.name(REUSED_IMAGE_PREFIX)
+        self._lease = image_lease(self.platform.root, self.platform.place, name, self.ledger.run_id)
+        self._lease.acquire(1)  # whoever looks for leases holds it for a moment
+        try:
+            ensured = self._build(recipe, replace(order or BuildOrder(name), name=name, reuse=True))
+        except BaseException as error:
+            has_failed = isinstance(error, PlatformError) and "logLines" in error.data
+            if parts := self.ledger.of(*IMAGE_KINDS):  # left in place, since another run may be at work on the name
+                self.ledger.shelve(parts, bool(self.ledger.of("image")) and not has_failed, recipe.lineage())
+            raise
+        self._shelve_image(ensured, recipe.lineage)
+        return replace(ensured, retired=retire_predecessors(self.platform, ensured, recipe))
+
+    def _build(self, recipe: Recipe, order: BuildOrder) -> EnsuredImage:
+        ensured = self.platform.build(recipe, order, self.ledger)
+        self.image = ensured.image
+        self.has_built_image = not ensured.reused
+        self._is_image_deleted = False
+        self._is_image_shelved = False
+        return ensured
+
+    def _shelve_image(self, ensured: EnsuredImage, lineage: Callable[[], str | None] = lambda: None) -> None:
+        """An earlier run may have made the same image too, and been cut short or seen it fail."""
+        self._is_image_shelved = not ensured.reused
+        identifier = ensured.image.identifier
+        others = [run for run in Ledger.read_all(self.platform.root) if run.run_id != self.ledger.run_id]
+        abandoned = [run for run in others if identifier in run.leaked and not (run.of(*VM_KINDS) or run.in_use())]
+        for ledger in (self.ledger, *abandoned):
+            if identifier in ledger.leaked:
+                ledger.shelve(ledger.of(*IMAGE_KINDS), True, lineage())
+        shelf = self.ledger.shelf(identifier, ensured.image.name)
+        if shelf.leaked and not shelf.is_kept:  # our failed build, which another machine has done again
+            shelf.note(kept=True)
+
+    def _end_lease(self) -> None:
+        if self._lease:
+            self._lease.release()
 
     def _announced_recipe(self, options: ImageOptions) -> Recipe:
         recipe = self.platform.recipe(narrowed(options, ImageOptions))
@@ -22052,6 +22195,7 @@ class Sandbox(ForkAware, AsyncWith):
             self._set_kept(True)
             self._is_kept_only_for_work = False
             self.ledger.lock.release()
+            self._end_lease()
 
     def _set_kept(self, is_kept: bool) -> None:
         if self.microvm_id:
@@ -22130,6 +22274,7 @@ class Sandbox(ForkAware, AsyncWith):
                 self.ledger.note(made=[self.microvm_id], microvmId=self.microvm_id)
             if delete_image and self._is_image_shelved and self.image:
                 self.ledger.unshelve(self.image.identifier, self.image.name)
+            self._end_lease()
             had_image = bool(self.ledger.of("image"))
             is_accepted = self._clear_up(kinds, patience)
             failures = [f"{item}: {error}" for item, error in self.errors.items()]
@@ -22183,6 +22328,7 @@ class Sandbox(ForkAware, AsyncWith):
     describe_async = async_twin(describe)
     confirm_exists_async = async_twin(confirm_exists)
     build_async = async_twin(build)
+    share_image_async = async_twin(share_image)
     managed_base_versions_async = async_twin(managed_base_versions)
     build_image_async = async_twin(build_image)
     ensure_image_async = async_twin(ensure_image)
@@ -28678,7 +28824,6 @@ PULL_COMMAND = Command(
 # ── Launching from the CLI ──────────────────────────────────────────────────────────────────────
 # What `build`, `run`, `agent-up` and `mcp` share.
 
-REUSED_IMAGE_PREFIX = "microvm-cli"  # the same for `run` and `build`, so that each finds what the other built
 DAEMON_HELP = "A daemon to bake in instead of agentd.py; else $MICROVM_AGENTD"
 
 
@@ -28703,7 +28848,7 @@ def recipe_from(
     recipe = platform.recipe(
         replace(
             options,
-            binary=provision_agentd(binary=daemon),
+            binary=provision_agentd(binary=daemon) if daemon else None,
             dockerfile_path=flags.dockerfile,
             size=SizeClass(flags.memory),
         )
@@ -28790,7 +28935,7 @@ def note_launch(sandbox: Sandbox) -> History:
     session = sandbox.require_session()
     history = History(sandbox.platform.root, session.microvm_id)
     image = sandbox.ledger.image_identifier
-    if sandbox.image and sandbox.image.identifier in sandbox.leaked:
+    if sandbox.image and sandbox.has_built_image:
         history.append("imageBuilt", imageIdentifier=image, imageName=sandbox.image.name)
     history.append("launched", imageIdentifier=image, endpoint=session.endpoint, region=sandbox.platform.place)
     return history
@@ -29156,6 +29301,7 @@ IMAGE_BUILDS_COMMAND = Command(
 # From `run`'s flags and microvm.toml to one checked plan, before anything is billed.
 
 _SPARE_AGE_SEC = 300  # what a suggested maximum age leaves for the launch, the upload and the way home
+NO_CACHE_HELP = "Build a fresh image and delete it afterwards, instead of sharing one that is kept"
 
 
 @option_record
@@ -29172,7 +29318,7 @@ class RunArguments:
     timeout: Option[float] = Option(
         300, "How long to wait for the command; at most the VM's maximum age", check_seconds
     )
-    keep: Option[bool] = Option(False, "Leave the VM and its image; they bill until terminated")
+    keep: Option[bool] = Option(False, "Leave the VM, which bills until it is terminated")
     vm_name: Option[str | None] = Option(None, "Name the kept VM, for --name in later commands", value="NAME")
     pull: Option[bool] = Option(False, "Afterwards, apply the VM's changes to the directory")
     each: Option[str | None] = Option(
@@ -29196,7 +29342,8 @@ class RunArguments:
     )
     launch: Group[LaunchOptions] = Group(LaunchOptions)
     repeat: Group[RepeatFlags] = Group(RepeatFlags)
-    image_name: Option[str | None] = Option(None, "The name of the image to build; by default a fresh one", flag="name")
+    image_name: Option[str | None] = Option(None, "Build an image of this name, for this run alone", flag="name")
+    no_cache: Option[bool] = Option(False, NO_CACHE_HELP)
     recipe: Group[RecipeFlags] = Group(RecipeFlags)
     image: Group[ImageOptions] = Group(
         ImageOptions,
@@ -29290,8 +29437,18 @@ class RunPlan:
 
     @property
     def keeps_image(self) -> bool:
-        """Whether an image that this run builds is named by its inputs, and stays for the next run."""
-        return self.platform.keeps_run_images and not self.arguments.image_name
+        """Whether an image that this run builds is named by its inputs, and stays for the next run.
+
+        Where images are billed, only the default one does: each edit of a Dockerfile would leave another.
+        """
+        if self.arguments.image_name or self.arguments.no_cache:
+            return False
+        return self._has_default_dockerfile or not self.platform.rate_region
+
+    @property
+    def _has_default_dockerfile(self) -> bool:
+        arguments = self.arguments
+        return not (arguments.recipe.dockerfile or arguments.recipe.artifact_uri or arguments.image.context_dir)
 
     def _launch_options(self) -> LaunchOptions:
         """A VM's life is fixed at its launch, so one that may come to hold the only copy of some work is told now."""
@@ -29351,8 +29508,7 @@ class RunPlan:
                 self._console.warn(f"the image is built already, so {build_flags} changes nothing in it")
             return None
         image = arguments.image
-        is_default_image = not (arguments.recipe.dockerfile or arguments.recipe.artifact_uri or image.context_dir)
-        if is_default_image and self.project and self.project.wants_git:
+        if self._has_default_dockerfile and self.project and self.project.wants_git:
             image = replace(image, install_git=True)
         return recipe_from(self.platform, arguments.recipe, image, arguments.settings.daemon, self._console)
 
@@ -29396,6 +29552,8 @@ def _build_flags_in(typed: RunArguments) -> list[str]:
     flags += [flag_spelling(ImageOptions, field) for field in given(typed.image) if field != "port"]
     if typed.image_name:
         flags.append("--name")
+    if typed.no_cache:
+        flags.append("--no-cache")
     if typed.settings.daemon:
         flags.append("a daemon file")
     return flags
@@ -29991,6 +30149,16 @@ class _RunBill:
         )
         return report.to_dict()
 
+    def keeping(self, image: str, recipe: Recipe) -> str:
+        """What it costs that an image stays, and how to be rid of it."""
+        platform = self._plan.platform
+        price = ""
+        if platform.rate_region:
+            rate = RateTable(platform.rate_region).rate("snapshot-storage")
+            price = f", at about ${float(rate) * recipe.size.baseline_gb:.2f} a month" if rate else ", and is billed"
+        removal = pasteable(platform.root, "gc", "--image", image, "--yes")
+        return f"the image stays for later runs{price}; {removal} deletes it"
+
     def show(self, cost: Json | None) -> None:
         """Say the total, and whether the size was not the one asked for."""
         if not cost:
@@ -30227,7 +30395,8 @@ class _Run:
             image = ensured.image.identifier
             self._data.image_reused = ensured.reused
             self._data.artifact_uri = ensured.artifact_uri or None
-            self._data.build_seconds = round(time.monotonic() - began, 3)
+            if not ensured.reused:
+                self._data.build_seconds = round(time.monotonic() - began, 3)
             self._data.agentd = DaemonSource.of(arguments.settings.daemon)
         else:
             named = arguments.launch.image_identifier or str(platform.default_image)
@@ -30241,17 +30410,53 @@ class _Run:
     def _build_image(self, recipe: Recipe) -> EnsuredImage:
         arguments = self._arguments
         order = build_order(arguments.image_name, arguments.recipe, arguments.account)
-        label = f"building the image {order.name}; `microvm build --reuse` and --image would skip this"
         if self._plan.keeps_image:
-            order = replace(order, name=recipe.name(REUSED_IMAGE_PREFIX), reuse=True)
-            label = f"finding or building the image {order.name}"
-        with self._console.step(label):
-            return self._sandbox.build(recipe, order, temporary=not self._plan.keeps_image)
+            return self._share_image(recipe, order)
+        with self._console.step(
+            f"building the image {order.name}; `microvm build --reuse` and --image would skip this"
+        ):
+            return self._sandbox.build(recipe, replace(order, force=arguments.no_cache), temporary=True)
+
+    def _share_image(self, recipe: Recipe, order: BuildOrder) -> EnsuredImage:
+        try:
+            with self._console.step("finding or building the image"):
+                ensured = self._sandbox.share_image(recipe, order)
+        except BuildWedgedError as error:
+            error.hint = "--no-cache builds under another name"
+            raise
+        except KeyboardInterrupt:
+            self._mention_unfinished(recipe)
+            raise
+        if not ensured.reused:
+            self._console.say(self._bill.keeping(ensured.image.identifier, recipe))
+        for image in ensured.retired:
+            self._console.say(f"deleted {self._plan.platform.image_name(image)}, which another version had built")
+        return ensured
+
+    def _mention_unfinished(self, recipe: Recipe) -> None:
+        ledger = self._sandbox.ledger
+        if ledger.image_identifier and ledger.shelf(ledger.image_identifier, ledger.image_name).is_kept:
+            self._console.say(
+                f"a build that has started goes on; {self._bill.keeping(ledger.image_identifier, recipe)}"
+            )
+
+    def _launch(self, launch: LaunchOptions) -> Session:
+        try:
+            return self._sandbox.launch(launch)
+        except PlatformError as error:
+            if error.status == 404 and self._data.image_reused and not launch.image_version:
+                name = self._data.image_name
+                error.hint = (
+                    f"if `microvm image-versions {name}` shows the kept image as INACTIVE, `microvm image-set-status"
+                    f" {name} VERSION ACTIVE` undoes that,"
+                    " and --no-cache goes without it; one that was deleted is built by the next run"
+                )
+            raise
 
     def _run_once(self, launch: LaunchOptions) -> None:
         began = time.monotonic()
         with slow_step(self._console, self._plan.platform, f"launching {self._data.image_name}"):
-            session = self._sandbox.launch(launch)
+            session = self._launch(launch)
         history = note_launch(self._sandbox)
         if self._arguments.pull and not session.can_pull:
             hint = "use an image with this project's agentd.py or GNU coreutils, or name `artifacts` in microvm.toml"
@@ -30285,7 +30490,7 @@ RUN_COMMAND = Command(
     _run,
     RunArguments,
     RunData,
-    "Launch a VM, run a command in it, and tear it down. On AWS without --image, build an image first.",
+    "Launch a VM, run a command in it, and tear it down. Without --image, the first run builds an image that stays.",
     "microvm.run",
     rules=[
         Excludes(RunSettings.command, RunArguments.argv),
@@ -30306,6 +30511,7 @@ RUN_COMMAND = Command(
 @option_record
 class _QuickstartArguments:
     command: Option[str] = Option("echo hello from a microvm", "The command to run", flag="exec", value="COMMAND")
+    no_cache: Option[bool] = Option(False, NO_CACHE_HELP)
     account: Group[AccountFlags] = Group(AccountFlags)
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
@@ -30315,6 +30521,7 @@ def _quickstart(arguments: _QuickstartArguments, console: Console) -> Reply[RunD
         settings=RunSettings(command=arguments.command),
         filters=ProjectOptions(no_config=True),
         launch=LaunchOptions(execution_role_arn=arguments.account.execution_role_arn),
+        no_cache=arguments.no_cache,
         account=arguments.account,
         place=arguments.place,
     )
@@ -30326,7 +30533,7 @@ QUICKSTART_COMMAND = Command(
     _quickstart,
     _QuickstartArguments,
     RunData,
-    "Build, launch, run one command and tear down, to see that everything works.",
+    "Launch the default image, run one command and tear down, to see that everything works.",
     "microvm.run",
 )
 
@@ -30791,9 +30998,8 @@ class ServedProject:
         sandbox = self._launching = Sandbox(self._platform)
         try:
             self._refuse_if_closed()
-            if project.wants_git and self._platform.keeps_run_images and not self._launch.image_identifier:
-                recipe = self._platform.recipe(ImageOptions(binary=provision_agentd(), install_git=True))
-                sandbox.build(recipe, BuildOrder(recipe.name(REUSED_IMAGE_PREFIX), reuse=True))
+            if project.wants_git and self._platform.builds_images and not self._launch.image_identifier:
+                sandbox.share_image(self._platform.recipe(ImageOptions(install_git=True)))
             session = sandbox.launch(self._launch)
             session.on_warning = self._console.warn
             note_launch(sandbox)
@@ -31408,7 +31614,7 @@ def _ledger_rows(root: str, runs: Sequence[Ledger], audit: LedgerAudit | None) -
             rows.append([run.run_id, run.place, status, item, names.get(item, "-"), deadline])
     for shelf in Ledger.shelved(root):
         for image in shelf.of("image"):
-            rows.append(["-", shelf.place, "built", image, "-", "-"])
+            rows.append(["-", shelf.place, "built" if shelf.is_kept else "failed", image, "-", "-"])
     if audit:
         for item in (*audit.unknown_to_ledger.microvms, *audit.unknown_to_ledger.images):
             rows.append(["-", audit.region, "not in ledger", item, names.get(item, "-"), "-"])
@@ -31494,8 +31700,10 @@ class GcArguments:
     """What `gc` takes."""
 
     yes: Option[bool] = Option(False, "Delete them")
-    everything: Option[bool] = Option(False, "Include kept VMs, and images from `build` and `agent-up`", flag="all")
-    image: Option[str | None] = Option(None, "Only this image, by name or ARN, even one from `build`")
+    everything: Option[bool] = Option(
+        False, "Include kept VMs, and the images that `run`, `build` and `agent-up` keep", flag="all"
+    )
+    image: Option[str | None] = Option(None, "Only this image, by name or ARN, even one that is kept")
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 

@@ -34,7 +34,6 @@ Sections, each using only those above it:
     Forks            children that share a parent's session, sandbox and locks
     Refusals         bad input, before any billable call
     Images           Dockerfiles, zips, builds and logs
-    Dockerfiles      reading them as Docker does; build contexts
     Lifecycle        launch to teardown on AWS
     Letting go, and launch flags  sizes by request, launches that are repeated or do not wait
     Account          setup, doctor and gc
@@ -7652,7 +7651,7 @@ def test_clock_skew_is_corrected_from_the_date_header(aws, skew):
     aws.skew = skew
     assert next_signer(aws) == "user/tester"
     assert [call.status for call in aws.calls] == [403, 200]
-    assert aws.cli("run", "--exec", "echo hi").stdout == b"hi\n"
+    assert aws.cli("run", "--no-cache", "--exec", "echo hi").stdout == b"hi\n"
     assert aws.billing() == []
 
 
@@ -8604,9 +8603,9 @@ def test_a_build_with_no_bucket_or_an_absent_one_points_to_setup(aws):
 # ── Images ───────────────────────────────────────────────────────────────────────────────────────
 
 
-def test_a_plain_aws_run_builds_launches_runs_and_leaves_only_a_log(aws):
+def test_an_aws_run_with_no_cache_builds_launches_runs_and_leaves_only_a_log(aws):
     plant("project", {"data": b"\xff\0a"})
-    done = aws.cli("run", "project", "--exec", "cat data; echo oops >&2; exit 3", status=13)
+    done = aws.cli("run", "project", "--no-cache", "--exec", "cat data; echo oops >&2; exit 3", status=13)
     assert done.stdout == b"\xff\0a"
     assert b"oops\n" in done.stderr
     assert aws.billing() == aws.ledger() == []
@@ -8776,6 +8775,174 @@ def test_logs_reads_every_page_honours_since_and_follows(aws):
     assert follower.stdout.readline() == b"new\n"
     follower.send_signal(signal.SIGINT)
     assert finish(follower).stdout == b""
+
+
+# ── Kept images ──────────────────────────────────────────────────────────────────────────────────
+
+
+def another_version(cli):
+    """The CLI of a release that differs in its daemon and in its Dockerfile."""
+    folder = cli.folder / "other-version"
+    source = (HERE / "microvm.py").read_text().replace("ENV AGENTD_LOG=info", "ENV AGENTD_LOG=warn")
+    plant(folder, {"microvm.py": source, "agentd.py": (HERE / "agentd.py").read_text() + "# another\n"})
+    return cli.having(PYTHONPATH=str(folder))
+
+
+def share_default_image(**options):
+    """An `EnsuredImage`, got as `run` gets it, with no VM."""
+    with microvm.Sandbox() as sandbox:
+        return sandbox.share_image(sandbox.platform.recipe(microvm.ImageOptions(**options)))
+
+
+@pytest.fixture
+def upgrade(monkeypatch):
+    """Call it, and the SDK in this process has another daemon."""
+    bundled = microvm.provision_agentd
+    return lambda: monkeypatch.setattr(microvm, "provision_agentd", lambda: bundled() + b"# later\n")
+
+
+def control_calls(aws, *words):
+    aws.calls.clear()
+    data = aws.cli.data(*words)
+    polls = ("GetMicrovm", "CreateMicrovmAuthToken")
+    return data, [call.operation for call in aws.calls if call.service != "endpoint" and call.operation not in polls]
+
+
+def test_the_default_image_is_built_once_priced_once_and_removed_as_it_says(aws):
+    first = aws.cli("run", "--json")
+    (removal,) = re.findall(r"at about \$0.16 a month; `microvm (.*?)`", first.stderr.decode())
+    again, calls = control_calls(aws, "run")
+    assert calls == ["GetMicrovmImage", "RunMicrovm", "TerminateMicrovm"]
+    has(again, imageReused=True, buildSeconds=0, imageIdentifier=json.loads(first.stdout)["data"]["imageIdentifier"])
+    assert {item["phase"] for item in again["cost"]["items"]} == {"launch", "running"}
+    assert b"a month" not in aws.cli("quickstart").stderr
+    assert aws.cli.data("gc", "--yes")["deleted"] == aws.ledger() == []
+    aws.cli(*shlex.split(removal))
+    assert (aws.billing(), aws.log_groups) == ([], {})
+
+
+def test_no_cache_leaves_the_kept_image_alone_and_gc_all_removes_every_one(aws):
+    kept = [share_default_image(size=microvm.SizeClass(mib)).image.identifier for mib in (512, 2048)]
+    assert aws.cli.data("quickstart", "--no-cache")["imageIdentifier"] not in kept
+    assert aws.built() == kept
+    aws.cli("gc", "--all", "--yes")
+    assert aws.billing() == []
+
+
+def test_first_runs_at_once_from_two_machines_share_one_build(aws):
+    aws.build_seconds = 1
+    machines = [aws.cli, aws.cli.having(MICROVM_STATE_DIR=str(aws.scratch / "elsewhere"))]
+    runs = [json.loads(finish(run).stdout)["data"] for run in [cli.start("run", "--json") for cli in machines * 2]]
+    assert sorted(run["imageReused"] for run in runs) == [False, True, True, True]
+    assert [len(cli.data("gc", "--all")["resources"]) for cli in machines] in ([3, 0], [0, 3])
+    assert [run["imageIdentifier"] for run in runs] == aws.built() * 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_next_run_takes_over_a_build_that_was_cut_short(aws, upgrade, number):
+    aws.build_seconds = 600
+    child = aws.cli.start("run")
+    aws.await_answered("CreateMicrovmImage")
+    child.send_signal(number)
+    assert (b"a month" in finish(child, None).stderr) == (number == signal.SIGINT)
+    aws.build_seconds = 0
+    taken = share_default_image()
+    assert taken.reused
+    assert microvm.collect_garbage() == []
+    upgrade()
+    assert share_default_image().retired == [taken.image.identifier]
+
+
+def test_a_default_image_that_failed_or_was_deleted_is_built_again(aws, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(fake_aws, "unpack", lambda *_: (["no route"], "The container build failed."))
+        assert "no route" in aws.cli.refusal("ERR_PLATFORM", "run")["error"]
+    assert [row["kind"] for row in microvm.collect_garbage()] == ["image", "artifact", "log-group"]
+    built = share_default_image()
+    assert (built.reused, microvm.collect_garbage()) == (False, [])
+    del aws.images[built.image.identifier]
+    assert aws.cli.data("run")["imageReused"] is False
+
+
+def test_a_deactivated_default_image_stays_so_and_the_hint_undoes_that(aws):
+    name = share_default_image().image.name
+    aws.cli("image-set-status", name, "1.0", "INACTIVE")
+    (hint,) = aws.cli.refusal("ERR_PLATFORM", "run")["suggestions"]
+    assert "--no-cache" in hint
+    for command in re.findall("`microvm (.*?)`", hint):
+        aws.cli(*command.replace("VERSION", "1.0").split())
+    assert aws.cli.data("run")["imageReused"]
+
+
+def test_a_new_version_retires_only_its_own_predecessor(aws, upgrade, monkeypatch):
+    project = plant("project", {"package.json": "{}", "package-lock.json": "{}"})
+    others = [{"size": microvm.SizeClass(512)}, {"arch": "x86_64"}, {"project_dir": project}, {"install_git": True}]
+    others += [{"preserve_user": True}, {"binary": b"#!/bin/sh\n"}, {"port": 8000}]
+    spared = [share_default_image(**options).image.identifier for options in others]
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_REGION", "eu-west-1")
+        spared.append(share_default_image().image.identifier)
+    old = share_default_image().image
+    upgrade()
+    new = share_default_image()
+    assert new.retired == [old.identifier]
+    assert aws.built() == [*spared, new.image.identifier]
+    assert old.name in aws.sent("DeleteObject")[0].params["Key"]
+    assert old.name not in str(microvm.collect_garbage(everything=True, place=fake_aws.REGION))
+    assert share_default_image(binary=b"#!/bin/bash\n").retired == []
+
+
+def test_a_predecessor_stays_until_its_last_vm_has_ended_even_a_suspended_one(aws):
+    old = aws.cli.data("run", "--keep", "--vm-name", "box")["imageIdentifier"]
+    aws.cli("suspend", "box")
+    upgraded = another_version(aws.cli)
+    new = upgraded.data("run")["imageIdentifier"]
+    assert (aws.built(), aws.sent("DeleteMicrovmImage")) == ([old, new], [])
+    aws.cli("terminate", "box", "--wait")
+    assert b"another version" in upgraded("run").stderr
+    assert aws.built() == [new]
+
+
+def test_an_image_that_build_has_named_is_never_retired(aws, upgrade):
+    shared = share_default_image().image.identifier
+    assert aws.cli.data("build", "--reuse")["imageIdentifier"] == shared
+    upgrade()
+    assert share_default_image().retired == []
+
+
+def test_nothing_deletes_an_image_that_a_run_is_about_to_launch(aws, upgrade):
+    aws.cli("run", "--keep", "--vm-name", "box")
+    with microvm.Sandbox() as waiting:
+        image = waiting.share_image(waiting.platform.recipe(microvm.ImageOptions())).image.identifier
+        assert image in aws.cli.data("terminate", "box", "--delete-image")["leaked"]
+        assert image in aws.cli.data("gc", "--all", "--yes", status=9)["leaked"]
+        assert share_default_image().reused
+        upgrade()
+        assert share_default_image().retired == []
+        assert waiting.run().run_sync(["true"]).ok
+    assert share_default_image().retired == [image]
+
+
+def test_two_accounts_images_of_one_name_are_recorded_apart(aws, upgrade):
+    name = microvm.Recipe(microvm.ImageOptions()).name("microvm-cli")
+    theirs = f"arn:aws:lambda:{fake_aws.REGION}:{'9' * 12}:microvm-image:{name}"
+    ledger = microvm.Ledger(microvm.state_root(None), fake_aws.REGION)
+    ledger.intend([theirs], imageIdentifier=theirs, imageName=name)
+    ledger.shelve([theirs], True, microvm.Recipe(microvm.ImageOptions()).lineage())
+    ours = share_default_image().image.identifier
+    upgrade()
+    assert share_default_image().retired == [ours]
+    assert theirs in [row["identifier"] for row in microvm.collect_garbage(everything=True)]
+
+
+@needs_engine
+def test_a_container_run_retires_its_predecessor_and_keeps_nothing_with_no_cache(images, shell):
+    plant(shell.folder, {"Dockerfile": f"FROM {TEST_IMAGE}\nENV MARK={microvm.fresh_id()}\n"})
+    run = ["run", "--docker", "--dockerfile", "Dockerfile"]
+    names = [shell.data(*run)["imageName"], another_version(shell).data(*run)["imageName"]]
+    names.append(shell.data(*run, "--no-cache")["imageName"])
+    listed = [image.name for image in images.list()]
+    assert [name in listed for name in names] == [False, True, False]
 
 
 # ── Dockerfiles ──────────────────────────────────────────────────────────────────────────────────
@@ -9290,7 +9457,7 @@ def test_an_aws_vm_that_has_ended_is_named_as_the_cause_and_pruned(aws):
 
 def test_an_aws_launch_that_dies_gives_the_reason_and_leaves_nothing(aws):
     aws.fail_launch = True
-    failure = aws.cli.envelope("run", status=7)
+    failure = aws.cli.envelope("run", "--no-cache", status=7)
     assert "hook returned HTTP status 500" in failure["error"]
     assert failure["data"]["leaked"] == aws.billing() == []
 
@@ -9301,7 +9468,7 @@ def test_each_aws_call_of_a_run_survives_a_fault_and_makes_one_of_everything(aws
     operations = [*operations.split(), "DeleteMicrovmImage", "DeleteObject"]
     for operation in operations:
         aws.inject(fault, operation)
-    data = aws.cli.data("run", "--exec", "echo x >>f; cat f")
+    data = aws.cli.data("run", "--no-cache", "--exec", "echo x >>f; cat f")
     assert (data["stdout"], len(aws.vms), len(aws.faults)) == ("x\n", 1, len(operations))
     assert data["leaked"] == aws.billing() == []
 
@@ -9345,7 +9512,7 @@ def test_a_throttle_sent_as_http_400_is_retried_and_a_lasting_one_is_reported(aw
 
 def test_what_aws_refuses_to_delete_is_reported_and_kept_for_gc(aws):
     aws.inject("deny", "TerminateMicrovm", 2)
-    done = aws.cli("--json", "run", "--quiet")
+    done = aws.cli("--json", "run", "--no-cache", "--quiet")
     assert set(json.loads(done.stdout)["data"]["leaked"]) == {*aws.alive(), *aws.built(), *artifact_uris(aws)}
     assert b"gc --yes" in done.stderr
     assert set(aws.cli.data("gc", "--yes", status=9)["leaked"]) >= {*aws.alive(), *aws.built()}
@@ -9560,7 +9727,7 @@ def test_the_vm_log_flags_reach_the_launch(aws):
         ("run --image img --no-wait --keep --secret KEY@https://example.com", "must wait"),
         ("run --client-token t --identity", "--identity"),
         ("run --client-token t --each items --exec true", "--each"),
-        ("run --client-token t", "--image"),
+        ("run --client-token t --no-cache", "--image"),
         ("run --vm-log-stream s", "--vm-log-group"),
         ("run --vm-log-group g --no-vm-logs", "--no-vm-logs"),
         ("run --local --vm-log-group g", "--vm-log-group cannot be used here"),
@@ -10106,7 +10273,7 @@ def test_an_aws_fan_out_outlives_one_refused_launch_and_gives_up_on_a_quota_that
 
 def test_ctrl_c_tears_a_whole_aws_fan_out_down(aws):
     plant(".", {"items": "1\n2\n3\n4\n5\n"})
-    child = aws.cli.start("--json", "run", "--each", "items", "--parallel", 3, "--exec", "echo up; sleep 600")
+    child = aws.cli.start("--json", *RUN_IMG, "--each", "items", "--parallel", 3, "--exec", "echo up; sleep 600")
     aws.await_answered("POST /v1/run")
     child.send_signal(signal.SIGINT)
     data = json.loads(finish(child, 11).stdout)["data"]
@@ -10436,13 +10603,13 @@ def test_a_signal_in_an_aws_launch_and_again_in_teardown_leaks_nothing(aws, numb
 
 @pytest.mark.parametrize("operation", ["PutObject", "CreateMicrovmImage"])
 def test_a_signal_in_an_aws_build_deletes_the_image_and_its_artifact(aws, operation):
-    child = stopped_at(aws, operation, "run")
+    child = stopped_at(aws, operation, "run", "--no-cache")
     child.send_signal(signal.SIGTERM)
     assert json.loads(finish(child, 11).stdout)["data"]["leaked"] == aws.billing() == []
 
 
 def test_a_first_signal_during_an_aws_teardown_lets_it_finish(aws):
-    child = stopped_at(aws, "TerminateMicrovm", "run", "--exec", "echo hi")
+    child = stopped_at(aws, "TerminateMicrovm", "run", "--no-cache", "--exec", "echo hi")
     child.send_signal(signal.SIGHUP)
     aws.release()
     assert json.loads(finish(child).stdout)["data"]["stdout"] == "hi\n"
@@ -10473,7 +10640,7 @@ def test_a_keyboard_interrupt_in_an_sdk_launch_terminates_the_aws_vm(aws):
     ],
 )
 def test_after_kill_9_ls_names_what_bills_on_aws_and_gc_ends_it(aws, operation):
-    child = stopped_at(aws, operation, "run", "--exec", "true")
+    child = stopped_at(aws, operation, "run", "--no-cache", "--exec", "true")
     child.kill()
     child.wait()
     listing = aws.cli("ls").stdout.decode()
