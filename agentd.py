@@ -151,7 +151,7 @@ VERSION = "0.1.0"
 PROTOCOL_VERSION = "2"
 FEATURES = (
     "run,gzip,gzip-members,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
-    ",input,ends,secrets,file-user,max-bytes"
+    ",input,ends,secrets,file-user,max-bytes,bulk-up"
 )
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB
@@ -2294,15 +2294,32 @@ def _s3_exchange(origin: _S3Origin, wire: HttpWire, head: bytes, body: bytes, li
     return status, b"".join(pieces)
 
 
-def _s3_request(method: str, url: object, headers: HeaderList, body: bytes, limit: int) -> tuple[int, bytes]:
-    """A status and a reply, after a second attempt if the first broke off or met a fault of S3's. No redirects."""
+def _parse_s3_url(url: object) -> tuple[_S3Origin, re.Match[str]]:
     found = re.fullmatch(_PRESIGNED_URL, url, re.ASCII) if isinstance(url, str) else None
     if not found or int(found["port"] or 0) > 65535:
         raise malformed("a piece's URL must be http or https, with a path and no user")
-    if is_s3_unreachable():
-        raise Refusal(424, "bulk_unreachable", "this VM could not use S3 a moment ago")
     is_secure = found["scheme"] == "https"
     origin = _S3Origin(is_secure, found["name"] or found["ipv6"], int(found["port"] or (443 if is_secure else 80)))
+    return origin, found
+
+
+def warm_s3(url: str) -> None:
+    """Have a connection to this URL's server ready soon, or else learn that there can be none. It does not wait."""
+    origin, _ = _parse_s3_url(url)
+
+    def connect() -> None:
+        with contextlib.suppress(Refusal):
+            _S3.keep(origin, _S3.take_idle(origin) or _S3.dial(origin))
+
+    if not is_s3_unreachable():
+        in_thread(connect)
+
+
+def _s3_request(method: str, url: object, headers: HeaderList, body: bytes, limit: int) -> tuple[int, bytes]:
+    """A status and a reply, after a second attempt if the first broke off or met a fault of S3's. No redirects."""
+    origin, found = _parse_s3_url(url)
+    if is_s3_unreachable():
+        raise Refusal(424, "bulk_unreachable", "this VM could not use S3 a moment ago")
     head = head_bytes(f"{method} {found['target']} HTTP/1.1", [("Host", found["authority"]), *headers])
 
     for wire in (_S3.take_idle(origin), None):
@@ -6140,6 +6157,65 @@ class Senders:
 
 # ── Uploads ─────────────────────────────────────────────────────────────────────────────────────
 
+_PASSING_FAILURES = ("body_cut", "body_altered", "bulk_failed", "bulk_unreachable")
+_MOST_REFERENCES = 64
+_FETCHED_AHEAD = 3
+
+
+class Reference(NamedTuple):
+    """An object in S3 that holds some of a body, as gzip members."""
+
+    url: str
+    size: int
+    sha256: str
+
+
+def check_references(body: Json) -> list[Reference]:
+    """The references in a request's body, which must be few, and each of a size that may be fetched."""
+    rows = body.get("pieces")
+    if not isinstance(rows, list) or not 0 < len(rows) <= _MOST_REFERENCES:
+        raise malformed(f"pieces must be a list of 1 to {_MOST_REFERENCES} objects")
+    for row in rows:
+        if not isinstance(row, dict) or [type(row.get(name)) for name in Reference._fields] != [str, int, str]:
+            raise malformed("each piece needs a url, a size and a sha256")
+    return [Reference(row["url"], row["size"], row["sha256"]) for row in rows]
+
+
+class _Fetch:
+    """One reference's object, which a thread of its own fetches."""
+
+    def __init__(self, reference: Reference) -> None:
+        self._outcome: bytes | Exception = b""
+        self._thread = in_thread(self._run, reference)
+
+    def _run(self, reference: Reference) -> None:
+        try:
+            self._outcome = fetch_piece(*reference)
+        except Exception as error:
+            self._outcome = error
+
+    def chunks(self) -> Iterator[bytes]:
+        """Wait for it, and give its bytes, or raise what the fetch did."""
+        self._thread.join()
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        for start in range(0, len(self._outcome), CHUNK):
+            yield self._outcome[start : start + CHUNK]
+
+
+def referenced_body(references: list[Reference]) -> Iterator[bytes]:
+    """The content of these objects, in order. The next few are fetched while one is used."""
+    starting = map(_Fetch, references)
+    fetches = list(itertools.islice(starting, _FETCHED_AHEAD))
+    total = 0
+    while fetches:
+        for chunk in checked_members(fetches.pop(0).chunks()):
+            total += len(chunk)
+            if total > SETTINGS.max_body_bytes:
+                raise Refusal(413, "too_large", f"the body is over the limit of {SETTINGS.max_body_bytes} bytes")
+            yield chunk
+        fetches += itertools.islice(starting, 1)
+
 
 class Upload:
     """A sink that is fed by successive requests. Bytes it already took are skipped, so any piece can repeat."""
@@ -6155,8 +6231,8 @@ class Upload:
     def take(self, chunks: Iterable[bytes], offset: int, more: bool, resumable: bool) -> Json | None:
         """Feed the bytes that start at `offset`, and finish unless `more` follow. The result is the sink's.
 
-        A failure ends the upload, and is every repeat's answer too. A `resumable` one outlives a cut or altered
-        body.
+        A failure ends the upload, and is every repeat's answer too. A `resumable` one outlives a body that was
+        cut, altered or not fetched.
         """
         if self.sink:
             if offset > self.taken:
@@ -6167,7 +6243,7 @@ class Upload:
                     return None
                 self.result, self.sink = self.sink.finish(), None
             except Exception as error:
-                if resumable and getattr(error, "slug", "") in ("body_cut", "body_altered"):
+                if resumable and getattr(error, "slug", "") in _PASSING_FAILURES:
                     raise
                 self.fail(refusal_for(error))
         if isinstance(self.result, Refusal):
@@ -6203,7 +6279,12 @@ class Uploads:
         name, offset, more = request.query.get("upload", ""), request.number("offset"), request.flag("more")
         if (more or offset) and not name:
             raise malformed("offset and more need an upload id")
-        chunks = request.body(SETTINGS.max_body_bytes)
+        if "warm" in request.query:
+            warm_s3(request.text("warm"))
+        if request.flag("references"):
+            chunks = referenced_body(check_references(request.json()))
+        else:
+            chunks = request.body(SETTINGS.max_body_bytes)
         upload = self._find(name, offset, open_sink) if name else Upload(open_sink())
         if stuck := upload.feeder:  # a retry means that the earlier connection is dead
             stuck.cut()
@@ -6349,6 +6430,7 @@ _PID_DIGITS = 10  # a worker's first bytes, before any frame
 _WORKER_ROOM = threading.Semaphore(16)
 _WORKER_WAIT_SECS = 20
 _WORKER_GRACE_SECS = 2
+_OUR_PARAMETERS = ("upload", "more", "references", "warm")  # of a body's way to the daemon, and not to the worker
 _NURSERY_STALL_SECS = 2
 _NURSERY_IDLE_SECS = 120  # it holds about 15 MiB
 _MAX_NURSERIES = 4
@@ -6497,7 +6579,7 @@ class UserWorker:
         self._launch = plan_launch(check_start(spec), environment)
         self._reactor = reactor
         self._nurseries = nurseries
-        query = {name: value for name, value in request.query.items() if name not in ("upload", "more")}
+        query = {name: value for name, value in request.query.items() if name not in _OUR_PARAMETERS}
         if request.method == "PUT":
             query.pop("offset", None)  # the pieces are joined on this side
         limits = {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}

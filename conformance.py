@@ -522,6 +522,17 @@ def no_byte_of_an_altered_gzip_member_is_stored_and_the_upload_goes_on(vm: Guest
     same(gzip.decompress(reply.body), text * 2)
 
 
+@check("bulk-up", "pieces")
+def a_reference_that_is_not_sound_writes_nothing_and_is_not_quoted(vm: Guest) -> None:
+    path = vm.scratch() + "/f"
+    piece = {"url": "ftp://127.0.0.1/key?signature", "size": 1, "sha256": "0" * 64}
+    wrong_lists = [None, [], [piece] * 65, ["text"], [piece | {"size": "1"}], [piece]]
+    for pieces, status in [*((wrong, 400) for wrong in wrong_lists), ([piece | {"size": 1 << 30}], 413)]:
+        reply = vm.call("PUT /v1/fs/file", {"pieces": pieces}, path=path, references="true").ok(status)
+        same(b"signature" in reply.body, False)
+    vm.call("GET /v1/fs/file", path=path).ok(404)
+
+
 @check("bedrock")
 def a_bedrock_token_needs_a_region_and_a_possible_lifetime(vm: Guest) -> None:
     for wrong in ({"ttl_seconds": 0}, {"ttl_seconds": 43201}, {"region": "a/b"}):

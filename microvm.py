@@ -85,6 +85,8 @@ Daemon client
     Output parsers           raw frames and server-sent events
     Exec options             `ExecOptions`, and how one such as `user` reaches the child
     Upload pieces            a large body as several requests
+    Parcels                  an upload's pieces in the bucket, and those that several uploads share
+    Bulk uploads             a large body whose pieces travel through the bucket, and by reference through the proxy
     Dialect                  the one place that knows a daemon's features
     Mending gaps             what upstream's daemon dropped from a stream, from its poll route
     Following a command      each byte once, across dropped connections
@@ -3229,6 +3231,11 @@ class AwsClient:
         target = endpoint.path + target
         target = presign_s3(method, target, signed, self.credentials(), self.region.name, self._timestamp(), seconds)
         return f"{endpoint.scheme}://{host}{target}"
+
+    def bucket_origin(self, bucket: str) -> str:
+        """What each of a bucket's presigned URLs starts with, up to the first slash of its path."""
+        endpoint = self._locate("S3", bucket)
+        return f"{endpoint.scheme}://{endpoint.pool.host}/"
 
     def bucket_pool(self, bucket: str) -> Pool:
         """The connections that calls about a bucket use."""
@@ -6448,6 +6455,13 @@ class BulkStore(ForkAware):
         with self._using():
             target = request_target(f"/{item.key}", self._owner_check)
             return self._connect().presign(method, self.bucket, target, headers, _BULK_URL_SEC)
+
+    @property
+    def origin(self) -> str | None:
+        """A URL of the server that the others lead to, which grants nothing; None if the bucket is of no use."""
+        with contextlib.suppress(BulkUnavailable), self._using():
+            return self._connect().bucket_origin(self.bucket)
+        return None
 
     def url_to_get(self, item: BulkObject) -> str:
         """A short-lived URL that reads this object, and nothing else."""
@@ -11131,6 +11145,7 @@ class Transport(ForkAware):
         self.request_timeout = check_seconds("request_timeout", 60 if request_timeout is None else request_timeout)
         self.features = features
         self.health_headers: Mapping[str, str] | None = None  # of the last answer from that route
+        self.s3_is_unreachable = False  # from the VM, as the daemon's last reply said
         self.idle_window = float(idle_window)
         self.compression = Compression(link.is_remote)
         self._pool = Pool(link.origin.dial, link.origin.host, keep=link.idle_connections, max_idle=30)
@@ -11210,6 +11225,7 @@ class Transport(ForkAware):
         is_from_daemon = VERSION_HEADER in response.headers
         if is_from_daemon:
             self.features = response.headers.get("agentd-features", "")
+            self.s3_is_unreachable = response.headers.get("agentd-bulk") == "unreachable"
             link.state.note_answer(asked_at)
             if path != "/v1/health":  # which is answered before the launch is complete
                 link.is_starting = False
@@ -12207,9 +12223,11 @@ def start_request(options: RunOptions) -> Json:
 # A large body goes as several requests, so that a cut repeats one piece and memory stays flat.
 
 _BATCH_BYTES = 512 * KIB
-_COMPRESSED_PIECE_BYTES = 4 * MIB
+_MEMBER_BYTES = 256 * KIB
+_MOST_COMPRESSORS = 4
+COMPRESSED_PIECE_BYTES = 4 * MIB
 _LARGEST_PLAIN_PIECE_BYTES = 8 * MIB
-_LARGEST_INFLATED_PIECE_BYTES = 64 * MIB
+LARGEST_INFLATED_PIECE_BYTES = 64 * MIB
 _WORTH_A_REQUEST_BYTES = 64 * KIB  # what compression must save, where it costs a round trip more
 RAW_BYTES = {"Content-Type": FILE_TYPE}
 
@@ -12252,7 +12270,7 @@ def _gzip_member(data: bytes) -> bytes:
 
 
 @record
-class _Piece:
+class Piece:
     """One request's part of a body, from `offset` to `end`, which count bytes as they were before any compression."""
 
     offset: int
@@ -12266,39 +12284,81 @@ class _Piece:
         return self.end - self.offset - sum(map(len, self.parts))
 
 
-def _piece_size(offset: int, compress: bool) -> int:
-    """Across a network each piece costs a round trip. Nearby, a small first piece sets the daemon to work sooner."""
-    if compress:
-        return _COMPRESSED_PIECE_BYTES
+def _plain_piece_size(offset: int) -> int:
+    """Nearby, a small first piece sets the daemon to work sooner."""
     return min(max(offset // 2, 1), _LARGEST_PLAIN_PIECE_BYTES)
 
 
-def _slices(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+def sliced(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """The same bytes, in chunks of at most `size`. None is empty."""
     for chunk in chunks:
         for start in range(0, len(chunk), size):
             yield chunk[start : start + size]
 
 
-def _pieces(chunks: Iterable[bytes], compress: bool) -> Iterator[_Piece]:
-    """A body cut into pieces, of which there is always one at least. With `compress`, each part is a gzip member."""
-    batches = batched(chunks, _BATCH_BYTES)
-    if compress:
-        batches = _slices(batches, MAX_MEMBER_BYTES)
-    parts: list[bytes] = []
+def peeked(items: Iterable[T], weigh: Callable[[T], float], enough: float) -> tuple[float, Iterator[T]]:
+    """The weight of the first items, taken until it is `enough` or there are no more; and the same items again."""
+    rest = iter(items)
+    taken = []
+    total: float = 0
+    for item in rest:
+        taken.append(item)
+        total += weigh(item)
+        if total >= enough:
+            break
+    return total, itertools.chain(taken, rest)
+
+
+def gzip_members(data: bytes) -> list[bytes]:
+    """Some bytes as a row of gzip members."""
+    return [_gzip_member(content) for content in sliced([data], _MEMBER_BYTES)]
+
+
+@record
+class Part:
+    """Some of a body as it travels, and its `size` before any compression."""
+
+    size: int
+    data: bytes
+
+
+def _compressed_batch(batch: bytes) -> list[Part]:
+    return [Part(len(content), _gzip_member(content)) for content in sliced([batch], _MEMBER_BYTES)]
+
+
+def compressed_parts(chunks: Iterable[bytes]) -> Iterator[Part]:
+    """A body as gzip members. It owns a few threads, on which all batches but a short last one are compressed."""
+    most_threads = min(os.cpu_count() or 1, _MOST_COMPRESSORS)
+    tasks: list[Task[list[Part]]] = []
+    last: list[Part] = []
+    for batch in batched(sliced(chunks, MIB), _BATCH_BYTES):
+        if len(batch) < _BATCH_BYTES:
+            last = _compressed_batch(batch)
+        else:
+            tasks.append(Task(functools.partial(_compressed_batch, batch)))
+        if len(tasks) > most_threads:
+            yield from tasks.pop(0).result()
+    for task in tasks:
+        yield from task.result()
+    yield from last
+
+
+def pieces_of(parts: Iterable[Part], size_at: Callable[[int], int]) -> Iterator[Piece]:
+    """A body cut into pieces, of which there is always one at least. `size_at` says how large, from an offset."""
+    taken: list[bytes] = []
     offset = 0
     end = 0
     sent_size = 0
-    for batch in batches:
-        if sent_size >= _piece_size(offset, compress) or end - offset >= _LARGEST_INFLATED_PIECE_BYTES:
-            yield _Piece(offset, end, parts, has_more=True)
-            parts = []
+    for part in parts:
+        if sent_size >= size_at(offset) or end - offset >= LARGEST_INFLATED_PIECE_BYTES:
+            yield Piece(offset, end, taken, has_more=True)
+            taken = []
             offset = end
             sent_size = 0
-        part = _gzip_member(batch) if compress else batch
-        parts.append(part)
-        end += len(batch)
-        sent_size += len(part)
-    yield _Piece(offset, end, parts, has_more=False)
+        taken.append(part.data)
+        end += part.size
+        sent_size += len(part.data)
+    yield Piece(offset, end, taken, has_more=False)
 
 
 class PiecewiseUpload:
@@ -12315,23 +12375,43 @@ class PiecewiseUpload:
         self._query = query
         self._encoding = encoding
         self._id = fresh_id()
+        self.s3_origin: str | None = None  # to which the next request has the daemon connect, ready for references
 
     def send(self, chunks: Iterable[bytes]) -> Json:
         """Return the daemon's last answer. This call owns a thread that prepares the next piece while one travels."""
-        pieces = _pieces(chunks, compress=self._encoding is not None)
+        if self._encoding:
+            return self.send_parts(compressed_parts(chunks))
+        parts = (Part(len(batch), batch) for batch in batched(chunks, _BATCH_BYTES))
+        return self._send_all(pieces_of(parts, _plain_piece_size))
+
+    def send_parts(self, parts: Iterable[Part]) -> Json:
+        """The same for gzip members. Across a network each piece costs a round trip, so they are large."""
+        return self._send_all(pieces_of(parts, lambda _offset: COMPRESSED_PIECE_BYTES))
+
+    def _send_all(self, pieces: Iterator[Piece]) -> Json:
         piece = next(pieces)
         while piece.has_more:
             preparing = Task(lambda: next(pieces))
             try:
-                self._send_piece(piece)
+                self.send_piece(piece)
             except BaseException:
                 preparing.abandon(report_bug)
                 raise
             piece = preparing.result()
-        return self._send_piece(piece)
+        return self.send_piece(piece)
 
-    def _request(self, piece: _Piece, encoding: str | None = None) -> Json:
-        query = self._query | {"upload": self._id, "offset": piece.offset, "more": piece.has_more}
+    def _query_at(self, offset: int, has_more: bool) -> Json:
+        query = self._query | {"upload": self._id, "offset": offset, "more": has_more, "warm": self.s3_origin}
+        self.s3_origin = None
+        return query
+
+    def send_references(self, offset: int, references: Sequence[Json], has_more: bool) -> Json:
+        """Have the daemon fetch the gzip members that start at `offset`, and return its answer."""
+        query = self._query_at(offset, has_more) | {"references": True}
+        return self._transport.call(self._method, self._route, query, {"pieces": references})
+
+    def _request(self, piece: Piece, encoding: str | None = None) -> Json:
+        query = self._query_at(piece.offset, piece.has_more)
         headers = dict(RAW_BYTES)
         if encoding == MEMBERS:
             query["encoding"] = MEMBERS
@@ -12339,7 +12419,8 @@ class PiecewiseUpload:
             headers["Content-Encoding"] = encoding
         return self._transport.call(self._method, self._route, query, piece.parts, headers)
 
-    def _send_piece(self, piece: _Piece) -> Json:
+    def send_piece(self, piece: Piece) -> Json:
+        """Send one piece, whose parts are gzip members if the upload has an encoding, and return the answer."""
         if not (self._encoding and piece.parts):
             return self._request(piece)
         if self._compression.is_on and self._encoding == MEMBERS:
@@ -12348,16 +12429,16 @@ class PiecewiseUpload:
             return self._send_gzip(piece)
         return self._send_inflated(piece)
 
-    def _send_inflated(self, piece: _Piece) -> Json:
+    def _send_inflated(self, piece: Piece) -> Json:
         answer: Json = {}
         offset = piece.offset
-        for data in batched((zlib.decompress(part, GZIP_FORMAT) for part in piece.parts), _COMPRESSED_PIECE_BYTES):
+        for data in batched((zlib.decompress(part, GZIP_FORMAT) for part in piece.parts), COMPRESSED_PIECE_BYTES):
             end = offset + len(data)
-            answer = self._request(_Piece(offset, end, [data], has_more=piece.has_more or end < piece.end))
+            answer = self._request(Piece(offset, end, [data], has_more=piece.has_more or end < piece.end))
             offset = end
         return answer
 
-    def _send_members(self, piece: _Piece) -> Json:
+    def _send_members(self, piece: Piece) -> Json:
         try:
             return self._request(piece, MEMBERS)
         except ProtocolError as error:
@@ -12382,17 +12463,17 @@ class PiecewiseUpload:
             self._compression.has_passed = True
         return True
 
-    def _send_gzip(self, piece: _Piece) -> Json:
+    def _send_gzip(self, piece: Piece) -> Json:
         """An empty piece follows. If this one was left compressed, that starts past the daemon's end and is refused."""
         try:
             self._request(replace(piece, has_more=True), "gzip")
-            return self._request(_Piece(piece.end, piece.end, [], piece.has_more))
+            return self._request(Piece(piece.end, piece.end, [], piece.has_more))
         except ProtocolError as error:
             if error.slug != "upload_offset" and error.status not in ENCODING_REFUSALS:
                 raise
             return self._send_after_failed_gzip(piece, error)
 
-    def _send_after_failed_gzip(self, piece: _Piece, error: ProtocolError) -> Json:
+    def _send_after_failed_gzip(self, piece: Piece, error: ProtocolError) -> Json:
         """If the daemon saw the piece, that upload is spoilt, and only one that had just begun can begin again."""
         if piece.offset == 0:
             self._id = fresh_id()
@@ -12405,6 +12486,405 @@ class PiecewiseUpload:
         answer = self._send_inflated(piece)
         self._compression.give_up(error)  # only now, since the content itself may have been what was refused
         return answer
+
+
+# ── Parcels ─────────────────────────────────────────────────────────────────────────────────────
+# A shared parcel is found by the hash of its content, and an upload always reads its own body. So what lands is what
+# that upload read, whatever was put in the bucket earlier, and a file that has changed costs only the pieces near it.
+
+_LEAST_RUN_BYTES = 512 * KIB
+_USUAL_RUN_BYTES = 2 * MIB
+_LARGEST_RUN_BYTES = 5 * MIB
+_MOST_SHARED_BYTES = 10 * GIB  # the largest project, and some to spare
+_SHARED_LIFE_SEC = 12 * 3600  # the bucket's own rule may delete an object after a day
+_ALL_SHARED: WeakSet[SharedParcels] = WeakSet()
+_FINDING_SHARED = fork_safe(threading.Lock())
+
+
+class Preface(bytes):
+    """A body's first chunk, where that differs from VM to VM and the rest need not."""
+
+
+def content_runs(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes in runs that end where their content says, so that after a change the cuts fall as before."""
+    run = []
+    size = 0
+    for chunk in sliced(chunks, MIB):
+        run.append(chunk)
+        size += len(chunk)
+        is_cut = size >= _LEAST_RUN_BYTES and zlib.crc32(chunk[:KIB]) % _USUAL_RUN_BYTES < len(chunk)
+        if is_cut or size >= _LARGEST_RUN_BYTES:
+            yield b"".join(run)
+            run = []
+            size = 0
+    if size:
+        yield b"".join(run)
+
+
+class Parcel:
+    """One piece, on its way into the bucket or there. Making one raises BulkUnavailable, or starts its thread.
+
+    `pack` gives its gzip members, and `on_end` is called once it is stored or has failed. Its maker releases it.
+    """
+
+    def __init__(self, store: BulkStore, pack: Callable[[], list[bytes]], on_end: Callable[[], object]) -> None:
+        self.made_at = time.time()
+        self._store = store
+        self._item = store.reserve()
+        self._contents: Json | None = None  # once it is stored
+        self._scope = CancelScope()  # its own, since other calls than its maker's may wait for it
+        self._task = Task(functools.partial(self._put, pack), background=True, on_end=on_end)
+        self._task.abandon(report_bug)
+
+    def _put(self, pack: Callable[[], list[bytes]]) -> None:
+        join_scope(self._scope)
+        content = b"".join(pack())
+        digest = sha256_hex(content)
+        self._store.put(self._item, [content])
+        self._contents = {"size": len(content), "sha256": digest}
+
+    def wait(self, seconds: float) -> bool:
+        """Wait this long at most, and say whether it is stored or has failed."""
+        return self._task.wait(seconds)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it will never be there to fetch."""
+        return self._scope.cancelled.is_set() or (self.wait(0) and not self._contents)
+
+    def reference(self) -> Json:
+        """What a daemon needs to fetch it, with a URL that is signed now. Raises BulkUnavailable."""
+        if not self._contents:
+            raise BulkUnavailable("a piece did not reach the bucket")
+        return {"url": self._store.url_to_get(self._item), **self._contents}
+
+    def release(self) -> None:
+        """Stop it, and have it deleted in the background."""
+        self._scope.cancel()
+        self._store.release([self._item])
+
+
+class SharedParcels(ForkAware):
+    """The parcels that one bucket keeps for any upload with the same content, while someone is `holding` them.
+
+    Any thread may use it.
+    """
+
+    def __init__(self, store: BulkStore) -> None:
+        self._store = store
+        self.after_fork()
+        self.watch_for_forks()
+
+    @staticmethod
+    def of(store: BulkStore) -> SharedParcels:
+        """The one that belongs to a store, for as long as anyone has it."""
+        with _FINDING_SHARED:
+            for shared in _ALL_SHARED:
+                if shared._store is store:
+                    return shared
+            _ALL_SHARED.add(shared := SharedParcels(store))
+        return shared
+
+    def after_fork(self) -> None:
+        """The parcels and their holders are the parent's."""
+        self._lock = threading.Lock()
+        self._holders: list[float] = []  # the least size of a body that each wants shared
+        self._all: list[Parcel] = []
+        self._by_content: dict[str, Parcel] = {}
+        self._total_bytes = 0
+        self.uploads_begun = 0
+
+    @property
+    def least_bytes(self) -> float:
+        """The size from which a body is shared. It is infinite while nobody holds them."""
+        return min(self._holders, default=FOREVER)
+
+    @contextlib.contextmanager
+    def holding(self, least_bytes: float = FOREVER) -> Iterator[None]:
+        """Keep the parcels during a block, and share each body of this size. The last to leave releases them."""
+        holders = self._holders
+        with self._lock:
+            holders.append(least_bytes)
+        try:
+            yield
+        finally:
+            with self._lock:
+                holders.remove(least_bytes)
+                if not self._holders:
+                    self._release_all()
+
+    def _release_all(self) -> None:
+        for parcel in self._all:
+            parcel.release()
+        self._all = []
+        self._by_content = {}
+        self._total_bytes = 0
+
+    def parcel_of(self, run: bytes, room: threading.Semaphore) -> Parcel | None:
+        """The parcel with this content, or None if there is none and no more are kept. Raises BulkUnavailable.
+
+        It waits for `room`, of which a new parcel takes one place while it travels.
+        """
+        digest = sha256_hex(run)
+        take_place(room)
+        with contextlib.ExitStack() as unless_new, self._lock:
+            unless_new.callback(room.release)
+            parcel = self._by_content.get(digest)
+            if parcel and not parcel.has_failed and time.time() - parcel.made_at < _SHARED_LIFE_SEC:
+                return parcel
+            if not self._holders or self._total_bytes > _MOST_SHARED_BYTES:
+                return None
+            parcel = Parcel(self._store, functools.partial(gzip_members, run), room.release)
+            unless_new.pop_all()
+            self._all.append(parcel)
+            self._by_content[digest] = parcel
+            self._total_bytes += len(run)
+        return parcel
+
+    def distrust(self, parcels: Sequence[Parcel | None]) -> None:
+        """Have later uploads make these anew, since a VM could not fetch one of them."""
+        with self._lock:
+            self._by_content = {digest: kept for digest, kept in self._by_content.items() if kept not in parcels}
+
+    def clear_the_line(self) -> None:
+        """Stop those that are still travelling, so that the proxy has the whole of this machine's line."""
+        with self._lock:
+            for parcel in self._all:
+                if not parcel.wait(0):
+                    parcel.release()
+
+    def stage(self, bodies: Iterable[Iterable[bytes]], least_bytes: int) -> None:
+        """Put in the bucket the bodies of this size or more. It stops once an upload begins, which does the rest."""
+        room = threading.Semaphore(BULK_CONNECTIONS)
+        uploads_before = self.uploads_begun
+        for body in bodies:
+            size, chunks = peeked(body, len, least_bytes)
+            if size < least_bytes:
+                continue
+            for run in content_runs(chunks):
+                check_cancelled()
+                if self.uploads_begun > uploads_before or not self.parcel_of(run, room):
+                    return
+
+
+def take_place(room: threading.Semaphore) -> None:
+    """Acquire a semaphore, in a wait that a cancel ends."""
+    cancellable_wait(lambda seconds: room.acquire(timeout=seconds))
+
+
+# ── Bulk uploads ────────────────────────────────────────────────────────────────────────────────
+# The first piece is small and goes through the proxy. Meanwhile both sides connect to S3, and the next pieces are put
+# there. Each later request names all the pieces that are ready. A piece is kept here until it has landed, so after
+# any failure it goes through the proxy, at the same offset, and so does the rest.
+
+LEAST_SHARED_BYTES = 512 * KIB  # before compression; no smaller body ever goes through the bucket
+_LEAST_BULK_BYTES = MIB  # on the wire
+_FIRST_PIECE_BYTES = 192 * KIB
+_LEAST_PARCEL_BYTES = 512 * KIB
+_PIECES_IN_HAND = 2 * BULK_CONNECTIONS  # half of them going up, and half landing
+_SIGN_OF_LIFE_SEC = 1.0
+
+
+def _parcel_size(offset: int) -> int:
+    """Small ones at first, so that a short body is spread over all the connections too."""
+    if not offset:
+        return _FIRST_PIECE_BYTES
+    return min(max(offset // BULK_CONNECTIONS, _LEAST_PARCEL_BYTES), COMPRESSED_PIECE_BYTES)
+
+
+@record
+class _Load:
+    """A `Piece` whose gzip members `pack` gives, and the parcel that carries it, if one does."""
+
+    offset: int
+    end: int
+    has_more: bool
+    pack: Callable[[], list[bytes]]
+    parcel: Parcel | None = None
+
+
+class BulkUpload:
+    """One body on its way to a daemon that fetches pieces, through the bucket if that is quicker.
+
+    `send` owns a thread that reads the body and starts the parcels.
+    """
+
+    def __init__(self, transport: Transport, upload: PiecewiseUpload, store: BulkStore) -> None:
+        self._transport = transport
+        self._upload = upload
+        self._store = store
+        self._shared = SharedParcels.of(store)
+        self._made: queue.SimpleQueue[_Load | None] = queue.SimpleQueue()  # None once the thread has ended
+        self._in_hand: list[_Load] = []  # taken from there, and not yet landed
+        self._landed = 0
+        self._hands = threading.Semaphore(_PIECES_IN_HAND)
+        self._lanes = threading.Semaphore(BULK_CONNECTIONS)
+        self._lock = threading.Lock()  # over the next two
+        self._own: set[Parcel] = set()
+        self._uses_bucket = True
+        self._is_over = False
+
+    def send(self, chunks: Iterable[bytes]) -> Json:
+        """Return the daemon's last answer."""
+        least_shared = self._shared.least_bytes
+        if least_shared < FOREVER:
+            size, chunks = peeked(chunks, len, least_shared)
+            if size >= least_shared:
+                with self._shared.holding():
+                    self._shared.uploads_begun += 1
+                    return self._send_loads(self._shared_loads(chunks))
+        share, parts = peeked(compressed_parts(chunks), self._share_of_enough, 1)
+        if share < 1:
+            return self._upload.send_parts(parts)
+        self._store.warm()
+        return self._send_loads(self._own_loads(parts))
+
+    @staticmethod
+    def _share_of_enough(part: Part) -> float:
+        """How far a part goes toward a body for which the bucket pays. What compresses to nothing must count too."""
+        return max(len(part.data) / _LEAST_BULK_BYTES, part.size / LARGEST_INFLATED_PIECE_BYTES)
+
+    # The thread that reads the body
+
+    def _own_parcel(self, pack: Callable[[], list[bytes]]) -> Parcel | None:
+        take_place(self._lanes)
+        with self._lock, contextlib.suppress(BulkUnavailable):
+            if self._uses_bucket:
+                self._own.add(parcel := Parcel(self._store, pack, self._lanes.release))
+                return parcel
+        self._lanes.release()
+        return None
+
+    def _own_loads(self, parts: Iterable[Part]) -> Iterator[_Load]:
+        for piece in pieces_of(parts, _parcel_size):
+            pack = piece.parts.copy
+            yield _Load(piece.offset, piece.end, piece.has_more, pack, self._own_parcel(pack) if piece.offset else None)
+
+    def _shared_loads(self, chunks: Iterator[bytes]) -> Iterator[_Load]:
+        opening = next(chunks)
+        preface = opening if isinstance(opening, Preface) else b""
+        yield _Load(0, len(preface), True, functools.partial(gzip_members, preface))
+        runs = content_runs(chunks if preface else itertools.chain([opening], chunks))
+        offset = len(preface)
+        run = next(runs, b"")
+        while True:
+            load = _Load(offset, offset + len(run), True, functools.partial(gzip_members, run))
+            if self._uses_bucket:
+                with contextlib.suppress(BulkUnavailable):
+                    load.parcel = self._shared.parcel_of(run, self._lanes) or self._own_parcel(load.pack)
+            if not load.parcel:
+                load.pack = load.pack().copy  # here, while the piece before it travels
+            offset = load.end
+            run = next(runs, b"")
+            load.has_more = bool(run)
+            yield load
+            if not run:
+                return
+
+    def _make(self, loads: Iterator[_Load]) -> None:
+        for load in loads:
+            self._made.put(load)
+            take_place(self._hands)
+            if self._is_over:
+                return
+
+    # The caller's thread
+
+    def _send_loads(self, loads: Iterator[_Load]) -> Json:
+        self._upload.s3_origin = self._store.origin
+        making = Task(functools.partial(self._make, loads), on_end=lambda: self._made.put(None))
+        try:
+            while True:
+                self._wait_for(functools.partial(self._take_what_is_made, making))
+                sent, answer = self._send_some()
+                self._note_landed(sent)
+                if not sent[-1].has_more:
+                    return answer
+        finally:
+            self._is_over = True
+            self._leave_the_bucket()
+            self._hands.release()
+            making.abandon(report_bug)
+
+    def _take_what_is_made(self, making: Task[None], seconds: float) -> bool:
+        """Whether a load is in hand, after this long at most. It raises what reading the body did."""
+        with contextlib.suppress(queue.Empty):
+            while load := self._made.get(timeout=0 if self._in_hand else seconds):
+                self._in_hand.append(load)
+            making.result()
+        return bool(self._in_hand)
+
+    def _wait_for(self, is_ready: Callable[[float], bool]) -> None:
+        """An empty piece now and then keeps the upload open and the VM awake, and tells whether it reaches S3."""
+        while not cancellable_wait(is_ready, _SIGN_OF_LIFE_SEC):
+            self._upload.send_piece(Piece(self._landed, self._landed, [], has_more=True))
+
+    def _is_ready(self, load: _Load, seconds: float = 0) -> bool:
+        if self._uses_bucket and self._transport.s3_is_unreachable:
+            self._leave_the_bucket()
+            self._shared.clear_the_line()
+        return not (self._uses_bucket and load.parcel) or load.parcel.wait(seconds)
+
+    def _send_some(self) -> tuple[list[_Load], Json]:
+        """Send the first loads in hand in one request, and return them with its answer."""
+        first = self._in_hand[0]
+        self._wait_for(functools.partial(self._is_ready, first))
+        if self._uses_bucket and first.parcel:
+            loads = self._leading(lambda load: bool(load.parcel and load.parcel.wait(0)))
+            answer = self._send_by_reference(loads)
+            if answer is not None:
+                return loads, answer
+            self._leave_the_bucket()
+        return self._send_through_proxy()
+
+    def _leading(self, may_join: Callable[[_Load], bool]) -> list[_Load]:
+        """The first load in hand, and those after it that can go in the same request."""
+        first, *others = self._in_hand
+        near = [load for load in others if load.end - first.offset <= LARGEST_INFLATED_PIECE_BYTES]
+        return [first, *itertools.takewhile(may_join, near)]
+
+    def _send_by_reference(self, loads: list[_Load]) -> Json | None:
+        """The daemon's answer, or None if these have to go through the proxy."""
+        try:
+            references = [load.parcel.reference() for load in loads if load.parcel]
+            return self._upload.send_references(loads[0].offset, references, loads[-1].has_more)
+        except BulkUnavailable:
+            return None
+        except ProtocolError as error:
+            if error.wire_kind and error.slug not in ("bulk_unreachable", "bulk_failed"):
+                raise
+            if error.slug == "bulk_failed":
+                self._shared.distrust([load.parcel for load in loads])
+            else:
+                self._shared.clear_the_line()
+            return None
+
+    def _send_through_proxy(self) -> tuple[list[_Load], Json]:
+        loads = []
+        parts: list[bytes] = []
+        for load in self._leading(lambda load: not (self._uses_bucket and load.parcel)):
+            loads.append(load)
+            parts += load.pack()
+            if sum(map(len, parts)) >= COMPRESSED_PIECE_BYTES:
+                break
+        return loads, self._upload.send_piece(Piece(loads[0].offset, loads[-1].end, parts, loads[-1].has_more))
+
+    def _note_landed(self, loads: list[_Load]) -> None:
+        self._landed = loads[-1].end
+        del self._in_hand[: len(loads)]
+        for load in loads:
+            self._hands.release()
+            with self._lock:
+                if load.parcel and load.parcel in self._own:
+                    self._own.remove(load.parcel)
+                    load.parcel.release()
+
+    def _leave_the_bucket(self) -> None:
+        with self._lock:
+            self._uses_bucket = False
+            for parcel in self._own:
+                parcel.release()
+            self._own.clear()
 
 
 # ── Dialect ─────────────────────────────────────────────────────────────────────────────────────
@@ -12422,6 +12902,7 @@ class PiecewiseUpload:
 #   pieces        an upload goes in pieces                   it is staged here, and sent whole
 #   gzip          they are compressed across a network       they are not
 #   gzip-members  and checked before any byte is stored      a trial goes first, and each piece is confirmed
+#   bulk-up       large ones go through the bucket           all go through the proxy
 #   owner         an upload has its folder's owner           it has the daemon's, and `owner` is refused;
 #                 or is made by the default user             a default user copies it from a staging folder
 #   offset        a download that was cut is continued       it starts again
@@ -12648,6 +13129,12 @@ class Dialect:
 
     def upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes]) -> Json:
         """Send a body of any size, with retries, and return the daemon's last answer."""
+        if self._has("bulk-up") and self._has("gzip-members"):
+            size, chunks = peeked(chunks, len, LEAST_SHARED_BYTES)
+            store = self._transport.link.bulk if size >= LEAST_SHARED_BYTES else None
+            if store and store.is_usable and not self._transport.s3_is_unreachable:
+                upload = PiecewiseUpload(self._transport, method, route, query, MEMBERS)
+                return BulkUpload(self._transport, upload, store).send(chunks)
         if self._has("pieces"):
             return PiecewiseUpload(self._transport, method, route, query, self._upload_encoding()).send(chunks)
         with local_files("stage the upload"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
