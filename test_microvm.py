@@ -44,6 +44,7 @@ Sections, each using only those above it:
     Asyncio          the `_async` twins, and what a cancel does to each kind of call
     Keeping the work  every way out of `run --pull`, and how long a kept VM lives
     Chaos            whole workflows under seeded faults
+    Bulk store       objects in the bucket, their URLs and their ledger; the daemon's S3 client
     Parsers          seeded input, split at every boundary
     Hostile daemon   replies that must not hang, exhaust or escape the client
     Examples         the providers in examples/, and the default user that one of them launches with
@@ -11481,6 +11482,300 @@ def test_a_cli_workflow_loses_and_leaks_nothing_under_aws_chaos(aws, seed):
     aws.cli("terminate", "box", "--delete-image")
     assert len(aws.vms) == 1
     assert aws.billing() == aws.ledger() == []
+
+
+# ── Bulk store ──────────────────────────────────────────────────────────────────────────────────
+
+SAMPLE_PIECE = random.Random(1).randbytes(200_000)
+SAMPLE_PIECE_FACTS = (len(SAMPLE_PIECE), hashlib.sha256(SAMPLE_PIECE).hexdigest())
+STORING_SCRIPT = """
+import sys, microvm
+store = microvm.AwsPlatform("us-east-1").bulk_store()
+store.put(store.reserve(), [b"x"])
+print("stored", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def open_store(monkeypatch):
+    """Opens the store as a new process would. Its warnings are in `open_store.warnings`."""
+    monkeypatch.setattr(microvm, "_LATE_WRITE_SEC", 0)
+    stores = []
+
+    def opened():
+        platform = microvm.AwsPlatform(fake_aws.REGION)
+        platform.on_warning = opened.warnings.append
+        stores.append(platform.bulk_store())
+        return stores[-1]
+
+    opened.warnings = []
+    yield opened
+    for store in filter(None, stores):
+        store.close()
+
+
+@pytest.fixture
+def guest_s3(monkeypatch):
+    """The daemon's S3 client as it starts, with time to connect on a busy machine."""
+    monkeypatch.setattr(agentd, "_S3", connections := agentd._S3Connections())
+    monkeypatch.setattr(agentd, "_S3_DIAL_SECS", PATIENCE)
+    yield agentd
+    assert connections.take_idle(None) is None  # which closes them all
+
+
+def stored_piece(store):
+    item = store.reserve()
+    store.put(item, [SAMPLE_PIECE[:7], SAMPLE_PIECE[7:]])
+    return item
+
+
+def ledgered(aws):
+    return [item for ledger in microvm.Ledger.read_all(str(aws.cli.state)) for item in ledger.leaked]
+
+
+def slug_of(call, *arguments):
+    refusal = raised(agentd.Refusal, call, *arguments)
+    assert "X-Amz" not in refusal.detail
+    return refusal.slug
+
+
+def test_a_presigned_url_equals_that_of_the_s3_reference():
+    keys = microvm.Credentials("AKIAIOSFODNN7EXAMPLE", "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY")
+    host = {"Host": "examplebucket.s3.amazonaws.com"}
+    target = microvm.presign_s3("GET", "/test.txt", host, keys, "us-east-1", "20130524T000000Z", 86400)
+    assert target.endswith("&X-Amz-Signature=aeeed9bbccd4d02ee5c0109b86d86835f995330da4c265957d157751f604d404")
+
+
+@pytest.mark.parametrize("is_versioned", [False, True])
+def test_pieces_go_both_ways_and_are_in_the_ledger_until_they_are_gone(aws, open_store, guest_s3, is_versioned):
+    bucket, store = aws.buckets[fake_aws.BUCKET], open_store()
+    bucket.is_versioned = is_versioned
+    aws.inject("lose_reply", "PutObject")
+    up, down = stored_piece(store), store.reserve()
+    assert {f"s3://{fake_aws.BUCKET}/{item.key}" for item in (up, down)} <= set(ledgered(aws))
+    assert guest_s3.fetch_piece(store.url_to_get(up), *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
+    for fault in ("lose_reply", "lose_reply"):
+        aws.inject(fault, "DeleteObject")
+    aws.inject("lose_reply", "PutObject")
+    guest_s3.store_piece(store.url_to_put(down, len(SAMPLE_PIECE)), SAMPLE_PIECE)
+    assert store.get(down, *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
+    store.release([up, down, up])
+    store.settle()
+    assert (bucket.objects, bucket.versions, ledgered(aws), open_store.warnings) == ({}, {}, [], [])
+
+
+def test_a_url_is_good_for_one_request_of_one_length_for_a_short_time(aws, open_store, guest_s3):
+    store = open_store()
+    item = store.reserve()
+    url = store.url_to_put(item, 3)
+    guest_s3.store_piece(url, b"one")
+    guest_s3.store_piece(url, b"two")
+    assert aws.buckets[fake_aws.BUCKET].objects == {item.key: b"one"}
+
+    url = store.url_to_put(store.reserve(), 3)
+    aws.skew = 901
+    assert slug_of(guest_s3.store_piece, url, b"old") == "bulk_failed"
+    aws.skew = 0
+    assert slug_of(guest_s3.store_piece, url, b"longer") == "bulk_unreachable"
+    assert "SignatureDoesNotMatch" in aws.violations.pop()
+
+
+@pytest.mark.parametrize("skew", [3000, -3000])
+def test_urls_are_signed_by_the_clock_of_aws(aws, open_store, guest_s3, skew):
+    aws.skew = skew
+    store = open_store()
+    assert guest_s3.fetch_piece(store.url_to_get(stored_piece(store)), *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
+
+
+def test_an_object_that_is_not_what_was_sent_is_refused_on_both_sides(aws, open_store, guest_s3):
+    store = open_store()
+    item = stored_piece(store)
+    for size, is_altered in ((10, False), (len(SAMPLE_PIECE) + 1, False), (len(SAMPLE_PIECE), True)):
+        aws.alters_objects = is_altered
+        raised(microvm.BulkUnavailable, store.get, item, size, SAMPLE_PIECE_FACTS[1])
+        assert slug_of(guest_s3.fetch_piece, store.url_to_get(item), size, SAMPLE_PIECE_FACTS[1]) == "bulk_failed"
+    assert store.is_usable and not guest_s3.is_s3_unreachable()
+
+
+@pytest.mark.parametrize("fault", ["absent", "elsewhere", "denied", "refused", "silent"])
+def test_a_bucket_that_fails_is_tried_once_and_leaves_nothing(aws, open_store, monkeypatch, fault):
+    if fault == "absent":
+        aws.buckets.clear()
+    elif fault == "elsewhere":
+        aws.buckets[fake_aws.BUCKET].region = "eu-west-1"
+    elif fault == "denied":
+        aws.s3_denied = {"PutObject", "GetObject", "DeleteObject"}
+    else:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{aws.dead_port(fault)}")
+    store = open_store()
+    with contextlib.suppress(microvm.BulkUnavailable):
+        store.url_to_put(store.reserve(), 1)
+    raised(microvm.BulkUnavailable, stored_piece, store)
+    store.close()
+    assert (store.is_usable, open_store().is_usable) == (False, False)
+    assert ledgered(aws) == open_store.warnings == []
+
+
+@pytest.mark.parametrize("denied", ["DeleteObject", "DeleteObjectVersion"])
+def test_a_role_that_cannot_delete_is_told_so_and_stores_no_more_until_gc(aws, open_store, denied):
+    bucket, store = aws.buckets[fake_aws.BUCKET], open_store()
+    bucket.is_versioned, aws.s3_denied = True, {denied}
+    items = [stored_piece(store), stored_piece(store)]
+    store.close()
+    assert sorted(aws.ledger()) == sorted(f"s3://{fake_aws.BUCKET}/{item.key}" for item in items)
+    raised(microvm.BulkUnavailable, open_store().reserve)
+    assert ["microvm gc --yes" in warning for warning in open_store.warnings] == [True, True]
+
+    aws.s3_denied = ()
+    assert len(aws.cli.data("gc", "--yes")["deleted"]) == 2
+    assert bucket.versions == {}
+    assert stored_piece(open_store()).key in bucket.objects
+
+
+def test_releasing_an_object_ends_its_write_and_deletes_what_landed(aws, open_store):
+    store = open_store()
+    item = store.reserve()
+    aws.inject("delay", "PutObject")
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(store.put, item, [SAMPLE_PIECE])
+        aws.await_answered("PutObject")
+        store.release([item])
+        raised(microvm.BulkUnavailable, writing.result, PATIENCE)
+    store.settle()
+    assert aws.billing() == ledgered(aws) == []
+    assert store.is_usable
+
+
+@pytest.mark.parametrize("ending", ["exit", "interrupt", "kill"])
+def test_objects_are_left_alone_while_their_process_lives_and_do_not_outlast_it_and_gc(aws, ending):
+    process = aws.cli.spawn([sys.executable, "-c", STORING_SCRIPT])
+    assert process.stdout.readline() == b"stored\n"
+    assert aws.ledger() == microvm.collect_garbage(delete=True, everything=True) == []
+    (key,) = aws.billing()
+    if ending != "exit":
+        process.send_signal(signal.SIGINT if ending == "interrupt" else signal.SIGKILL)
+    process.communicate(timeout=PATIENCE)
+    if ending == "kill":
+        assert f"s3://{fake_aws.BUCKET}/{key}" in aws.cli.data("gc", "--yes")["deleted"]
+    assert aws.billing() == ledgered(aws) == []
+
+
+def test_only_aws_has_a_store_and_only_with_a_bucket_and_the_users_consent(aws, open_store, monkeypatch):
+    assert microvm.LocalPlatform().bulk_store() is microvm.Platform().link("a", "http://127.0.0.1:1").bulk is None
+    for value, is_on in {"": True, "1": True, "0": False, " Off": False}.items():
+        monkeypatch.setenv("MICROVM_BULK", value)
+        assert bool(open_store()) == is_on
+    assert "MICROVM_BULK" in aws.cli.having(MICROVM_BULK="maybe").refusal("ERR_INVALID_ARG", *RUN_IMG)["error"]
+    monkeypatch.delenv("MICROVM_BULK")
+    monkeypatch.delenv("MICROVM_BUCKET")
+    assert open_store() is None
+    assert aws.calls == []
+
+
+def test_a_vm_keeps_the_bucket_that_its_launch_named(aws):
+    aws.cli(*KEEP_AS, "box", "--bucket", "named")
+    assert microvm.Sandbox.from_name("box").session.link.bulk.bucket == "named"
+
+
+@needs_tomllib
+def test_a_project_file_cannot_choose_the_bucket(aws):
+    (aws.scratch / "microvm.toml").write_text('bucket = "theirs"\n')
+    assert "bucket" in aws.cli.refusal("ERR_CONFIG", *RUN_IMG)["error"]
+
+
+def test_nothing_goes_to_a_strangers_bucket_that_has_the_name_of_setups(aws_empty, open_store, guest_s3):
+    bucket = aws_empty.buckets[aws_empty.cli.data("setup")["bucket"]]
+    bucket.owner = "999999999999"
+    store = open_store()
+    assert slug_of(guest_s3.store_piece, store.url_to_put(store.reserve(), 1), b"x") == "bulk_unreachable"
+    raised(microvm.BulkUnavailable, stored_piece, store)
+    assert bucket.objects == {}
+
+
+def test_setup_adds_its_expiry_once_beside_other_rules_and_destroy_clears_transfers(aws_empty):
+    aws, theirs = aws_empty, b"<Rule><ID>theirs</ID><Filter/><Status>Disabled</Status></Rule>"
+    aws.s3_denied = {"GetBucketLifecycleConfiguration"}
+    assert b"microvm gc" in aws.cli("setup").stderr
+    (bucket,) = aws.buckets.values()
+    aws.s3_denied, bucket.lifecycle = (), b"<LifecycleConfiguration>%b</LifecycleConfiguration>" % theirs
+    for _ in range(2):
+        microvm.AccountSetup(microvm.AwsPlatform(fake_aws.REGION)).create()
+    assert theirs in bucket.lifecycle
+    assert fake_aws.leaves(bucket.lifecycle)[3:] == [
+        ("ID", "microvm-bulk"),
+        ("Prefix", "microvm-bulk/"),
+        ("Status", "Enabled"),
+        ("Days", "1"),
+        ("NoncurrentDays", "1"),
+    ]
+    bucket.objects["microvm-bulk/left"] = b"x"
+    assert aws.cli.data("setup", "--destroy")["left"] == []
+
+
+@pytest.mark.parametrize("denied", ["PutObject", "GetObject", "DeleteObject"])
+def test_doctor_says_whether_transfers_will_go_through_s3(aws, monkeypatch, denied):
+    monkeypatch.setattr(microvm, "_probe_sandbox", lambda *_: "not tried")
+    aws.s3_denied = {denied}
+    failed = microvm.diagnose().check("bulk")
+    assert (failed.ok, failed.fatal, denied in failed.detail) == (False, False, True)
+    aws.s3_denied = ()
+    microvm.collect_garbage(delete=True)
+    assert f"s3://{fake_aws.BUCKET}/microvm-bulk/" in microvm.diagnose().check("bulk").detail
+    monkeypatch.setenv("MICROVM_BULK", "0")
+    assert "MICROVM_BULK is off" in microvm.diagnose().check("bulk").detail
+    assert aws.billing() == []
+
+
+def test_warm_connections_are_the_ones_used_and_the_daemon_verifies_s3(aws_tls, open_store, guest_s3, monkeypatch):
+    monkeypatch.setattr(microvm, "_ROUTE_WAIT_SEC", PATIENCE)
+    store = open_store()
+    item = stored_piece(store)
+    pool = store._connect().bucket_pool(fake_aws.BUCKET)
+    oldest = pool.idle[0]
+    eventually(lambda: microvm.socket_ready(oldest.sock, 0), "TLS's session tickets have come")
+    del pool.idle[1:]
+    store.get(item, *SAMPLE_PIECE_FACTS)
+    assert pool.idle == [oldest]
+
+    assert slug_of(guest_s3.fetch_piece, store.url_to_get(item), *SAMPLE_PIECE_FACTS) == "bulk_unreachable"
+    guest_s3._S3.__init__()
+    monkeypatch.setenv("SSL_CERT_FILE", aws_tls.env["AWS_CA_BUNDLE"])
+    assert guest_s3.fetch_piece(store.url_to_get(item), *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
+
+
+@pytest.mark.parametrize("fault", ["silent", "refused", "slow DNS", "no ssl"])
+def test_the_daemon_remembers_that_s3_cannot_be_reached(aws, guest_s3, monkeypatch, fault):
+    monkeypatch.setattr(agentd, "_S3_DIAL_SECS", 0.05)
+    url = f"https://127.0.0.1:{aws.dead_port('silent' if fault == 'silent' else 'refused')}/key?X-Amz-Signature=1"
+    if fault == "slow DNS":
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_: aws.closed.wait() and [])
+    if fault == "no ssl":
+        monkeypatch.setitem(sys.modules, "ssl", None)
+    assert slug_of(guest_s3.store_piece, url, b"x") == "bulk_unreachable"
+    assert guest_s3.is_s3_unreachable()
+
+
+def test_the_daemon_follows_no_redirect_and_keeps_a_connection_until_a_suspend(serve, guest_s3, monkeypatch):
+    requests = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            requests.append((self.path, self.connection))
+            status = b"307 Moved\r\nLocation: /piece" if self.path == "/moved" else b"200 OK"
+            self.wfile.write(b"HTTP/1.1 %b\r\nContent-Length: 1\r\n\r\nx" % status)
+
+    base, facts = f"http://127.0.0.1:{serve(Handler)}", (1, hashlib.sha256(b"x").hexdigest())
+    for frozen_secs in (0, 0, 3):
+        monkeypatch.setattr(agentd, "_frozen_secs", functools.partial(float, frozen_secs))
+        assert guest_s3.fetch_piece(f"{base}/piece", *facts) == b"x"
+    assert requests[0] == requests[1] != requests[2]
+    assert slug_of(guest_s3.fetch_piece, f"{base}/moved", *facts) == "bulk_failed"
+    assert len(requests) == 4
+    for url in (None, "file:///etc/passwd", base, f"{base}/a b", f"{base}/\r\nA: b", f"{base}99/a"):
+        assert slug_of(guest_s3.fetch_piece, url, *facts) == "malformed_request"
 
 
 # ── Parsers ──────────────────────────────────────────────────────────────────────────────────────
