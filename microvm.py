@@ -6258,7 +6258,7 @@ class BulkStore(ForkAware):
         self._doomed: list[BulkObject] = []  # released, and waiting for a thread
         self._erasers = 0
         self._dials = 0  # under way
-        self._warmed_at: float | None = None
+        self._warmed_at = 0.0
         self._has_route = False
 
     # Whether it works
@@ -6327,6 +6327,7 @@ class BulkStore(ForkAware):
             for _ in range(BULK_CONNECTIONS - len(pool.idle)):
                 Task(functools.partial(self._dial, pool), background=True).abandon(report_bug)
                 self._dials += 1
+            self._note_work()
 
     def _dial(self, pool: Pool) -> None:
         try:
@@ -6337,7 +6338,16 @@ class BulkStore(ForkAware):
         finally:
             with self._changed:
                 self._dials -= 1
-                self._changed.notify_all()
+                self._note_work()
+
+    def _note_work(self) -> None:
+        """Tell those who wait that the objects or the dials have changed. The process's exit is one of them."""
+        if self._live or self._dials:
+            _STORES_AT_WORK.add(self)
+            call_at_exit(_close_stores, os.getpid())
+        else:
+            _STORES_AT_WORK.discard(self)
+        self._changed.notify_all()
 
     def _wait_until(self, is_done: Callable[[], bool], seconds: float = FOREVER) -> None:
         def wait(step: float) -> bool:
@@ -6346,12 +6356,15 @@ class BulkStore(ForkAware):
 
         cancellable_wait(wait, seconds)
 
+    def _await_dials(self) -> None:
+        self._wait_until(lambda: not self._dials, self._warmed_at + _ROUTE_WAIT_SEC - time.monotonic())
+
     def _await_route(self) -> None:
         """Wait for the connections that are being opened. If S3 has never answered, a second is all that it gets."""
         pool = self._connect().bucket_pool(self.bucket)
         if not self._has_route:
             self.warm()
-        self._wait_until(lambda: not self._dials, (self._warmed_at or 0) + _ROUTE_WAIT_SEC - time.monotonic())
+        self._await_dials()
         if pool.idle:
             self._has_route = True
         if not self._has_route:
@@ -6366,7 +6379,7 @@ class BulkStore(ForkAware):
                 self._record_more_keys()
             item = BulkObject(self._spare_keys.pop())
             self._live.add(item)
-            _STORES_AT_WORK.add(self)
+            self._note_work()
         return item
 
     def _uris(self, keys: Iterable[str]) -> list[str]:
@@ -6376,7 +6389,6 @@ class BulkStore(ForkAware):
         if not self._ledger:
             self._refuse_to_pile_up()
             self._ledger = Ledger(self._root, self._place)
-            call_at_exit(_close_stores, os.getpid())
         if self._gone_keys:
             self._ledger.note(gone=self._uris(self._gone_keys))
             self._gone_keys = []
@@ -6504,6 +6516,7 @@ class BulkStore(ForkAware):
         """Delete every object, released or not, as the process ends."""
         self.release(self._live)
         self.settle()
+        self._await_dials()  # OpenSSL can crash if the process ends while a thread is in it
 
     def _erase_doomed(self) -> None:
         while True:
@@ -6566,11 +6579,10 @@ class BulkStore(ForkAware):
                 self._ledger = None
                 self._gone_keys = []
                 self._spare_keys = []
-                _STORES_AT_WORK.discard(self)
-            self._changed.notify_all()
+            self._note_work()
 
 
-_STORES_AT_WORK: set[BulkStore] = set()  # those that have objects
+_STORES_AT_WORK: set[BulkStore] = set()  # those that have objects, or are opening connections
 
 
 def settle_bulk_stores() -> None:

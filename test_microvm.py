@@ -11555,8 +11555,7 @@ def test_pieces_go_both_ways_and_are_in_the_ledger_until_they_are_gone(aws, open
     up, down = stored_piece(store), store.reserve()
     assert {f"s3://{fake_aws.BUCKET}/{item.key}" for item in (up, down)} <= set(ledgered(aws))
     assert guest_s3.fetch_piece(store.url_to_get(up), *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
-    for fault in ("lose_reply", "lose_reply"):
-        aws.inject(fault, "DeleteObject")
+    aws.inject("lose_reply", "DeleteObject", times=2)
     aws.inject("lose_reply", "PutObject")
     guest_s3.store_piece(store.url_to_put(down, len(SAMPLE_PIECE)), SAMPLE_PIECE)
     assert store.get(down, *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
@@ -11675,7 +11674,7 @@ def test_only_aws_has_a_store_and_only_with_a_bucket_and_the_users_consent(aws, 
 
 def test_a_vm_keeps_the_bucket_that_its_launch_named(aws):
     aws.cli(*KEEP_AS, "box", "--bucket", "named")
-    assert microvm.Sandbox.from_name("box").session.link.bulk.bucket == "named"
+    assert microvm.Sandbox.from_name(fake_aws.REGION, "box").session.link.bulk.bucket == "named"
 
 
 @needs_tomllib
