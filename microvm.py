@@ -22,6 +22,7 @@ Base
     Forks                    what a child process leaves to its parent
     Threads                  `Task`, the only way that one is started
     Asyncio                  `async_twin`: a blocking call, awaited on a thread of its own
+    Progress                 how far a long transfer has come, for a listener
     Spooled output           output that waits on disk, and JSON that is written a piece at a time
     Globs                    patterns as regular expressions
     Credential files         knowing them by name or by content
@@ -1583,6 +1584,131 @@ class Stream(ForkAware, Generic[T]):
     async def aclose(self) -> None:
         """`close`, for `contextlib.aclosing`."""
         self.close()
+
+
+# ── Progress ────────────────────────────────────────────────────────────────────────────────────
+
+_FIRST_REPORT_SEC = 1.0
+_REPORT_PAUSE_SEC = 0.25
+_RATE_WINDOW_SEC = 10.0
+
+
+@record
+class Progress:
+    """How far one transfer has come, in bytes of its content: a file's, or an archive's, before any compression.
+
+    `transfer_id` tells it from others that are under way. `path` is in the VM, or is a build's zip. `total_bytes` is
+    None if it is not known, and the rate is None until something has arrived. The last report `is_over`, however the
+    transfer ended.
+    """
+
+    transfer_id: int
+    direction: Literal["upload", "download"]
+    path: str
+    done_bytes: int
+    total_bytes: int | None
+    elapsed_sec: float
+    bytes_per_sec: float | None
+    is_over: bool = False
+
+    @property
+    def left_sec(self) -> float | None:
+        """How long the rest will take at the present rate, if that can be told."""
+        if self.total_bytes is None or not self.bytes_per_sec:
+            return None
+        return (self.total_bytes - self.done_bytes) / self.bytes_per_sec
+
+
+_TRANSFER_IDS = itertools.count(1)
+
+
+class Meter:
+    """Reports on the transfer within its `with` block, once that has lasted a second.
+
+    The transfer only sets `done` and `total`. Where there is a listener, a thread of the meter's own does the rest:
+    it calls `find_total`, which may be slow, before its first report.
+    """
+
+    def __init__(
+        self,
+        listener: Callable[[Progress], object] | None,
+        direction: Literal["upload", "download"],
+        path: str,
+        find_total: Callable[[], int | None] | None = None,
+    ) -> None:
+        self.done = 0
+        self.total: int | None = None
+        self._listener = listener
+        self._direction: Literal["upload", "download"] = direction
+        self._path = path
+        self._find_total = find_total
+        self._followed: IO[bytes] | None = None
+        self._began = time.monotonic()
+        self._marks = [(self._began, 0)]  # when `done` was seen to have changed, and to what
+        self._ended = threading.Event()
+        self._reporting: Task[None] | None = None
+
+    def __enter__(self) -> Self:
+        if self._listener:
+            self._reporting = Task(functools.partial(self._report, self._listener), background=True)
+            self._reporting.abandon(report_bug)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        if self._reporting:
+            with cancel_spares("all"):
+                self._reporting.wait(5)
+
+    def reach(self, offset: int) -> None:
+        """Hear that this much has arrived."""
+        self.done = offset
+
+    def count(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """The same chunks, each of which has arrived once it is taken."""
+        self.done = 0
+        for chunk in chunks:
+            self.done += len(chunk)
+            yield chunk
+
+    def follow(self, file: IO[bytes]) -> None:
+        """Go by the position in a file that is sent in one request, and is now at its end."""
+        self.total = file.tell()
+        self._followed = file
+
+    def _report(self, listener: Callable[[Progress], object]) -> None:
+        if self._ended.wait(_FIRST_REPORT_SEC):
+            return
+        transfer_id = next(_TRANSFER_IDS)
+        if self._find_total and self.total is None:
+            self.total = self._find_total()
+        while not self._ended.is_set():
+            listener(self._progress(transfer_id))
+            self._ended.wait(_REPORT_PAUSE_SEC)
+        listener(replace(self._progress(transfer_id), is_over=True))
+
+    def _progress(self, transfer_id: int) -> Progress:
+        if self._followed:
+            with contextlib.suppress(ValueError):  # it has been closed
+                self.done = self._followed.tell()
+        now, done = time.monotonic(), self.done
+        total = None if self.total is None else max(self.total, done)  # a file may have grown
+        return Progress(transfer_id, self._direction, self._path, done, total, now - self._began, self._rate(now, done))
+
+    def _rate(self, now: float, done: int) -> float | None:
+        """Pieces land in bursts, so the wait for the next lowers it only once that is longer than the last was."""
+        marks = self._marks
+        if done < marks[-1][1]:  # it has begun again
+            marks.clear()
+        if not marks or done > marks[-1][1]:
+            marks.append((now, done))
+        while len(marks) > 2 and now - marks[1][0] > _RATE_WINDOW_SEC:
+            del marks[0]
+        if len(marks) < 2:
+            return None
+        (first_at, first_done), last_at = marks[0], marks[-1][0]
+        usual_wait = last_at - marks[-2][0]
+        return (done - first_done) / (max(last_at, now - usual_wait) - first_at)
 
 
 # ── Spooled output ──────────────────────────────────────────────────────────────────────────────
@@ -6819,6 +6945,9 @@ class Platform:
     """Where VMs come from. This base is the direct backend: a daemon that someone else runs.
 
     A backend overrides what it can do, and whatever it leaves is refused by name.
+
+    `on_progress`, if set, is given a `Progress` a few times a second, on another thread, for each upload to its VMs,
+    download from them and build's zip that has lasted a second.
     """
 
     place = "direct"  # what records call this backend: a region's name on AWS
@@ -6835,6 +6964,7 @@ class Platform:
         self.root = state_root(state_dir)
         self.bulk_bucket: str | None = None  # one that was named for this work, in place of the usual one
         self.private: list[str] = []  # host folders that a sandbox must not see, wherever they are
+        self.on_progress: Callable[[Progress], object] | None = None
         self.hurry = threading.Event()  # set to make a teardown stop waiting for what it cannot yet delete
 
     def __repr__(self) -> str:
@@ -7404,6 +7534,7 @@ class AwsBuild:
         self._log_group = recipe.options.log_group or LOG_GROUP_PREFIX + order.name
         self._request = create_image_request(recipe, order, api.aws.region, artifact_uri, role)
         self._started_at: float | None = None  # by AWS's clock, if this object started the build
+        self.on_progress: Callable[[Progress], object] | None = None
         self.logging_obstacle = logging_obstacle(self._log_group, role, api.aws.region)
 
     def run(self, ledger: Ledger, hurry: threading.Event, wedge_after_sec: float) -> EnsuredImage:
@@ -7487,7 +7618,9 @@ class AwsBuild:
                 file.seek(0)
                 self._api.aws.s3("PutObject", "PUT", bucket, target, file, **headers)
 
-            self._api.newcomers.until_visible(bucket, put)
+            with Meter(self.on_progress, "upload", self._artifact_uri) as meter:
+                meter.follow(file)
+                self._api.newcomers.until_visible(bucket, put)
 
     def _request_build(self) -> None:
         def create() -> Json:
@@ -8153,6 +8286,7 @@ class AwsPlatform(Platform):
         role = self.required_setting("build_role_arn", order.build_role_arn)
         artifact_uri = order.artifact_uri or self._artifact_uri(order)
         build = AwsBuild(self._api, recipe, order, role, artifact_uri)
+        build.on_progress = self.on_progress
         if build.logging_obstacle:
             self.on_warning(build.logging_obstacle)
         return build.run(ledger, self.hurry, self.wedge_after_sec)
@@ -26725,6 +26859,43 @@ def format_table(rows: Sequence[Sequence[object]], header: str) -> str:
     return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in lines)
 
 
+def _size_text(size: float) -> str:
+    for unit, name in ((10**9, "GB"), (10**6, "MB")):
+        if size >= unit:
+            return f"{size / unit:.1f} {name}"
+    return f"{size / 1000:.0f} kB"
+
+
+def span_text(seconds: float) -> str:
+    """A length of time, as exactly as a person needs it."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if not hours:
+        return f"{minutes} min"
+    if not minutes:
+        return f"{hours} h"
+    return f"{hours} h {minutes} min"
+
+
+def _progress_text(progress: Progress, others: int, room: int) -> str:
+    """One line on a transfer, with fewer words if they would not fit."""
+    brief = _size_text(progress.done_bytes)
+    full = f"{progress.direction}ing {brief}"
+    if progress.total_bytes:
+        brief = f"{100 * progress.done_bytes // progress.total_bytes}%"
+        full += f" of {_size_text(progress.total_bytes)} ({brief})"
+    pace = f", {span_text(progress.elapsed_sec)} so far"
+    if progress.bytes_per_sec:
+        pace = f", {_size_text(progress.bytes_per_sec)}/s"
+    if progress.left_sec is not None:
+        pace += f", {span_text(max(progress.left_sec, 1))} left"
+    full += pace
+    if others:
+        full += f"; {others} more under way"
+    return full if len(full) <= room else brief + pace
+
+
 class Console:
     """The only code that prints. Results go to stdout, and everything else to stderr.
 
@@ -26744,10 +26915,29 @@ class Console:
         self.hurry: threading.Event | None = None  # set by a signal that comes while shielded
         self._first_signal_at = 0.0
         self._lock = threading.RLock()
+        self.has_meter = not self.quiet and os.isatty(STDERR) and os.environ.get("TERM") != "dumb"
         self._shows_meter = False
+        self._meter_text = ""  # what it shows while there is no transfer
+        self._transfers: dict[int, Progress] = {}
+        self._writers = 0  # threads within `write`, which may block for long and so holds no lock
+        self._is_mid_line = False
 
     def write(self, fd: int, data: bytes) -> None:
         """Write these exact bytes. Raises OutputClosed if stdout's reader has gone; a broken stderr is ignored."""
+        if not (self.has_meter and data):
+            self._write(fd, data)
+            return
+        with self._lock:
+            self._erase_meter()
+            self._writers += 1
+        try:
+            self._write(fd, data)
+        finally:
+            with self._lock:
+                self._writers -= 1
+                self._is_mid_line = not data.endswith(b"\n")
+
+    def _write(self, fd: int, data: bytes) -> None:
         if os.name == "nt" and os.isatty(fd):  # only Python's own stream tells a console that this is UTF-8
             stream = sys.stdout if fd == STDOUT else sys.stderr
             stream.buffer.write(data)
@@ -26774,15 +26964,10 @@ class Console:
             lines = text.removesuffix("\n") + "\n"
             self.write(fd, lines.encode(errors="backslashreplace"))
 
-    def _status(self, text: str, is_meter: bool = False) -> None:
-        with self._lock:
-            line = "\r\x1b[K" if self._shows_meter else ""
-            if text:
-                line += f"microvm: {printable(text)}"
-                if not is_meter:
-                    line += "\n"
-            self.write(STDERR, line.encode(errors="backslashreplace"))
-            self._shows_meter = is_meter
+    def _status(self, text: str) -> None:
+        if text:
+            with self._lock:
+                self.write(STDERR, f"microvm: {printable(text)}\n".encode(errors="backslashreplace"))
 
     def say(self, text: str) -> None:
         """Show progress, unless --quiet was given."""
@@ -26793,7 +26978,6 @@ class Console:
         """Show a line of another program's progress as it is, unless --quiet was given."""
         if not self.quiet:
             with self._lock:
-                self._status("")
                 self.print(printable(line), STDERR)
 
     def warn(self, text: str) -> None:
@@ -26802,12 +26986,41 @@ class Console:
 
     def meter(self, text: str) -> None:
         """Show a line that the next one replaces, on a terminal only. Empty text clears it."""
-        if self.quiet or not os.isatty(STDERR):
+        with self._lock:
+            self._meter_text = text
+            self._draw_meter()
+
+    def show_progress(self, progress: Progress) -> None:
+        """Give that line to the oldest of the transfers that are under way."""
+        with self._lock:
+            self._transfers[progress.transfer_id] = progress
+            if progress.is_over:
+                del self._transfers[progress.transfer_id]
+            self._draw_meter()
+
+    def _draw_meter(self) -> None:
+        if not self.has_meter or self._writers:
             return
-        room = os.get_terminal_size(STDERR).columns - len("microvm: ") - 1
-        if room > 0:
-            text = text[:room]
-        self._status(text, is_meter=bool(text))
+        try:
+            room = max((os.get_terminal_size(STDERR).columns or 80) - len("microvm: ") - 1, 0)
+        except OSError:  # the terminal has hung up
+            return
+        text = printable(self._meter_text, keep="")
+        if self._transfers:
+            oldest, *others = self._transfers.values()
+            text = _progress_text(oldest, len(others), room)
+        if not text[:room]:
+            self._erase_meter()
+            return
+        start = "\n" if self._is_mid_line else "\r"  # or it would erase the end of a command's output
+        self._shows_meter = True
+        self._is_mid_line = False
+        self._write(STDERR, f"{start}microvm: {text[:room]}\x1b[K".encode(errors="backslashreplace"))
+
+    def _erase_meter(self) -> None:
+        if self._shows_meter:
+            self._write(STDERR, b"\r\x1b[K")
+            self._shows_meter = False
 
     @contextlib.contextmanager
     def step(self, label: str) -> Iterator[None]:
@@ -26816,9 +27029,8 @@ class Console:
         ended = threading.Event()
 
         def tick() -> None:
-            on_terminal = os.isatty(STDERR)
-            show = self.meter if on_terminal else self.say
-            pause = 1 if on_terminal else 10
+            show = self.meter if self.has_meter else self.say
+            pause = 1 if self.has_meter else 10
             while not ended.wait(pause):
                 show(f"{label}: {time.monotonic() - began:.0f} s")
 
@@ -27723,13 +27935,19 @@ def mention_left_out(console: Console, reasons: Mapping[str, str] | None) -> Non
 # ── Finding the VM ──────────────────────────────────────────────────────────────────────────────
 
 
+def _listen_to(platform: Platform, console: Console) -> None:
+    platform.report_to(console.relay, console.warn)
+    if console.has_meter:
+        platform.on_progress = console.show_progress
+
+
 def chosen_platform(flags: PlaceFlags, console: Console) -> Platform:
     """The backend that the flags or the environment choose. A second signal hurries its teardowns."""
     platform: Platform
     if backend := flags.backend() or default_backend():
         region = Region(flags.region) if flags.region else None
         platform = backend.make(region, flags.state_dir)
-        platform.report_to(console.relay, console.warn)
+        _listen_to(platform, console)
     else:
         platform = aws_platform(flags, console)
     console.hurry = platform.hurry
@@ -27740,6 +27958,7 @@ def aws_platform(flags: RegionFlags, console: Console) -> AwsPlatform:
     """AWS, in the region of the flags or the default one, with a warning if MicroVMs may not run there."""
     platform = AwsPlatform(flags.region or Region.default(), state_dir=flags.state_dir)
     platform.on_warning = console.warn
+    _listen_to(platform, console)
     _warn_of_unknown_region(platform, console)
     return platform
 
@@ -27762,7 +27981,7 @@ def found_sandbox(name_or_id: str, flags: PlaceFlags, console: Console) -> Sandb
     check_backend(flags, sandbox.platform.place)
     if not sandbox.session:
         _warn_of_unknown_region(sandbox.platform, console)
-    sandbox.platform.report_to(console.relay, console.warn)
+    _listen_to(sandbox.platform, console)
     console.hurry = sandbox.platform.hurry
     return sandbox
 
@@ -27819,7 +28038,7 @@ def attached(flags: VmFlags, console: Console) -> Iterator[Session]:
         session = addressed_session(address, flags.place)
     check_backend(flags.place, session.platform.place)
     session.on_warning = console.warn
-    session.platform.report_to(console.relay, console.warn)
+    _listen_to(session.platform, console)
     try:
         yield session
     finally:
@@ -29452,17 +29671,6 @@ def utc_text(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
 
 
-def _span_text(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    if not hours:
-        return f"{minutes} min"
-    if not minutes:
-        return f"{hours} h"
-    return f"{hours} h {minutes} min"
-
-
 def deadline_text(ledger: Ledger) -> str:
     """When a ledger's VM ends by itself."""
     if not ledger.knows_deadline:
@@ -29472,9 +29680,9 @@ def deadline_text(ledger: Ledger) -> str:
     left = ledger.ends_at - time.time()
     if left <= 0:
         return f"ended by {utc_text(ledger.ends_at)}"
-    text = f"ends {utc_text(ledger.ends_at)} (in {_span_text(left)})"
+    text = f"ends {utc_text(ledger.ends_at)} (in {span_text(left)})"
     if ledger.idle_limit_sec:
-        text += f", or {_span_text(ledger.idle_limit_sec)} after its last request"
+        text += f", or {span_text(ledger.idle_limit_sec)} after its last request"
     return text
 
 
