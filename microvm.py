@@ -6370,7 +6370,7 @@ class BulkStore(ForkAware):
         self._on_warning = on_warning
         self._rest_path = os.path.join(root, "bulk", f"{place}-{bucket}.json")
         self._erase_failure: BulkUnavailable | None = None
-        self._is_stopped = False  # for good, since it may not delete
+        self._is_stopped = False  # for good: it may not delete, or the process is ending
         self.after_fork()
         self.watch_for_forks()
 
@@ -6500,7 +6500,7 @@ class BulkStore(ForkAware):
 
     def reserve(self) -> BulkObject:
         """A random key, which is in the ledger. The caller releases it, whatever happens."""
-        with self._using(), self._changed:
+        with self._changed, self._using():
             if not self._spare_keys:
                 self._record_more_keys()
             item = BulkObject(self._spare_keys.pop())
@@ -6588,8 +6588,6 @@ class BulkStore(ForkAware):
         return content
 
     def _url(self, method: str, item: BulkObject, headers: Mapping[str, str]) -> str:
-        if item.released_at is not None:
-            raise BulkUnavailable("the transfer has ended")
         with self._using():
             target = request_target(f"/{item.key}", self._owner_check)
             return self._connect().presign(method, self.bucket, target, headers, _BULK_URL_SEC)
@@ -6611,7 +6609,10 @@ class BulkStore(ForkAware):
             with self._using():
                 self._await_route()
         url = self._url("PUT", item, {"Content-Length": str(size), **_WRITE_ONCE})
-        item.may_exist = True
+        with item.writing:
+            if item.released_at is not None:
+                raise BulkUnavailable("the transfer has ended")
+            item.may_exist = True
         return url
 
     # Deleting
@@ -6639,7 +6640,8 @@ class BulkStore(ForkAware):
             self._wait_until(lambda: self._live.isdisjoint(released))
 
     def close(self) -> None:
-        """Delete every object, released or not, as the process ends."""
+        """Delete every object, released or not, as the process ends. A thread that is still at work gets no more."""
+        self._is_stopped = True
         self.release(self._live)
         self.settle()
         self._await_dials()  # OpenSSL can crash if the process ends while a thread is in it
@@ -6666,6 +6668,9 @@ class BulkStore(ForkAware):
                 return
         if not item.was_seen:
             time.sleep(max((item.released_at or 0) + _LATE_WRITE_SEC - time.monotonic(), 0))
+        self._wait_until(lambda: self._has_route or not self._dials, _ERASE_LIMITS.silence)
+        if self._dials and not self._has_route:  # each attempt would wait that long for each of S3's addresses
+            raise connection_lost("S3 does not answer")
         try:
             erase_bulk_object(self._connect(), self.bucket, item.key, _ERASE_LIMITS)
         except MicrovmError as error:
