@@ -7656,6 +7656,9 @@ def serve_local_gateway() -> None:
     Stdout gets a list of ports: each secret's, and then the proxy's if the orders ask for one.
     """
     assert sys.platform == "linux"
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the keys
     orders = json.load(sys.stdin)
     if os.fork():  # so that the launcher has no child to reap
         os._exit(0)
@@ -7690,14 +7693,18 @@ def serve_local_gateway() -> None:
 # empty environment. It forks a child that makes the namespaces, whose own child builds a root in memory, drops its
 # power over that root, and becomes this file's daemon as PID 1. Each dies with its parent.
 #
+# The daemon is a new program, and not a mere fork: its /proc/1/exe would otherwise lead to the host's own Python.
+#
 # microvm.py runs only the lines between the two marks, because the daemon's imports would add a third to every
 # launch. So these lines import what they need, and use no name from above.
 
 # BEGIN SUPERVISOR
+import _socket as sockets  # noqa: E402  # `socket` is slow to import
 import contextlib  # noqa: E402
 import functools  # noqa: E402
 import marshal  # noqa: E402, F811
 import os  # noqa: E402, F811
+import select  # noqa: E402
 import stat  # noqa: E402
 import sys  # noqa: E402
 import time  # noqa: E402, F811
@@ -7739,13 +7746,14 @@ if TYPE_CHECKING:
         python: str  # the real path of the interpreter
         python_links: list[str]  # other paths at which the sandbox finds it
         daemon: str  # this file
+        bytecode: bytes  # the same as a .pyc, since the sandbox could not cache one of its own
         workspace: str  # in the sandbox: the daemon's working directory
         env: dict[str, str]  # the daemon's environment, but for the settings that confine it
         limits: SandboxLimits
 
 
 # ── System calls ────────────────────────────────────────────────────────────────────────────────
-# Linux's numbers. Those of signals and sockets are here too, because their modules are slow to import.
+# Linux's numbers. Those of signals are here too, because their module is slow to import.
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -7773,8 +7781,6 @@ SIGKILL = 9
 SIGCONT = 18
 SIGSTOP = 19
 
-AF_INET = 2
-SOCK_DGRAM = 2
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 1
 
@@ -7997,7 +8003,7 @@ def _path_script(search_path: str) -> bytes:
     return os.fsencode(f"export PATH='{quoted}'\n")
 
 
-def _own_files(plan: SandboxPlan, bytecode: bytes) -> dict[str, bytes]:
+def _own_files(plan: SandboxPlan) -> dict[str, bytes]:
     """The content of each file that is made for the sandbox, by its path there."""
     hosts = f"127.0.0.1 localhost {GUEST_HOSTNAME}\n::1 localhost\n".encode()
     resolver = b""
@@ -8017,7 +8023,7 @@ def _own_files(plan: SandboxPlan, bytecode: bytes) -> dict[str, bytes]:
         "/etc/machine-id": f"{os.urandom(16).hex()}\n".encode(),
         "/etc/profile.d/00-microvm-path.sh": _path_script(plan["env"]["PATH"]),
         "/agentd": read_or_empty(plan["daemon"]),
-        GUEST_BYTECODE: bytecode,
+        GUEST_BYTECODE: plan["bytecode"],
     }
 
 
@@ -8033,15 +8039,24 @@ def _create(path: str, mode: int, content: bytes) -> None:
         os.close(fd)
 
 
+def add_to_root(copied: list[tuple[str, int, bytes]]) -> None:
+    """Make more such entries as the plan's `copied`, from within a root that is built. What is there already stays."""
+    for path, mode, content in copied:
+        try:  # noqa: SIM105  # there are a thousand of them, and `suppress` is slow
+            _create(path, mode, content)
+        except FileExistsError:
+            pass
+
+
 class SandboxRoot:
     """The sandbox's file system: a tmpfs, with the host's programs mounted into it read-only.
 
     Making one opens and reads all that it needs of the host, so do that while the process is still the caller's user.
     """
 
-    def __init__(self, plan: SandboxPlan, bytecode: bytes) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         self._plan = plan
-        self._files = _own_files(plan, bytecode)
+        self._files = _own_files(plan)
         self._borrower = Borrower()
         self._hardware = {
             path: os.open(path, os.O_PATH) for path in (*_DEVICES, *_HARDWARE_FOLDERS) if os.path.exists(path)
@@ -8284,11 +8299,16 @@ def enter_namespaces(plan: SandboxPlan) -> None:
     call_libc("unshare", EVERY_NAMESPACE & ~CLONE_NEWNET if plan["egress"] else EVERY_NAMESPACE)
 
 
-def open_nested_user(pid: int, uid: int, gid: int, max_processes: int) -> int:
-    """Move to a new user namespace below that process's, in which its one id is `uid` and `gid`, and open it."""
+def become_root_of(pid: int) -> None:
+    """Move to that process's user namespace, as its root."""
     call_libc("setns", os.open(f"/proc/{pid}/ns/user", os.O_RDONLY), CLONE_NEWUSER)
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
+
+
+def open_nested_user(pid: int, uid: int, gid: int, max_processes: int) -> int:
+    """Move to a new user namespace below that process's, in which its one id is `uid` and `gid`, and open it."""
+    become_root_of(pid)
     prctl(_PR_SET_DUMPABLE, 1)  # or a change of user would leave the maps below to the host's root
     _limit_processes(max_processes)
     call_libc("unshare", CLONE_NEWUSER)
@@ -8318,9 +8338,12 @@ def _map_spare_ids(path: str) -> bool:
     return False
 
 
-def become_daemon(plan: SandboxPlan, bytecode: bytes, users_fd: int) -> None:
-    """As PID 1 of the new namespaces, shut this process in and replace it with the daemon. Never returns."""
-    root = SandboxRoot(plan, bytecode)
+def become_daemon(plan: SandboxPlan, users_fd: int, entered_fd: int) -> None:
+    """As PID 1 of the new namespaces, shut this process in and replace it with the daemon. Never returns.
+
+    `entered_fd` gets a byte once the host's root is gone from the mount namespace.
+    """
+    root = SandboxRoot(plan)
     with contextlib.suppress(PermissionError):  # an ordinary user may not drop groups
         os.setgroups([])
     os.setresgid(0, 0, 0)
@@ -8336,6 +8359,7 @@ def become_daemon(plan: SandboxPlan, bytecode: bytes, users_fd: int) -> None:
     if not plan["egress"]:
         _bring_up_loopback()
     root.enter()
+    os.write(entered_fd, b".")
 
     _drop_capabilities()
     _leave_session_keyring()
@@ -8356,7 +8380,7 @@ def become_daemon(plan: SandboxPlan, bytecode: bytes, users_fd: int) -> None:
 
 
 def _bring_up_loopback() -> None:
-    any_socket = call_libc("socket", AF_INET, SOCK_DGRAM | os.O_CLOEXEC, 0)
+    any_socket = sockets.socket(sockets.AF_INET, sockets.SOCK_DGRAM).detach()
     interface_request = b"lo".ljust(16, b"\0") + IFF_UP.to_bytes(24, "little")
     call_libc("ioctl", any_socket, SIOCSIFFLAGS, interface_request)
 
@@ -8450,34 +8474,43 @@ def _send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _daemon_bytecode(path: str) -> bytes:
-    """This file as a .pyc, from Python's cache if that is current. The sandbox could not cache one of its own."""
-    from importlib import _bootstrap_external, machinery  # importlib.util has the number too, and is slow to import
+def _read_message() -> Any:
+    """The launcher's next value. It is marshalled twice, so that it can be read in one piece."""
+    return marshal.loads(marshal.load(sys.stdin.buffer))
 
-    code = machinery.SourceFileLoader("agentd", path).get_code("agentd")
-    flags_time_and_size = bytes(12)
-    return _bootstrap_external.MAGIC_NUMBER + flags_time_and_size + marshal.dumps(code)
+
+def _send_fds(socket_fd: int, fds: list[int]) -> None:
+    numbers = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
+    with contextlib.closing(sockets.socket(fileno=os.dup(socket_fd))) as sock:
+        sock.sendmsg([b"."], [(sockets.SOL_SOCKET, sockets.SCM_RIGHTS, numbers)])
 
 
 def _send_gateway_sockets(lifeline_fd: int, count: int) -> None:
     """Hand the gateway unbound sockets of this process's network, and close the lifeline, which the guest must lack."""
-    import socket
-
-    with socket.socket(fileno=lifeline_fd) as lifeline:
-        fds = [socket.socket().detach() for _ in range(count)]
-        socket.send_fds(lifeline, [b"."], fds)
-    for fd in fds:
+    fds = [sockets.socket().detach() for _ in range(count)]
+    _send_fds(lifeline_fd, fds)
+    for fd in (*fds, lifeline_fd):
         os.close(fd)
 
 
 def _end_gateway(lifeline_fd: int) -> None:
     """Tell the gateway to exit, and wait a while for that."""
-    import socket
-
-    with contextlib.suppress(OSError), socket.socket(fileno=lifeline_fd) as lifeline:
+    with contextlib.suppress(OSError), contextlib.closing(sockets.socket(fileno=lifeline_fd)) as lifeline:
         lifeline.settimeout(_GATEWAY_EXIT_SEC)
-        lifeline.shutdown(socket.SHUT_WR)
+        lifeline.shutdown(sockets.SHUT_WR)
         lifeline.recv(1)
+
+
+def _finish_copying(pid: int, entered_fd: int) -> None:
+    """Add the launcher's last message to the root of that process's mount namespace, and exit with 0."""
+    if not os.read(entered_fd, 1):  # until then, that root is the host's
+        return
+    mounts = os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+    become_root_of(pid)
+    call_libc("setns", mounts, CLONE_NEWNS)
+    os.umask(0o022)
+    add_to_root(_read_message())
+    os._exit(0)
 
 
 class Supervisor:
@@ -8489,23 +8522,24 @@ class Supervisor:
         self._is_kept = False
         self._launcher_start_time = _start_time(plan["launcher_pid"])
         self._child = 0  # the parent of the sandbox's PID 1
+        self._init = 0  # that PID 1, as the host numbers it
+        self._news = -1  # a pipe from the child, which it closes once PID 1 is gone
         self._log = -1  # the read end of the daemon's stdout and stderr
         self._users = -1  # a socket on which the daemon asks for user namespaces
         self._frozen: list[int] = []  # the processes that a suspend stopped, parents first
         self._live_socket = f"{plan['folder']}/agentd.sock"
         self._frozen_socket = f"{plan['folder']}/frozen.sock"  # its name while suspended, so that a dial fails at once
 
-    def start(self, bytecode: bytes) -> bytes:
-        """Start the sandbox. The result is empty once its daemon listens, and otherwise says what went wrong."""
-        import _socket  # `socket` is slow to import
-
+    def start(self) -> bytes:
+        """Start the sandbox. The result is empty once it is whole and its daemon listens, or says what went wrong."""
         plan = self._plan
         self._log, log_writer = os.pipe()
         # Unlike a datagram socket, this kind can never be pointed at another address on the host.
-        self._users, daemons_end = (end.detach() for end in _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET))
+        self._users, daemons_end = (end.detach() for end in sockets.socketpair(sockets.AF_UNIX, sockets.SOCK_SEQPACKET))
         # Only a process outside a user namespace can map its ids, and only once it exists. So the two take turns.
-        unshared_reader, unshared_writer = os.pipe()
+        self._news, news_writer = os.pipe()
         mapped_reader, mapped_writer = os.pipe()
+        entered_reader, entered_writer = os.pipe()
 
         def make_sandbox() -> None:
             os.dup2(log_writer, 1)
@@ -8516,29 +8550,36 @@ class Supervisor:
             prctl(PR_SET_PDEATHSIG, SIGKILL)
             if plan["lifeline_fd"] is not None:
                 _send_gateway_sockets(plan["lifeline_fd"], plan["gateway_sockets"])
-            os.write(unshared_writer, b".")
+            os.write(news_writer, b".")
             if os.read(mapped_reader, 1):
-                init = _fork(lambda: become_daemon(plan, bytecode, daemons_end))
-                os.write(unshared_writer, b"%d" % init)
+                init = _fork(lambda: become_daemon(plan, daemons_end, entered_writer))
+                os.write(news_writer, b"%d" % init)
                 os.waitpid(init, 0)
+                os.close(news_writer)
 
         self._child = _fork(make_sandbox)
-        for fd in (log_writer, unshared_writer, daemons_end, plan["listen_fd"]):
+        for fd in (log_writer, news_writer, entered_writer, daemons_end, plan["listen_fd"]):
             os.close(fd)
-        if os.read(unshared_reader, 1):
+        if os.read(self._news, 1):
             try:
                 map_ids(self._child)
             except OSError as error:
                 return f"cannot map user ids: {error}".encode()
             os.write(mapped_writer, b".")
-        failure = self._join_control_groups(os.read(unshared_reader, 16))
+        self._init = int(os.read(self._news, 16) or 0)
+        if not self._init:
+            return self._wait_for_daemon()
+        copier = _fork(lambda: _finish_copying(self._child, entered_reader))  # while the daemon loads
+        failure = self._join_control_groups()
+        if os.waitpid(copier, 0)[1] != 0:
+            failure = failure or b"cannot copy /etc"
         return self._wait_for_daemon() or failure
 
-    def _join_control_groups(self, init: bytes) -> bytes:
+    def _join_control_groups(self) -> bytes:
         """Move PID 1 while it starts, since the kernel takes many milliseconds over it. Returns what went wrong."""
         try:
-            for group in self._plan["limits"]["control_groups"] if init else ():
-                write_at_once(f"{group}/cgroup.procs", init)
+            for group in self._plan["limits"]["control_groups"]:
+                write_at_once(f"{group}/cgroup.procs", b"%d" % self._init)
         except OSError as error:
             return f"cannot join a control group: {error}".encode()
         return b""
@@ -8554,45 +8595,38 @@ class Supervisor:
 
     def serve(self) -> None:
         """Answer callers until the sandbox is terminated or abandoned, its time is up or its daemon exits."""
-        import selectors
-        import socket
-
         deadline = float("inf")
         if self._plan["lifetime_sec"] is not None:
             deadline = time.time() + self._plan["lifetime_sec"]
-        control = socket.socket(fileno=self._plan["control_fd"])
-        users = socket.socket(fileno=self._users)
-        users.setblocking(False)
-        with selectors.DefaultSelector() as selector:
-            selector.register(users, selectors.EVENT_READ)
-            selector.register(control, selectors.EVENT_READ)
-            selector.register(self._log, selectors.EVENT_READ)
-            while self._state != "TERMINATED" and time.time() < deadline:
-                pause = _FOLDER_CHECK_SEC if self._is_kept else _LAUNCHER_CHECK_SEC
-                ready = selector.select(min(deadline - time.time(), pause))
-                if self._is_abandoned():  # first, so that no caller is told that such a sandbox runs
+        os.set_blocking(self._users, False)
+        watched = select.poll()
+        for fd in (self._users, self._plan["control_fd"], self._log):
+            watched.register(fd, select.POLLIN)
+        while self._state != "TERMINATED" and (left := deadline - time.time()) > 0:
+            pause = _FOLDER_CHECK_SEC if self._is_kept else _LAUNCHER_CHECK_SEC
+            ready = watched.poll(min(left, pause) * 1000)
+            if self._is_abandoned():  # first, so that no caller is told that such a sandbox runs
+                return
+            for fd, _ in ready:
+                if fd == self._plan["control_fd"]:
+                    self._answer()
+                elif fd == self._users:
+                    if not self._lend_user():
+                        watched.unregister(fd)
+                elif not os.read(self._log, _LOG_READ_BYTES):  # read and dropped, so the daemon never blocks on it
                     return
-                for key, _ in ready:
-                    if key.fileobj is control:
-                        self._answer(control)
-                    elif key.fileobj is users:
-                        if not self._lend_user(users):
-                            selector.unregister(users)
-                    elif not os.read(self._log, _LOG_READ_BYTES):  # read and dropped, so the daemon never blocks on it
-                        return
 
-    def _lend_user(self, users: socket.socket) -> bool:
+    def _lend_user(self) -> bool:
         """Answer the daemon's "UID GID" with a user namespace, or without one. False once it can ask no more."""
-        import socket
 
         def make_and_send() -> None:
             uid, gid = map(int, request.split())
             namespace = open_nested_user(self._child, uid, gid, self._plan["limits"]["command_processes"])
-            socket.send_fds(users, [b"."], [namespace])
+            _send_fds(self._users, [namespace])
             os._exit(0)
 
         try:
-            request = users.recv(32)
+            request = os.read(self._users, 32)
         except OSError:
             return False
         if not request:
@@ -8601,7 +8635,7 @@ class Supervisor:
             if os.waitpid(_fork(make_and_send), 0)[1] == 0:
                 return True
         with contextlib.suppress(OSError):
-            users.send(b".")
+            os.write(self._users, b".")
         return True
 
     def _is_abandoned(self) -> bool:
@@ -8621,10 +8655,10 @@ class Supervisor:
         except OSError:
             return False
 
-    def _answer(self, control: socket.socket) -> None:
+    def _answer(self) -> None:
         with contextlib.suppress(OSError):
-            caller, _ = control.accept()
-            with caller:
+            accepted = call_libc("accept", self._plan["control_fd"], None, None)
+            with contextlib.closing(sockets.socket(fileno=accepted)) as caller:
                 caller.settimeout(_CALLER_TIMEOUT_SEC)
                 word = caller.recv(16)
                 if word == b"suspend":
@@ -8670,10 +8704,7 @@ class Supervisor:
             return
         self._state = "TERMINATED"
         if self._child:
-            # The kernel ends the rest with PID 1, and only then reports its exit. Without one, there is only the child.
-            first = next(iter(_descendants(self._child)), self._child)
-            _send_signal(first, SIGKILL)
-            os.waitpid(self._child, 0)
+            self._end_processes()
         if self._plan["lifeline_fd"] is not None:
             _end_gateway(self._plan["lifeline_fd"])
         for group in self._plan["limits"]["control_groups"]:
@@ -8686,19 +8717,29 @@ class Supervisor:
                     os.unlink(os.path.join(folder, name))
             os.rmdir(folder)
 
+    def _end_processes(self) -> None:
+        """The kernel ends the rest with PID 1, and only then reports its exit. Without one, there is only the child.
+
+        The child's own exit is not waited for here, since it takes the namespaces apart, which is slow.
+        """
+        has_init = _stat_fields(self._init)[1:2] == [b"%d" % self._child]
+        _send_signal(self._init if has_init else self._child, SIGKILL)
+        while os.read(self._news, 16):
+            pass
+
 
 def supervise() -> None:
-    """The supervisor's whole life. Stdin holds a marshalled `SandboxPlan`; stdout gets "started", or why not.
+    """The supervisor's whole life. Stdout gets "started", or why not.
 
-    `sys.argv[1]` is the path of this file.
+    Stdin holds a `SandboxPlan`, and later more entries like its `copied`, which the daemon does not need to start.
     """
-    bytecode = _daemon_bytecode(sys.argv[1])  # while the launcher is still planning
-    plan: SandboxPlan = marshal.loads(sys.stdin.buffer.read())
     if os.fork():  # so that the launcher has no child to reap
         os._exit(0)
+    call_libc("getpid")  # which loads ctypes while the launcher is still planning
+    plan: SandboxPlan = _read_message()
     supervisor = Supervisor(plan)
     try:
-        failure = supervisor.start(bytecode)
+        failure = supervisor.start()
         os.write(1, failure or b"started")
         for fd in (0, 1, 2):  # the launcher reads until these close
             point_at_null(fd)
@@ -8706,6 +8747,9 @@ def supervise() -> None:
             supervisor.serve()
     finally:
         supervisor.terminate()
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+    os._exit(0)
 
 
 # END SUPERVISOR

@@ -68,6 +68,7 @@ Platforms
     Host view                which of this machine's files a local sandbox sees, and where
     Local limits             a sandbox's share of this machine's processes and memory
     Local failures           why this machine cannot make a sandbox, and what would let it
+    Bytecode                 agentd.py for a local sandbox, compiled once even where Python can cache nothing
     Local sandboxes          starting the supervisor in agentd.py
     Local platform           the same lifecycle, on this machine
     Engine                   the `docker` or `podman` command, and its failures as a cause and a remedy
@@ -190,6 +191,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import marshal
 import os
 import stat
 import sys
@@ -8441,24 +8443,43 @@ def is_public(mode: int) -> bool:
     return mode & needed == needed
 
 
-def read_settings(path: str) -> bytes:
+def read_settings(path: str, *, only_public: bool = False) -> bytes:
     """A small file's content. Raises OSError, and never waits."""
     fd = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
     try:
-        return os.read(fd, min(os.fstat(fd).st_size, _MAX_SETTINGS_BYTES))
+        facts = os.fstat(fd)
+        if only_public and not is_public(facts.st_mode):
+            raise PermissionError(path)
+        return os.read(fd, min(facts.st_size, _MAX_SETTINGS_BYTES))
     finally:
         os.close(fd)
 
 
-class EtcCopy:
-    """What every user may read of /etc, less `hidden`. As a copy, it is the guest's to own and to change.
+def read_copies(listed: Iterable[tuple[str, int]]) -> list[tuple[str, int, bytes]]:
+    """Each of these paths and modes with its cleaned content, or a link's target."""
+    copies = []
+    for path, mode in listed:
+        try:
+            content = b""
+            if stat.S_ISLNK(mode):
+                content = os.readlink(os.fsencode(path))
+            elif stat.S_ISREG(mode):
+                content = cleaned_settings(path, read_settings(path, only_public=True))
+        except OSError:  # it has just gone, or is closed to this user
+            continue
+        copies.append((path, mode, content))
+    return copies
 
-    `entries` has each path, its mode, and its content or a link's target, parents first.
+
+class EtcListing:
+    """What every user may read of /etc, less `hidden`. It is copied, and so is the guest's to own and to change.
+
+    `entries` has each path and its mode, parents first.
     `large_files` are to be mounted. `linked_settings` are the real paths of tools' settings that /etc links to.
     """
 
     def __init__(self, hidden: Iterable[str]) -> None:
-        self.entries: list[tuple[str, int, bytes]] = []
+        self.entries: list[tuple[str, int]] = []
         self.large_files: list[str] = []
         self.linked_settings: list[str] = []
         self._hidden = list(hidden)
@@ -8477,18 +8498,18 @@ class EtcCopy:
 
     def _add(self, item: os.DirEntry[str]) -> None:
         if item.is_symlink() and not self._is_copied_through(item):
-            self.entries.append((item.path, stat.S_IFLNK, os.fsencode(os.readlink(item))))
+            self.entries.append((item.path, stat.S_IFLNK))
             return
         facts = item.stat()
         if not is_public(facts.st_mode) or self._is_credential(item):
             return
         if item.is_dir():
-            self.entries.append((item.path, facts.st_mode, b""))
+            self.entries.append((item.path, facts.st_mode))
             self._add_folder(item.path)
         elif item.is_file() and facts.st_size > _MAX_SETTINGS_BYTES:
             self.large_files.append(item.path)
         elif item.is_file():
-            self.entries.append((item.path, facts.st_mode, cleaned_settings(item.path, read_settings(item.path))))
+            self.entries.append((item.path, facts.st_mode))
 
     def _is_copied_through(self, link: os.DirEntry[str]) -> bool:
         """Whether a link becomes a copy of its file: ssh wants root to own its settings, and a tool's need cleaning."""
@@ -8665,6 +8686,7 @@ _CREDENTIAL_VARIABLES = (
 _SETTINGS_VARIABLES = ("PIP_CONFIG_FILE", "NPM_CONFIG_GLOBALCONFIG", "NPM_CONFIG_USERCONFIG", "GIT_CONFIG_SYSTEM")
 _HOME_SETTINGS = (".gitconfig", ".config/git", ".config/pip", ".pip", ".condarc", ".yarnrc", ".yarnrc.yml")
 _INTERPRETER_PARTS = ("bin", "lib", "lib64", "include", "pyvenv.cfg")
+_LOADER_SETTINGS = ("/etc/ld.so.", "/etc/ld-", "/etc/nsswitch.conf")  # how their paths start
 _KERNEL_FOLDERS = ("/proc", "/sys")
 _NO_MOUNT_WITHIN = (*_KERNEL_FOLDERS, "/dev", "/.host", "/agentd", "/var/spool/agentd", WORKSPACE)
 _NO_MOUNT_ON = ("/", "/etc", "/tmp", "/var", "/var/spool", "/usr", "/usr/bin", "/usr/lib", "/usr/lib64")
@@ -8774,8 +8796,22 @@ class HostView:
             settings += found_settings
         self._hidden = set(filter(_can_be_hidden, map(os.path.realpath, private)))
 
-        self._etc = EtcCopy(self._hidden)
+        self._etc = EtcListing(self._hidden)
         self._covers = self._cleaned([*settings, *self._etc.linked_settings]) | dict.fromkeys(self._hidden, b"")
+        self._first, self._later = self._split_etc()
+
+    def _split_etc(self) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
+        """The entries that must be there before the mounts are made and the daemon starts, and the others."""
+        if self._mounts or any(path.startswith("/etc/") for path in self._interpreter_parts()):
+            return self._etc.entries, []  # a mount's place may lie anywhere in the copy, or behind one of its links
+        first, later = [], []
+        for path, mode in self._etc.entries:
+            is_at_top = path.count("/") == 2
+            if is_at_top and (not stat.S_ISREG(mode) or path.startswith(_LOADER_SETTINGS)):
+                first.append((path, mode))
+            else:
+                later.append((path, mode))
+        return first, later
 
     @staticmethod
     def _cleaned(settings: Iterable[str]) -> dict[str, bytes]:
@@ -8812,12 +8848,14 @@ class HostView:
             borrowed.append({"host": host, "guest": guest, "covers": covers})
         return borrowed
 
-    def copied(self) -> list[tuple[str, int, bytes]]:
-        """What to make in the sandbox's own root: /etc, and links such as /bin. See `EtcCopy.entries`."""
-        links = [
-            (path, stat.S_IFLNK, os.fsencode(os.readlink(path))) for path in _SYSTEM_FOLDERS if os.path.islink(path)
-        ]
-        return [*links, *self._etc.entries]
+    def copied_first(self) -> list[tuple[str, int, bytes]]:
+        """What to make in the sandbox's own root: links such as /bin, and some of /etc. See `read_copies`."""
+        links = [(path, stat.S_IFLNK) for path in _SYSTEM_FOLDERS if os.path.islink(path)]
+        return read_copies([*links, *self._first])
+
+    def copied_later(self) -> list[tuple[str, int, bytes]]:
+        """The rest of /etc, which only a command needs."""
+        return read_copies(self._later)
 
     def search_path(self) -> str:
         """The sandbox's PATH: this Python's folder, what can be seen of the host's PATH, and the usual folders."""
@@ -9068,32 +9106,83 @@ def local_launch_failure(said: str) -> PreconditionError:
     return PreconditionError(f"cannot make a local sandbox: {cause} ({said})", f"{remedy}, or use --docker")
 
 
+# ── Bytecode ────────────────────────────────────────────────────────────────────────────────────
+# STATE/bytecode holds each piece beside the very source that it was compiled from. No sandbox sees that folder.
+
+_PYC_HEADER_BYTES = 16
+
+
+def _is_own_private_file(file: IO[bytes]) -> bool:
+    facts = os.fstat(file.fileno())
+    return sys.platform != "win32" and facts.st_uid == os.geteuid() and not facts.st_mode & 0o077
+
+
+def _compiled(source: bytes, name: str, state_folder: str) -> bytes:
+    """The marshalled code of some source. A cache that is stale, damaged or another user's is passed over."""
+    path = os.path.join(state_folder, "bytecode", f"{name}.{sys.implementation.cache_tag}")
+    with contextlib.suppress(OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
+        if _is_own_private_file(file):
+            code, version, cached_source = marshal.load(file)
+            if version == sys.version and cached_source == source:
+                return bytes(code)
+    code = marshal.dumps(compile(source, "/agentd", "exec", dont_inherit=True, optimize=0))
+    with contextlib.suppress(OSError):
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        with replacing(path, 0o600) as fresh:
+            fresh.write(marshal.dumps((code, sys.version, source)))
+    return bytes(code)
+
+
+class DaemonBytecode:
+    """The agentd.py beside this file, ready for another process of this Python."""
+
+    def __init__(self, state_folder: str) -> None:
+        self._state_folder = state_folder
+        self.path = daemon_path()
+        with open(self.path, "rb") as file:
+            self._facts = os.fstat(file.fileno())
+            self._source = file.read()
+
+    def supervisor(self) -> bytes:
+        """The marshalled code of its marked part alone. Raises PreconditionError if it has none."""
+        before, _, rest = self._source.partition(b"# BEGIN SUPERVISOR")
+        part, found, _ = rest.partition(b"# END SUPERVISOR")
+        if not found:
+            raise PreconditionError(
+                f"{self.path} has no supervisor", "use the agentd.py that came with this microvm.py"
+            )
+        blank_lines = b"\n" * before.count(b"\n")  # which keep a traceback's numbers true
+        return _compiled(b"from __future__ import annotations" + blank_lines + part, "supervisor", self._state_folder)
+
+    @functools.cached_property
+    def pyc(self) -> bytes:
+        """All of it as a .pyc file: Python's own, if that is current."""
+        from importlib import _bootstrap_external as importer  # importlib.util has the same, and is slow to import
+
+        stamp = [0, int(self._facts.st_mtime), self._facts.st_size]
+        header = importer.MAGIC_NUMBER + b"".join((number % 2**32).to_bytes(4, "little") for number in stamp)
+        with contextlib.suppress(OSError), open(importer.cache_from_source(self.path, optimization=""), "rb") as file:
+            if (cached := file.read()).startswith(header):
+                return cached
+        return header + _compiled(self._source, "agentd", self._state_folder)
+
+    def whole(self) -> bytes:
+        """The marshalled code of all of it."""
+        return self.pyc[_PYC_HEADER_BYTES:]
+
+
 # ── Local sandboxes ─────────────────────────────────────────────────────────────────────────────
 # Starting one: the plan is made here, and carried out by the supervisor in agentd.py.
 
 _MAX_INTERPRETER_LINKS = 16
+_HELPER_PIPE_BYTES = 1 << 20
+_F_SETPIPE_SZ = 1031
 
-# Runs the marked part of agentd.py, without the daemon's slow imports. Blank lines keep a traceback's numbers true.
-_SUPERVISOR_PROGRAM = r"""# microvm: a local sandbox's supervisor
-import sys
-with open(sys.argv[1], "rb") as file:
-    before, _, rest = file.read().partition(b"# BEGIN SUPERVISOR")
-part, found, _ = rest.partition(b"# END SUPERVISOR")
-if not found:
-    sys.exit(f"{sys.argv[1]} has no supervisor; use the agentd.py that came with this microvm.py")
-source = b"from __future__ import annotations" + b"\n" * before.count(b"\n") + part
-module = {"__name__": "agentd"}
-exec(compile(source, sys.argv[1], "exec"), module)
-module["supervise"]()"""
-
-_GATEWAY_PROGRAM = """# microvm: a local sandbox's gateway
-import resource, sys
-from importlib import util
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold the keys
-spec = util.spec_from_file_location("agentd", sys.argv[1])
-agentd = util.module_from_spec(spec)
-spec.loader.exec_module(agentd)
-agentd.serve_local_gateway()"""
+_HELPER_PROGRAM = """# microvm: a local sandbox's {role}
+import marshal, sys
+module = dict(__name__="agentd")
+exec(marshal.loads(marshal.load(sys.stdin.buffer)), module)
+module["{function}"]()"""
 
 
 def _interpreter_links() -> list[str]:
@@ -9121,14 +9210,18 @@ def _daemon_env(listen_fd: int, search_path: str, default_user: str | None) -> d
     return env
 
 
-def _spawn_local_helper(program: str, inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
-    """A fresh interpreter, which gets none of this process's memory or environment."""
+def _spawn_local_helper(role: str, function: str, code: bytes, inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
+    """A fresh interpreter that runs a function of this marshalled code, with none of our memory or environment."""
+    assert sys.platform == "linux"
+    import fcntl
+
     argv = [sys.executable, "-I", "-S"]
     if sys.dont_write_bytecode:
         argv.append("-B")
-    argv += ["-c", program, daemon_path()]
-    return subprocess.Popen(
+    argv += ["-c", _HELPER_PROGRAM.format(role=role, function=function), daemon_path()]  # the path is for `ps`
+    helper = subprocess.Popen(
         argv,
+        bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -9137,6 +9230,19 @@ def _spawn_local_helper(program: str, inherited_fds: Sequence[int]) -> subproces
         pass_fds=inherited_fds,
         start_new_session=True,
     )
+    assert helper.stdin
+    with contextlib.suppress(OSError):  # with the room, we can work on while it starts
+        fcntl.fcntl(helper.stdin, _F_SETPIPE_SZ, _HELPER_PIPE_BYTES)
+    _send_to_helper(helper, code)
+    return helper
+
+
+def _send_to_helper(helper: subprocess.Popen[bytes], message: bytes) -> None:
+    assert helper.stdin
+    unsent = memoryview(marshal.dumps(message))
+    with contextlib.suppress(BrokenPipeError):  # its output says why
+        while unsent:
+            unsent = unsent[helper.stdin.write(unsent) :]
 
 
 class LocalGateway:
@@ -9145,14 +9251,14 @@ class LocalGateway:
     A sandbox with egress gets no proxy. Close this, whether or not the sandbox has started.
     """
 
-    def __init__(self, plan: agentd.GatewayPlan, refusals_path: str, has_proxy: bool) -> None:
+    def __init__(self, plan: agentd.GatewayPlan, daemon: DaemonBytecode, refusals_path: str, has_proxy: bool) -> None:
         self._plan = plan
         self._has_proxy = has_proxy
         self.socket_count = len(plan["secrets"]) + has_proxy
         self.lifeline, its_end = socket.socketpair()
         with its_end:
             self._orders = {"refusals_path": refusals_path, "has_proxy": has_proxy, "lifeline_fd": its_end.fileno()}
-            self._process = _spawn_local_helper(_GATEWAY_PROGRAM, [its_end.fileno()])  # it loads beside the sandbox
+            self._process = _spawn_local_helper("gateway", "serve_local_gateway", daemon.whole(), [its_end.fileno()])
 
     def open(self) -> dict[str, str]:
         """Have it listen in the sandbox, which must have started, and return the variables that lead there."""
@@ -9176,6 +9282,7 @@ class LocalGateway:
 
 def start_local_sandbox(
     folder: str,
+    daemon: DaemonBytecode,
     *,
     egress: bool,
     gateway: LocalGateway | None,
@@ -9192,14 +9299,13 @@ def start_local_sandbox(
     `HostView` says what it sees of this machine. With no lifetime it has no deadline.
     It ends with this process, unless its supervisor is told to keep it or a record in `names_folder` names it.
     """
-    import marshal
-
     with contextlib.ExitStack() as stack:
         listen_fd = stack.enter_context(unix_socket(f"{folder}/agentd.sock", listen=True)).fileno()
         control_fd = stack.enter_context(unix_socket(f"{folder}/control.sock", listen=True)).fileno()
         lifeline_fd = gateway.lifeline.fileno() if gateway else None
         inherited_fds = [fd for fd in (listen_fd, control_fd, lifeline_fd) if fd is not None]
-        supervisor = stack.enter_context(_spawn_local_helper(_SUPERVISOR_PROGRAM, inherited_fds))  # loads as we plan
+        supervisor = _spawn_local_helper("supervisor", "supervise", daemon.supervisor(), inherited_fds)
+        stack.enter_context(supervisor)  # it loads as we plan
         view = HostView(state_folder, private_folders, mounts)
         plan: agentd.SandboxPlan = {
             "folder": folder,
@@ -9211,16 +9317,19 @@ def start_local_sandbox(
             "egress": egress,
             "lifeline_fd": lifeline_fd,
             "gateway_sockets": gateway.socket_count if gateway else 0,
-            "copied": view.copied(),
+            "copied": view.copied_first(),
             "borrowed": view.borrowed(),
             "python": os.path.realpath(sys.executable),
             "python_links": _interpreter_links(),
-            "daemon": daemon_path(),
+            "daemon": daemon.path,
+            "bytecode": daemon.pyc,
             "workspace": WORKSPACE,
             "env": _daemon_env(listen_fd, view.search_path(), default_user),
             "limits": make_local_limits(folder, memory_bytes),
         }
-        said, _ = supervisor.communicate(marshal.dumps(dict(plan)))
+        _send_to_helper(supervisor, marshal.dumps(dict(plan)))
+        _send_to_helper(supervisor, marshal.dumps(view.copied_later()))  # read while the daemon starts
+        said, _ = supervisor.communicate()
     if said != b"started":
         raise local_launch_failure(printable(said.decode(errors="replace").strip()[-500:]))
 
@@ -9289,17 +9398,21 @@ class LocalPlatform(MachinePlatform):
         """Start the sandbox, and its gateway if it has one. Returns the variables that lead to that."""
         options = launch.options
         folder = self.make_folder(microvm_id, options)
+        daemon = DaemonBytecode(self.root)
         if not launch.gateway:
-            self._start_sandbox(folder, options, None)
+            self._start_sandbox(folder, daemon, options, None)
             return {}
-        gateway = LocalGateway(launch.gateway, self.refusals_path(microvm_id), has_proxy=not options.egress)
+        gateway = LocalGateway(launch.gateway, daemon, self.refusals_path(microvm_id), has_proxy=not options.egress)
         with contextlib.closing(gateway):
-            self._start_sandbox(folder, options, gateway)
+            self._start_sandbox(folder, daemon, options, gateway)
             return gateway.open()
 
-    def _start_sandbox(self, folder: str, options: LaunchOptions, gateway: LocalGateway | None) -> None:
+    def _start_sandbox(
+        self, folder: str, daemon: DaemonBytecode, options: LaunchOptions, gateway: LocalGateway | None
+    ) -> None:
         start_local_sandbox(
             folder,
+            daemon,
             egress=options.egress,
             gateway=gateway,
             lifetime_sec=self.max_age(options),

@@ -4409,8 +4409,8 @@ def own_state(host, name):
 
 
 def leftovers(state):
-    """The state's files, but for those that outlive a VM on purpose: its history, and what a pull or a patch saved."""
-    lasting = re.compile(r"history/[^/]+|patches/(?!incoming-).+").fullmatch
+    """The state's files, but for those that outlive a VM on purpose: history, bytecode, and what a pull saved."""
+    lasting = re.compile(r"(history|bytecode)/[^/]+|patches/(?!incoming-).+").fullmatch
     return [path for path in state.rglob("*") if not (path.is_dir() or lasting(str(path.relative_to(state))))]
 
 
@@ -5027,6 +5027,70 @@ def test_a_launch_within_a_seccomp_filter_names_it_and_offers_docker(host, kit):
     host("cp", kit / "microvm.py", "vm:/tmp/microvm.py", "--name", "shared")
     said = host.inside("cd /tmp; cp /agentd agentd.py; python3 microvm.py run --local --exec true 2>&1; true")
     assert ("a seccomp filter" in said, "--docker" in said) == (True, True)
+
+
+# ── A local sandbox's start ─────────────────────────────────────────────────────────────────────
+
+
+@pytest.fixture
+def uncached(tmp_path):
+    """The CLI, from a copy of the two files beside which Python can cache nothing."""
+    copy = plant(tmp_path / "copy", {"__pycache__": ""})
+    for name in ("microvm.py", "agentd.py"):
+        shutil.copy(HERE / name, copy)
+    (tmp_path / "work").mkdir()
+    with contextlib.closing(Shell(copy, tmp_path / "work")) as shell:
+        shell.daemon_file = copy / "agentd.py"
+        yield shell
+
+
+def local_greeting(shell):
+    return shell("run", "--local", "--exec", "hostname").stdout.split()
+
+
+def bytecode_inodes(shell):
+    return {path.name: path.stat().st_ino for path in (shell.state / "bytecode").iterdir()}
+
+
+@needs_namespaces
+def test_the_daemon_is_compiled_once_and_again_after_an_edit_that_keeps_its_size_and_time(uncached):
+    assert local_greeting(uncached) == [b"microvm"]
+    first = bytecode_inodes(uncached)
+    assert local_greeting(uncached) == [b"microvm"]
+    assert (len(first), bytecode_inodes(uncached)) == (2, first)
+
+    before = uncached.daemon_file.stat()
+    source = uncached.daemon_file.read_bytes()
+    uncached.daemon_file.write_bytes(source.replace(b'HOSTNAME = "microvm"', b'HOSTNAME = "patched"'))
+    os.utime(uncached.daemon_file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert local_greeting(uncached) == [b"patched"]
+
+
+@needs_namespaces
+def test_cached_bytecode_that_is_damaged_or_open_to_others_is_replaced(shell):
+    def launch():
+        with microvm.Sandbox.local() as vm:
+            return vm.run().run_sync(["hostname"]).stdout.strip()
+
+    assert launch() == "microvm"
+    (cached,) = (shell.state / "bytecode").glob("supervisor.*")
+    whole = cached.read_bytes()
+    cached.write_bytes(whole[: len(whole) // 2])
+    assert launch() == "microvm"
+    cached.write_bytes(whole.replace(b"microvm", b"planted", 1))
+    cached.chmod(0o666)
+    assert launch() == "microvm"
+    assert (mode_of(cached), b"planted" in cached.read_bytes()) == (0o600, False)
+
+
+@needs_namespaces
+def test_a_first_command_finds_all_of_etc_whether_or_not_the_launch_has_mounts(host):
+    script = "find /etc -printf '%p %y %m %U %l\\n' | sort"
+    shown = plant(host_project(host, {}), {"note": "shown"})
+    shown.chmod(0o755)
+    plain = host("run", "--local", "--exec", script).stdout
+    assert plain.count(b"\n") > 10
+    assert host("run", "--local", "--mount", f"{shown}:/mnt/shown", "--exec", script).stdout == plain
 
 
 # ── Outliving the client ────────────────────────────────────────────────────────────────────────
