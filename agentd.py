@@ -3808,8 +3808,10 @@ class Launch(NamedTuple):
     def spawn(self, reactor: Reactor, on_exit: Callable[[int], object], **streams: int) -> Family:
         """Start the child, or refuse with the cause. `streams` are Popen's three."""
         try:
-            options = {**demotion(self.account), **streams, "executable": self.executable}
-            return reactor.spawn(self.argv, on_exit, env=self.env, cwd=self.cwd, **options)
+            options = {"cwd": self.cwd, **demotion(self.account), **streams, "executable": self.executable}
+            if self.cwd is not None and "user" in options:  # Popen would enter the folder while it is still root
+                options.update(cwd=None, preexec_fn=functools.partial(os.chdir, self.cwd))
+            return reactor.spawn(self.argv, on_exit, env=self.env, **options)
         except (OSError, subprocess.SubprocessError) as error:
             raise self._explain(error) from error
 
@@ -3817,20 +3819,24 @@ class Launch(NamedTuple):
         code = getattr(error, "errno", None) or 0
         if code in (errno.EMFILE, errno.ENFILE, errno.EAGAIN):
             return refusal_for(error)
-        if refusal := self._explain_cwd():
+        if refusal := self._explain_cwd(is_denied=not code and not has_one_id()):
             return refusal
         if code in (errno.EACCES, errno.ENOTDIR) and self._is_absent_from_path():
             code = errno.ENOENT  # the error came from a folder of PATH, and not from the program
         reason, cause = SPAWN_CAUSES.get(code, (None, os.strerror(code) if code else str(error)))
-        if code == errno.EPERM:
+        if code in (errno.EPERM, errno.EINVAL):  # the second for an id that this user namespace lacks
             cause = f"the daemon may not become uid {self.account.uid}, gid {self.account.gid}"
+            code = errno.EPERM
         return Refusal(500, "spawn_failed", f"cannot run {self.argv[0]!r:.200}: {cause}", errno=code, reason=reason)
 
-    def _explain_cwd(self) -> Refusal | None:
+    def _explain_cwd(self, *, is_denied: bool) -> Refusal | None:
+        """`is_denied` says that the child failed to enter it as its user, though the daemon may be able to."""
         if self.cwd is None:
             return None
         try:
             os.stat(self.cwd and f"{self.cwd}/.")  # which fails just as entering it does
+            if is_denied:
+                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
         except OSError as error:
             other = (None, f"cannot be entered: {error.strerror}")
             reason, cause = CWD_CAUSES.get(error.errno or 0, other)

@@ -224,7 +224,17 @@ if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
     import tarfile
     import tempfile
     import zlib
-    from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+    from collections.abc import (
+        AsyncGenerator,
+        Awaitable,
+        Callable,
+        Coroutine,
+        Generator,
+        Iterable,
+        Iterator,
+        Mapping,
+        Sequence,
+    )
     from dataclasses import dataclass as record
     from dataclasses import replace
     from typing import (
@@ -279,7 +289,7 @@ __all__ = [  # noqa: RUF022
     "Tunnel", "PortForward", "Terminal", "RelayReport", "TunnelReport", "PortForwardReport", "ConnectionEnd",
     # Agents
     "AgentVm", "AgentSpec", "BearerToken", "mint_bedrock_token", "mint_bedrock_token_with_credentials",
-    "install_agent_access", "installed_agents", "prompt_agent", "McpTools", "McpServer",
+    "install_agent_access", "installed_agents", "prompt_agent", "McpCall", "McpTools", "McpServer",
     # Cost
     "estimate_run", "run_report", "compare_residency", "check_budget", "CostReport", "ResidencyComparison",
     "BudgetVerdict", "LineItem", "Total", "Amount", "EstimatedUsd", "Unpriced", "Duration", "RateTable",
@@ -734,12 +744,20 @@ def without_none(**fields: object) -> Json:
 MAX_NUMBER = 1e9
 
 
+class WrongTypeError(InvalidArgError, TypeError):
+    """An argument is of a type that it can never be. Programs catch it by either class."""
+
+
+def _bad_value(message: str, *, has_right_type: bool) -> InvalidArgError:
+    return InvalidArgError(message) if has_right_type else WrongTypeError(message)
+
+
 def check_number(name: str, value: Any, allow_zero: bool = True) -> float:
     """A finite quantity that is not negative."""
     is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
     if not is_number or not 0 <= value <= MAX_NUMBER or (value == 0 and not allow_zero):
         least = "from 0" if allow_zero else "above 0"
-        raise InvalidArgError(f"{name} must be a number {least}, up to 1e9, not {value!r}")
+        raise _bad_value(f"{name} must be a number {least}, up to 1e9, not {value!r}", has_right_type=is_number)
     return float(value)
 
 
@@ -751,7 +769,8 @@ def check_seconds(name: str, value: Any, allow_zero: bool = False) -> float:
 def check_whole(name: str, value: Any, low: int, high: int) -> int:
     """An integer from `low` to `high`, both included."""
     if type(value) is not int or not low <= value <= high:
-        raise InvalidArgError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
+        message = f"{name} must be a whole number from {low} to {high}, not {value!r}"
+        raise _bad_value(message, has_right_type=type(value) is int)
     return value
 
 
@@ -768,7 +787,7 @@ def check_port(name: str, value: Any) -> int:
 def check_text(name: str, value: Any, pattern: str, shape: str) -> str:
     """A string that all of `pattern` matches. `shape` says the same in words."""
     if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
-        raise InvalidArgError(f"{name} must be {shape}, not {value!r:.120}")
+        raise _bad_value(f"{name} must be {shape}, not {value!r:.120}", has_right_type=isinstance(value, str))
     return value
 
 
@@ -856,7 +875,7 @@ class Option(Generic[T]):
             self.check(name, value)
         if not isinstance(value, self._types):
             allowed = " or ".join("True or False" if kind is bool else kind.__name__ for kind in self._types)
-            raise InvalidArgError(f"{name} must be {allowed}, not {type(value).__name__}")
+            raise WrongTypeError(f"{name} must be {allowed}, not {type(value).__name__}")
         if self.choices:
             for item in value if isinstance(value, (list, tuple)) else [value]:
                 if item not in self.choices:
@@ -6899,7 +6918,7 @@ class Link:
         self.port = DEFAULT_PORT if port is None else check_port("the port", port)
         self.state = VmState()
         self.proxy_token: ProxyToken | None = None  # the latest, which a name record keeps for the next process
-        self.mint_count = 0
+        self.mint_count: int | None = None  # where there is no proxy
         self.is_starting = False  # from a launch until the daemon serves a request, others may answer in its place
         self.last_failure = ""
         self.launch_metrics: Json | None = None  # as `Session.launch_metrics` gives them
@@ -7866,11 +7885,13 @@ class _ProxyLink(Link):
     idle_connections = 4
     is_rationed = True
     needs_keep_awake = True
+    mint_count: int
     harmless_failures = 2
     waking_sec = 3.0
 
     def __init__(self, platform: AwsPlatform, microvm_id: str, endpoint: str, port: int | None) -> None:
         super().__init__(platform, microvm_id, endpoint, port)
+        self.mint_count = 0
         self._mint = functools.partial(platform.proxy_token, microvm_id)
         self._store_in = platform.bulk_store
         self._minting = fork_safe(threading.Lock())
@@ -11838,6 +11859,7 @@ class KeepAwake(AsyncWith):
     def __del__(self) -> None:
         if not self._task.is_inherited:
             self._stopping.set()
+            self._task.abandon(report_bug)
 
     @property
     def running(self) -> bool:
@@ -12303,10 +12325,15 @@ def check_grace(name: str, value: object) -> None:
     check_seconds(name, value, allow_zero=True)
 
 
+_COROUTINE_FLAG = 0x80  # inspect.CO_COROUTINE, without the cost of importing that
+
+
 def check_callback(name: str, value: object) -> None:
-    """Raise InvalidArgError unless this can be called."""
+    """Raise InvalidArgError unless calling this runs it."""
     if not callable(value):
-        raise InvalidArgError(f"{name} must be a function, not {type(value).__name__}")
+        raise WrongTypeError(f"{name} must be a function, not {type(value).__name__}")
+    if getattr(getattr(value, "__code__", None), "co_flags", 0) & _COROUTINE_FLAG:
+        raise InvalidArgError(f"{name} cannot be a coroutine function here, since nothing would await it")
 
 
 def check_offset(name: str, value: object) -> int:
@@ -12325,7 +12352,7 @@ class ExecOptions:
     shell: Option[bool | str] = Option(False, "Run it with this shell instead of /bin/sh", value="SHELL")
     cwd: Option[PathLike | None] = Option(None, "The working directory; by default the image's", value="DIR")
     env: Option[Mapping[str, str]] = Option({}, "Set a variable", check_env, value="KEY=VALUE")
-    user: Option[int | str | None] = Option(None, "Run as this user, by name or uid", value="USER")
+    user: Option[int | str | None] = Option(None, "Run as this user, by name or uid, or as USER:GROUP", value="USER")
     group: Option[int | str | None] = Option(None, "Run with this group, by name or gid", value="GROUP")
     timeout_sec: Option[float | None] = Option(
         None, "Stop the command after this much running time; time suspended does not count", check_seconds, value="SEC"
@@ -12450,20 +12477,22 @@ _EXEC_DEFAULTS = {name: row.default for name, row in options_of(ExecOptions).ite
 def _command_words(options: RunOptions) -> list[str]:
     command = options.command
     words = [command] if isinstance(command, str) else list(command)
-    are_text = all(isinstance(word, str) and "\0" not in word for word in words)
-    if not are_text or isinstance(command, (dict, set)) or not (words or options.shell):
-        raise InvalidArgError("a command is a list of strings, or with shell=True a script, free of NUL")
+    shape = "a command is a list of strings, or with shell=True a script, free of NUL"
+    if isinstance(command, (dict, set)) or not all(isinstance(word, str) for word in words):
+        raise WrongTypeError(shape)
+    if any("\0" in word for word in words) or not (words or options.shell):
+        raise InvalidArgError(shape)
     return words
 
 
 def _wire_value(name: str, value: Any) -> object:
     """An option's value as JSON data, or None if there is nothing to send."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if name == "poweroff_on_exit" and not value:
         return None
     if name in ("user", "group") and isinstance(value, str) and value.isascii() and value.isdigit():
         return int(value)  # upstream's older daemons take only numbers
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
     if hasattr(value, "items"):
         return dict(value) or None  # pyright: ignore[reportCallIssue, reportArgumentType]
     return value
@@ -12473,6 +12502,8 @@ def start_request(options: RunOptions) -> Json:
     """The JSON that starts a command: its words, an id, and each row of `ExecOptions` under its own name."""
     request: Json = {"exec_id": f"x-{fresh_id()}", "command": _command_words(options)}
     chosen = given(options)
+    if isinstance(options.user, str) and ":" in options.user and options.group is None:
+        chosen["user"], _, chosen["group"] = options.user.partition(":")
     for name in fields_of(ExecOptions):
         if name in chosen:
             value = _wire_value(name, chosen[name])
@@ -14857,7 +14888,8 @@ def expand_home(commands: Commands, path: str, user: int | str | None) -> str:
     if not (result.ok and home.startswith("/")):
         whom = f"the user {name!r:.80}" if name else "the user that commands run as"
         hint = "give an absolute path, or put ./ before a name that really starts with ~"
-        raise InvalidArgError(f"{path!r:.80} needs a home folder, and the VM has none for {whom}", hint)
+        error = InvalidArgError(f"{path!r:.80} needs a home folder, and the VM has none for {whom}", hint)
+        raise error.because("unknown_user" if name and result.ok and not home else None)
     return home.rstrip("/") + slash + rest or "/"
 
 
@@ -14875,7 +14907,11 @@ if TYPE_CHECKING:
 
 def _content_chunks(data: Content) -> Iterator[bytes]:
     if isinstance(data, str):
-        raise InvalidArgError("data must be bytes, a binary file or a pathlib.Path, not str")
+        raise WrongTypeError("data must be bytes, a binary file or a pathlib.Path, not str")
+    return _read_content(data)
+
+
+def _read_content(data: Content) -> Iterator[bytes]:
     if isinstance(data, (bytes, bytearray, memoryview)):
         for start in range(0, len(data), MIB):
             yield bytes(data[start : start + MIB])
@@ -15066,12 +15102,13 @@ class Files:
         """Write a file whole or not at all, creating its parents. `mode` is octal text, `owner` "user[:group]"."""
         if mode is not None:
             check_text("the mode", mode, r"(0o)?0*[0-7]{1,4}", 'octal text such as "644"')
-        query = self.upload_query(path, owner) | {"mode": mode}
-        self.upload("PUT", FILE_ROUTE, query, _content_chunks(data))
+        chunks = _content_chunks(data)
+        self.upload("PUT", FILE_ROUTE, self.upload_query(path, owner) | {"mode": mode}, chunks)
 
     def upload_tar(self, remote: str, archive: Content, *, owner: str | None = None) -> None:
         """Extract an uncompressed tar under `remote`."""
-        self.upload("PUT", TAR_ROUTE, self.upload_query(remote, owner), _content_chunks(archive))
+        chunks = _content_chunks(archive)
+        self.upload("PUT", TAR_ROUTE, self.upload_query(remote, owner), chunks)
 
     # Downloads
 
@@ -15203,7 +15240,7 @@ class Files:
         try:
             return self.stat(path, follow_symlinks=True).type == "directory"
         except ProtocolError as error:
-            if error.slug in ("unknown_user", "unknown_group"):
+            if error.reason in ("unknown_user", "unknown_group", "permission_denied"):
                 raise
             return False
 
@@ -21008,7 +21045,7 @@ class Relay(AsyncWith):
         """Block until `max_connections` have come and gone, or until another thread stops it."""
         self._acceptor.result()
         self._report.upgrades = self._carrier.upgrades
-        self._report.proxy_token_mints = self._transport.link.mint_count
+        self._report.proxy_token_mints = self._transport.link.mint_count or 0
         return self._report
 
     def stop(self, timeout: float | None = None) -> RelayReport:
@@ -21084,7 +21121,7 @@ class Tunnel(Relay):
         max_connections: int | None = None,
     ) -> None:
         if not isinstance(identity, (TunnelIdentity, type(None))):
-            raise InvalidArgError("verify_identity must be a TunnelIdentity, such as the session's tunnel_identity")
+            raise WrongTypeError("verify_identity must be a TunnelIdentity, such as the session's tunnel_identity")
         load_daemon()  # a missing agentd.py is the caller's error, not each connection's
         carrier = _TcpCarrier(transport, dialect, guest_port, identity)
         super().__init__(transport, carrier, guest_port, bind, max_connections)
@@ -21577,8 +21614,8 @@ class Session(AsyncWith):
         return None if metrics is None else dict(metrics)
 
     @property
-    def proxy_mint_count(self) -> int:
-        """How many proxy tokens this session has had minted."""
+    def proxy_mint_count(self) -> int | None:
+        """How many proxy tokens this session has had minted, or None if it has no proxy."""
         return self.link.mint_count
 
     @property
@@ -23192,6 +23229,7 @@ class FanOut:
         self, work: Callable[[Session, Any], object], on_done: Callable[[ItemOutcome], object] = do_nothing
     ) -> list[ItemOutcome]:
         """Do every item, and return `outcomes`. `on_done` hears of each as it ends, on a worker's thread."""
+        check_callback("on_done", on_done)
         with self._working(work, lambda index: on_done(self._outcomes[index])) as workers:
             for worker in workers:
                 worker.result()
@@ -23211,6 +23249,7 @@ class FanOut:
 
         with self._working(work, hand_over) as workers:
             while self._outcomes:
+                check_cancelled()
                 try:
                     index = ended.get(timeout=_HAND_OVER_POLL_SEC)
                 except queue.Empty:
@@ -23232,6 +23271,7 @@ class FanOut:
         self, work: Callable[[Session, Any], object], on_done: Callable[[int], object]
     ) -> Iterator[list[Task[None]]]:
         """The workers, which pass on the index of each item that ends. No VM outlasts the block."""
+        check_callback("work", work)
         if self._has_started:
             raise PreconditionError("this fan-out has already run", "make a new FanOut for each run")
         Sandbox(self.platform).check(self._launch)
@@ -23305,6 +23345,25 @@ class FanOut:
             outcome.running_seconds = time.monotonic() - began
 
     run_async = async_twin(run)
+
+    async def as_completed_async(self, work: Callable[[Session, Any], object]) -> AsyncGenerator[ItemOutcome, None]:
+        """`as_completed`, for `async for`. A cancel stops the rest, and so does `aclose`."""
+        outcomes = self.as_completed(work)
+        lock = threading.Lock()  # a cancelled read may still be ending the VMs
+
+        def take() -> ItemOutcome | None:
+            with lock:
+                return next(outcomes, None)
+
+        def close() -> None:
+            with lock:
+                outcomes.close()
+
+        try:
+            while outcome := await await_call(take):
+                yield outcome
+        finally:
+            await await_call(close, finishes=True)
 
 
 # ── Bedrock tokens ──────────────────────────────────────────────────────────────────────────────
@@ -25432,6 +25491,10 @@ class AccountSetup:
         with unless_absent():
             self._call_bucket("DeleteBucket", "DELETE", "/")
 
+    plan_async = async_twin(plan)
+    create_async = async_twin(create, finishes=True)
+    destroy_async = async_twin(destroy, finishes=True)
+
 
 # ── Diagnosis ───────────────────────────────────────────────────────────────────────────────────
 
@@ -26628,6 +26691,8 @@ class McpTools:
             if session.lifecycle not in ENDED:
                 raise
             return ToolAnswer(f"{error}, and its files with it", failed=True)
+
+    run_async = async_twin(run)
 
 
 # ── MCP server ──────────────────────────────────────────────────────────────────────────────────

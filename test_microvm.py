@@ -671,6 +671,21 @@ def test_results_work_with_the_dataclasses_module(vm):
     assert dataclasses.asdict(vm.session.pull_dir(vm.project))["changes"] == [{"path": "new", "change": "added"}]
 
 
+def test_an_argument_of_the_wrong_type_is_also_a_type_error_and_sends_nothing():
+    session = microvm.Session.direct(f"http://127.0.0.1:{closed_port()}", "token")
+    for call in (
+        lambda: session.run([1]),
+        lambda: session.run("true", user=1.5),
+        lambda: session.run("true", timeout_sec="1"),
+        lambda: session.upload_file("/a", "text"),
+        lambda: session.upload_file("/a", b"", mode=0o755),
+        lambda: session.download_file("/a", max_bytes=1.5),
+    ):
+        assert isinstance(raised(microvm.InvalidArgError, call), TypeError)
+    assert not isinstance(raised(microvm.InvalidArgError, session.run, "true", timeout_sec=-1), TypeError)
+    assert session.proxy_mint_count is None
+
+
 # ── Constants ───────────────────────────────────────────────────────────────────────────────────
 
 
@@ -1526,6 +1541,31 @@ def test_a_working_directory_that_may_not_be_entered_is_a_denied_permission(vm):
     for cwd in ("closed", "closed/inner"):
         error = raised(microvm.ProtocolError, vm.session.run, ["true"], cwd=vm.workspace / cwd)
         assert (error.reason, error.errno) == ("permission_denied", errno.EACCES)
+
+
+@needs_root
+def test_a_working_directory_is_entered_with_the_permissions_of_the_commands_user(vm, tmp_path):
+    closed = plant(tmp_path / "closed", {"inner/file": "secret"})
+    closed.chmod(0o700)
+    for cwd in (str(closed), f"{closed}/inner"):
+        for call, words in (vm.session.run, [["true"]]), (vm.session.shell, []):
+            error = raised(microvm.ProtocolError, call, *words, cwd=cwd, user="nobody")
+            assert (error.reason, error.errno) == ("permission_denied", errno.EACCES)
+    assert raised(microvm.ProtocolError, vm.session.is_dir, f"{closed}/inner", user="nobody").errno == errno.EACCES
+    assert raised(microvm.ProtocolError, vm.session.run, ["true"], cwd="/no", user="nobody").reason == "cwd_not_found"
+    assert raised(microvm.ProtocolError, vm.session.run, ["no"], cwd="/", user="nobody").reason == "program_not_found"
+    assert vm.session.run_sync(["pwd"], cwd="/usr", user="nobody").stdout == "/usr\n"
+
+
+@needs_root
+@on_both_daemons
+def test_a_command_takes_a_user_with_a_group_as_a_file_call_does(vm):
+    assert vm.session.run_sync("id -u; id -g", shell=True, user="4242:4343").stdout.split() == ["4242", "4343"]
+
+
+def test_an_unknown_user_has_that_reason_even_when_their_home_is_looked_up_first(vm):
+    error = raised(microvm.InvalidArgError, vm.session.run, ["true"], cwd="~", user="no-such-user")
+    assert error.reason == "unknown_user"
 
 
 # ── Ways to wait ────────────────────────────────────────────────────────────────────────────────
@@ -4107,6 +4147,17 @@ def test_a_dropped_keep_awake_lasts_as_long_as_its_session(vm):
     del session
     gc.collect()
     eventually(lambda: not any(thread.is_alive() for thread in started), "the polling ends")
+
+
+def test_a_dropped_keep_awake_that_has_failed_prints_nothing(monkeypatch):
+    printed = []
+    monkeypatch.setattr(sys, "unraisablehook", printed.append)
+    held = [microvm.Session.direct(f"http://127.0.0.1:{closed_port()}", "token").keep_awake(tolerated_errors=0)]
+    eventually(lambda: not held[0].running, "its poll fails")
+    held.clear()
+    gc.collect()
+    gc.collect()
+    assert not printed
 
 
 def test_a_record_with_half_an_identity_is_not_taken_for_one_with_none(vm):
@@ -10777,8 +10828,9 @@ def test_each_twin_is_a_coroutine_function_with_the_signature_of_its_blocking_ca
     assert len(twins) > 100
     for owner, name in twins:
         twin = getattr(owner, name)
-        blocking = owner if name == "create_async" else getattr(owner, name.removesuffix("_async"))
-        assert inspect.iscoroutinefunction(twin), name
+        blocking = getattr(owner, name.removesuffix("_async"), owner)  # `create_async` may stand for a constructor
+        is_iterated = inspect.isgeneratorfunction(blocking)
+        assert (inspect.isasyncgenfunction if is_iterated else inspect.iscoroutinefunction)(twin), name
         assert twin.__name__ == name
         if not isinstance(blocking, property):
             assert inspect.signature(twin).parameters == inspect.signature(blocking).parameters, name
@@ -10956,6 +11008,41 @@ async def test_callbacks_run_in_order_on_the_loop_and_may_be_coroutines(vm):
     with pytest.raises(ZeroDivisionError):
         await vm.session.run_to_completion_async(f"echo; {command}", shell=True, on_output=lambda _: 1 / 0)
     wait_for_no_process(command)
+
+
+def test_a_coroutine_function_is_refused_where_nothing_would_await_it(vm):
+    async def never_run(*_):
+        pass
+
+    raised(microvm.InvalidArgError, vm.session.run_to_completion, ["true"], on_output=never_run)
+    fan = microvm.FanOut(["a"], region=microvm.LocalPlatform())
+    raised(microvm.InvalidArgError, asyncio.run, fan.run_async(never_run))
+
+
+@needs_namespaces
+@pytest.mark.parametrize("ending", ["close", "cancel"])
+@in_a_loop
+async def test_an_awaited_fan_out_yields_each_outcome_and_ends_every_vm_when_it_is_left(shell, ending):
+    fan = microvm.FanOut(["300", "0"], parallel=2, region=microvm.LocalPlatform())
+    outcomes = fan.as_completed_async(lambda session, item: session.run_sync(["sleep", item]).ok)
+    first = await outcomes.__anext__()
+    assert (first.item, first.value) == ("0", True)
+    if ending == "close":
+        await outcomes.aclose()
+    else:
+        await cancel_when(lambda: threads_in("as_completed"), outcomes.__anext__())
+    assert leftovers(shell.state) == []
+
+
+@in_a_loop
+async def test_a_cancelled_tool_call_kills_its_command(vm):
+    command = unique_sleep()
+    tools = microvm.McpTools(lambda: vm.session)
+    call = tools.run_async(microvm.McpCall(1, "exec", {"command": command}))
+    await cancel_when(lambda: processes_with(command, whole=True), call)
+    wait_for_no_process(command)
+    answer = await tools.run_async(microvm.McpCall(2, "exec", {"command": "echo next"}))
+    assert "next" in answer["content"][0]["text"]
 
 
 @in_a_loop
