@@ -21,6 +21,7 @@ The gateway, which runs outside a local sandbox or a container, and inside a VM
     Gateway wire    HTTP/1 messages, parsed strictly and written afresh; splicing two sockets
     Gateway         a proxy to the allowed hosts, and a relay that puts each secret into requests to its origin
     Bulk pieces     pieces of a large body, fetched from S3 or stored there by the client's presigned URLs
+    Held pieces     a reply that outruns the proxy, whose pieces wait here for the client to claim them through S3
 
 The daemon
     Requests        one HTTP exchange: query, body, reply
@@ -151,7 +152,7 @@ VERSION = "0.1.0"
 PROTOCOL_VERSION = "2"
 FEATURES = (
     "run,gzip,gzip-members,acks,login,stdin-offset,pieces,offset,owner,fs,pack,sync,expect,pty,half-close,bedrock"
-    ",input,ends,secrets,file-user,max-bytes,bulk-up"
+    ",input,ends,secrets,file-user,max-bytes,bulk-down,bulk-up"
 )
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 CHUNK = 256 * KIB
@@ -2224,7 +2225,8 @@ class _S3Connections:
             if len(self._idle) > _S3_IDLE_CONNECTIONS:
                 self._idle.pop(0).wire.socket.close()
 
-    def _tls_context(self) -> Any:
+    def tls_context(self) -> Any:
+        """The one context for every connection."""
         import ssl
 
         with self._lock:
@@ -2239,7 +2241,7 @@ class _S3Connections:
     def dial(self, origin: _S3Origin) -> HttpWire:
         """A new connection. Nothing can interrupt the look-up of a name, so a thread of its own makes it."""
         try:
-            tls = self._tls_context() if origin.is_secure else None
+            tls = self.tls_context() if origin.is_secure else None
         except (ImportError, OSError) as error:
             raise self.unreachable(f"its Python has no TLS ({error})") from None
         outcome: list[HttpWire | str] = []  # the first entry counts: the thread's, or that of the wait that ran out
@@ -2265,6 +2267,12 @@ class _S3Connections:
 
 
 _S3 = _S3Connections()
+
+
+def prepare_for_s3() -> None:
+    """Load TLS and its certificates, which takes as long as a round trip. The first piece reports a failure."""
+    with contextlib.suppress(ImportError, OSError):
+        _S3.tls_context()
 
 
 def is_s3_unreachable() -> bool:
@@ -2355,6 +2363,221 @@ def store_piece(url: str, data: bytes) -> None:
         raise Refusal(424, "bulk_failed", f"S3 answered HTTP {status}")
 
 
+# ── Held pieces ─────────────────────────────────────────────────────────────────────────────────
+# Such a reply is a row of parts: bytes of its body, and notices that each stand for a piece of it. The sender keeps
+# an estimate of when the proxy will have passed what it was given. Until then, more of the body gathers in a backlog,
+# which goes round the proxy if it has grown large enough, and through it if not.
+
+_PART_HEAD = struct.Struct("!BI")  # kind and length
+_BYTES_PART, _NOTICE_PART = range(2)
+_PROXY_BYTES_PER_SEC = 4_000_000  # for a VM of the default size
+_PROXY_LEAD_SECS = 0.005  # it is given more this long before it would run dry
+_DETOUR_SECS = 0.2  # about how long a piece takes by way of S3, which what follows it must wait in any case
+_PROMPT_BYTES = 64 * KIB  # what an idle proxy gets at once; a notice would have to queue behind more
+_LEAST_DETOUR_BYTES = 256 * KIB
+_LARGEST_HELD_PIECE = 4 * MIB
+_CLAIMS_AT_ONCE = 6  # a client has claimed no more pieces than this beyond those that it is done with
+_MOST_PIECES_HELD = _CLAIMS_AT_ONCE + 2  # for one reply
+MOST_BYTES_IN_PIECES = (_MOST_PIECES_HELD + 2) * _LARGEST_HELD_PIECE  # of one reply, with its backlog
+_MOST_BYTES_HELD = 80 * MIB  # for all
+_FIRST_CLAIM_SECS = 5.0  # after which the notices are taken to be stuck in a proxy that waits for the whole reply
+_UNCLAIMED_SECS = 60.0  # for which the pieces of a reply that has ended wait for the next claim
+
+
+class HeldPieces:
+    """The pieces that one reply has given notice of, numbered from 0. Any thread may use it."""
+
+    by_id: ClassVar[dict[str, HeldPieces]] = {}
+
+    def __init__(self) -> None:
+        self.id = os.urandom(8).hex()
+        self.count = 0
+        self.is_refused = False  # the way through S3 has failed, so the rest of the reply keeps to the proxy
+        self.has_ended = False
+        self.was_claimed = False
+        self._pieces: dict[int, bytes] = {}
+        self._changed = threading.Condition()
+        self._used_at = CLOCK.awake
+
+    @classmethod
+    def have_room(cls) -> bool:
+        """Whether the daemon can spare the memory for another piece."""
+        held = (piece for reply in cls.by_id.copy().values() for piece in reply._pieces.copy().values())
+        return sum(map(len, held)) < _MOST_BYTES_HELD
+
+    @classmethod
+    def drop(cls, reply_id: str) -> None:
+        """Free the pieces of this reply, if there is one."""
+        cls.by_id.pop(reply_id, None)
+
+    @classmethod
+    def expire(cls) -> None:
+        """Free the pieces that nobody came for."""
+        for reply in cls.by_id.copy().values():
+            if reply.has_ended and CLOCK.awake - reply._used_at > _UNCLAIMED_SECS:
+                cls.drop(reply.id)
+
+    def wait_for_turn(self, seconds: float) -> bool:
+        """Wait this long at most until the client's claims call for another piece, or for none."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self.is_refused or len(self._pieces) < _MOST_PIECES_HELD, seconds)
+
+    def add(self, piece: bytes) -> None:
+        """Hold the next piece."""
+        with self._changed:
+            self._pieces[self.count] = piece
+            self.count += 1
+            self._used_at = CLOCK.awake
+        if self.count == 1:
+            self.by_id[self.id] = self
+            in_thread(prepare_for_s3)
+
+    def claim(self, number: int, done: int, url: object) -> bytes | None:
+        """Store a piece at a URL, or else return it. The client needs the first `done` pieces no more."""
+        with self._changed:
+            self._pieces = {held: piece for held, piece in self._pieces.items() if held >= done}
+            piece = self._pieces.get(number)
+            self.was_claimed = True
+            self._used_at = CLOCK.awake
+            self._changed.notify_all()
+        if piece is None:
+            raise Refusal(404, "not_found", f"the reply has no piece {number}")
+        if isinstance(url, str):
+            try:
+                store_piece(url, piece)
+                return None
+            except Refusal as refusal:
+                log("info", "a piece goes through the proxy", cause=refusal.detail)
+        with self._changed:
+            self.is_refused = True
+            self._changed.notify_all()
+        return piece
+
+
+class PieceSender:
+    """Sends one reply's body as parts. `least` bytes are the fewest that come sooner by way of S3.
+
+    `send` writes to the client, `check_wait` raises if a wait of so many seconds for the client should end, and
+    `may_hold` can keep the body to the proxy. It owns a thread that sends the backlog when the body pauses.
+    """
+
+    def __init__(
+        self,
+        least: int,
+        send: Callable[[bytes], None],
+        check_wait: Callable[[float], None],
+        may_hold: Callable[[], bool],
+    ) -> None:
+        self.held = HeldPieces()
+        self._least = min(max(least, _LEAST_DETOUR_BYTES), _LARGEST_HELD_PIECE // 2)
+        self._send = send
+        self._check_wait = check_wait
+        self._may_hold = may_hold
+        self._turn = threading.Condition()  # over sending, and all that follows
+        self._backlog = bytearray()
+        self._bytes_held = 0
+        self._proxy_share = self._least * 2 // 3  # follows the first notices, to use the line while S3 is prepared
+        self._busy_until = 0.0
+        self._has_timer = False
+        self._is_over = False
+        self._failure: Exception | None = None
+
+    def send_all(self, chunks: Iterable[bytes]) -> None:
+        """Send the whole body. If that fails, no piece stays held."""
+        try:
+            for chunk in chunks:
+                with self._turn:
+                    self._add(chunk)
+            with self._turn:
+                self._raise_any_failure()
+                self._flush()
+        except BaseException:
+            HeldPieces.drop(self.held.id)
+            raise
+        finally:
+            with self._turn:
+                self._is_over = self.held.has_ended = True
+                self._turn.notify()
+
+    def _raise_any_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    @property
+    def _idle_in(self) -> float:
+        return self._busy_until - _PROXY_LEAD_SECS - time.monotonic()
+
+    def _add(self, chunk: bytes) -> None:
+        self._raise_any_failure()
+        was_empty = not self._backlog
+        self._backlog += chunk
+        if self.held.is_refused:
+            self._send_bytes(len(self._backlog))
+        elif was_empty and self._idle_in <= 0:
+            self._send_bytes(_PROMPT_BYTES)
+        while len(self._backlog) >= self._piece_size + self._proxy_share:
+            self._send_round_proxy(self._piece_size)
+            if self.held.count == _CLAIMS_AT_ONCE:
+                self._send_bytes(self._proxy_share)
+                self._proxy_share = 0
+        if self._backlog and not self._has_timer:
+            self._has_timer = True
+            in_thread(self._flush_when_idle)
+        elif self._backlog and was_empty:
+            self._turn.notify()
+
+    @property
+    def _piece_size(self) -> int:
+        """Small pieces come sooner, and large ones cost fewer requests."""
+        return min(max(self._bytes_held // 4, self._least), _LARGEST_HELD_PIECE)
+
+    def _flush_when_idle(self) -> None:
+        with self._turn:
+            try:
+                while not self._is_over:
+                    if self._backlog and self._idle_in <= 0:
+                        self._flush()
+                    self._turn.wait(self._idle_in if self._backlog else None)
+            except Exception as error:
+                self._failure = error
+
+    def _flush(self) -> None:
+        if len(self._backlog) >= self._least:
+            self._send_round_proxy(len(self._backlog) - self._proxy_share)
+            self._proxy_share = 0
+        self._send_bytes(len(self._backlog))
+
+    def _take(self, size: int) -> bytes:
+        with memoryview(self._backlog) as view:
+            data = bytes(view[:size])
+        del self._backlog[:size]
+        return data
+
+    def _send_part(self, kind: int, payload: bytes) -> None:
+        self._send(_PART_HEAD.pack(kind, len(payload)) + payload)
+
+    def _send_bytes(self, size: int) -> None:
+        if data := self._take(size):
+            self._busy_until = max(self._busy_until, time.monotonic()) + len(data) / _PROXY_BYTES_PER_SEC
+            self._send_part(_BYTES_PART, data)
+
+    def _send_round_proxy(self, size: int) -> None:
+        """Hold the start of the backlog as a piece, and give notice of it. If that cannot be, send it as it is."""
+        began = CLOCK.awake
+        while not self.held.wait_for_turn(0.5):
+            self._check_wait(waited := CLOCK.awake - began)
+            if waited > _FIRST_CLAIM_SECS and not self.held.was_claimed:
+                self.held.is_refused = True
+        if self.held.is_refused or not (HeldPieces.have_room() and self._may_hold()):
+            self._send_bytes(size)
+            return
+        piece = self._take(size)
+        self.held.add(piece)
+        self._bytes_held += size
+        self._send_part(_NOTICE_PART, json.dumps({"size": size, "sha256": hashlib.sha256(piece).hexdigest()}).encode())
+        self._busy_until = max(self._busy_until, time.monotonic() + _DETOUR_SECS)
+
+
 # ── Requests ────────────────────────────────────────────────────────────────────────────────────
 
 VERSION_HEADER = "microvms-agentd-version"
@@ -2428,6 +2651,14 @@ def gzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield deflater.flush()
 
 
+def _is_noise(content: bytes) -> bool:
+    """Whether samples show that compressing a large chunk would only take time."""
+    if len(content) < CHUNK // 4:
+        return False
+    sample = b"".join(content[start : start + KIB] for start in range(0, len(content), len(content) // 8 + 1))
+    return len(zlib.compress(sample, 1)) >= len(sample)
+
+
 def gzip_members(chunks: Iterable[bytes], slack: float = math.inf) -> Iterator[bytes]:
     """Each chunk as gzip members of its own, so that a reader can check it before using it.
 
@@ -2437,7 +2668,7 @@ def gzip_members(chunks: Iterable[bytes], slack: float = math.inf) -> Iterator[b
     for chunk in chunks:
         for start in range(0, len(chunk), CHUNK):
             content = chunk[start : start + CHUNK]
-            deflater = zlib.compressobj(0 if excess > slack else 4, wbits=31)
+            deflater = zlib.compressobj(0 if excess > slack or _is_noise(content) else 4, wbits=31)
             member = deflater.compress(content) + deflater.flush()
             excess = max(excess + len(content) - MAX_STREAM_RATIO * len(member), 0)
             yield member
@@ -2663,6 +2894,16 @@ class Request:
         offer = self.headers.get("accept-encoding", "")
         return "gzip" in offer and not re.search(r"gzip\s*;\s*q=0(\.0*)?\s*(,|$)", offer)
 
+    @property
+    def least_detour(self) -> float:
+        """From how many bytes on the client would have a reply go through S3. Infinite if it cannot."""
+        text = self.headers.get("agentd-accept-pieces", "")
+        is_offered = text.isascii() and text.isdigit() and len(text) < 20
+        is_http_gzip = self.takes_gzip and not self._takes_members
+        if not is_offered or is_http_gzip or not self.modern or is_s3_unreachable():
+            return math.inf
+        return int(text)
+
     def _compressed(self, chunks: Iterable[bytes], slack: float = math.inf) -> tuple[Iterator[bytes], dict[str, str]]:
         """A reply's body, compressed as was asked, and the header that says how."""
         if self._takes_members:
@@ -2679,21 +2920,40 @@ class Request:
         head = self.head(status, {**fields, "Content-Length": None if status == 204 else len(body)})
         self.peer.send(head if self.method == "HEAD" else head + body)
 
-    def stream(self, kind: str, chunks: Iterable[bytes], headers: Json | None = None, slack: float = math.inf) -> None:
+    def stream(
+        self,
+        kind: str,
+        chunks: Iterable[bytes],
+        headers: Json | None = None,
+        slack: float = math.inf,
+        may_hold: Callable[[], bool] = lambda: True,
+    ) -> None:
         """Send each chunk as it comes. A failure midway drops the connection, so the cut is visible.
 
-        `slack` is that of `gzip_members`.
+        `slack` is that of `gzip_members`, and `may_hold` that of `PieceSender`.
         """
         self.keep_alive &= self.modern
         fields = {"Content-Type": kind, "Transfer-Encoding": "chunked" if self.modern else None, **(headers or {})}
         if self.takes_gzip:
             chunks, encoding = self._compressed(chunks, slack)
             fields |= encoding
-        self.peer.send(self.head(200, fields))
-        for chunk in filter(None, chunks):
-            self.peer.send(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.modern else chunk)
+        if (least := self.least_detour) < math.inf:
+            sender = PieceSender(int(least), self._send_chunk, self._check_wait, may_hold)
+            self.peer.send(self.head(200, fields | {"agentd-pieces": sender.held.id}))
+            sender.send_all(chunks)
+        else:
+            self.peer.send(self.head(200, fields))
+            for chunk in filter(None, chunks):
+                self._send_chunk(chunk)
         if self.modern:
             self.peer.send(b"0\r\n\r\n")
+
+    def _send_chunk(self, chunk: bytes) -> None:
+        self.peer.send(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.modern else chunk)
+
+    def _check_wait(self, seconds: float) -> None:
+        if seconds > self.peer.send_timeout or self.peer.has_left():
+            raise Hangup
 
     def send(self, kind: str, pieces: Iterable[bytes], headers: Json | None = None) -> None:
         """Answer in one write if the pieces are few, and as a stream otherwise."""
@@ -2846,6 +3106,14 @@ class Spool:
             return False
         slowest = self._slowest_offset()
         return slowest is not None and slowest < self.blocks[-self.RESIDENT_BLOCKS].end
+
+    def can_keep(self, size: int) -> bool:
+        """Whether, as the disk is now, a reader that is cut could go back by this many bytes."""
+        try:
+            require_room(spool_folder(), 2 * size)
+        except (OSError, Refusal):
+            return False
+        return 2 * size <= SETTINGS.max_spool_bytes and self.resident < self.RESIDENT_BLOCKS
 
     def _slowest_offset(self) -> int | None:
         """A reader that asked for an offset past the end wants none of what is here."""
@@ -4530,24 +4798,25 @@ def send_events(request: Request, entry: Exec, reader: Cursor, heartbeat: float)
     entry.attach(reader)
     request.peer.send_timeout = SETTINGS.stream_send_timeout_secs
     try:
-        _send_batches(request, follow(entry, reader, heartbeat), reader.offset)
+        _send_batches(request, follow(entry, reader, heartbeat), reader.offset, entry.spool)
     finally:
         request.peer.send_timeout = SETTINGS.send_timeout_secs
         entry.detach(reader)
 
 
-def _send_batches(request: Request, batches: Iterator[list[Event]], offset: int) -> None:
+def _send_batches(request: Request, batches: Iterator[list[Event]], offset: int, spool: Spool) -> None:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     # A cut loses what is in flight. Compressed without limit, that could be more than the spool keeps behind a reader.
     slack = SETTINGS.reconnect_window_bytes / 4
+    may_hold = functools.partial(spool.can_keep, (MAX_STREAM_RATIO + 1) * MOST_BYTES_IN_PIECES)
     if FRAMES_TYPE not in request.headers.get("accept", ""):
-        request.stream(SSE_TYPE, map(as_sse, batches), headers, slack)
+        request.stream(SSE_TYPE, map(as_sse, batches), headers, slack, may_hold)
         return
     first = next(batches, [(HEARTBEAT, offset, b"")])
     if first[-1][0] == EXIT:
         request.reply(200, as_frames(first), FRAMES_TYPE)
     else:
-        request.stream(FRAMES_TYPE, map(as_frames, itertools.chain([first], batches)), headers, slack)
+        request.stream(FRAMES_TYPE, map(as_frames, itertools.chain([first], batches)), headers, slack, may_hold)
 
 
 # ── Lifecycle ───────────────────────────────────────────────────────────────────────────────────
@@ -4945,7 +5214,9 @@ def send_file(request: Request, fd: int, offset: int) -> None:
         os.lseek(fd, offset, os.SEEK_SET)
     if found.st_size - offset <= SMALL_FILE_BYTES or request.is_users:
         request.send(BYTES_TYPE, read_chunks(fd), tag)
-    elif request.takes_gzip and compresses(fd, offset, found.st_size):
+    elif found.st_size - offset > request.least_detour or (
+        request.takes_gzip and compresses(fd, offset, found.st_size)
+    ):
         request.stream(BYTES_TYPE, read_chunks(fd), tag)
     else:
         request.peer.send(
@@ -6696,7 +6967,12 @@ class WorkerRequest(Request):
         self.stream(kind, [body], headers)
 
     def stream(
-        self, kind: str | None, chunks: Iterable[bytes], headers: Json | None = None, slack: float = math.inf
+        self,
+        kind: str | None,
+        chunks: Iterable[bytes],
+        headers: Json | None = None,
+        slack: float = math.inf,
+        may_hold: Callable[[], bool] = lambda: True,
     ) -> None:
         """Send each chunk as it comes."""
         _send_worker_frame(self.peer.sock, _HEAD_FRAME, compact({"kind": kind, "headers": headers or {}}))
@@ -6968,6 +7244,19 @@ def pack_some(daemon: Daemon, request: Request) -> None:
     request.send("application/x-tar", pack(root, names))
 
 
+def claim_piece(daemon: Daemon, request: Request, reply_id: str) -> None:
+    """Store a piece of a reply at a presigned URL. With no URL, or if that fails, answer with the piece."""
+    number, done, url = request.number("number"), request.number("done"), request.json().get("url")
+    held = HeldPieces.by_id.get(reply_id)
+    if not held:
+        raise Refusal(404, "not_found", "no pieces are held for that reply")
+    piece = held.claim(number, done, url)
+    if piece is None:
+        request.reply(204)
+    else:
+        request.reply(200, piece, BYTES_TYPE)
+
+
 def stat_path(daemon: Daemon, request: Request) -> Json:
     """Describe a path. A link is followed only with follow=true."""
     return describe(request.text("path"), request.flag("follow"))
@@ -7205,6 +7494,7 @@ ROUTES = [
     Route("GET", "/v1/fs/tar", get_tar, "path user max_bytes", text_errors=True),
     Route("PUT", "/v1/fs/tar", put_tar, f"path user project {PIECES}", text_errors=True),
     Route("POST", "/v1/fs/pack", pack_some, "path user max_bytes"),
+    Route("POST", "/v1/pieces/{id}", claim_piece, "number done"),
     Route("GET", "/v1/fs/stat", stat_path, "path user follow"),
     Route("GET", "/v1/fs/list", list_folder, "path user"),
     Route("POST", "/v1/fs/mkdir", make_directory, "path user mode owner"),
@@ -7253,6 +7543,7 @@ def authorize(daemon: Daemon, request: Request, route: Route) -> None:
     if request.authorized:
         for exec_id in request.headers.get("agentd-ack", "").split():
             daemon.execs.ack_quietly(unquote(exec_id))
+            HeldPieces.drop(exec_id)
     elif route.auth == "bearer":
         raise Refusal(401, "unauthorized") if daemon.lifecycle.ready else Refusal(503, "not_bootstrapped")
 
@@ -7483,6 +7774,7 @@ class Server(ThreadingTCPServer):
                 peer.cut()
         self.daemon.execs.tend()
         self.daemon.uploads.expire()
+        HeldPieces.expire()
         if self.served and all(peer.idle_since < math.inf for peer in self.peers.copy()):
             self.served = False
             give_back_memory()

@@ -82,6 +82,7 @@ Daemon client
     Daemon replies           health, and a status as an error
     Compression              replies that are checked, and giving it up where a proxy alters them
     Transport                requests to one daemon, and when each is retried
+    Replies through the bucket  a large reply's pieces, claimed from the daemon, fetched from S3 and put back in order
     Keep-awake               polling while nobody waits
     Exec output              events and results
     Output parsers           raw frames and server-sent events
@@ -1060,7 +1061,7 @@ def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) 
 
 
 @contextlib.contextmanager
-def cancellable_lock(lock: threading.Lock) -> Iterator[None]:
+def cancellable_lock(lock: threading.Lock | threading.Semaphore) -> Iterator[None]:
     """`with lock`, for one that may be held for long."""
     cancellable_wait(lambda seconds: lock.acquire(timeout=seconds))
     try:
@@ -2545,12 +2546,13 @@ class Response:
     """A reply whose body is still on the wire. Making one reads its `status` and `headers`, whose bytes are `raw`.
 
     Reading the body to its end gives the connection to `release`, if it is `reusable`. Any other end closes it.
-    `decode` is applied to the body last.
+    `decode` is applied to the body last, and `on_close` is called by each `close`.
     """
 
     def __init__(self, wire: Wire, method: str, release: Callable[[Wire], None]) -> None:
         self.wire = wire
         self.decode: Callable[[Iterator[bytes]], Iterator[bytes]] = iter
+        self.on_close: Callable[[], object] = do_nothing
         self._release = release
         self._owns_wire = True
         for _ in range(_MAX_INTERIM_REPLIES):
@@ -2614,6 +2616,7 @@ class Response:
 
     def close(self) -> None:
         """Close the connection, unless it has been released. This may be repeated."""
+        self.on_close()
         if self._owns_wire:
             self._owns_wire = False
             self.wire.sock.close()
@@ -6314,6 +6317,7 @@ class Launch:
 BULK_PREFIX = "microvm-bulk/"
 BULK_CONNECTIONS = 6  # that `warm` opens, and so how many pieces are worth moving at once
 _BULK_URL_SEC = 900  # a shorter life would be over at once on a clock that is slow by what S3 itself puts up with
+_BULK_IDLE_SEC = 15  # S3 closes an idle connection after about 20
 _KEYS_AT_ONCE = 16
 _ROUTE_WAIT_SEC = 1.0
 _BULK_REST_SEC = 300  # for which no process tries a bucket again after it has failed
@@ -6363,6 +6367,7 @@ class BulkObject:
         self.key = key
         self.may_exist = False  # a write was begun, or a URL for one was signed
         self.was_seen = False  # S3 has said that it exists
+        self.was_given_up = False  # the holder of its URL has said that it writes no more
         self.released_at: float | None = None
         self.writing = threading.Lock()
         self.write_scope = CancelScope()  # by which a release cuts a write short
@@ -6459,6 +6464,11 @@ class BulkStore(ForkAware):
             if not is_objects_fault:
                 self._rest()
             raise BulkUnavailable(str(error), error.hint) from error
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether connections were opened so lately that they should still be there. It calls nothing."""
+        return self._has_route and time.monotonic() - self._warmed_at < _BULK_IDLE_SEC
 
     def warm(self) -> None:
         """Open connections in the background, for pieces that are about to move."""
@@ -6687,7 +6697,7 @@ class BulkStore(ForkAware):
         with item.writing:
             if not item.may_exist:
                 return
-        if not item.was_seen:
+        if not (item.was_seen or item.was_given_up):
             time.sleep(max((item.released_at or 0) + _LATE_WRITE_SEC - time.monotonic(), 0))
         self._wait_until(lambda: self._has_route or not self._dials, _ERASE_LIMITS.silence)
         if self._dials and not self._has_route:  # each attempt would wait that long for each of S3's addresses
@@ -6695,7 +6705,9 @@ class BulkStore(ForkAware):
         try:
             erase_bulk_object(self._connect(), self.bucket, item.key, _ERASE_LIMITS)
         except MicrovmError as error:
-            if error.slug != "NoSuchBucket" and (item.was_seen or error.retryable or self._could_write(item)):
+            if error.slug == "NoSuchBucket":
+                self._rest()
+            elif item.was_seen or error.retryable or self._could_write(item):
                 raise
 
     def _could_write(self, item: BulkObject) -> bool:
@@ -11534,6 +11546,14 @@ class Transport(ForkAware):
             raise daemon_error(response, f"{method} {path}", link.is_starting)
         return response
 
+    @contextlib.contextmanager
+    def holding_a_connection(self) -> Iterator[None]:
+        """Have a connection ready for the request that follows the block. If none can be made, that request says so."""
+        with contextlib.ExitStack() as afterwards:
+            with contextlib.suppress(RetryableError):
+                afterwards.callback(self._pool.release, self._pool.take(self.request_timeout))
+            yield
+
     def health_once(self, seconds: float = 0) -> Health:
         """The daemon's health, from one attempt whose failure is raised. `seconds` replaces `request_timeout`."""
         try:
@@ -11760,6 +11780,281 @@ _TENDED: set[Transport] = set()  # those whose background thread has work left, 
 def _close_tended() -> None:
     for transport in _TENDED.copy():
         transport.close()
+
+
+# ── Replies through the bucket ──────────────────────────────────────────────────────────────────
+# Such a reply is a row of parts: bytes of its body, and notices that each stand for a piece which the daemon holds.
+# A notice gives only a size and a hash, so the daemon never names an object. We claim the piece with a URL, and the
+# daemon stores it there or answers with the piece itself. Any other failure is a cut, which callers resume from.
+
+_BYTES_PART = 0
+_NOTICE_PART = 1
+_PART_HEAD_BYTES = 5
+_MAX_NOTICE_BYTES = 256
+_NOTICED_SIZES = range(64 * KIB, 4 * MIB + 1)
+_PIECES_AHEAD = 6  # of the reader
+_PARTS_AHEAD = 64
+_CLAIMS_AT_ONCE = 3  # each takes one of the few connections that the proxy allows
+_WORTH_A_DETOUR_BYTES = 640 * KIB  # what the proxy passes in the round trips of a claim and a fetch
+_WORTH_A_COLD_DETOUR_BYTES = 1280 * KIB  # and in those of new connections too
+_DETOUR_REST_SEC = 60
+
+
+@record
+class _Notice:
+    """What the daemon says of a piece that it holds."""
+
+    size: int
+    sha256: str
+
+
+def _notice_from(payload: bytes) -> _Notice:
+    with contextlib.suppress(ProtocolError):
+        notice = from_json(_Notice, parse_json(payload))
+        if notice.size in _NOTICED_SIZES:
+            return notice
+    raise DamagedBodyError("the notice of a piece makes no sense")
+
+
+def _reply_parts(chunks: Iterator[bytes]) -> Iterator[bytes | _Notice]:
+    """A reply's bytes as they arrive, and its notices. Each chunk gives something, if only no bytes."""
+    buffer = b""
+    bytes_left = 0  # of the part that is being passed on
+    for chunk in chunks:
+        buffer += chunk
+        data = []
+        while buffer:
+            if bytes_left:
+                data.append(buffer[:bytes_left])
+                buffer = buffer[bytes_left:]
+                bytes_left -= len(data[-1])
+                continue
+            if len(buffer) < _PART_HEAD_BYTES:
+                break
+            size = int.from_bytes(buffer[1:_PART_HEAD_BYTES], "big")
+            end = _PART_HEAD_BYTES + size
+            if buffer[0] == _BYTES_PART:
+                bytes_left = size
+                buffer = buffer[_PART_HEAD_BYTES:]
+            elif buffer[0] != _NOTICE_PART or size > _MAX_NOTICE_BYTES:
+                raise DamagedBodyError("a part of the reply makes no sense")
+            elif len(buffer) < end:
+                break
+            else:
+                yield b"".join(data)
+                yield _notice_from(buffer[_PART_HEAD_BYTES:end])
+                data = []
+                buffer = buffer[end:]
+        yield b"".join(data)
+    if buffer or bytes_left:
+        raise DamagedBodyError("a part of the reply was cut short")
+
+
+class Detours(ForkAware):
+    """Requests to one daemon whose replies may come through the bucket. Any thread may use it."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self._has_just_failed = False
+        self._rests_until = 0.0
+        self.after_fork()
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """The claims under way are the parent's."""
+        self.claim_slots = threading.Semaphore(_CLAIMS_AT_ONCE)
+
+    def send(self, request: Callable[..., Response], headers: Mapping[str, object]) -> Response:
+        """Make one attempt, by calling `request(headers=...)`. The reply reads the same whichever way it comes."""
+        store = self.transport.link.bulk
+        if not (store and store.is_usable) or self.is_resting:
+            return request(headers=headers)
+        least = _WORTH_A_DETOUR_BYTES if store.is_warm else _WORTH_A_COLD_DETOUR_BYTES
+        response = request(headers={**headers, "agentd-accept-pieces": least})
+        if "agentd-pieces" in response.headers:
+            reply = _ReplyInPieces(self, store, response)
+            response.decode = functools.partial(reply.decoded, response.decode)
+            response.on_close = reply.close
+        return response
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether replies keep to the proxy for now."""
+        return time.monotonic() < self._rests_until
+
+    def rest(self) -> None:
+        """Keep to the proxy for a minute. A failure that will last is also remembered by the store or the daemon."""
+        self._rests_until = time.monotonic() + _DETOUR_REST_SEC
+
+    def note_success(self) -> None:
+        """Hear that a reply with pieces came whole."""
+        self._has_just_failed = False
+
+    def note_failure(self, has_had_a_piece: bool) -> None:
+        """Hear that one did not. Unless that looks like a passing cut, the next attempts keep to the proxy."""
+        if self._has_just_failed or not has_had_a_piece:
+            self.rest()
+        self._has_just_failed = True
+
+
+class _ReplyInPieces:
+    """One reply, for one reader at a time. While pieces are due, it owns a thread for each, and one to read on.
+
+    A piece is fetched and its object released whether or not the reader keeps up, so no URL waits for a reader.
+    """
+
+    def __init__(self, detours: Detours, store: BulkStore, response: Response) -> None:
+        self._detours = detours
+        self._transport = detours.transport
+        self._store = store
+        self._wire = response.wire
+        self._id = response.headers["agentd-pieces"][:64]
+        self._scope = CancelScope()  # not a call's, since a stream may be read by several in turn
+        self._stirred = threading.Event()
+        self._ahead: list[bytes | Task[bytes]] = []  # in the body's order
+        self._reading: Task[bytes | _Notice | None] | None = None
+        self._noticed = 0  # pieces
+        self._done = 0
+        self._bytes_fetched = 0
+        self._bytes_decoded = 0
+        self._is_closed = False
+
+    # On the reader's thread
+
+    def decoded(self, decode: Callable[[Iterator[bytes]], Iterator[bytes]], body: Iterator[bytes]) -> Iterator[bytes]:
+        """The reply's content, by `decode`."""
+        try:
+            for chunk in decode(self._in_order(_reply_parts(body))):
+                self._bytes_decoded += len(chunk)
+                yield chunk
+        except (OSError, MicrovmError) as error:
+            if self._noticed or isinstance(error, DamagedBodyError):
+                self._detours.note_failure(has_had_a_piece=bool(self._done and self._bytes_decoded))
+            raise
+        if self._noticed:
+            self._detours.note_success()
+
+    def _in_order(self, parts: Iterator[bytes | _Notice]) -> Iterator[bytes]:
+        for part in parts:
+            if isinstance(part, bytes):
+                yield part
+            else:
+                self._queue(part)
+                yield from self._until_caught_up(parts)
+
+    def _until_caught_up(self, parts: Iterator[bytes | _Notice]) -> Iterator[bytes]:
+        """What is queued, while more is read ahead. It ends once nothing is under way."""
+        has_more = True
+        while self._ahead or self._reading:
+            self._stirred.clear()
+            has_room = self._noticed - self._done < _PIECES_AHEAD and len(self._ahead) < _PARTS_AHEAD
+            if has_more and has_room and self._noticed > self._done and not self._reading:
+                self._reading = self._start(lambda: next(parts, None))
+            if self._reading and self._reading.wait(0):
+                part = self._reading.result()
+                self._reading = None
+                has_more = part is not None
+                if part:
+                    self._queue(part)
+                else:
+                    yield b""
+            elif self._ahead and (isinstance(self._ahead[0], bytes) or self._ahead[0].wait(0)):
+                yield from self._take_first()
+            elif not cancellable_wait(self._stirred.wait, self._wire.deadline - time.monotonic()):
+                raise socket.timeout("timed out")
+
+    def _queue(self, part: bytes | _Notice) -> None:
+        if isinstance(part, bytes):
+            self._ahead.append(part)
+            return
+        self._ahead.append(self._start(functools.partial(self._piece, self._noticed, part)))
+        self._noticed += 1
+
+    def _take_first(self) -> Iterator[bytes]:
+        first = self._ahead.pop(0)
+        if isinstance(first, bytes):
+            yield first
+            return
+        piece = first.result()
+        self._done += 1
+        for start in range(0, len(piece), CHUNK):
+            yield piece[start : start + CHUNK]
+        self._bytes_fetched += len(piece)
+        if self._bytes_fetched > 2 * (self._bytes_decoded + MAX_MEMBER_BYTES):  # a caller's limit would never end it
+            raise ConnectionError("its pieces hold next to nothing")
+
+    def _start(self, work: Callable[[], T]) -> Task[T]:
+        def work_in_scope() -> T:
+            join_scope(self._scope)
+            return work()
+
+        return Task(work_in_scope, background=True, on_end=self._stirred.set)
+
+    def close(self) -> None:
+        """Stop what is under way, so that its objects are released, and let the daemon free what it holds."""
+        if self._is_closed or not self._noticed:
+            return
+        self._is_closed = True
+        self._scope.cancel()
+        deadline = time.monotonic() + 1
+        for task in (self._reading, *self._ahead):
+            if isinstance(task, Task):
+                task.abandon(report_bug)
+                with cancel_spares("all"):
+                    task.wait(deadline - time.monotonic())
+        self._ahead = []
+        with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit
+            self._transport.defer_ack(self._id)
+
+    # On each piece's thread
+
+    def _piece(self, number: int, notice: _Notice) -> bytes:
+        try:
+            if not self._detours.is_resting:
+                with contextlib.suppress(BulkUnavailable):
+                    return self._through_bucket(number, notice)
+                self._detours.rest()
+            with cancellable_lock(self._detours.claim_slots):
+                return self._checked(self._claim(number, notice, url=None), notice)
+        except MicrovmError as error:
+            raise ConnectionError(f"a piece of it could not be had: {error}") from error
+
+    def _through_bucket(self, number: int, notice: _Notice) -> bytes:
+        store = self._store
+        if number == 0:
+            store.warm()
+        item = store.reserve()
+        try:
+            with cancellable_lock(self._detours.claim_slots):
+                with self._transport.holding_a_connection():  # which is dialled while those to S3 are
+                    url = store.url_to_put(item, notice.size)
+                answer = self._claim(number, notice, url)
+            if answer:
+                item.was_given_up = True
+                self._detours.rest()
+                return self._checked(answer, notice)
+            return store.get(item, notice.size, notice.sha256)
+        finally:
+            store.release([item])
+
+    def _claim(self, number: int, notice: _Notice, url: str | None) -> bytes:
+        """The piece, or nothing if the daemon has stored it. The proxy may have no connection left for this."""
+        route = f"/v1/pieces/{url_quote(self._id)}"
+        backoff = Backoff(attempts=4, seconds=0.5)
+        while self._transport.vm_is_up:
+            query = {"number": number, "done": self._done}
+            try:
+                return self._transport.send("POST", route, query, {"url": url}, accept=()).read(notice.size)
+            except RetryableError as error:
+                self._transport.link.note_failure(error)
+                backoff.pause(error)
+        raise connection_lost("the VM is not running")
+
+    @staticmethod
+    def _checked(piece: bytes, notice: _Notice) -> bytes:
+        if len(piece) != notice.size or sha256_hex(piece) != notice.sha256:
+            raise ConnectionError("a piece of it is not what its notice said")
+        return piece
 
 
 # ── Keep-awake ──────────────────────────────────────────────────────────────────────────────────
@@ -13201,6 +13496,7 @@ class BulkUpload:
 #   owner         an upload has its folder's owner           it has the daemon's, and `owner` is refused;
 #                 or is made by the default user             a default user copies it from a staging folder
 #   offset        a download that was cut is continued       it starts again
+#   bulk-down     a large reply comes through the bucket     it comes through the proxy
 #   pack          the daemon picks a folder's files          it sends them all
 #   fs            stat, list, mkdir, move and remove         commands stand in for stat and list; the rest are refused
 #   file-user     a file call can have a user's permissions  `user` is refused
@@ -13297,6 +13593,7 @@ class Dialect:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
+        self._detours = Detours(transport)
 
     def _has(self, feature: str) -> bool:
         if self._transport.features is None:
@@ -13314,6 +13611,12 @@ class Dialect:
         if self._transport.health_headers is None:
             self._transport.call("GET", "/v1/health")
         return (self._transport.health_headers or {}).get(name)
+
+    def _send(self, request: Callable[..., Response], may_detour: bool = True, headers: Json | None = None) -> Response:
+        """One attempt at a reply of any size, by a call of `Transport.send` that lacks only its headers."""
+        if may_detour and self._may_have("bulk-down"):
+            return self._detours.send(request, headers or {})
+        return request(headers=headers)
 
     def _require(self, feature: str, action: str) -> None:
         if not self._has(feature):
@@ -13379,9 +13682,19 @@ class Dialect:
         return None
 
     def open_stream(
-        self, exec_id: str, offset: int, *, start: Json | None, silence: float | None, deadline: float
+        self,
+        exec_id: str,
+        offset: int,
+        *,
+        start: Json | None,
+        silence: float | None,
+        deadline: float,
+        can_resume: bool,
     ) -> Response:
-        """One attempt at a command's events from `offset`, for `parser_for`. A `start` request is sent with it."""
+        """One attempt at a command's events from `offset`, for `parser_for`. A `start` request is sent with it.
+
+        Only a reader that `can_resume` gets large output through the bucket, where a failure may come as a cut.
+        """
         transport = self._transport
         if not self._may_have("run"):
             path = f"{exec_route(exec_id)}/stream?offset={offset}"
@@ -13393,11 +13706,10 @@ class Dialect:
         heartbeat_ms = min(max(int(silence * 333), 50), 15_000)  # three of them within the silence that we allow
         query = f"?heartbeat_ms={heartbeat_ms}&offset={offset}"
         headers = {"Accept": FRAMES_TYPE if is_sure else f"{FRAMES_TYPE}, text/event-stream"}
+        send = functools.partial(transport.send, silence=silence, deadline=deadline)
         if start:
-            path = f"/v1/run{query}"
-            return transport.send("POST", path, body=start, headers=headers, silence=silence, deadline=deadline)
-        path = f"{exec_route(exec_id)}/stream{query}"
-        return transport.send("GET", path, headers=headers, silence=silence, deadline=deadline)
+            return self._send(functools.partial(send, "POST", f"/v1/run{query}", body=start), can_resume, headers)
+        return self._send(functools.partial(send, "GET", f"{exec_route(exec_id)}/stream{query}"), can_resume, headers)
 
     def ack_in_passing(self, exec_id: str) -> None:
         """Release an exited command's output at the least cost. It never fails, since the result is in hand."""
@@ -13471,6 +13783,11 @@ class Dialect:
         may_heed_it = self._transport.features is None or self._is_known_to_have("max-bytes")
         return {"max_bytes": max_bytes} if may_heed_it else {}
 
+    def open_download(self, route: str, query: Json, accept: Sequence[str], limit: float = FOREVER) -> Response:
+        """One attempt at a file or a folder, of which the caller reads no more than about `limit` bytes."""
+        request = functools.partial(self._transport.send, "GET", route, query, accept=accept)
+        return self._send(request, may_detour=limit > MIB)
+
     def download_tag(self, response: Response) -> str | None:
         """What names this version of a file, if a download of it that is cut can be continued."""
         return response.headers.get("etag") if self._is_known_to_have("offset") else None
@@ -13478,8 +13795,9 @@ class Dialect:
     def open_archive(self, query: Json, selection: Json, accept: Sequence[str]) -> Response:
         """One attempt at a tar of a folder: of its `selection` if the daemon can, or else of all."""
         if self._has("pack"):
-            return self._transport.send("POST", "/v1/fs/pack", query, selection, accept=accept)
-        return self._transport.send("GET", "/v1/fs/tar", query, accept=accept)
+            send = self._transport.send
+            return self._send(functools.partial(send, "POST", "/v1/fs/pack", query, selection, accept=accept))
+        return self.open_download("/v1/fs/tar", query, accept)
 
     @property
     def has_file_routes(self) -> bool:
@@ -13958,7 +14276,7 @@ class ExecHandle:
             while True:
                 response = None
                 try:
-                    response = self._open_stream(offset, silence, deadline())
+                    response = self._open_stream(offset, silence, deadline(), reconnects > 0 and not ends_at_cut)
                     for event in _events_in(response, offset, backoff, deadline):
                         if isinstance(event, Exit):
                             yield from unseen_part(Gap(offset, event.offset), offset)
@@ -13980,10 +14298,15 @@ class ExecHandle:
                     has_started = self._unsent_start is None
                     self._transport.recover(error, backoff, deadline(), through_suspend=has_started)
 
-    def _open_stream(self, offset: int, silence: float | None, deadline: float) -> Response:
+    def _open_stream(self, offset: int, silence: float | None, deadline: float, can_resume: bool) -> Response:
         with cancel_spares("requests") if self._unsent_start else contextlib.nullcontext():
             response = self._dialect.open_stream(
-                self.exec_id, offset, start=self._unsent_start, silence=silence, deadline=deadline
+                self.exec_id,
+                offset,
+                start=self._unsent_start,
+                silence=silence,
+                deadline=deadline,
+                can_resume=can_resume,
             )
         self._unsent_start = None
         return response
@@ -14978,7 +15301,7 @@ class _Download:
         offset = self._file.tell() if self._tag else 0
         may_be_compressed = bool(self._transport.compression.offer(self._accept))
         query = self._query | {"offset": offset or None}
-        response = self._transport.send("GET", self._route, query, accept=self._accept)
+        response = self._dialect.open_download(self._route, query, self._accept, self._limit)
         with contextlib.closing(response):
             if offset and response.headers.get("etag") != self._tag:
                 self._tag = None

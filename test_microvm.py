@@ -47,6 +47,7 @@ Sections, each using only those above it:
     Bulk store       objects in the bucket, their URLs and their ledger; the daemon's S3 client
     Parsers          seeded input, split at every boundary
     Hostile daemon   replies that must not hang, exhaust or escape the client
+    Bulk downloads   large replies that come through the bucket, and through the proxy when that fails
     Examples         the providers in examples/, and the default user that one of them launches with
 """
 
@@ -12461,6 +12462,248 @@ def test_no_archive_from_the_vm_reaches_outside_its_target(hostile_without_pause
             for made in {os.path.join(folder, name) for name in folders + files} - {str(target / "out")}:
                 assert is_link_loop(made) or f"{os.path.realpath(made)}/".startswith(f"{target}/"), (seed, made)
         shutil.rmtree(target)
+
+
+# ── Bulk downloads ──────────────────────────────────────────────────────────────────────────────
+
+DOWN_NOISE = random.Random(16).randbytes(5 * MIB)
+LONG_DOWN_NOISE = DOWN_NOISE * 6  # more than the daemon holds at once
+
+
+@pytest.fixture
+def patient_store(aws, monkeypatch):
+    monkeypatch.setattr(microvm, "_ROUTE_WAIT_SEC", PATIENCE)
+    monkeypatch.setattr(microvm, "_LATE_WRITE_SEC", 0.2)
+
+
+@contextlib.contextmanager
+def vm_with_noise(aws, content=DOWN_NOISE):
+    """A session and a file in its VM. Afterwards the bucket and the ledger must be empty."""
+    path = plant(aws.workspace, {"noise": content}) / "noise"
+    with microvm.Sandbox() as sandbox:
+        session = sandbox.run(image_identifier=aws.image)
+        yield session, str(path)
+    assert aws.billing() == ledgered(aws) == []
+
+
+def stored_by_vm(aws):
+    """The sizes of the objects that were written by URL."""
+    puts = [call for call in aws.sent("PutObject") if call.params["Presigned"] and call.status == 200]
+    return [len(call.params["Body"]) for call in puts]
+
+
+def test_each_kind_of_download_comes_mostly_through_the_bucket(aws, patient_store, tmp_path):
+    with vm_with_noise(aws) as (session, path):
+        session.sync_dir(project := plant(tmp_path / "project", {"a": "1"}))
+
+        def on_disk(call, name):
+            call()
+            return (tmp_path / name).read_bytes()
+
+        def from_tar():
+            with tarfile.open(fileobj=io.BytesIO(session.download_tar(str(aws.workspace)))) as archive:
+                return archive.extractfile("noise").read()
+
+        ways = {
+            "file": lambda: session.download_file(path, max_bytes=len(DOWN_NOISE)),
+            "user": lambda: session.download_file(path, user=os.getuid()),
+            "lines": lambda: session.download_file(path, start_line=1),
+            "to": lambda: on_disk(lambda: session.download_to(path, tmp_path / "to"), "to"),
+            "dir": lambda: on_disk(lambda: session.download_dir(str(aws.workspace), tmp_path / "d"), "d/noise"),
+            "pull": lambda: on_disk(lambda: session.pull_dir(project), "project/noise"),
+            "tar": from_tar,
+            "command": lambda: session.run_sync(["cat", path]).stdout_bytes,
+        }
+        for name, way in ways.items():
+            before = sum(stored_by_vm(aws))
+            assert way() == DOWN_NOISE, name
+            assert sum(stored_by_vm(aws)) > before, name
+
+
+def test_the_command_line_copies_through_the_bucket_and_leaves_nothing(aws):
+    path = plant(aws.workspace, {"noise": DOWN_NOISE}) / "noise"
+    aws.cli(*KEEP_AS, "box")
+    done = aws.cli("cp", "--name", "box", f"vm:{path}", "-")
+    assert (done.stdout == DOWN_NOISE, b"X-Amz" in done.stderr) == (True, False)
+    assert (bool(stored_by_vm(aws)), aws.buckets[fake_aws.BUCKET].objects) == (True, {})
+    aws.cli("terminate", "box")
+    assert ledgered(aws) == []
+
+
+def test_any_size_of_text_or_noise_comes_whole_and_a_small_one_costs_no_call(aws, patient_store):
+    rng = random.Random(3)
+    with vm_with_noise(aws) as (session, path):
+        for size in (0, 1024, 64 * 1024 + 1, 300 * 1024, *(rng.randrange(600 * 1024, 3 * MIB) for _ in range(5))):
+            for content in (DOWN_NOISE[:size], DOWN_NOISE[: size // 2].hex().encode()):
+                Path(path).write_bytes(content)
+                assert session.download_file(path) == content, size
+                assert session.run_sync(["cat", path]).stdout_bytes == content, size
+            assert size > 300 * 1024 or not (aws.sent("/v1/pieces") or aws.sent("Object"))
+
+
+def test_output_that_follows_a_flood_comes_while_the_command_waits(aws, patient_store):
+    with vm_with_noise(aws) as (session, path):
+        handle = session.run(["sh", "-c", f"cat {path}; printf ready; read line; echo $line"], stdin=True)
+        heard = bytearray()
+
+        def answer_the_prompt(event):
+            heard.extend(getattr(event, "data", b""))
+            if len(heard) == len(DOWN_NOISE) + 5:
+                handle.write_stdin(b"done\n")
+
+        assert handle.follow(answer_the_prompt, timeout=PATIENCE).stdout_bytes == DOWN_NOISE + b"readydone\n"
+
+
+@pytest.mark.parametrize("why", ["switched off", "no bucket", "released daemon", "no reconnect", "small spool"])
+def test_s3_is_not_asked_where_it_may_not_or_should_not_be(aws, monkeypatch, why):
+    settings = {"released daemon": {"AGENTD_FEATURES": "run,gzip,offset,acks,pack"}}
+    settings["small spool"] = {"AGENTD_MAX_SPOOL_BYTES": str(MIB)}
+    aws.images[aws.image]["environmentVariables"] = settings.get(why, {})
+    if why == "switched off":
+        monkeypatch.setenv("MICROVM_BULK", "0")
+    if why == "no bucket":
+        monkeypatch.delenv("MICROVM_BUCKET")
+    with vm_with_noise(aws) as (session, path):
+        if why == "no reconnect":
+            events = session.run(["cat", path]).stream(reconnect=False)
+            assert b"".join(getattr(event, "data", b"") for event in events) == DOWN_NOISE
+        else:
+            assert session.run_sync(["cat", path]).stdout_bytes == DOWN_NOISE
+        if why not in ("no reconnect", "small spool"):
+            assert session.download_file(path) == DOWN_NOISE
+    assert aws.sent("/v1/pieces") == aws.sent("Object") == []
+
+
+@pytest.mark.parametrize("fault", ["absent", "PutObject", "GetObject", "guest refused", "guest silent", "host"])
+def test_a_way_through_s3_that_fails_is_tried_once_and_cuts_nothing(aws, patient_store, monkeypatch, fault):
+    if fault.startswith("guest"):
+        aws.guest_s3 = fault.split()[1]
+        aws.images[aws.image]["daemon"] = HERE / "agentd.py"
+    elif fault == "host":
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{aws.dead_port('refused')}")
+    elif fault == "absent":
+        monkeypatch.setenv("MICROVM_BUCKET", "absent")
+    else:
+        aws.s3_denied = {fault}
+    with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
+        assert session.download_file(path) == LONG_DOWN_NOISE
+        claims = len(aws.sent("/v1/pieces"))
+        assert session.download_file(path, end_line=20_000) == b"".join(io.BytesIO(DOWN_NOISE).readlines()[:20_000])
+        assert (len(aws.sent("/v1/pieces")), len(aws.sent("GET /v1/fs/file"))) == (claims, 2)
+
+
+def test_an_altered_object_is_replaced_by_the_daemons_own_piece(aws, patient_store):
+    aws.alters_objects = True
+    with vm_with_noise(aws) as (session, path):
+        assert session.download_file(path) == DOWN_NOISE
+    assert (bool(stored_by_vm(aws)), len(aws.sent("GET /v1/fs/file"))) == (True, 1)
+
+
+def test_lost_replies_and_a_proxy_with_no_connection_to_spare_lose_nothing(aws, patient_store):
+    with vm_with_noise(aws) as (session, path):
+        for target in ("/v1/pieces", "PutObject", "GetObject", "DeleteObject"):
+            aws.inject("lose_reply", target)
+        assert session.download_file(path) == DOWN_NOISE
+        assert (len(aws.faults) >= 3, len(aws.sent("GET /v1/fs/file"))) == (True, 1)
+    aws.max_connections = 1
+    with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
+        assert session.download_file(path) == LONG_DOWN_NOISE
+
+
+@pytest.mark.parametrize("route", ["GET /v1/fs/file", "/v1/run"])
+def test_a_cut_among_the_pieces_is_resumed_through_the_bucket(aws, patient_store, route):
+    with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
+        aws.inject("cut_reply", route)
+        aws._script[0].chunk = 14
+        if route == "/v1/run":
+            assert session.run_sync(["cat", path]).stdout_bytes == LONG_DOWN_NOISE
+        else:
+            assert session.download_file(path) == LONG_DOWN_NOISE
+            assert "offset=" in aws.sent(route)[-1].operation
+    assert len(aws.faults) == 1
+
+
+def test_a_reader_that_pauses_keeps_no_object_and_outlasts_its_urls(aws, patient_store):
+    with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
+        handle = session.run(["cat", path])
+        eventually(lambda: not session.health().busy, "the command ends")
+        events, heard = handle.stream(), bytearray()
+        while not stored_by_vm(aws):
+            heard += next(events).data
+        eventually(lambda: not ledgered(aws)[1:], "every object is deleted")
+        assert sum(stored_by_vm(aws)) < len(LONG_DOWN_NOISE) // 2
+        aws.skew = 1000
+        heard += b"".join(getattr(event, "data", b"") for event in events)
+        assert heard == LONG_DOWN_NOISE
+
+
+def test_a_limit_or_a_cancel_stops_the_pieces_and_leaves_the_old_file(aws, patient_store, tmp_path):
+    local = plant(tmp_path / "out", {"kept": "old"}) / "kept"
+    with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
+        error = raised(microvm.ProtocolError, session.download_to, path, local, start_line=1, max_bytes=2 * MIB)
+        assert (error.wire_kind, sum(stored_by_vm(aws)) < len(LONG_DOWN_NOISE) // 2) == ("TooLarge", True)
+        aws.inject("delay", "GetObject")
+        asyncio.run(cancel_when(lambda: aws.faults, session.download_to_async(path, local)))
+        assert (tree(local.parent), threads_in("_piece")) == ({"kept": "old"}, 0)
+        aws.release()
+        assert session.download_file(path) == LONG_DOWN_NOISE
+
+
+def notice_part(**fields):
+    return raw_frame(1, {"size": MIB, "sha256": "0" * 64, **fields})
+
+
+EMPTY_MEMBERS = gzip.compress(b"") * 4000
+HOSTILE_PARTS = {
+    "huge piece": notice_part(size=10**12),
+    "tiny piece": notice_part(size=1),
+    "odd notice": notice_part(size=[], sha256=7),
+    "endless notice": b"\x01\xff\xff\xff\xff",
+    "unknown part": raw_frame(9, b""),
+    "never stored": notice_part(key="other", url="http://127.0.0.1:1/other", bucket="other"),
+    "empty content": notice_part(size=len(EMPTY_MEMBERS), sha256=hashlib.sha256(EMPTY_MEMBERS).hexdigest()),
+}
+
+
+@pytest.mark.parametrize("part", HOSTILE_PARTS)
+def test_a_daemon_gets_few_urls_for_notices_that_bring_nothing(aws, hostile, patient_store, monkeypatch, part):
+    store = microvm.AwsPlatform(fake_aws.REGION).bulk_store()
+    monkeypatch.setattr(microvm.Platform, "bulk_store", lambda _: store)
+    monkeypatch.setattr(microvm.Link, "is_remote", True)
+    features, claims = FEATURES + ",bulk-down", []
+
+    def answer(line):
+        if line.startswith("GET /v1/fs/file"):
+            head = http_head(features=features, agentd_pieces="../../x?", agentd_encoding="gzip-members")
+            return itertools.chain([head], itertools.repeat(HOSTILE_PARTS[part] * 100))
+        claims.append(line)
+        return http_reply(EMPTY_MEMBERS if part == "empty content" else b"", features=features)
+
+    with hostile.session(answer, features=features) as session, memory_limit(20):
+        error = raised(microvm.ProtocolError, session.download_file, "/a", max_bytes=2 * MIB)
+    assert error.wire_kind == "TooLarge"  # once pieces are no longer asked for, its notices count as the file
+    store.settle()
+    assert len(claims) < 40
+    assert {line.split("?")[0] for line in claims} <= {"POST /v1/pieces/..%2F..%2Fx%3F", "GET /v1/health HTTP/1.1"}
+    assert all(call.params["Key"].startswith("microvm-bulk/") for call in aws.sent("Object"))
+    assert aws.billing() == ledgered(aws) == []
+
+
+def test_a_claim_that_is_never_answered_cannot_outlast_a_commands_timeout(aws, hostile, patient_store, monkeypatch):
+    store = microvm.AwsPlatform(fake_aws.REGION).bulk_store()
+    monkeypatch.setattr(microvm.Platform, "bulk_store", lambda _: store)
+    features = FEATURES + ",bulk-down"
+    head = http_head(features=features, agentd_pieces="1", content_type=microvm.FRAMES_TYPE)
+
+    def answer(line):
+        if "/v1/pieces" in line:
+            return trickle(b"", b"")
+        return itertools.chain([head], itertools.repeat(notice_part())) if "/stream" in line else http_reply({}, 404)
+
+    session = hostile.session(answer, features=features)
+    raised(microvm.MicrovmError, session.exec("x").follow, timeout=0.3)
+    store.settle()
+    assert (threads_in("_piece"), aws.billing(), ledgered(aws)) == (0, [], [])
 
 
 # ── Examples ────────────────────────────────────────────────────────────────────────────────────

@@ -473,7 +473,11 @@ def meddle(meddling: str, headers: Message, body: bytes) -> bytes:
         body = inflated(body)
     if meddling in ("recompress", "compress_twice"):
         body = deflated(body)
-    if meddling == "corrupt":
+    if meddling == "corrupt" and "agentd-pieces" in headers:  # The first part, which keeps its framing.
+        end = 5 + int.from_bytes(body[1:5], "big")
+        part = corrupted(body[5:end])
+        body = body[:1] + len(part).to_bytes(4, "big") + part + body[end:]
+    elif meddling == "corrupt":
         body = corrupted(body)
     if meddling in ("drop_header", "inflate_and_drop"):
         del headers["Content-Encoding"]
