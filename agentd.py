@@ -5210,6 +5210,7 @@ def send_file(request: Request, fd: int, offset: int) -> None:
     found = os.fstat(fd)
     tag = {"ETag": f'"{found.st_ino:x}-{found.st_size:x}-{found.st_ctime_ns:x}"'}
     tag["agentd-mode"] = f"{stat.S_IMODE(found.st_mode):04o}"
+    tag["agentd-size"] = str(found.st_size)
     if offset:
         os.lseek(fd, offset, os.SEEK_SET)
     if found.st_size - offset <= SMALL_FILE_BYTES or request.is_users:
@@ -5487,6 +5488,18 @@ def pack(root: str, names: Iterable[str]) -> Iterator[bytes]:
         with contextlib.suppress(FileNotFoundError):  # removed since it was listed
             yield from pack_member(f"{root}/{name}", name)
     yield TAR_BLOCK * 2
+
+
+def packed_size(root: str, names: Iterable[str]) -> int:
+    """About how many bytes `pack` gives for these names."""
+    size = 2 * len(TAR_BLOCK)
+    for name in names:
+        size += len(TAR_BLOCK) * (1 if len(name) < 100 else 3)
+        with contextlib.suppress(OSError):
+            found = os.lstat(f"{root}/{name}")
+            if stat.S_ISREG(found.st_mode):
+                size += found.st_size + -found.st_size % len(TAR_BLOCK)
+    return size
 
 
 def pack_member(path: str, name: str) -> Iterator[bytes]:
@@ -6921,7 +6934,7 @@ class UserWorker:
             if head["kind"] is None:
                 request.reply(204)
                 return
-            headers = {name: head["headers"].get(name) for name in ("ETag", "agentd-mode")}
+            headers = {name: head["headers"].get(name) for name in ("ETag", "agentd-mode", "agentd-size")}
             _check_header_values(head["kind"], *headers.values())
             request.send(head["kind"], _data_frames(self._reader), headers)
         finally:
@@ -7211,11 +7224,17 @@ def folder_to_make(request: Request) -> str:
     return path
 
 
+def send_tar(request: Request, root: str, names: Sequence[str]) -> None:
+    """Answer with a tar. Its size costs a look at each file first, so it is given only with sized=true."""
+    headers = {"agentd-size": str(packed_size(root, names))} if request.flag("sized") else None
+    request.send("application/x-tar", pack(root, names), headers)
+
+
 def get_tar(daemon: Daemon, request: Request) -> None:
     """Download a folder as a tar."""
     require_directory(root := request.text("path"))
     names = choose_members(root, None, None, request.number("max_bytes", SETTINGS.max_tar_bytes))
-    request.send("application/x-tar", pack(root, names))
+    send_tar(request, root, names)
 
 
 def put_tar(daemon: Daemon, request: Request) -> None:
@@ -7241,7 +7260,7 @@ def pack_some(daemon: Daemon, request: Request) -> None:
         names = choose_members(root, pattern(body, "match"), pattern(body, "skip"), max_bytes)
     elif not isinstance(names, list) or not all(is_text(name) and member_path(name) for name in names):
         raise malformed("paths must be a list of relative paths")
-    request.send("application/x-tar", pack(root, names))
+    send_tar(request, root, names)
 
 
 def claim_piece(daemon: Daemon, request: Request, reply_id: str) -> None:
@@ -7491,9 +7510,9 @@ ROUTES = [
     Route("GET", "/v1/procs", list_procs),
     Route("GET", "/v1/fs/file", get_file, "path user start_line end_line offset max_bytes", text_errors=True),
     Route("PUT", "/v1/fs/file", put_file, f"path user mode size {PIECES}", text_errors=True),
-    Route("GET", "/v1/fs/tar", get_tar, "path user max_bytes", text_errors=True),
+    Route("GET", "/v1/fs/tar", get_tar, "path user max_bytes sized", text_errors=True),
     Route("PUT", "/v1/fs/tar", put_tar, f"path user project {PIECES}", text_errors=True),
-    Route("POST", "/v1/fs/pack", pack_some, "path user max_bytes"),
+    Route("POST", "/v1/fs/pack", pack_some, "path user max_bytes sized"),
     Route("POST", "/v1/pieces/{id}", claim_piece, "number done"),
     Route("GET", "/v1/fs/stat", stat_path, "path user follow"),
     Route("GET", "/v1/fs/list", list_folder, "path user"),
