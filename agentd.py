@@ -7224,7 +7224,7 @@ def folder_to_make(request: Request) -> str:
     return path
 
 
-def send_tar(request: Request, root: str, names: Sequence[str]) -> None:
+def send_tar(request: Request, root: str, names: list[str]) -> None:
     """Answer with a tar. Its size costs a look at each file first, so it is given only with sized=true."""
     headers = {"agentd-size": str(packed_size(root, names))} if request.flag("sized") else None
     request.send("application/x-tar", pack(root, names), headers)
