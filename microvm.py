@@ -1085,7 +1085,8 @@ def printable(text: object, keep: str = "\n\t") -> str:
     def spell(found: re.Match[str]) -> str:
         return found[0] if found[0] in keep else ascii(found[0])[1:-1]
 
-    return re.sub(_STEERS_A_TERMINAL, spell, str(text))
+    text = str(text)
+    return text if text.isprintable() else re.sub(_STEERS_A_TERMINAL, spell, text)
 
 
 def without_known(text: str, secrets: Iterable[str | None]) -> str:
@@ -1135,10 +1136,20 @@ def read_chunks(file: IO[bytes], size: int = CHUNK) -> Iterator[bytes]:
     return cancellably(iter(lambda: file.read(size), b""))
 
 
+def _sha256_without_openssl(content: bytes) -> str | None:
+    """Python's own is slower, but loading OpenSSL takes as long as hashing a megabyte. Not every build has it."""
+    try:
+        module = __import__("_sha2" if sys.version_info >= (3, 12) else "_sha256")
+    except ImportError:
+        return None
+    return str(module.sha256(content).hexdigest())
+
+
 def sha256_hex(content: bytes | IO[bytes]) -> str:
     """The SHA-256 of some bytes, or of the rest of a file."""
     if isinstance(content, bytes):
-        return hashlib.sha256(content).hexdigest()
+        is_slight = len(content) < KIB and "hashlib" not in sys.modules
+        return (is_slight and _sha256_without_openssl(content)) or hashlib.sha256(content).hexdigest()
     digest = hashlib.sha256()
     for chunk in read_chunks(content):
         digest.update(chunk)
@@ -8435,8 +8446,9 @@ def _blank_secrets(line: bytes, path: str) -> bytes:
     separator = b"[=:]" if path.endswith((".json", ".yaml", ".yml", "condarc", "gemrc")) else b"="
     if path.endswith("yarnrc"):
         separator = b"[ =]"
-    line = re.sub(_SECRET_ASSIGNMENT % separator, rb"\g<name>\g<quote>\g<quote>", line)
-    return re.sub(_SECRET_ELEMENT, rb"\1", line)
+    if separator != b"=" or separator in line:  # most lines need no pattern, which is slow to compile
+        line = re.sub(_SECRET_ASSIGNMENT % separator, rb"\g<name>\g<quote>\g<quote>", line)
+    return re.sub(_SECRET_ELEMENT, rb"\1", line) if b"<" in line else line
 
 
 def _lines_with(words: Iterable[bytes], text: bytes) -> set[tuple[int, int]]:
@@ -8772,9 +8784,13 @@ def _search_site_folder(top: str) -> tuple[list[str], list[str]]:
     return private, settings
 
 
-def _can_be_hidden(path: str) -> bool:
+def _hideable(paths: Iterable[str]) -> set[str]:
+    """The real paths of these, less those without which no program would run."""
     standard_library = os.path.dirname(os.path.realpath(os.__file__))
-    return not re.fullmatch(_PROGRAM_FOLDERS, path) and not is_within(path, [standard_library])
+    real_paths = set(map(os.path.realpath, set(paths)))
+    return {
+        path for path in real_paths if not (re.fullmatch(_PROGRAM_FOLDERS, path) or is_within(path, [standard_library]))
+    }
 
 
 def _moved(path: str, old: str, new: str) -> str:
@@ -8827,7 +8843,7 @@ class HostView:
             found_private, found_settings = _search_site_folder(top)
             private += found_private
             settings += found_settings
-        self._hidden = set(filter(_can_be_hidden, map(os.path.realpath, private)))
+        self._hidden = _hideable(private)
 
         self._etc = EtcListing(self._hidden)
         self._covers = self._cleaned([*settings, *self._etc.linked_settings]) | dict.fromkeys(self._hidden, b"")
@@ -9143,25 +9159,26 @@ def local_launch_failure(said: str) -> PreconditionError:
 # STATE/bytecode holds each piece beside the very source that it was compiled from. No sandbox sees that folder.
 
 _PYC_HEADER_BYTES = 16
+_CACHE_MODE = 0o1600  # no file from a VM or from git ever has the sticky bit, wherever it is made to land
 
 
-def _is_own_private_file(file: IO[bytes]) -> bool:
+def _is_own_cache(file: IO[bytes]) -> bool:
     facts = os.fstat(file.fileno())
-    return sys.platform != "win32" and facts.st_uid == os.geteuid() and not facts.st_mode & 0o077
+    return sys.platform == "linux" and facts.st_uid == os.geteuid() and stat.S_IMODE(facts.st_mode) == _CACHE_MODE
 
 
 def _compiled(source: bytes, name: str, state_folder: str) -> bytes:
-    """The marshalled code of some source. A cache that is stale, damaged or another user's is passed over."""
+    """The marshalled code of some source. A cache that is stale, damaged or not of our making is passed over."""
     path = os.path.join(state_folder, "bytecode", f"{name}.{sys.implementation.cache_tag}")
     with contextlib.suppress(OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
-        if _is_own_private_file(file):
+        if _is_own_cache(file):
             code, version, cached_source = marshal.load(file)
             if version == sys.version and cached_source == source:
                 return bytes(code)
     code = marshal.dumps(compile(source, "/agentd", "exec", dont_inherit=True, optimize=0))
     with contextlib.suppress(OSError):
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        with replacing(path, 0o600) as fresh:
+        with replacing(path, _CACHE_MODE) as fresh:
             fresh.write(marshal.dumps((code, sys.version, source)))
     return bytes(code)
 
@@ -20651,6 +20668,8 @@ class Artifacts:
         self._selection = pairing.selection(for_pull=True)
         self._run_began_ns = self._baseline.opened_at_ns or pairing.project.opened_at_ns
         self.skipped: list[str] = []
+        state = os.path.realpath(pairing.state)
+        self._state_within = [state.replace(os.sep, "/")] if state.startswith(self._root + os.sep) else []
 
     def collect(self, note: UndoNote) -> list[DownloadedFile]:
         """Bring them home. Raises SyncError for any that were edited here meanwhile, having written the others."""
@@ -20676,6 +20695,8 @@ class Artifacts:
         """What stays home for another reason than being ignored or built, and microvm.toml, must be spelled out."""
         if not is_safe_name(path):
             self.skipped.append(path)
+            return False
+        if is_within(f"{self._root}/{path}".replace(os.sep, "/"), self._state_within):  # which is trusted
             return False
         guarded = []
         above = None
@@ -28131,6 +28152,31 @@ class Alternate:
     stdout: str
 
 
+def _collect_plain_words(flags: Sequence[Flag], words: Sequence[str]) -> Json | None:
+    """What a parser would collect from a line that is plainly right, without the 7 ms that making one takes.
+
+    None for any other line: the parser then judges it, and words the error or the help.
+    """
+    collected: Json = {flag.name: None for flag in flags}
+    named = {flag.spelling: flag for flag in flags if not flag.is_positional}
+    places = (flag for flag in flags if flag.is_positional and not flag.is_trailing)
+    rest = iter(words)
+    for word in rest:
+        flag = named.get(word) if word.startswith("-") else next(places, None)
+        if flag is None:
+            return None
+        if flag.kind is bool:
+            collected[flag.name] = True
+            continue
+        text = word if flag.is_positional else next(rest, None)
+        if text is None or text.startswith("-"):
+            return None
+        collected[flag.name] = [*(collected[flag.name] or ()), text] if flag.repeats else text
+    if any(flag.is_required and collected[flag.name] is None for flag in flags):
+        return None
+    return collected
+
+
 class Command:
     """One command. `handler` gets an `arguments` record, and its reply holds a `data` record.
 
@@ -28166,6 +28212,10 @@ class Command:
         return flags_of(self.arguments)
 
     @property
+    def _all_flags(self) -> list[Flag]:
+        return [*self.flags, *flags_of(GlobalFlags)]
+
+    @property
     def usage(self) -> str:
         """Its usage line."""
         shown = [flag for flag in self.flags if flag.is_positional or flag.is_required]
@@ -28189,8 +28239,11 @@ class Command:
     def _collect(self, words: Sequence[str]) -> Json:
         """The text of each parameter, by name. A word that is left over may be a secret, so only flags are named."""
         words, trailing = self._split_off_trailing(words)
-        namespace, extra = self._parser().parse_known_args(words)
-        collected = vars(namespace)
+        collected = _collect_plain_words(self._all_flags, words)
+        extra: list[str] = []
+        if collected is None:
+            namespace, extra = self._parser().parse_known_args(words)
+            collected = vars(namespace)
         for flag in self.flags:
             text = collected.get(flag.name)
             if flag.is_trailing:
@@ -28216,7 +28269,7 @@ class Command:
             f"microvm {self.name}", self.usage, self.summary, formatter_class=layout, allow_abbrev=False
         )
         parser.error = self._refuse  # type: ignore[assignment, method-assign]
-        for flag in (*self.flags, *flags_of(GlobalFlags)):
+        for flag in self._all_flags:
             flag.add_to(parser)
         return parser
 

@@ -5119,7 +5119,7 @@ def test_the_daemon_is_compiled_once_and_again_after_an_edit_that_keeps_its_size
 
 
 @needs_namespaces
-def test_cached_bytecode_that_is_damaged_or_open_to_others_is_replaced(shell):
+def test_cached_bytecode_that_is_damaged_or_planted_is_replaced(shell):
     def launch():
         with microvm.Sandbox.local() as vm:
             return vm.run().run_sync(["hostname"]).stdout.strip()
@@ -5130,9 +5130,9 @@ def test_cached_bytecode_that_is_damaged_or_open_to_others_is_replaced(shell):
     cached.write_bytes(whole[: len(whole) // 2])
     assert launch() == "microvm"
     cached.write_bytes(whole.replace(b"microvm", b"planted", 1))
-    cached.chmod(0o666)
+    cached.chmod(0o600)  # the most that a download could give it
     assert launch() == "microvm"
-    assert (mode_of(cached), b"planted" in cached.read_bytes()) == (0o600, False)
+    assert (mode_of(cached), b"planted" in cached.read_bytes()) == (0o1600, False)
 
 
 @needs_namespaces
@@ -5143,6 +5143,26 @@ def test_a_first_command_finds_all_of_etc_whether_or_not_the_launch_has_mounts(h
     plain = host("run", "--local", "--exec", script).stdout
     assert plain.count(b"\n") > 10
     assert host("run", "--local", "--mount", f"{shown}:/mnt/shown", "--exec", script).stdout == plain
+
+
+@needs_namespaces
+@needs_tomllib
+def test_no_artifact_lands_in_a_state_directory_within_the_project(shell, tmp_path):
+    project = plant(tmp_path / "project", {"microvm.toml": 'artifacts = ["kept/**", "report"]'})
+    script = "mkdir -p kept/bytecode; echo x >kept/bytecode/note; echo x >report; chmod 1600 report"
+    shell(
+        "run",
+        str(project),
+        "--config",
+        str(project / "microvm.toml"),
+        "--local",
+        "--state-dir",
+        str(project / "kept"),
+        "--exec",
+        script,
+    )
+    assert mode_of(project / "report") == 0o600
+    assert not (project / "kept/bytecode/note").exists()
 
 
 # ── Outliving the client ────────────────────────────────────────────────────────────────────────
