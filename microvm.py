@@ -120,6 +120,7 @@ Workspace
     Guest workspace          the VM's side: look, list, and write where nothing has changed
     Pairing                  one folder and one VM, for one transfer
     Sync                     a folder's changes, to the VM
+    Early uploads            a project goes into the bucket while its VM is still being built or started
     Incoming changes         the VM's changes, judged against the folder
     Artifacts                files that globs bring home
     Workspace                sync, diff, pull and artifacts, for any number of folders
@@ -13224,6 +13225,9 @@ class SharedParcels(ForkAware):
         for parcel in self._all:
             parcel.release()
         self._all = []
+        self._forget()
+
+    def _forget(self) -> None:
         self._by_content = {}
         self._total_bytes = 0
 
@@ -13244,14 +13248,16 @@ class SharedParcels(ForkAware):
             parcel = Parcel(self._store, functools.partial(gzip_members, run), room.release)
             unless_new.pop_all()
             self._all.append(parcel)
+            if digest not in self._by_content:
+                self._total_bytes += len(run)
             self._by_content[digest] = parcel
-            self._total_bytes += len(run)
         return parcel
 
     def distrust(self, parcels: Sequence[Parcel | None]) -> None:
-        """Have later uploads make these anew, since a VM could not fetch one of them."""
+        """Have later uploads start afresh, since a VM could not fetch one of these, and the others may be gone too."""
         with self._lock:
-            self._by_content = {digest: kept for digest, kept in self._by_content.items() if kept not in parcels}
+            if not set(parcels).isdisjoint(self._by_content.values()):
+                self._forget()
 
     def clear_the_line(self) -> None:
         """Stop those that are still travelling, so that the proxy has the whole of this machine's line."""
@@ -15398,6 +15404,12 @@ class Files:
         return {"path": check_remote_path(path), "user": self._user}
 
     # Uploads
+
+    @property
+    def shares_uploads(self) -> bool:
+        """Whether what was put in the bucket earlier, or for another VM, may spare an upload of the same bytes."""
+        store = self._transport.link.bulk
+        return bool(store and SharedParcels.of(store).least_bytes < FOREVER)
 
     def upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes]) -> Json:
         """Send a body of any size to a route that takes uploads, and return the daemon's answer."""
@@ -17965,6 +17977,13 @@ def check_commit(git: HostGit, commit: str, bars: Callable[[str], bool]) -> None
     raise InvalidArgError(message, f"{_WITHOUT_GIT}; or, if the VM may have it, add {printable(flags)}", paths=barred)
 
 
+def history_pack(git: HostGit, commit: str, is_repeatable: bool) -> Iterator[bytes]:
+    """A commit's whole history as a pack. One that `is_repeatable` has the same bytes each time, and may be slower."""
+    threads = ["--threads=1"] if is_repeatable else []
+    revisions = [f"{commit}\n".encode()]
+    return git.stream("pack-objects", "-q", "--revs", "--delta-base-offset", *threads, "--stdout", feed=revisions)
+
+
 @functools.lru_cache(maxsize=1)
 def _paths_ever_held(root: str, commit: str, shallow_stamp: object) -> set[str]:
     """It is asked before a launch and again when the history is sent, and a long history takes seconds."""
@@ -18322,8 +18341,7 @@ class GuestGit:
 
     def _upload_history(self, git: HostGit, commit: str, selection: Selection) -> None:
         folder = f"{self._workspace}/.git"
-        revisions = [f"{commit}\n".encode()]
-        pack = git.stream("pack-objects", "-q", "--revs", "--delta-base-offset", "--stdout", feed=revisions)
+        pack = history_pack(git, commit, is_repeatable=self._files.shares_uploads)
         self._files.upload_file(f"{folder}/objects/pack/pack-{commit}.pack", pack)
 
         cuts = shallow_commits(git, commit)
@@ -19021,31 +19039,40 @@ class VmExclusions:
     """What was ever excluded from one VM, by any folder. It stays so until it is included by name."""
 
     def __init__(self, state: str, microvm_id: str) -> None:
+        self._foreseen: Json | None = None
         self._state = state
         self._folder = sync_folder(state, microvm_id)
         self._path = os.path.join(self._folder, "exclusions")
         self._lock_name = f"exclusions-{folder_key(microvm_id)}"
 
     def _read(self) -> Json:
-        saved = saved_json(self._path)
+        saved = self._foreseen or saved_json(self._path)
         if saved is not None:
             return {"globs": [], "paths": [], "folders": {}} | saved
         baselines = (saved_json(path) or {} for path in json_files(self._folder))  # version 1 kept them there
         globs = [glob for baseline in baselines for glob in baseline.get("exclude", ())]
         return {"globs": globs, "paths": [], "folders": {}}
 
+    @staticmethod
+    def _with(known: Json, excluded: PathGlobs) -> Json:
+        folders = dict(known["folders"])
+        if excluded:
+            folders[excluded.root] = sorted({*folders.get(excluded.root, ()), *excluded.for_any_folder()})
+        return {
+            "folders": folders,
+            "globs": list(dict.fromkeys([*known["globs"], *excluded.for_any_folder()])),
+            "paths": list(dict.fromkeys([*known["paths"], *excluded.on_this_machine()])),
+        }
+
+    def foresee(self, excluded: PathGlobs) -> None:
+        """Answer from now on as if these had been remembered, and write nothing."""
+        self._foreseen = self._with(self._read(), excluded)
+
     def remember(self, excluded: PathGlobs) -> None:
         """Add these. Raises PreconditionError if they cannot be written down."""
         with exclusively(self._state, self._lock_name):
             known = self._read()
-            folders = dict(known["folders"])
-            if excluded:
-                folders[excluded.root] = sorted({*folders.get(excluded.root, ()), *excluded.for_any_folder()})
-            updated = {
-                "folders": folders,
-                "globs": list(dict.fromkeys([*known["globs"], *excluded.for_any_folder()])),
-                "paths": list(dict.fromkeys([*known["paths"], *excluded.on_this_machine()])),
-            }
+            updated = self._with(known, excluded)
             if updated != known or not os.path.exists(self._path):
                 save_json(self._path, updated)
 
@@ -19645,6 +19672,12 @@ def _with_folder_modes(listing: Listing, base: Listing) -> Listing:
     return listing
 
 
+def wanted_by_plan(steps: Sequence[Step]) -> bytes:
+    """The end of the line that opens a sync's body. Unlike its start, it is the same for every new VM."""
+    wanted = {step.path: step.wanted.code if step.wanted else None for step in steps}
+    return b',"set":%b}\n' % json.dumps(wanted, separators=(",", ":")).encode()
+
+
 class GuestWorkspace:
     """The workspace at `path` in a VM whose daemon checks each write. Any thread may use it."""
 
@@ -19702,14 +19735,13 @@ class GuestWorkspace:
         path is not as its step found it. Some steps may have been done by then.
         """
         plan = {
-            "set": {step.path: step.wanted.code if step.wanted else None for step in steps},
             "expect": {step.path: step.found.code if step.found else None for step in steps if not step.is_conflict},
             "instance": instance,
             "sender": sender,
         }
-        line = json.dumps(plan, separators=(",", ":")).encode() + b"\n"
+        line = [Preface(json.dumps(plan, separators=(",", ":")).encode().removesuffix(b"}")), wanted_by_plan(steps)]
         query = self._files.upload_query(self.path)
-        answer = self._files.upload("POST", "/v1/sync", query, itertools.chain([line], archive))
+        answer = self._files.upload("POST", "/v1/sync", query, itertools.chain(line, archive))
         return str(conform(answer.get("instance"), "str", "instance"))
 
 
@@ -19941,6 +19973,44 @@ def _settled(base: Entry | None, sent: Entry | None, found: Entry | None) -> Ent
     return sent if found.mode is None else found
 
 
+def _excluded_by(project: Project) -> PathGlobs:
+    return PathGlobs([*project.options.exclude, *project.from_files.exclude], project.root)
+
+
+def _selection(
+    state: str,
+    project: Project,
+    options: ProjectOptions,
+    exclusions: VmExclusions,
+    holds: Holds,
+    ignore_texts: Mapping[str, str | None] | None = None,
+    also_tracked: Iterable[str] = (),
+) -> Selection:
+    root = project.root
+    from_own_files = PathGlobs(project.from_files.exclude, root).for_any_folder()
+    excludes = [glob for glob in exclusions.globs_for(root) if glob not in from_own_files]
+    state = os.path.realpath(state)
+    if state.startswith(root + os.sep):  # it holds every VM's token
+        excludes.append(state)
+    return Selection(
+        root,
+        options,
+        project.from_files,
+        vm_excludes=excludes,
+        excludes_above=exclusions.by_folder(),
+        held=holds.of_other_folders() | holds.reasons,
+        ignore_texts=ignore_texts,
+        also_tracked=also_tracked,
+    )
+
+
+def selection_for_new_vm(state: str, project: Project) -> Selection:
+    """Which paths would travel in a sync to a VM that has had none yet. It writes nothing."""
+    exclusions = VmExclusions(state, fresh_id())
+    exclusions.foresee(_excluded_by(project))
+    return _selection(state, project, project.options, exclusions, Holds(state, project.root))
+
+
 class Pairing:
     """A project, its opened baseline and the VM's workspace, with all that earlier transfers keep home."""
 
@@ -19960,9 +20030,7 @@ class Pairing:
 
     def remember_exclusions(self) -> None:
         """Have this project's exclusions hold for the VM from now on, whichever folder is synced to it."""
-        self._exclusions.remember(
-            PathGlobs([*self.project.options.exclude, *self.project.from_files.exclude], self.root)
-        )
+        self._exclusions.remember(_excluded_by(self.project))
 
     def selection(
         self,
@@ -19976,21 +20044,7 @@ class Pairing:
         if for_pull and self.baseline.included:
             own = options.include or self.project.from_files.include
             options = replace(options, include=[*own, *self.baseline.included])
-        from_own_files = PathGlobs(self.project.from_files.exclude, self.root).for_any_folder()
-        excludes = [glob for glob in self._exclusions.globs_for(self.root) if glob not in from_own_files]
-        state = os.path.realpath(self.state)
-        if state.startswith(self.root + os.sep):  # it holds every VM's token
-            excludes.append(state)
-        return Selection(
-            self.root,
-            options,
-            self.project.from_files,
-            vm_excludes=excludes,
-            excludes_above=self._exclusions.by_folder(),
-            held=self.holds.of_other_folders() | self.holds.reasons,
-            ignore_texts=ignore_texts,
-            also_tracked=also_tracked,
-        )
+        return _selection(self.state, self.project, options, self._exclusions, self.holds, ignore_texts, also_tracked)
 
     def hold_what_stays_home(self) -> None:
         """Before a VM's change to the rules can reach this folder, fix what stays home under the old ones."""
@@ -20085,24 +20139,35 @@ class SyncReport:
     changes: Sequence[Change] = ()
 
 
-class _SentFiles(PackWatcher):
+class PlannedModes(PackWatcher):
+    """Gives each member of a sync's archive the mode that its step has merged from both sides."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = {step.path: step for step in steps}
+
+    def adjust(self, member: tarfile.TarInfo) -> None:
+        """Give it that mode."""
+        step = self.steps[member.name]
+        if step.wanted and step.wanted.mode is not None:
+            member.mode = step.wanted.mode
+
+
+class _SentFiles(PlannedModes):
     """Learns what really goes into a sync's archive, since a file may have changed after its scan.
 
     If it has, the baseline's `pending` says so before the VM can have the whole of it.
     """
 
     def __init__(self, steps: Sequence[Step], baseline: Baseline, dates_edits: bool) -> None:
+        super().__init__(steps)
         self.entries: dict[str, Entry] = {}
-        self._steps = {step.path: step for step in steps}
         self._baseline = baseline
         self._dates_edits = dates_edits
         self._digest = hashlib.sha256()
 
     def adjust(self, member: tarfile.TarInfo) -> None:
-        """Give it the mode that was merged from both sides."""
-        step = self._steps[member.name]
-        if step.wanted and step.wanted.mode is not None:
-            member.mode = step.wanted.mode
+        """Give it its mode, and its date if the VM will not."""
+        super().adjust(member)
         if self._dates_edits and member.name in self._baseline.agreed:
             member.mtime = int(time.time()) + 1
         self._digest = hashlib.sha256()
@@ -20113,7 +20178,7 @@ class _SentFiles(PackWatcher):
 
     def note_end(self, member: tarfile.TarInfo) -> None:
         """Note its entry, as this side has it."""
-        entry = self._steps[member.name].source
+        entry = self.steps[member.name].source
         assert entry
         kind, content = FILE, self._digest.hexdigest()
         if not member.isreg():
@@ -20276,6 +20341,52 @@ class Sync:
             as_seen = [replace(step, found=agreed.entry(step.path)) if step.is_conflict else step for step in writes]
             report.changes = changes_in(replace(step, wanted=step.source) for step in as_seen)
         return report
+
+
+# ── Early uploads ───────────────────────────────────────────────────────────────────────────────
+# This only guesses the bodies that a new VM's first sync will send. The sync reads the folder again, and finds in the
+# bucket whatever has not changed: see "Parcels". So a wrong guess costs time, and nothing else.
+
+_LEAST_EARLY_BYTES = 2 * MIB  # for one VM, a smaller body is at its goal as soon through the proxy
+
+
+def _first_bodies(state: str, project: Project) -> Iterator[Iterable[bytes]]:
+    selection = selection_for_new_vm(state, project)
+    if project.wants_git:
+        refuse_git_folder(selection)
+        git = open_repository(project.root)
+        if commit := git.commit("HEAD"):
+            check_commit(git, commit, selection.bars_from_history)
+            yield history_pack(git, commit, is_repeatable=True)
+    listing = project.scan(selection).listing
+    steps = [reconcile(path, None, listing.entry(path), None) for path in sorted(listing)]
+    archive = pack_tar(project.root, [step.path for step in steps], PlannedModes(steps))
+    yield itertools.chain([wanted_by_plan(steps)], archive)
+
+
+@contextlib.contextmanager
+def uploading_early(platform: Platform, project: Project) -> Iterator[None]:
+    """During the block, put a project in the platform's bucket, if it has one, for the syncs that the block makes.
+
+    It owns the thread that does so. What goes wrong there is left for the sync to meet and report.
+    """
+    store = platform.bulk_store()
+    if not (store and store.is_usable):
+        yield
+        return
+    shared = SharedParcels.of(store)
+    scope = CancelScope()
+
+    def stage() -> None:
+        join_scope(scope)
+        shared.stage(_first_bodies(platform.root, project), _LEAST_EARLY_BYTES)
+
+    with shared.holding(_LEAST_EARLY_BYTES):
+        Task(stage, background=True).abandon(report_bug)
+        try:
+            yield
+        finally:
+            scope.cancel()
 
 
 # ── Incoming changes ────────────────────────────────────────────────────────────────────────────
@@ -23096,6 +23207,13 @@ class Sandbox(ForkAware, AsyncWith):
         """
         return self.launch(options)
 
+    def uploading(self, project: Project) -> contextlib.AbstractContextManager[None]:
+        """For a `with` block that builds, launches and then syncs this project: its upload begins at once.
+
+        It goes into the bucket, until the block ends. Where there is none, this does nothing. It never waits.
+        """
+        return uploading_early(self.platform, project)
+
     def check(self, options: LaunchOptions) -> None:
         """Raise whatever a launch with these options would refuse, making no call."""
         self._plan_launch(options)
@@ -23545,6 +23663,7 @@ class FanOut:
     """Runs `work(session, item)` for each item in a fresh VM. AWS is the scheduler: a full quota is waited out.
 
     It is used once, by `run` or by `as_completed`. Each owns the workers' threads, and ends every VM before it ends.
+    Large content that several items upload or sync leaves this machine once, and waits in the bucket until the end.
     """
 
     quota_patience_sec = 300.0  # with none of our own VMs running
@@ -23633,15 +23752,25 @@ class FanOut:
                 on_done(index)
 
         workers: list[Task[None]] = []
-        try:
-            for _ in range(min(self.parallel, count)):
-                workers.append(Task(take_items, background=True))
-            yield workers
-        finally:
-            with cancel_spares("all"):
-                self._end_all()
-            for worker in workers:
-                worker.abandon(report_bug)
+        with self._sharing_uploads():
+            try:
+                for _ in range(min(self.parallel, count)):
+                    workers.append(Task(take_items, background=True))
+                yield workers
+            finally:
+                with cancel_spares("all"):
+                    self._end_all()
+                for worker in workers:
+                    worker.abandon(report_bug)
+
+    @contextlib.contextmanager
+    def _sharing_uploads(self) -> Iterator[None]:
+        store = self.platform.bulk_store()
+        with contextlib.ExitStack() as sharing:
+            if store and len(self._outcomes) > 1:
+                sharing.callback(store.settle)
+                sharing.enter_context(SharedParcels.of(store).holding(LEAST_SHARED_BYTES))
+            yield
 
     def _end_all(self) -> None:
         with self._lock:
@@ -31596,6 +31725,7 @@ class _Run:
         self._sandbox = Sandbox(plan.platform)
         self._data = RunData(resolved_config=plan.resolved_config, config_path=plan.config_path)
         self._bill = _RunBill(plan, console)
+        self._early_upload = contextlib.ExitStack()
         self._keeper = Keeper(plan, console, self._sandbox, self._data)
         self._exit_code = 0
 
@@ -31638,16 +31768,26 @@ class _Run:
 
     def _work(self) -> None:
         if self._plan.items is None:
-            self._run_once(self._launch_options())
+            with self._early_upload:
+                self._begin_upload()
+                self._run_once(self._launch_options())
             return
-        with fresh_results(self._plan, self._console):  # first, since a failed build runs no item either
+        with (
+            fresh_results(self._plan, self._console),
+            self._early_upload,
+        ):  # first, since a failed build runs no item either
             if not self._plan.items:
                 self._data.results = []
                 return
+            self._begin_upload()
             launch = self._launch_options()
             items = _ItemRuns(self._plan, self._console, self._data, self._bill)
             items.execute(launch)
             self._exit_code = items.exit_code
+
+    def _begin_upload(self) -> None:
+        if self._plan.project:
+            self._early_upload.enter_context(self._sandbox.uploading(self._plan.project))
 
     def _launch_options(self) -> LaunchOptions:
         return replace(self._plan.launch, image_identifier=self._find_or_build_image())
@@ -31731,6 +31871,7 @@ class _Run:
         if self._plan.project:
             with self._console.step(f"uploading {self._plan.project.path_count} paths"):
                 job.upload()
+        self._early_upload.close()
         self._keeper.before_command()
         Homecoming(self._plan, self._console, job, self._keeper).see_through(lambda: self._follow(job, history))
         with contextlib.suppress(MicrovmError):
@@ -32056,13 +32197,14 @@ class _AgentUp:
         return replace(merged.arguments, long_lived=True)
 
     def _bring_up(self, vm: AgentVm, launch: LaunchOptions) -> None:
-        if self._builds(vm.sandbox.platform, launch):
-            self._ensure_image(vm)
-        with self._console.step("launching"):
-            session = vm.launch(**given(launch))
-            session.on_warning = self._console.warn
-            note_launch(vm.sandbox)
-            self._equip(session, vm.agents, vm.region)
+        with vm.sandbox.uploading(self._project) if self._project else contextlib.nullcontext():
+            if self._builds(vm.sandbox.platform, launch):
+                self._ensure_image(vm)
+            with self._console.step("launching"):
+                session = vm.launch(**given(launch))
+                session.on_warning = self._console.warn
+                note_launch(vm.sandbox)
+                self._equip(session, vm.agents, vm.region)
         if launch.image_identifier:
             self._data.image_identifier = vm.sandbox.ledger.image_identifier
         self._registry.put(session.name_record(self._data.vm_name))
@@ -32264,14 +32406,15 @@ class ServedProject:
         sandbox = self._launching = Sandbox(self._platform)
         try:
             self._refuse_if_closed()
-            if project.wants_git and self._platform.builds_images and not self._launch.image_identifier:
-                sandbox.share_image(self._platform.recipe(ImageOptions(install_git=True)))
-            session = sandbox.launch(self._launch)
-            session.on_warning = self._console.warn
-            note_launch(sandbox)
-            if not session.can_pull:
-                raise PreconditionError("this image cannot list its files for a pull; it needs GNU coreutils")
-            mention_left_out(self._console, session.sync_dir(project, full=True).left_out_reasons)
+            with sandbox.uploading(project):
+                if project.wants_git and self._platform.builds_images and not self._launch.image_identifier:
+                    sandbox.share_image(self._platform.recipe(ImageOptions(install_git=True)))
+                session = sandbox.launch(self._launch)
+                session.on_warning = self._console.warn
+                note_launch(sandbox)
+                if not session.can_pull:
+                    raise PreconditionError("this image cannot list its files for a pull; it needs GNU coreutils")
+                mention_left_out(self._console, session.sync_dir(project, full=True).left_out_reasons)
             self._refuse_if_closed()
             sandbox.ledger.note(unpulledFolder=self.folder)
             self._registry.register(self.name, sandbox)

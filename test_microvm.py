@@ -48,6 +48,7 @@ Sections, each using only those above it:
     Parsers          seeded input, split at every boundary
     Hostile daemon   replies that must not hang, exhaust or escape the client
     Bulk downloads   large replies that come through the bucket, and through the proxy when that fails
+    Bulk uploads     through the bucket: early, once for a fan-out, and through the proxy when that fails
     Examples         the providers in examples/, and the default user that one of them launches with
 """
 
@@ -12724,6 +12725,268 @@ def test_a_claim_that_is_never_answered_cannot_outlast_a_commands_timeout(aws, h
     raised(microvm.MicrovmError, session.exec("x").follow, timeout=0.3)
     store.settle()
     assert (threads_in("_piece"), aws.billing(), ledgered(aws)) == (0, [], [])
+
+
+# ── Bulk uploads ────────────────────────────────────────────────────────────────────────────────
+
+UP_NOISE = random.Random(17).randbytes(4 * MIB)
+NOISY_PROJECT = {"a/noise": UP_NOISE, "b.txt": "text", "link": Path("b.txt"), "z": UP_NOISE[::-1]}
+
+
+@contextlib.contextmanager
+def vm_for_uploads(aws):
+    """A session. Afterwards the bucket and the ledger must be empty."""
+    with microvm.Sandbox() as sandbox:
+        yield sandbox.run(image_identifier=aws.image)
+    assert aws.billing() == ledgered(aws) == []
+
+
+def put_by_client(aws):
+    """The content of each object that the client has written."""
+    return [gzip.decompress(call.params["Body"]) for call in aws.sent("PutObject") if call.status == 200]
+
+
+def bytes_through_proxy(aws):
+    return sum(call.params["length"] for call in aws.calls if call.service == "endpoint")
+
+
+def upload_arrives(aws, session, content=UP_NOISE):
+    session.upload_file(f"{aws.workspace}/file", content)
+    return (aws.workspace / "file").read_bytes() == content
+
+
+def await_staged(aws, ending):
+    eventually(lambda: any(ending in content for content in put_by_client(aws)), "the project is in the bucket")
+
+
+def test_each_kind_of_upload_goes_mostly_through_the_bucket(aws, patient_store, tmp_path):
+    there = aws.workspace
+    here = plant(tmp_path / "here", {"noise": UP_NOISE})
+    with tarfile.open(tmp_path / "tar", "w") as archive:
+        archive.add(here / "noise", "noise")
+    with vm_for_uploads(aws) as session:
+        ways = {
+            "file": lambda: session.upload_file(f"{there}/file/noise", here / "noise"),
+            "user": lambda: session.upload_file(f"{there}/user/noise", UP_NOISE, user=os.getuid()),
+            "tar": lambda: session.upload_tar(f"{there}/tar", tmp_path / "tar"),
+            "dir": lambda: session.upload_dir(here, f"{there}/dir"),
+            ".": lambda: session.sync_dir(here),
+        }
+        for name, way in ways.items():
+            before = bytes_through_proxy(aws)
+            way()
+            assert (there / name / "noise").read_bytes() == UP_NOISE, name
+            assert bytes_through_proxy(aws) - before < MIB / 2, name
+        assert session.sync_dir(here).unchanged
+
+
+def test_any_size_of_text_or_noise_goes_up_whole_and_a_small_one_costs_no_call(aws, patient_store):
+    with vm_for_uploads(aws) as session:
+        for content in (b"", UP_NOISE[: MIB // 2], UP_NOISE[:1_000_000], PROSE * 3):
+            assert upload_arrives(aws, session, content)
+        assert aws.sent("PutObject") == []
+        for content in (UP_NOISE[:MIB], UP_NOISE[: 2 * MIB + 1], bytes(65 * MIB) + UP_NOISE, UP_NOISE * 5):
+            before = len(aws.sent("PutObject"))
+            assert upload_arrives(aws, session, content)
+            assert len(aws.sent("PutObject")) > before
+
+
+@pytest.mark.parametrize("why", ["off", "no bucket", "missing bucket", "older daemon", "PutObject", "GetObject"])
+def test_an_upload_goes_through_the_proxy_where_the_bucket_cannot_be_used(aws, patient_store, monkeypatch, why):
+    if why == "off":
+        monkeypatch.setenv("MICROVM_BULK", "0")
+    elif why == "no bucket":
+        monkeypatch.delenv("MICROVM_BUCKET")
+    elif why == "missing bucket":
+        monkeypatch.setenv("MICROVM_BUCKET", "not-there")
+    elif why == "older daemon":
+        aws.images[aws.image]["environmentVariables"]["AGENTD_FEATURES"] = agentd.FEATURES.replace(",bulk-up", "")
+    else:
+        aws.s3_denied = [why]
+    with vm_for_uploads(aws) as session:
+        assert upload_arrives(aws, session)
+        assert len(UP_NOISE) < bytes_through_proxy(aws) < 1.01 * len(UP_NOISE)
+        if why in ("off", "no bucket", "older daemon"):
+            assert aws.sent("PutObject") == []
+
+
+def test_a_vm_that_cannot_reach_s3_is_offered_one_upload_there_and_no_more(aws):
+    aws.guest_s3 = "silent"
+    aws.images[aws.image]["daemon"] = HERE / "agentd.py"
+    plant(".", {"noise": UP_NOISE})
+    aws.cli(*KEEP_AS, "box")
+    for name in ("first", "second"):
+        before = len(aws.sent("PutObject"))
+        aws.cli("cp", "--name", "box", "noise", f"vm:{aws.workspace}/{name}")
+        assert (aws.workspace / name).read_bytes() == UP_NOISE
+    assert len(aws.sent("PutObject")) == before
+    assert aws.buckets[fake_aws.BUCKET].objects == {}
+    aws.cli("terminate", "box")
+
+
+@pytest.mark.parametrize("fault", ["altered", "expired"])
+def test_no_byte_of_an_object_that_is_wrong_is_used(aws, patient_store, monkeypatch, fault):
+    with vm_for_uploads(aws) as session:
+        aws.alters_objects = fault == "altered"
+        if fault == "expired":
+            monkeypatch.setattr(microvm, "_BULK_URL_SEC", 0)
+        assert upload_arrives(aws, session)
+        assert [call.status for call in aws.sent("references=true")] == [424]
+
+
+def test_lost_replies_and_cut_requests_on_either_way_change_no_byte(aws, patient_store):
+    with vm_for_uploads(aws) as session:
+        for kind in ("lose_reply", "cut_request", "html_5xx"):
+            for target in ("PutObject", "GetObject", "references=true"):
+                aws.inject(kind, target)
+            assert upload_arrives(aws, session, kind.encode() + UP_NOISE)
+        assert len(aws.faults) >= 9
+
+
+def test_a_failure_halfway_sends_only_the_rest_through_the_proxy(aws, patient_store):
+    def body():
+        yield from (UP_NOISE, UP_NOISE)
+        eventually(lambda: any(call.status == 204 for call in aws.sent("references=true")), "some has landed")
+        aws.alters_objects = True
+        yield UP_NOISE
+
+    with vm_for_uploads(aws) as session:
+        session.upload_file(f"{aws.workspace}/file", body())
+        assert (aws.workspace / "file").read_bytes() == UP_NOISE * 3
+        assert len(UP_NOISE) < bytes_through_proxy(aws) < 3 * len(UP_NOISE)
+
+
+def test_an_upload_is_kept_open_while_its_pieces_are_slow_to_reach_the_bucket(aws, patient_store, monkeypatch):
+    monkeypatch.setattr(microvm, "_SIGN_OF_LIFE_SEC", 0.02)
+    with vm_for_uploads(aws) as session, concurrent.futures.ThreadPoolExecutor() as pool:
+        aws.inject("delay", "PutObject")
+        arrives = pool.submit(upload_arrives, aws, session)
+        eventually(lambda: [call.params["length"] for call in aws.sent("PUT /v1/fs")].count(0) > 2, "it is kept open")
+        aws.release()
+        assert arrives.result()
+
+
+def test_an_upload_that_fails_or_is_cancelled_keeps_the_old_file_and_leaves_no_object(aws, patient_store):
+    path = plant(aws.workspace, {"file": "old"}) / "file"
+
+    def failing():
+        yield from (UP_NOISE, UP_NOISE)
+        raise ZeroDivisionError
+
+    with vm_for_uploads(aws) as session:
+        raised(ZeroDivisionError, session.upload_file, str(path), failing())
+        refusal = raised(microvm.ProtocolError, session.upload_file, f"{path}/below", UP_NOISE)
+        assert "X-Amz" not in str(refusal)
+        before = len(aws.sent("references=true"))
+        upload = session.upload_file_async(str(path), itertools.repeat(UP_NOISE))
+        asyncio.run(cancel_when(lambda: len(aws.sent("references=true")) > before, upload))
+        eventually(lambda: not (threads_in("_make") or aws.buckets[fake_aws.BUCKET].objects), "it is cleared away")
+    assert path.read_text() == "old"
+
+
+def test_a_project_is_in_the_bucket_before_its_vm_exists_and_is_not_sent_again(aws):
+    project = plant(aws.scratch / "project", NOISY_PROJECT)
+    aws.inject("delay", "RunMicrovm")
+    child = aws.cli.start(*RUN_IMG, project, "--exec", "true")
+    await_staged(aws, UP_NOISE[::-1][-99:])
+    eventually(lambda: aws.faults, "the launch is held")
+    aws.release()
+    finish(child)
+    assert tree(aws.workspace) == tree(project)
+    assert sum(map(len, put_by_client(aws))) + bytes_through_proxy(aws) < 2.01 * len(UP_NOISE)
+    assert aws.billing() == aws.ledger() == []
+
+
+def test_a_failed_launch_leaves_nothing_of_the_project_in_the_bucket(aws):
+    project = plant(aws.scratch / "project", NOISY_PROJECT)
+    aws.memory_quota = 0
+    aws.inject("delay", "RunMicrovm")
+    child = aws.cli.start(*RUN_IMG, project, "--exec", "true")
+    eventually(lambda: put_by_client(aws) and aws.faults, "the upload has begun")
+    aws.release()
+    finish(child, microvm.PlatformError.exit_code)
+    assert aws.billing() == aws.ledger() == []
+
+
+def test_what_stays_home_never_goes_into_the_bucket_early(aws, patient_store, monkeypatch):
+    home = [".env", "ignored", "excluded", "by_file", "held", "state/token", "key"]
+    files = dict.fromkeys(home, "STAYS HOME") | {".gitignore": "ignored\nheld\n", **NOISY_PROJECT}
+    files["key"] = "-----BEGIN " + "RSA PRIVATE KEY-----\n" + "QUJD" * 16 + "\nSTAYS HOME"
+    root = plant(aws.scratch / "project", files)
+    monkeypatch.setenv("MICROVM_STATE_DIR", str(root / "state"))
+    excluded = ["excluded", str(root / "by_file")]
+    with microvm.Sandbox() as sandbox:
+        session = sandbox.run(image_identifier=aws.image)
+        session.sync_dir(root, exclude=excluded)
+        plant(aws.workspace, {".gitignore": "ignored\n"})
+        session.pull_dir(root)
+    aws.calls.clear()
+    project = microvm.Project(root, exclude=excluded)
+    with microvm.Sandbox() as sandbox, sandbox.uploading(project):
+        await_staged(aws, UP_NOISE[::-1][-99:])
+        sandbox.run(image_identifier=aws.image).sync_dir(project, full=True)
+    assert b"STAYS HOME" not in b"".join(put_by_client(aws))
+    assert sum(map(len, put_by_client(aws))) < 2.01 * len(UP_NOISE)
+
+
+def test_a_file_that_changes_after_the_early_upload_lands_as_it_is_now(aws, patient_store):
+    many = {f"m/{number}": random.Random(number).randbytes(MIB // 4) for number in range(64)}
+    root = plant(aws.scratch / "project", {"a": "old", "gone": "old", **many, "z": "THE END"})
+    for path in root.rglob("*"):
+        os.utime(path, (1e9, 1e9))  # a header has a say in where the cuts fall
+    project = microvm.Project(root)
+    with microvm.Sandbox() as sandbox, sandbox.uploading(project):
+        await_staged(aws, b"THE END")
+        plant(root, {"a": "new, and longer" * 99})
+        (root / "gone").unlink()
+        session = sandbox.run(image_identifier=aws.image)
+        session.sync_dir(project)
+        assert tree(aws.workspace) == tree(root)
+        assert (session.diff_dir(root).changes, session.sync_dir(root).unchanged) == ([], True)
+    assert sum(map(len, put_by_client(aws))) < 22 * MIB
+
+
+def test_a_history_goes_early_too(aws, patient_store):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    root = plant(aws.scratch / "project", {"noise": UP_NOISE, "z": "THE END"})
+    for words in (["init"], ["add", "."], ["-c", "user.name=a", "-c", "user.email=a@b", "commit", "-m", "first"]):
+        git_in(root, *words)
+    project = microvm.Project(root, options=microvm.ProjectOptions(git=True))
+    with microvm.Sandbox() as sandbox, sandbox.uploading(project):
+        await_staged(aws, b"THE END\0")
+        session = sandbox.run(image_identifier=aws.image)
+        session.sync_dir(project)
+        assert session.run_sync(["git", "status", "--porcelain"], cwd=session.workspace).stdout == ""
+    assert sum(map(len, put_by_client(aws))) + bytes_through_proxy(aws) < 2.02 * len(UP_NOISE)
+
+
+def test_each_sends_a_project_once(aws):
+    project = plant(aws.scratch / "project", NOISY_PROJECT)
+    plant(".", {"items": "1\n2\n3\n"})
+    script = f"cmp z {project}/z && cmp a/noise {project}/a/noise"
+    aws.cli(*RUN_IMG, project, "--each", "items", "--parallel", 2, "--exec", script)
+    assert sum(map(len, put_by_client(aws))) + bytes_through_proxy(aws) < 2.02 * len(UP_NOISE)
+    assert aws.billing() == aws.ledger() == []
+
+
+def test_a_fan_out_sends_the_same_content_once_for_hours_and_again_if_the_bucket_loses_it(aws, patient_store):
+    def work(session, item):
+        if item == "hours later":
+            aws.skew += 3 * 3600
+            session.platform.list()  # from which the client learns the time
+        if item == "lost":
+            aws.buckets[fake_aws.BUCKET].objects.clear()
+        before = bytes_through_proxy(aws), sum(map(len, put_by_client(aws)))
+        assert upload_arrives(aws, session)
+        (aws.workspace / "file").unlink()
+        after = bytes_through_proxy(aws), sum(map(len, put_by_client(aws)))
+        return [round((new - old) / len(UP_NOISE)) for old, new in zip(before, after)]
+
+    items = ["first", "second", "hours later", "lost", "next", "last"]
+    outcomes = microvm.FanOut(items, parallel=1, image_identifier="img").run(work)
+    assert [row.error or row.value for row in outcomes] == [[0, 1], [0, 0], [0, 0], [1, 0], [0, 1], [0, 0]]
+    assert aws.billing() == ledgered(aws) == []
 
 
 # ── Examples ────────────────────────────────────────────────────────────────────────────────────
