@@ -7,7 +7,7 @@ and imports anywhere, because the client borrows its WebSocket, Noise, tunnel an
 Five parts. Each section uses only those above it.
 
 Codecs, which the client shares
-    Lazy imports    modules that a first command does not wait for
+    Lazy imports    modules that a first command does not wait for, and stand-ins for `typing`
     Settings        the AGENTD_* variables, refusals, the log, and a clock that skips suspends
     WebSocket       frames and messages
     Noise           X25519, ChaCha20-Poly1305 and the KK handshake
@@ -71,6 +71,7 @@ from __future__ import annotations
 
 import bisect
 import codecs
+import collections
 import contextlib
 import errno
 import functools
@@ -91,14 +92,12 @@ import sys
 import threading
 import time
 import types
-import typing
 import zlib
 from _operator import _compare_digest as compare_digest  # which hmac has too, at the cost of loading OpenSSL
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
 from socketserver import StreamRequestHandler, ThreadingTCPServer
-from typing import Any, ClassVar, NamedTuple, Optional, Protocol
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
@@ -106,6 +105,7 @@ if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
     import hashlib
     import hmac
     import shutil
+    from typing import Any, ClassVar, NamedTuple, Optional, Protocol, TypedDict
     from urllib import parse as urls
 
 
@@ -139,6 +139,28 @@ class _LazyModule:
 
 
 globals().update({alias: _LazyModule(alias) for alias in _LAZY_MODULES})
+
+if not TYPE_CHECKING:
+
+    class _AnyType:
+        """What a name of `typing` is where only a type checker has a use for it."""
+
+        def __class_getitem__(cls, _):
+            return cls
+
+    class _NamedTupleMaker(type):
+        """Makes a named tuple of a class's annotations, defaults and methods."""
+
+        def __new__(cls, name, bases, body):
+            if not bases:
+                return super().__new__(cls, name, bases, body)
+            fields = body["__annotations__"]
+            defaults = [body.pop(field) for field in fields if field in body]
+            return type(name, (collections.namedtuple(name, fields, defaults=defaults),), {**body, "__slots__": ()})
+
+    Any = Optional = Protocol = _AnyType
+    NamedTuple = _NamedTupleMaker("NamedTuple", (), {})
+    TypedDict = dict
 
 
 def unquote(text: str, encoding: str = "utf-8", errors: str = "replace") -> str:
@@ -1740,7 +1762,7 @@ def splice_wires(one: HttpWire, other: HttpWire) -> None:
 KEY_HEADERS = {"api.anthropic.com": ("authorization", "x-api-key"), "api.openai.com": ("authorization",)}
 
 
-class SecretPlan(typing.TypedDict):
+class SecretPlan(TypedDict):
     """A key, the URL under which it may be used, and what the sandbox holds in its place."""
 
     name: str
@@ -1749,7 +1771,7 @@ class SecretPlan(typing.TypedDict):
     placeholder: str
 
 
-class GatewayPlan(typing.TypedDict):
+class GatewayPlan(TypedDict):
     """What a gateway permits. It holds real keys, so it is never stored or logged."""
 
     allow: list[str]  # rules from flags or the SDK, which may spell a private address or localhost
@@ -8028,7 +8050,6 @@ import time  # noqa: E402, F811
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import TypedDict
 
     class SandboxLimits(TypedDict):
         """What a sandbox may use of the host. A thread counts as a process."""

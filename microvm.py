@@ -2677,19 +2677,27 @@ def _socket_name(path: str) -> Iterator[str]:
         os.close(folder)
 
 
-def unix_socket(path: str, listen: bool = False) -> socket.socket:
-    """A socket that is connected to this path, or with `listen` is listening there. The caller closes it."""
+def unix_socket(path: str) -> socket.socket:
+    """A socket that is connected to this path. The caller closes it."""
     if sys.platform == "win32":
         raise PreconditionError("Unix sockets are not available on this system")
     with contextlib.ExitStack() as undo, _socket_name(path) as name:
         sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-        if listen:
-            sock.bind(name)
-            sock.listen(_UNIX_BACKLOG)
-        else:
-            sock.connect(name)
+        sock.connect(name)
         undo.pop_all()
     return sock
+
+
+def unix_listener(path: str) -> int:
+    """The descriptor of a socket that listens at this path. The caller closes it."""
+    if sys.platform == "win32":
+        raise PreconditionError("Unix sockets are not available on this system")
+    import _socket as sockets  # a local launch would wait for `socket` to load
+
+    with _socket_name(path) as name, contextlib.closing(sockets.socket(sockets.AF_UNIX)) as sock:
+        sock.bind(name)
+        sock.listen(_UNIX_BACKLOG)
+        return sock.detach()
 
 
 def _connect_tcp(address: tuple[str, int], seconds: float) -> socket.socket:
@@ -9263,9 +9271,6 @@ def _daemon_env(listen_fd: int, search_path: str, default_user: str | None) -> d
 
 def _spawn_local_helper(role: str, function: str, code: bytes, inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
     """A fresh interpreter that runs a function of this marshalled code, with none of our memory or environment."""
-    assert sys.platform == "linux"
-    import fcntl
-
     argv = [sys.executable, "-I", "-S"]
     if sys.dont_write_bytecode:
         argv.append("-B")
@@ -9281,9 +9286,11 @@ def _spawn_local_helper(role: str, function: str, code: bytes, inherited_fds: Se
         pass_fds=inherited_fds,
         start_new_session=True,
     )
-    assert helper.stdin
-    with contextlib.suppress(OSError):  # with the room, we can work on while it starts
-        fcntl.fcntl(helper.stdin, _F_SETPIPE_SZ, _HELPER_PIPE_BYTES)
+    if sys.platform == "linux" and helper.stdin:
+        import fcntl
+
+        with contextlib.suppress(OSError):  # with the room, we can work on while it starts
+            fcntl.fcntl(helper.stdin, _F_SETPIPE_SZ, _HELPER_PIPE_BYTES)
     _send_to_helper(helper, code)
     return helper
 
@@ -9351,8 +9358,10 @@ def start_local_sandbox(
     It ends with this process, unless its supervisor is told to keep it or a record in `names_folder` names it.
     """
     with contextlib.ExitStack() as stack:
-        listen_fd = stack.enter_context(unix_socket(f"{folder}/agentd.sock", listen=True)).fileno()
-        control_fd = stack.enter_context(unix_socket(f"{folder}/control.sock", listen=True)).fileno()
+        listen_fd = unix_listener(f"{folder}/agentd.sock")
+        stack.callback(os.close, listen_fd)
+        control_fd = unix_listener(f"{folder}/control.sock")
+        stack.callback(os.close, control_fd)
         lifeline_fd = gateway.lifeline.fileno() if gateway else None
         inherited_fds = [fd for fd in (listen_fd, control_fd, lifeline_fd) if fd is not None]
         supervisor = _spawn_local_helper("supervisor", "supervise", daemon.supervisor(), inherited_fds)
@@ -9380,6 +9389,7 @@ def start_local_sandbox(
         }
         _send_to_helper(supervisor, marshal.dumps(dict(plan)))
         _send_to_helper(supervisor, marshal.dumps(view.copied_later()))  # read while the daemon starts
+        __import__("socket")  # which is needed next, and costs nothing while we wait
         said, _ = supervisor.communicate()
     if said != b"started":
         raise local_launch_failure(printable(said.decode(errors="replace").strip()[-500:]))
@@ -10412,7 +10422,7 @@ class KeeperDoor:
         """The keeper's listening socket, in place of any earlier one."""
         remove_file(self._path)
         if not on_loopback:
-            return unix_socket(self._path, listen=True)
+            return socket.socket(fileno=unix_listener(self._path))
         listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
         self._keys = {side: os.urandom(_DOOR_KEY_BYTES).hex() for side in ("callerKey", "keeperKey")}
         save_json(self._path, {"port": listener.getsockname()[1], **self._keys})
