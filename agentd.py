@@ -380,6 +380,8 @@ def free_bytes(where: str | int) -> int:
 def require_room(where: str | int, size: int = 0) -> None:
     """Refuse with 507 if writing `size` more bytes there would reach into the disk reserve."""
     if SETTINGS.disk_reserve_bytes and (free := free_bytes(where)) - size < SETTINGS.disk_reserve_bytes:
+        if os.statvfs(where).f_flag & os.ST_RDONLY:
+            raise Refusal(500, "io_error", os.strerror(errno.EROFS), errno=errno.EROFS)
         detail = f"the disk has {free} bytes free and keeps {SETTINGS.disk_reserve_bytes} in reserve"
         raise Refusal(507, "disk_full", detail + (f"; {size} more do not fit" if size else ""))
 

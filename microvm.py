@@ -33002,10 +33002,10 @@ def _run_status(run: Ledger, audit: LedgerAudit | None) -> str:
         return verdict
     if run.is_unreadable:
         return "unreadable"
-    if run.in_use():
-        return "in use"
     if has_ended_by_itself(run):
         return "ended"
+    if run.in_use():
+        return "in use"
     if run.is_kept:
         return "kept"
     return "LEAKED"

@@ -5893,6 +5893,24 @@ def test_power_off_ends_a_local_sandbox_once_the_result_is_read(tmp_path):
         see_it_power_off(sandbox, sandbox.run())
 
 
+@needs_namespaces
+def test_ls_shows_a_sandbox_that_powered_off_as_ended_while_its_launcher_lives(shell, capfd):
+    with microvm.Sandbox.local(state_dir=shell.state) as sandbox:
+        sandbox.run().run_sync(["true"], poweroff_on_exit=True)
+        eventually(lambda: sandbox.platform.is_known_gone(sandbox.microvm_id), "its folder is removed")
+        microvm.main(["ls", "--state-dir", str(shell.state)])
+    assert " ended " in capfd.readouterr().out
+
+
+@needs_namespaces
+def test_a_read_only_folder_with_no_room_is_not_called_full(tmp_path):
+    with microvm.Sandbox.local(state_dir=tmp_path) as sandbox:
+        assert (
+            raised(microvm.ProtocolError, sandbox.run().upload_file, "/sys/devices/system/cpu/new", b"1").reason
+            == "read_only"
+        )
+
+
 @needs_engine
 def test_a_container_keeps_an_inherited_user_and_is_removed_by_power_off(containers, images):
     images.from_base("RUN echo app:x:4242:4343::/tmp:/bin/sh >>/etc/passwd\nUSER app\n")

@@ -1134,7 +1134,8 @@ class Bucket:
         """Keep a version, if the bucket does that, and return the headers that say so."""
         if not self.is_versioned:
             return {}
-        self.versions.setdefault(key, {})[version := secrets.token_urlsafe(12) + "+/"] = content
+        version = secrets.token_urlsafe(12) + "+/"
+        self.versions.setdefault(key, {})[version] = content
         return {"x-amz-version-id": version, **({"x-amz-delete-marker": "true"} if content is None else {})}
 
 
