@@ -286,7 +286,7 @@ __all__ = [  # noqa: RUF022
     "ProcGroup", "Discovery",
     # Files and projects
     "FileInfo", "DownloadedFile", "Project", "ProjectOptions", "SyncReport", "PullReport", "Change", "Commits",
-    "undo_pull", "UndoReport", "load_config",
+    "Progress", "undo_pull", "UndoReport", "load_config",
     # Connections
     "Tunnel", "PortForward", "Terminal", "RelayReport", "TunnelReport", "PortForwardReport", "ConnectionEnd",
     # Agents
@@ -12863,6 +12863,21 @@ class ByteCounter:
             yield chunk
 
 
+@record
+class Measured:
+    """A body's chunks, and the way to learn its size, which is taken only for a listener to a long upload."""
+
+    chunks: Iterable[bytes]
+    find_size: Callable[[], int]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.chunks)
+
+    def after(self, opening: Sequence[bytes]) -> Measured:
+        """The same, with more chunks at its start."""
+        return Measured(itertools.chain(opening, self.chunks), lambda: sum(map(len, opening)) + self.find_size())
+
+
 def batched(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
     """The same bytes, joined so that each chunk but the last has at least `size`. None is empty."""
     batch = []
@@ -12982,10 +12997,19 @@ def pieces_of(parts: Iterable[Part], size_at: Callable[[int], int]) -> Iterator[
 class PiecewiseUpload:
     """One body on its way to a route, in an `encoding` that the daemon takes: MEMBERS, "gzip" or none.
 
-    A compressed piece that does not arrive as it was sent is sent again plain.
+    A compressed piece that does not arrive as it was sent is sent again plain. `on_landed` hears how much of the
+    body the daemon has confirmed.
     """
 
-    def __init__(self, transport: Transport, method: str, route: str, query: Json, encoding: str | None) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        method: str,
+        route: str,
+        query: Json,
+        on_landed: Callable[[int], object],
+        encoding: str | None,
+    ) -> None:
         self._transport = transport
         self._compression = transport.compression
         self._method = method
@@ -12993,6 +13017,7 @@ class PiecewiseUpload:
         self._query = query
         self._encoding = encoding
         self._id = fresh_id()
+        self.on_landed = on_landed
         self.s3_origin: str | None = None  # to which the next request has the daemon connect, ready for references
 
     def send(self, chunks: Iterable[bytes]) -> Json:
@@ -13015,8 +13040,11 @@ class PiecewiseUpload:
             except BaseException:
                 preparing.abandon(report_bug)
                 raise
+            self.on_landed(piece.end)
             piece = preparing.result()
-        return self.send_piece(piece)
+        answer = self.send_piece(piece)
+        self.on_landed(piece.end)
+        return answer
 
     def _query_at(self, offset: int, has_more: bool) -> Json:
         query = self._query | {"upload": self._id, "offset": offset, "more": has_more, "warm": self.s3_origin}
@@ -13494,6 +13522,7 @@ class BulkUpload:
 
     def _note_landed(self, loads: list[_Load]) -> None:
         self._landed = loads[-1].end
+        self._upload.on_landed(self._landed)
         del self._in_hand[: len(loads)]
         for load in loads:
             self._hands.release()
@@ -13769,17 +13798,23 @@ class Dialect:
 
     def upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes]) -> Json:
         """Send a body of any size, with retries, and return the daemon's last answer."""
+        find_total = chunks.find_size if isinstance(chunks, Measured) else None
+        with Meter(self._transport.link.platform.on_progress, "upload", query["path"], find_total) as meter:
+            return self._upload(method, route, query, chunks, meter)
+
+    def _upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes], meter: Meter) -> Json:
+        start = functools.partial(PiecewiseUpload, self._transport, method, route, query, meter.reach)
         if self._has("bulk-up") and self._has("gzip-members"):
             size, chunks = peeked(chunks, len, LEAST_SHARED_BYTES)
             store = self._transport.link.bulk if size >= LEAST_SHARED_BYTES else None
             if store and store.is_usable and not self._transport.s3_is_unreachable:
-                upload = PiecewiseUpload(self._transport, method, route, query, MEMBERS)
-                return BulkUpload(self._transport, upload, store).send(chunks)
+                return BulkUpload(self._transport, start(MEMBERS), store).send(chunks)
         if self._has("pieces"):
-            return PiecewiseUpload(self._transport, method, route, query, self._upload_encoding()).send(chunks)
+            return start(self._upload_encoding()).send(chunks)
         with local_files("stage the upload"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
             for chunk in chunks:
                 file.write(chunk)
+            meter.follow(file)
             return self._transport.call(method, route, query, file, RAW_BYTES)
 
     def _upload_encoding(self) -> str | None:
@@ -15261,9 +15296,13 @@ if TYPE_CHECKING:
     Content = bytes | IO[bytes] | os.PathLike[str] | Iterable[bytes]
 
 
-def _content_chunks(data: Content) -> Iterator[bytes]:
+def _content_chunks(data: Content) -> Iterable[bytes]:
     if isinstance(data, str):
         raise WrongTypeError("data must be bytes, a binary file or a pathlib.Path, not str")
+    if isinstance(data, Measured):
+        return Measured(_read_content(data), data.find_size)
+    if size := content_size(data):
+        return Measured(_read_content(data), lambda: size)
     return _read_content(data)
 
 
@@ -15280,6 +15319,32 @@ def _read_content(data: Content) -> Iterator[bytes]:
             yield from cancellably(iter(lambda: data.read(MIB), b""))  # pyright: ignore[reportAttributeAccessIssue]
         else:
             yield from cancellably(data)
+
+
+def content_size(data: Content) -> int | None:
+    """How many bytes an upload has still to give, if that can be told without reading it."""
+    if isinstance(data, (bytes, bytearray, memoryview)):
+        return len(data)
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(data, os.PathLike):
+            return os.path.getsize(data)
+        is_plain = isinstance(getattr(data, "raw", data), io.FileIO)  # a wrapper's descriptor may hold other bytes
+        if is_plain and isinstance(data, io.IOBase):
+            return max(os.fstat(data.fileno()).st_size - data.tell(), 0)
+    return None
+
+
+def announced_size(response: Response, offset: int = 0) -> int | None:
+    """The size that a reply gives for the whole of a file or an archive, which it has from `offset` on."""
+    headers = response.headers
+    size = headers.get("agentd-size")
+    if size is not None:
+        offset = 0
+    elif "content-encoding" not in headers and "agentd-encoding" not in headers:
+        size = headers.get("content-length")
+    if size and size.isdecimal() and len(size) < 19:
+        return offset + int(size)
+    return None
 
 
 def _line_query(start_line: int | None, end_line: int | None) -> Json:
@@ -15328,6 +15393,7 @@ class _Download:
         self._tag: str | None = None  # names the version that the file holds a part of, if that can be continued
         self._furthest = 0
         self._looked_compressed = False
+        self.meter = Meter(transport.link.platform.on_progress, "download", query["path"])
 
     def attempt(self, backoff: Backoff) -> Mapping[str, str]:
         """Fill the file from where it can be continued, and return the reply's headers."""
@@ -15343,6 +15409,7 @@ class _Download:
             if "gzip" in self._accept and is_checked_only_at_end(response):
                 self._tag = None  # a part of it proves nothing, so after a cut it starts again, plain
                 self._accept = ONLY_MEMBERS
+            self.meter.total = announced_size(response, offset)
             self._file.seek(offset)
             self._file.truncate(offset)
             chunks: Iterator[bytes] = response.chunks(steady=True)
@@ -15366,6 +15433,7 @@ class _Download:
     def _write(self, chunks: Iterable[bytes], offset: int, backoff: Backoff) -> None:
         for chunk in chunks:
             offset += self._file.write(chunk)
+            self.meter.reach(offset)
             if offset > self._limit:
                 raise too_large(f"the download is over {self._limit} bytes", RAISE_MAX_BYTES)
             if self._tag and offset >= self._furthest + PROGRESS_BYTES:
@@ -15478,8 +15546,10 @@ class Files:
         self, route: str, query: Json, file: IO[bytes], limit: float = FOREVER, accept: Sequence[str] = ANY_COMPRESSION
     ) -> Mapping[str, str]:
         """Fill a seekable file, and return the reply's headers. After a cut, an unchanged file is continued."""
-        with self._transport.awake():
-            download = _Download(self._transport, self._dialect, route, query, file, limit, accept)
+        if route == TAR_ROUTE and self._transport.link.platform.on_progress:
+            query = query | {"sized": True}
+        download = _Download(self._transport, self._dialect, route, query, file, limit, accept)
+        with self._transport.awake(), download.meter:
             return self._transport.retrying(download.attempt)
 
     def _download_whole(self, route: str, query: Json, file: IO[bytes], max_bytes: int | None) -> Mapping[str, str]:
@@ -15760,6 +15830,18 @@ def pack_tar(root: str, names: Iterable[str], watcher: PackWatcher | None = None
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 yield from _pack_member(f"{root}/{name}", name, watcher)
     yield bytes(2 * _TAR_BLOCK_BYTES)  # the end marker
+
+
+def tar_size(root: str, names: Iterable[str]) -> int:
+    """About how many bytes `pack_tar` gives for these names."""
+    blocks = 2
+    for name in names:
+        blocks += 1 if len(name) <= tarfile.LENGTH_NAME else 3
+        with contextlib.suppress(OSError):
+            found = os.lstat(f"{root}/{name}")
+            if stat.S_ISREG(found.st_mode):
+                blocks += -(-found.st_size // _TAR_BLOCK_BYTES)
+    return blocks * _TAR_BLOCK_BYTES
 
 
 def _tar_header(info: tarfile.TarInfo) -> bytes:
@@ -16146,7 +16228,8 @@ class Trees:
         names = local_names(root)
         query = self._files.upload_query(remote, owner) | self._dialect.project_parameters()
         counter = ByteCounter()
-        self._files.upload("PUT", TAR_ROUTE, query, counter.count(pack_tar(root, names)))
+        archive = Measured(counter.count(pack_tar(root, names)), lambda: tar_size(root, names))
+        self._files.upload("PUT", TAR_ROUTE, query, archive)
         return counter.total
 
     def read_archive(
@@ -16157,7 +16240,10 @@ class Trees:
         `selection` has `paths`, or patterns to `match` and `skip`. `use` may be given more than was selected.
         A daemon that can tell that the files are over `max_bytes` refuses.
         """
+        listener = self._transport.link.platform.on_progress
+        meter = Meter(listener, "download", remote)
         query = self._files.path_query(remote) | self._dialect.size_parameters(max_bytes)
+        query["sized"] = True if listener else None
         accept: Sequence[str] = ANY_COMPRESSION if max_bytes is None else ONLY_MEMBERS  # which is never staged
 
         def read_again(name: str) -> Iterator[bytes]:
@@ -16168,14 +16254,16 @@ class Trees:
         def attempt(_: Backoff) -> T:
             nonlocal accept
             response = self._dialect.open_archive(query, selection, accept)
-            with contextlib.closing(response.chunks(steady=True)) as chunks:
+            meter.total = announced_size(response)
+            with contextlib.closing(response.chunks(steady=True)) as body:
+                chunks = meter.count(body)
                 if "gzip" in accept and is_checked_only_at_end(response):
                     accept = ONLY_MEMBERS  # should this one be cut, or too large to stage
                     with contextlib.closing(_once_whole(chunks)) as checked:
                         return use(tar_members(checked, read_again))
                 return use(tar_members(chunks, read_again))
 
-        with self._transport.awake():
+        with self._transport.awake(), meter:
             return self._transport.retrying(attempt)
 
     def download_dir(
@@ -19738,7 +19826,7 @@ class GuestWorkspace:
             folders[folder] = _checked_codes(codes)
         return conform(answer.get("instance"), "str", "instance"), _with_folder_modes(_joined(folders), base)
 
-    def write(self, steps: Sequence[Step], archive: Iterable[bytes], instance: str | None, sender: str) -> str | None:
+    def write(self, steps: Sequence[Step], archive: Measured, instance: str | None, sender: str) -> str | None:
         """Do the steps, forcing those that are conflicts, and return the instance. `archive` has their new content.
 
         The ProtocolError's slug is "other_instance" if `instance` is not this workspace's, and "sync_conflict" if a
@@ -19751,7 +19839,7 @@ class GuestWorkspace:
         }
         line = [Preface(json.dumps(plan, separators=(",", ":")).encode().removesuffix(b"}")), wanted_by_plan(steps)]
         query = self._files.upload_query(self.path)
-        answer = self._files.upload("POST", "/v1/sync", query, itertools.chain(line, archive))
+        answer = self._files.upload("POST", "/v1/sync", query, archive.after(line))
         return str(conform(answer.get("instance"), "str", "instance"))
 
 
@@ -19876,7 +19964,7 @@ class _PlainWorkspace(GuestWorkspace):
                 listing.put(path, Entry(FILE, digests[path], mode))
         return instance, Listing(_checked_codes(listing))
 
-    def write(self, steps: Sequence[Step], archive: Iterable[bytes], instance: str | None, sender: str) -> str | None:
+    def write(self, steps: Sequence[Step], archive: Measured, instance: str | None, sender: str) -> str | None:
         """Check every step, and then do them all."""
         actual = self._instance()
         if instance not in (None, actual):
@@ -20293,7 +20381,8 @@ class Sync:
         with_content = [step.path for step in writes if step.needs_content]
         sent = _SentFiles(writes, baseline, dates_edits=not guest.dates_edits)
         archive = pack_tar(self._pairing.root, with_content, sent) if with_content else ()
-        instance = guest.write(writes, self._sent_bytes.count(archive), baseline.instance, baseline.name)
+        measured = Measured(self._sent_bytes.count(archive), lambda: tar_size(self._pairing.root, with_content))
+        instance = guest.write(writes, measured, baseline.instance, baseline.name)
 
         for step in steps:
             if not (step.writes and step.needs_content):
@@ -29500,7 +29589,11 @@ def _upload_one(arguments: CopyArguments, session: Session, remote: str) -> int:
     is_stdin = local == "-"
     counter = ByteCounter()
     with local_files(f"read {local}"), open(0 if is_stdin else local, "rb", closefd=not is_stdin) as file:
-        chunks = counter.count(read_chunks(file, MIB))
+        chunks: Iterable[bytes] = counter.count(read_chunks(file, MIB))
+        if size := content_size(file):
+            chunks = Measured(chunks, lambda: size)
+        if file.isatty():  # a meter would erase what is being typed
+            session.platform.on_progress = None
         if arguments.tar:
             session.upload_tar(remote, chunks, owner=arguments.owner, user=arguments.user)
         else:

@@ -2233,6 +2233,156 @@ def test_cp_expands_a_local_tilde_that_no_shell_did(vm):
     assert not os.path.exists("~")
 
 
+# ── Progress ─────────────────────────────────────────────────────────────────────────────────────
+
+FULL_METER = rb"\rmicrovm: (up|down)loading [\d.]+ [kM]B of 6\.3 MB \(\d+%\), [\d.]+ [kM]B/s, \d+ s left\x1b\[K"
+
+
+class StallingLink:
+    """A relay to a daemon that passes 2 MB, and no more until `flowing` is set."""
+
+    def __init__(self, serve, daemon):
+        self.daemon, self.passed, self.flowing = daemon, 0, threading.Event()
+        self.url = f"http://127.0.0.1:{serve(self.carry)}"
+        self.flags = ["--endpoint", self.url, "--agent-token", daemon.token]
+
+    def carry(self, near):
+        with dial(self.daemon.port) as far:
+            while data := (source := select.select([near, far], [], [])[0][0]).recv(65536):
+                self.passed += len(data)
+                if self.passed > 2_000_000:
+                    self.flowing.wait(PATIENCE)
+                (near if source is far else far).sendall(data)
+
+
+class OnTerminal:
+    """A command whose stderr is a terminal of this width. `shown` is all that it has written there so far."""
+
+    def __init__(self, shell, columns, *words, stdout_too=False):
+        self.near, far = pty.openpty()
+        fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("HHHH", 24, columns, 0, 0))
+        self.process = shell.start(*words, stderr=far, stdout=far if stdout_too else subprocess.PIPE)
+        self.shown = b""
+        os.close(far)
+
+    def wait_for(self, pattern):
+        while not re.search(pattern, self.shown):
+            assert select.select([self.near], [], [], PATIENCE)[0], self.shown
+            self.shown += os.read(self.near, 65536)
+
+    def finish(self):
+        """Its stdout, and the lines that the terminal is left with."""
+        stdout = finish(self.process).stdout
+        with contextlib.suppress(OSError), open(self.near, "rb", buffering=0) as near:
+            while more := near.read(65536):
+                self.shown += more
+        lines = [line.rpartition(b"\r")[2].removeprefix(b"\x1b[K") for line in self.shown.split(b"\r\n")]
+        return stdout, [line.decode() for line in lines if line]
+
+
+def test_long_transfers_show_one_line_that_fits_the_terminal_and_is_then_cleared(vm, shell, serve):
+    plant(vm.project, {"big": NOISE * 2})
+    plant(shell.folder / "there", {"big": NOISE * 2})
+    cli = shell.having("--json", MICROVM_WORKSPACE=str(vm.workspace))
+    there = f"vm:{shell.folder}/there"
+    cases = [(80, "sync", vm.project), (80, "cp", there, "folder"), (80, "cp", f"{there}/big", "file")]
+    cases.append((40, "cp", vm.project / "big", f"vm:{shell.folder}/sent"))
+    links = [StallingLink(serve, vm.daemon) for _ in cases]
+    runs = [OnTerminal(cli.having(*link.flags), *case) for link, case in zip(links, cases)]
+    for run, relay, (columns, *_) in zip(runs, links, cases):
+        run.wait_for(FULL_METER if columns == 80 else rb"\rmicrovm: \d+%, [\d.]+ [kM]B/s, \d+ s left")
+        relay.flowing.set()
+        stdout, lines = run.finish()
+        has(json.loads(stdout), status="ok")
+        assert not [line for line in lines if " left" in line]
+        assert max(map(len, re.findall(rb"\r(microvm: [^\r]*)\x1b\[K", run.shown))) < columns
+
+
+def test_no_progress_is_shown_to_a_pipe_a_dumb_terminal_or_under_quiet(vm, shell, serve):
+    plant(vm.project, {"big": NOISE})
+    link = StallingLink(serve, vm.daemon)
+    cli = shell.having(*link.flags)
+    words = ["cp", vm.project / "big", f"vm:{vm.workspace}/"]
+    piped = cli.start(*words)
+    silent = [OnTerminal(cli.having(TERM="dumb"), 80, *words), OnTerminal(cli.having("--quiet"), 80, *words)]
+    witness = OnTerminal(cli, 80, *words)
+    witness.wait_for(rb"(?s)(uploading.*){3}")
+    link.flowing.set()
+    witness.finish()
+    assert [len(run.finish()[1]) for run in silent] == [1, 0]
+    assert b"uploading" not in b"".join([finish(piped).stderr, *(run.shown for run in silent)])
+
+
+def test_the_meter_gives_way_to_a_warning_and_never_erases_an_unfinished_line(shell):
+    script = """import microvm
+console = microvm.Console([])
+progress = microvm.Progress(1, "download", "/f", 5_000_000, None, 2.0, 2_500_000.0)
+console.show_progress(progress)
+console.write(1, b"no line break")
+console.show_progress(progress)
+console.warn("careful")
+console.show_progress(progress)
+console.show_progress(microvm.replace(progress, is_over=True))
+"""
+    cli = shell.having()
+    cli.argv = [sys.executable, "-c", script]
+    run = OnTerminal(cli, 80, "", stdout_too=True)
+    assert run.finish()[1] == ["no line break", "microvm: warning: careful"]
+    assert run.shown.count(b"\rmicrovm: downloading 5.0 MB, 2.5 MB/s\x1b[K") == 2
+
+
+def heard_progress(platform, monkeypatch):
+    """The last report of each transfer, which is reported on from its start."""
+    monkeypatch.setattr(microvm, "_FIRST_REPORT_SEC", 0)
+    started = microvm.Meter.__enter__
+    reports = []
+
+    def start_and_await_report(meter):
+        count = len(reports)
+        started(meter)
+        eventually(lambda: len(reports) > count, "the first report")
+        return meter
+
+    monkeypatch.setattr(microvm.Meter, "__enter__", start_and_await_report)
+    platform.on_progress = reports.append
+    return lambda: [(each.direction, each.done_bytes, each.total_bytes) for each in reports if each.is_over]
+
+
+@pytest.mark.parametrize("bulk", ["0", "1"])
+def test_the_listener_counts_content_through_the_proxy_and_the_bucket_alike(aws, aws_session, monkeypatch, bulk):
+    monkeypatch.setenv("MICROVM_BULK", bulk)
+    data = NOISE + bytes(MIB)
+    folder = plant("folder", {"a": data, "b/c": "small"})
+    heard = heard_progress(aws_session.platform, monkeypatch)
+    remote = str(aws.workspace)
+    aws_session.upload_file(f"{remote}/file", data)
+    aws_session.upload_file(f"{remote}/file", iter([data]))
+    aws_session.download_file(f"{remote}/file")
+    packed = aws_session.upload_dir(folder, f"{remote}/folder")
+    aws_session.download_dir(f"{remote}/folder", "back")
+    assert heard() == [
+        ("upload", len(data), len(data)),
+        ("upload", len(data), None),
+        ("download", len(data), len(data)),
+        ("upload", packed, packed),
+        ("download", packed + 512, packed + 512),  # with the folder's own entry
+    ]
+    assert bool(aws.sent("PutObject")) == (bulk == "1")
+
+
+def test_the_listener_hears_of_a_builds_zip_and_of_no_quick_transfer(aws, monkeypatch):
+    reports = []
+    monkeypatch.setattr(microvm, "_FIRST_REPORT_SEC", PATIENCE)
+    with microvm.Sandbox() as sandbox:
+        sandbox.platform.on_progress = reports.append
+        sandbox.run(image_identifier=aws.image).upload_file(str(aws.workspace / "f"), b"x")
+        assert reports == []
+        heard = heard_progress(sandbox.platform, monkeypatch)
+        sandbox.build_image()
+    size = len(aws.sent("PutObject")[-1].params["Body"])
+    assert heard() == [("upload", size, size)]
+
+
 # ── Syncing ─────────────────────────────────────────────────────────────────────────────────────
 
 
