@@ -3499,6 +3499,7 @@ class Marks:
         self.range = range(first, first + (1 << 36))
         self.unused = iter(self.range)
         self.lock = threading.Lock()
+        self.worn = 0  # the mark of the latest start to hold the lock
         self.own_limits = resource.getrlimit(RLIMIT_LOCKS)
         self.handicap = Handicap()
 
@@ -3509,8 +3510,9 @@ class Marks:
         dead mount, the child marks itself, which costs a slow fork.
         """
         mark = next(self.unused)
-        if self.lock.acquire(timeout=self.PATIENCE_SECS):
+        if self._take_turn():
             try:
+                self.worn = mark
                 self._wear(mark)
                 self.handicap.put_on()
                 return subprocess.Popen(argv, **options), mark  # pyright: ignore[reportReturnType]
@@ -3527,6 +3529,15 @@ class Marks:
                 prepare()
 
         return subprocess.Popen(argv, preexec_fn=mark_and_prepare, **options), mark  # pyright: ignore[reportReturnType]
+
+    def _take_turn(self) -> bool:
+        """Take the lock, however many starts are ahead. False once a single one has held it for too long."""
+        while True:
+            worn = self.worn
+            if self.lock.acquire(timeout=self.PATIENCE_SECS):
+                return True
+            if self.worn == worn:
+                return False
 
     def _wear(self, mark: int) -> None:
         import resource
@@ -5815,24 +5826,26 @@ def file_stamp(found: os.stat_result) -> bytes:
 
 
 class DigestCache:
-    """The SHA-256 of files that were read before. An inode has one slot, which bounds this at about 10 MiB."""
+    """The SHA-256 of files that were read before. It holds the largest tree that can be synced, in about 20 MiB."""
 
-    SLOTS = 49_999
     SETTLING_NS = 2_000_000_000  # file times are coarse, so a second edit this soon may leave the same stamp
 
     def __init__(self) -> None:
-        self._slots = dict[int, bytes]()  # each is a stamp and then a digest
+        self._slots = dict[int, bytes]()  # by inode: a stamp and then a digest
 
     def get(self, found: os.stat_result) -> bytes:
         """The digest of this very version of a file, or nothing."""
         stamp = file_stamp(found)
-        slot = self._slots.get(found.st_ino % self.SLOTS, b"")
+        slot = self._slots.get(found.st_ino, b"")
         return slot[len(stamp) :] if slot.startswith(stamp) else b""
 
     def put(self, found: os.stat_result, digest: bytes, read_at_ns: int) -> None:
         """Keep a digest, unless the file had changed just before its reading began."""
-        if found.st_ctime_ns < read_at_ns - self.SETTLING_NS:
-            self._slots[found.st_ino % self.SLOTS] = file_stamp(found) + digest
+        if found.st_ctime_ns >= read_at_ns - self.SETTLING_NS:
+            return
+        if len(self._slots) > 1.25 * SETTINGS.max_tar_members:  # so many must be of files that are gone
+            self._slots = {}
+        self._slots[found.st_ino] = file_stamp(found) + digest
 
 
 DIGESTS = DigestCache()

@@ -81,6 +81,7 @@ Platforms
 Daemon client
     Daemon replies           health, and a status as an error
     Compression              replies that are checked, and giving it up where a proxy alters them
+    Waiting line             throttled requests, which try again as connections come free
     Transport                requests to one daemon, and when each is retried
     Replies through the bucket  a large reply's pieces, claimed from the daemon, fetched from S3 and put back in order
     Keep-awake               polling while nobody waits
@@ -956,6 +957,7 @@ class CancelScope:
     def __init__(self) -> None:
         self.cancelled = threading.Event()
         self.undos: list[Callable[[], object]] = []
+        self.awaited: set[threading.Event] = set()  # which a cancel sets
         self._lock = threading.Lock()
         self._blocked_on: list[socket.socket] = []
 
@@ -963,6 +965,8 @@ class CancelScope:
         """End each wait of the call. This itself does not wait."""
         with self._lock:
             self.cancelled.set()
+            for event in self.awaited.copy():
+                event.set()
             for sock in self._blocked_on:
                 with contextlib.suppress(OSError):
                     socket.socket.shutdown(sock, socket.SHUT_RDWR)  # a TLS socket's own would drop its encryption
@@ -1059,6 +1063,21 @@ def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) 
             return False
         check_cancelled()
     return True
+
+
+def wait_for_event(event: threading.Event, seconds: float) -> None:
+    """Wait for an event that is this thread's alone. A cancel sets it, so thousands may wait and none need poll."""
+    scope = current_scope()
+    if not scope:
+        cancellable_wait(event.wait, seconds)
+        return
+    scope.awaited.add(event)
+    try:
+        check_cancelled()
+        event.wait(seconds)
+    finally:
+        scope.awaited.discard(event)
+    check_cancelled()
 
 
 @contextlib.contextmanager
@@ -2558,13 +2577,13 @@ class Response:
     """A reply whose body is still on the wire. Making one reads its `status` and `headers`, whose bytes are `raw`.
 
     Reading the body to its end gives the connection to `release`, if it is `reusable`. Any other end closes it.
-    `decode` is applied to the body last, and `on_close` is called by each `close`.
+    `decode` is applied to the body last, and each of `on_close` is called by the first `close`.
     """
 
     def __init__(self, wire: Wire, method: str, release: Callable[[Wire], None]) -> None:
         self.wire = wire
         self.decode: Callable[[Iterator[bytes]], Iterator[bytes]] = iter
-        self.on_close: Callable[[], object] = do_nothing
+        self.on_close: list[Callable[[], object]] = []
         self._release = release
         self._owns_wire = True
         for _ in range(_MAX_INTERIM_REPLIES):
@@ -2628,7 +2647,9 @@ class Response:
 
     def close(self) -> None:
         """Close the connection, unless it has been released. This may be repeated."""
-        self.on_close()
+        callbacks, self.on_close = self.on_close, []
+        for callback in callbacks:
+            callback()
         if self._owns_wire:
             self._owns_wire = False
             self.wire.sock.close()
@@ -2996,10 +3017,13 @@ class Backoff:
             return 0.0
         return time.monotonic() - self.began
 
-    def pause(self, error: MicrovmError, deadline: float = FOREVER) -> None:
+    def pause(
+        self, error: MicrovmError, deadline: float = FOREVER, line: Callable[[float, float], object] | None = None
+    ) -> None:
         """Count a failed attempt, then wait for the next one, or raise `error` if there should be none.
 
         The monotonic `deadline` only cuts the wait short. Stopping there is left to the caller.
+        After a throttle, `line` does the waiting: it is given the usual seconds, and the latest moment to return.
         """
         self._note(error)
 
@@ -3019,7 +3043,12 @@ class Backoff:
         jitter = 0.5 + os.urandom(1)[0] / 512  # from a half to one
         wait = min(doubled, self.longest) * jitter
         wait = max(min(wait, deadline - time.monotonic()), 0)
-        cancellable_sleep(wait)
+        if line and error.throttled:
+            joined_at = time.monotonic()
+            line(wait, min(deadline, self.began + self.seconds))
+            wait = time.monotonic() - joined_at
+        else:
+            cancellable_sleep(wait)
         self.slept += wait
         RetryCount.add(wait)
 
@@ -11432,6 +11461,62 @@ class Compression:
             raise
 
 
+# ── Waiting line ────────────────────────────────────────────────────────────────────────────────
+# Were each to retry by its own clock, a crowd would keep the VM busy with refusals, and yet leave connections idle.
+
+_SCOUT_GAP_SEC = 0.1  # each place in the line adds this to a wait, which bounds the refusals that all of them draw
+
+
+class _Place:
+    def __init__(self) -> None:
+        self.called = threading.Event()
+        self.is_scout = True  # it tries with no word of a free connection, so its success may mean room for more
+
+
+class _OwnPlace(threading.local):
+    place: _Place | None = None  # the one that this thread last left the line from
+
+
+class WaitingLine:
+    """The requests to one daemon that were told to wait, first come first. Any thread may use it."""
+
+    def __init__(self) -> None:
+        import collections
+
+        # Each use is one atomic step. There is no lock, since a finalizer may close a reply at any moment.
+        self._places: collections.deque[_Place] = collections.deque()
+        self._own = _OwnPlace()
+
+    def wait(self, seconds: float, deadline: float) -> None:
+        """Return once called, or after `seconds`, or longer if others are ahead, but by the monotonic `deadline`."""
+        place = self._own.place = _Place()
+        extra = min(len(self._places) * _SCOUT_GAP_SEC, deadline - time.monotonic() - seconds)
+        try:
+            self._places.append(place)
+            wait_for_event(place.called, seconds + max(extra, 0))
+        finally:
+            with contextlib.suppress(ValueError):  # it was called
+                self._places.remove(place)
+
+    def note_success(self) -> None:
+        """Hear that this thread's request was taken. Two follow a scout, so the line soon fills any room."""
+        place = self._own.place
+        self._own.place = None
+        if place and place.is_scout:
+            self._call_next(as_scout=True)
+            self._call_next(as_scout=True)
+
+    def note_free_connection(self) -> None:
+        """Hear that a reply has ended."""
+        self._call_next(as_scout=False)
+
+    def _call_next(self, as_scout: bool) -> None:
+        with contextlib.suppress(IndexError):
+            place = self._places.popleft()
+            place.is_scout = as_scout
+            place.called.set()
+
+
 # ── Transport ───────────────────────────────────────────────────────────────────────────────────
 # Whether a failed request to the daemon is tried again is decided in one place: `Transport.recover`.
 
@@ -11489,6 +11574,7 @@ class Transport(ForkAware):
         self.compression.on_warning = listener
 
     def _start_with_no_work(self) -> None:
+        self._line = WaitingLine()
         self._lock = threading.Lock()  # over changes to all that follows
         self._acks: list[str] = []  # quoted ids of commands whose output the daemon may now release
         self._acks_are_pressing = False  # whether they are worth a request of their own
@@ -11572,6 +11658,8 @@ class Transport(ForkAware):
         is_too_early = link.is_starting and not is_from_daemon and response.status != 101
         if response.status >= 300 or is_too_early:
             raise daemon_error(response, f"{method} {path}", link.is_starting)
+        self._line.note_success()
+        response.on_close.append(self._line.note_free_connection)
         return response
 
     @contextlib.contextmanager
@@ -11642,7 +11730,7 @@ class Transport(ForkAware):
         elif state == "SUSPENDED" and backoff.elapsed > link.waking_sec:
             hint = f"wake it with `microvm resume {link.microvm_id}`"
             raise PreconditionError(f"{link.microvm_id} is suspended", hint, state=state) from error
-        backoff.pause(error, deadline)
+        backoff.pause(error, deadline, self._line.wait)
 
     def _check_on_vm(self) -> str:
         """The platform's word on a silent VM. Only an end is remembered, since anyone may undo a suspension."""
@@ -11902,7 +11990,7 @@ class Detours(ForkAware):
         if "agentd-pieces" in response.headers:
             reply = _ReplyInPieces(self, store, response)
             response.decode = functools.partial(reply.decoded, response.decode)
-            response.on_close = reply.close
+            response.on_close.append(reply.close)
         return response
 
     @property

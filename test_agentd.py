@@ -23,6 +23,7 @@ import sys
 import tarfile
 import threading
 import time
+import types
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -1218,6 +1219,18 @@ def test_a_listing_reads_only_files_that_changed_or_had_not_settled(tmp_path, mo
     (tmp_path / "a").write_text("c")
     os.utime(tmp_path / "a", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert reads(0) == ["a"]
+
+
+def test_the_digests_of_the_largest_tree_are_all_kept_and_those_of_files_long_gone_are_not():
+    def file_number(number):
+        return types.SimpleNamespace(st_dev=1, st_ino=7 * number, st_size=1, st_mtime_ns=0, st_ctime_ns=0)
+
+    cache, most = agentd.DigestCache(), agentd.SETTINGS.max_tar_members
+    for number in range(2 * most):
+        cache.put(file_number(number), b"%d" % number, time.time_ns())
+        if number == most:
+            assert all(cache.get(file_number(kept)) == b"%d" % kept for kept in range(most))
+    assert not cache.get(file_number(0))
 
 
 def test_without_unnamed_files_a_draft_has_a_scratch_name_and_leaves_none(tmp_path, monkeypatch):

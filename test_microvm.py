@@ -9889,6 +9889,13 @@ def test_more_commands_than_the_aws_proxy_has_connections_all_finish(aws, aws_se
         assert list(outputs) == [f"{n}\n" for n in range(12)]
 
 
+def test_a_crowd_of_commands_takes_the_connections_in_turn_and_is_not_refused_again_and_again(aws, aws_session):
+    aws.max_connections = 2
+    with ThreadPoolExecutor(60) as pool:
+        assert all(pool.map(lambda _: aws_session.run_sync(["sleep", ".05"]).ok, range(60)))
+    assert sum(call.status == 429 for call in aws.calls) < 2 * 60
+
+
 def test_the_platform_shell_needs_no_agent_token_and_says_when_it_is_not_enabled(aws):
     def address(*flags):
         kept = aws.cli.data(*RUN_IMG, "--keep", *flags)
