@@ -2399,7 +2399,10 @@ def url_quote(text: object, safe: str = "") -> str:
     """A value, percent-encoded as SigV4 wants it. A boolean is `true` or `false`."""
     if isinstance(text, bool):
         text = str(text).lower()
-    return urls.quote(str(text), safe=safe, errors="surrogateescape")
+    text = str(text)
+    if text.isascii() and text.replace("-", "").isalnum():  # as our ids are, which spares an import
+        return text
+    return urls.quote(text, safe=safe, errors="surrogateescape")
 
 
 def query_string(query: Mapping[str, object]) -> str:
@@ -5371,6 +5374,8 @@ def json_files(folder: str) -> list[str]:
 class FileLock(ForkAware):
     """A named lock between the processes and threads that share a state directory."""
 
+    all_held: ClassVar[WeakSet[FileLock]] = WeakSet()  # by this process
+
     def __init__(self, root: str, name: str) -> None:
         self.path = os.path.join(root, "locks", name)
         self._file: IO[bytes] | None = None
@@ -5416,6 +5421,7 @@ class FileLock(ForkAware):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if os.path.samestat(os.fstat(file.fileno()), os.stat(self.path)):  # its last holder may have removed it
                 self._file = file
+                self.all_held.add(self)
                 return True
         file.close()
         return False
@@ -5423,6 +5429,7 @@ class FileLock(ForkAware):
     def release(self) -> None:
         """Let go of it, if this object holds it."""
         if self._file:
+            self.all_held.discard(self)
             remove_file(self.path)
             self._file.close()
             self._file = None
@@ -34286,5 +34293,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         return failure.exit_code
 
 
+def run_program() -> None:
+    """Be the `microvm` command: `main`, and an exit that spares the 6 ms in which Python frees every object."""
+    import atexit
+
+    status = None
+
+    def leave() -> None:
+        if status is None or FileLock.all_held:  # only Python's own exit would remove a lock's file
+            return
+        with contextlib.suppress(OSError, ValueError):  # which Python then reports
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(status)
+
+    atexit.register(leave)  # first, so that it runs last
+    status = main()
+    sys.exit(status)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    run_program()
