@@ -1643,7 +1643,7 @@ class Stream(ForkAware, Generic[T]):
 
 _FIRST_REPORT_SEC = 1.0
 _REPORT_PAUSE_SEC = 0.25
-_RATE_WINDOW_SEC = 10.0
+_RATE_WINDOW_SEC = 30.0
 
 
 @record
@@ -1749,7 +1749,7 @@ class Meter:
         return Progress(transfer_id, self._direction, self._path, done, total, now - self._began, self._rate(now, done))
 
     def _rate(self, now: float, done: int) -> float | None:
-        """Pieces land in bursts, so the wait for the next lowers it only once that is longer than the last was."""
+        """Pieces land in bursts, so the wait for the next lowers it only once that is longer than any of late."""
         marks = self._marks
         if done < marks[-1][1]:  # it has begun again
             marks.clear()
@@ -1760,7 +1760,7 @@ class Meter:
         if len(marks) < 2:
             return None
         (first_at, first_done), last_at = marks[0], marks[-1][0]
-        usual_wait = last_at - marks[-2][0]
+        usual_wait = max(later[0] - earlier[0] for earlier, later in zip(marks, marks[1:]))
         return (done - first_done) / (max(last_at, now - usual_wait) - first_at)
 
 
@@ -7634,6 +7634,8 @@ class AwsBuild:
     def run(self, ledger: Ledger, hurry: threading.Event, wedge_after_sec: float) -> EnsuredImage:
         """Build the image, or with `reuse` take the one that exists, and wait until it is ready."""
         found = self._find_reusable(hurry)
+        if found and found.state == "CREATING" and self._is_unscheduled(for_sec=wedge_after_sec):
+            raise self._wedged(wedge_after_sec)
         is_new = not found and self._create(ledger)
         ready = found if found and found.state in IMAGE_READY else self._await_ready(wedge_after_sec)
         if is_new:
@@ -7752,8 +7754,7 @@ class AwsBuild:
             if waited > check_after:
                 check_after = waited + wedge_after_sec / 10
                 if self._is_unscheduled():
-                    message = f"AWS has not started building {self._arn} after {waited:.0f} s"
-                    raise BuildWedgedError(message, "build again under another --name")
+                    raise self._wedged(waited)
             if waited > self._order.timeout:
                 message = f"{self._arn} is still building after {self._order.timeout:.0f} s"
                 raise TimeoutError(message, "`microvm ls --remote` shows its state")
@@ -7767,9 +7768,19 @@ class AwsBuild:
         except MicrovmError:
             return []
 
-    def _is_unscheduled(self) -> bool:
-        """Whether AWS says that no build has started. It may list none at all while a healthy one runs."""
-        return {build.get("buildState") for build in self._listed_builds()} == {"PENDING"}
+    def _is_unscheduled(self, for_sec: float = 0) -> bool:
+        """Whether AWS says that no build has started in so long. It may list none at all while a healthy one runs."""
+        builds = self._listed_builds()
+        if {build.get("buildState") for build in builds} != {"PENDING"}:
+            return False
+        asked_at = builds[0].get("createdAt")
+        return not for_sec or (
+            isinstance(asked_at, (int, float)) and time.time() + self._api.aws.skew - asked_at > for_sec
+        )
+
+    def _wedged(self, waited: float) -> BuildWedgedError:
+        message = f"AWS has not started building {self._arn} after {waited:.0f} s"
+        return BuildWedgedError(message, "build again under another --name")
 
     def _log_tail(self) -> list[str]:
         """The last lines of this build's log, which may come late. An earlier build may have used the same group."""
@@ -23294,17 +23305,31 @@ class Sandbox(ForkAware, AsyncWith):
         before this sandbox is kept or terminated. A build that is cut short goes on, for the next run to wait for.
         """
         name = recipe.name(REUSED_IMAGE_PREFIX)
-        self._lease = image_lease(self.platform.root, self.platform.place, name, self.ledger.run_id)
-        self._lease.acquire(1)  # whoever looks for leases holds it for a moment
-        try:
-            ensured = self._build(recipe, replace(order or BuildOrder(name), name=name, reuse=True))
-        except BaseException as error:
-            has_failed = isinstance(error, PlatformError) and "logLines" in error.data
-            if parts := self.ledger.of(*IMAGE_KINDS):  # left in place, since another run may be at work on the name
-                self.ledger.shelve(parts, bool(self.ledger.of("image")) and not has_failed, recipe.lineage())
-            raise
+        order = replace(order or BuildOrder(name), name=name, reuse=True)
+        spare_names = (f"{name}-{number}" for number in itertools.count(2))
+        while True:
+            try:
+                ensured = self._build_shared(recipe, order)
+                break
+            except BuildWedgedError as error:  # such an image cannot be deleted, so its name is lost
+                if self.ledger.image_name == order.name:  # this call started it
+                    error.hint = "try again, which builds under another name"
+                    raise
+                order = replace(order, name=next(spare_names))
         self._shelve_image(ensured, recipe.lineage)
         return replace(ensured, retired=retire_predecessors(self.platform, ensured, recipe))
+
+    def _build_shared(self, recipe: Recipe, order: BuildOrder) -> EnsuredImage:
+        self._lease = image_lease(self.platform.root, self.platform.place, order.name, self.ledger.run_id)
+        self._lease.acquire(1)  # whoever looks for leases holds it for a moment
+        try:
+            return self._build(recipe, order)
+        except BaseException as error:
+            has_failed = isinstance(error, MicrovmError) and "logLines" in error.data
+            may_succeed = bool(self.ledger.of("image")) and not (has_failed or isinstance(error, BuildWedgedError))
+            if parts := self.ledger.of(*IMAGE_KINDS):  # left in place, since another run may be at work on the name
+                self.ledger.shelve(parts, may_succeed, recipe.lineage() if may_succeed else None)
+            raise
 
     def _build(self, recipe: Recipe, order: BuildOrder) -> EnsuredImage:
         ensured = self.platform.build(recipe, order, self.ledger)
@@ -32025,9 +32050,6 @@ class _Run:
         try:
             with self._console.step("finding or building the image"):
                 ensured = self._sandbox.share_image(recipe, order)
-        except BuildWedgedError as error:
-            error.hint = "--no-cache builds under another name"
-            raise
         except KeyboardInterrupt:
             self._mention_unfinished(recipe)
             raise
@@ -32049,11 +32071,13 @@ class _Run:
             return self._sandbox.launch(launch)
         except PlatformError as error:
             if error.status == 404 and self._data.image_reused and not launch.image_version:
-                name = self._data.image_name
+                platform = self._plan.platform
+                name, place = str(self._data.image_name), ("--region", platform.place)
+                listing = pasteable(platform.root, "image-versions", name, *place)
+                activation = pasteable(platform.root, "image-set-status", name, "VERSION", "ACTIVE", *place)
                 error.hint = (
-                    f"if `microvm image-versions {name}` shows the kept image as INACTIVE, `microvm image-set-status"
-                    f" {name} VERSION ACTIVE` undoes that,"
-                    " and --no-cache goes without it; one that was deleted is built by the next run"
+                    f"if {listing} shows the kept image as INACTIVE, {activation} undoes that, and --no-cache goes"
+                    " without it; one that was deleted is built by the next run"
                 )
             raise
 

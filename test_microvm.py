@@ -2300,14 +2300,15 @@ def test_long_transfers_show_one_line_that_fits_the_terminal_and_is_then_cleared
 
 def test_no_progress_is_shown_to_a_pipe_a_dumb_terminal_or_under_quiet(vm, shell, serve):
     plant(vm.project, {"big": NOISE})
-    link = StallingLink(serve, vm.daemon)
-    cli = shell.having(*link.flags)
+    relays = [StallingLink(serve, vm.daemon) for _ in range(4)]
+    piping, dumb, quiet, plain = (shell.having(*relay.flags) for relay in relays)
     words = ["cp", vm.project / "big", f"vm:{vm.workspace}/"]
-    piped = cli.start(*words)
-    silent = [OnTerminal(cli.having(TERM="dumb"), 80, *words), OnTerminal(cli.having("--quiet"), 80, *words)]
-    witness = OnTerminal(cli, 80, *words)
+    piped = piping.start(*words)
+    silent = [OnTerminal(dumb.having(TERM="dumb"), 80, *words), OnTerminal(quiet.having("--quiet"), 80, *words)]
+    witness = OnTerminal(plain, 80, *words)
     witness.wait_for(rb"(?s)(uploading.*){3}")
-    link.flowing.set()
+    for relay in relays:
+        relay.flowing.set()
     witness.finish()
     assert [len(run.finish()[1]) for run in silent] == [1, 0]
     assert b"uploading" not in b"".join([finish(piped).stderr, *(run.shown for run in silent)])
@@ -9168,6 +9169,22 @@ def test_a_default_image_that_failed_or_was_deleted_is_built_again(aws, monkeypa
     assert (built.reused, microvm.collect_garbage()) == (False, [])
     del aws.images[built.image.identifier]
     assert aws.cli.data("run")["imageReused"] is False
+
+
+def test_a_default_image_that_aws_never_starts_building_gives_way_to_another_name(aws, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(microvm.AwsPlatform, "wedge_after_sec", 0.01)
+        aws.wedge_builds = True
+        assert "again" in raised(microvm.BuildWedgedError, share_default_image).hint
+    (wedged,) = aws.built()
+    with aws.lock:
+        aws.images[wedged]["createdAt"] -= 3600
+        aws.images[wedged]["submitted"] = float("inf")
+        aws.wedge_builds = False
+    listed = fake_aws.builds_of
+    monkeypatch.setattr(fake_aws, "builds_of", lambda image, at: listed(image | {"buildState": "PENDING"}, at))
+    first, second = share_default_image(), share_default_image()
+    assert (first.image.identifier, first.reused, second.reused) == (f"{wedged}-2", False, True)
 
 
 def test_a_deactivated_default_image_stays_so_and_the_hint_undoes_that(aws):
