@@ -9771,8 +9771,26 @@ def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
     return True
 
 
+def _podman_step_runners(pid: int) -> Iterator[int]:
+    """The descendants of a process that run a step of Podman's build. Only Linux shows any."""
+    with contextlib.suppress(OSError):
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            if file.read().startswith(b"buildah-oci-runtime"):
+                yield pid
+                return
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                children = file.read().split()
+            for child in children:
+                yield from _podman_step_runners(int(child))
+
+
 def _stop_engine_command(process: subprocess.Popen[bytes]) -> None:
     """Ask first, so that it can remove what it had half made."""
+    for runner in _podman_step_runners(process.pid):  # Podman itself would exit, and leave the step running
+        with contextlib.suppress(OSError):
+            os.kill(runner, signal.SIGTERM)
+        _ends_within(process, 5)
     process.terminate()
     if not _ends_within(process, 5):
         process.kill()

@@ -11280,6 +11280,18 @@ async def test_a_cancelled_launch_and_a_cancelled_teardown_both_finish(aws):
     eventually(lambda: not (sandbox.leaked or aws.alive()), "the teardown finishes")
 
 
+@needs_engine
+@in_a_loop
+async def test_a_cancelled_build_of_a_container_image_stops_its_step(containers):
+    if containers.engine.name == "docker" and "podman" in containers.engine.ask("version").stdout.lower():
+        pytest.skip("Podman's service builds on when its client has gone")
+    command = unique_sleep()
+    dockerfile = f"FROM {TEST_IMAGE}\nRUN {command}\n"
+    build = microvm.Sandbox(containers).ensure_image_async(dockerfile=dockerfile)
+    await cancel_when(lambda: processes_with(command, whole=True), build)
+    wait_for_no_process(command)
+
+
 ASYNC_LAUNCH = """
 import asyncio, microvm, sys
 
