@@ -794,6 +794,13 @@ def check_text(name: str, value: Any, pattern: str, shape: str) -> str:
     return value
 
 
+def check_choice(name: str, value: Any, choices: Iterable[str]) -> str:
+    """One of these words."""
+    words = list(choices)
+    shape = " or ".join(words) if len(words) <= 3 else f"one of {', '.join(words)}"
+    return check_text(name, value, "|".join(map(re.escape, words)), shape)
+
+
 def check_env(name: str, env: Mapping[str, str]) -> dict[str, str]:
     """Environment variables. An error names a variable, and never shows its value."""
     for key, value in env.items():
@@ -8282,7 +8289,7 @@ class AwsPlatform(Platform):
 
         Raises PlatformError unless AWS's answer shows that status.
         """
-        check_text("the status", status, "|".join(VERSION_STATUSES), " or ".join(VERSION_STATUSES))
+        check_choice("the status", status, VERSION_STATUSES)
         check_text("the version", version, *SHAPES["version"])
 
         def update(arn: str) -> Json:
@@ -11146,8 +11153,7 @@ def switched_backend(**switches: bool) -> Backend | None:
 def default_backend() -> Backend | None:
     """The backend that $MICROVM_BACKEND names, or None for AWS. Raises InvalidArgError if there is no such backend."""
     name = (os.environ.get("MICROVM_BACKEND") or "aws").strip().lower()
-    names = ["aws", *(backend.name for backend in BACKENDS)]
-    check_text("MICROVM_BACKEND", name, "|".join(names), " or ".join(names))
+    check_choice("MICROVM_BACKEND", name, ["aws", *(backend.name for backend in BACKENDS)])
     return switched_backend(**{name: True})
 
 
@@ -15273,6 +15279,33 @@ def check_remote_path(path: str) -> str:
     return path
 
 
+def script_argv(script: str, *arguments: str) -> list[str]:
+    """The command that runs a script of /bin/sh with these as $1, $2 and so on, so that none needs quoting."""
+    return ["/bin/sh", "-c", script, "sh", *arguments]
+
+
+def argument_batches(words: Iterable[str]) -> Iterator[list[str]]:
+    """The same words, in lists that each fit on one command line."""
+    batch = []
+    size = 0
+    for word in words:
+        batch.append(word)
+        size += len(os.fsencode(word)) + 1
+        if size > _ARGUMENT_BYTES:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch
+
+
+def require_success(result: ExecResult, action: str) -> ExecResult:
+    """The result of a command of our own, or if that failed a ProtocolError that reads "cannot ACTION: its stderr"."""
+    if not result.ok:
+        raise ProtocolError(f"cannot {action}: {printable(result.stderr[-500:].strip())}")
+    return result
+
+
 def _only_missed_paths(result: ExecResult) -> bool:
     complaints = result.stderr.splitlines()
     return bool(complaints) and all(line.endswith(": No such file or directory") for line in complaints)
@@ -15299,15 +15332,8 @@ class FileCommands:
 
     def run(self, argv: Sequence[str], paths: Sequence[str]) -> Iterator[ExecResult]:
         """Run a command as often as it takes to give it every path. The results are not judged."""
-        batch: list[str] = []
-        size = 0
-        for number, path in enumerate(paths, 1):
-            batch.append(path if path.startswith("/") else f"./{path}")
-            size += len(os.fsencode(path)) + 3
-            if size > _ARGUMENT_BYTES or number == len(paths):
-                yield self._run_once([*argv, *batch])
-                batch = []
-                size = 0
+        for batch in argument_batches(path if path.startswith("/") else f"./{path}" for path in paths):
+            yield self._run_once([*argv, *batch])
 
     def output(self, argv: Sequence[str], paths: Sequence[str], may_be_gone: bool = False) -> bytes:
         """All that the command prints for these paths. With `may_be_gone`, one that is missing is no failure."""
@@ -15326,15 +15352,15 @@ class FileCommands:
 
     def are_available(self) -> bool:
         """Whether the image has the programs that the other methods run."""
-        return self._run_once(["/bin/sh", "-c", _PROBE_SCRIPT]).ok
+        return self._run_once(script_argv(_PROBE_SCRIPT)).ok
 
     def passes_test(self, operator: str, path: str) -> bool:
         """Whether `test OPERATOR PATH` holds."""
-        return self._run_once(["/bin/sh", "-c", f'test {operator} "$1"', "sh", path]).ok
+        return self._run_once(script_argv(f'test {operator} "$1"', path)).ok
 
     def children(self, folders: Sequence[str]) -> dict[str, bool]:
         """Each path directly in these folders, and whether it is a real folder. A missing folder holds nothing."""
-        rows = self._rows(["/bin/sh", "-c", _CHILDREN_SCRIPT, "sh"], folders)
+        rows = self._rows(script_argv(_CHILDREN_SCRIPT), folders)
         return {row[1:].removeprefix("./"): row.startswith("d") for row in rows}
 
     def descendants(self, folders: Sequence[str], skip: Callable[[str], object] = do_nothing) -> list[str]:
@@ -15397,7 +15423,7 @@ def expand_home(commands: Commands, path: str, user: int | str | None) -> str:
     name, slash, rest = path[1:].partition("/")
     if not name and user is not None:
         name = str(user).partition(":")[0]
-    lookup = RunSyncOptions(["/bin/sh", "-c", _HOME_SCRIPT, "sh", name], cwd="/")
+    lookup = RunSyncOptions(script_argv(_HOME_SCRIPT, name), cwd="/")
     result = even_beside_secrets(commands.run_or_discard, lookup)
     home = os.fsdecode(result.stdout_bytes)
     if not (result.ok and home.startswith("/")):
@@ -15640,9 +15666,7 @@ class Files:
     def _upload_step(self, script: str, arguments: Sequence[str], user: int | None) -> str:
         argv = ["/bin/sh", "-ec", script, "sh", *arguments]
         result = self._commands.run_or_discard(RunSyncOptions(argv, user=user, env={"PATH": SYSTEM_PATH}))
-        if not result.ok:
-            raise ProtocolError(f"cannot upload as the VM's default user: {printable(result.stderr[-500:].strip())}")
-        return result.stdout.strip()
+        return require_success(result, "upload as the VM's default user").stdout.strip()
 
     def upload_query(self, path: str, owner: str | None = None) -> Json:
         """The parameters that say where an upload lands and who owns it: by default, whoever owns that folder."""
@@ -18643,7 +18667,7 @@ class GuestGit:
             with handle.discard_on(KeyboardInterrupt, TimeoutError):
                 return handle.follow(on_event, timeout=2 * _GUEST_GIT_SEC, keep_output=False, mend_gaps=False)
 
-        command = ["/bin/sh", "-c", _PROLOGUE + script, "sh", self._workspace, *arguments]
+        command = script_argv(_PROLOGUE + script, self._workspace, *arguments)
         options = RunOptions(command, cwd="/", env=PLAIN_GIT_ENV, timeout_sec=_GUEST_GIT_SEC)
         result = even_beside_secrets(follow, options)
         if result.exit_code == _NO_GIT_STATUS and not errors.tail("stderr"):
@@ -20022,7 +20046,7 @@ class _PlainWorkspace(GuestWorkspace):
         if self._dialect.has_sync_routes:
             answer = self._ask_earlier_daemon(skip=".*")
             return str(conform(answer.get("instance"), "str", "instance")) if answer else None
-        argv = ["/bin/sh", "-c", _INSTANCE_SCRIPT, "sh", self.path]
+        argv = script_argv(_INSTANCE_SCRIPT, self.path)
         return self._commands.run_or_discard(RunSyncOptions(argv, cwd="/")).stdout.strip()[:64] or None
 
     def look(self, paths: Sequence[str], sender: str) -> Sighting:
@@ -20036,9 +20060,7 @@ class _PlainWorkspace(GuestWorkspace):
     def _entries(self, paths: Sequence[str]) -> dict[str, Entry | None]:
         """Of these paths, and of their parents."""
         names = sorted({name for path in paths for name in (*parent_names(path), path)})
-        kinds = dict(
-            zip(names, self._shell.output(["/bin/sh", "-c", _KIND_SCRIPT, "sh"], names).decode(errors="replace"))
-        )
+        kinds = dict(zip(names, self._shell.output(script_argv(_KIND_SCRIPT), names).decode(errors="replace")))
         for name in names:  # which come after their parents
             if kinds.get(name.rpartition("/")[0], "d") != "d":
                 kinds[name] = "-"
@@ -24312,7 +24334,7 @@ class AgentSpec:
     uses_secret: bool = False
 
     def __post_init__(self) -> None:
-        check_text("the agent", self.agent, "|".join(AGENTS), " or ".join(AGENTS))
+        check_choice("the agent", self.agent, AGENTS)
         if self.model is None and not self.uses_secret:
             self.model = self.profile.model
         if self.model is not None:
@@ -24352,7 +24374,7 @@ class AgentSpec:
 
     def command(self, task: str, permission_mode: str = "agent-default") -> str:
         """The script for one task. A task that an argument cannot carry as plain text goes in by stdin."""
-        check_text("permission_mode", permission_mode, "|".join(PERMISSION_MODES), " or ".join(PERMISSION_MODES))
+        check_choice("permission_mode", permission_mode, PERMISSION_MODES)
         if not task.strip() or "\0" in task:
             raise InvalidArgError("the task is empty, or holds a NUL")
         template = self.profile.commands[permission_mode]
@@ -24402,7 +24424,6 @@ def agents_for_secrets(agents: Iterable[AgentSpec] | None, secrets: Iterable[str
 
 # ── Agents in a session ─────────────────────────────────────────────────────────────────────────
 
-
 # What agents write in a home, and no project holds. The rest of .claude and .codex may be the project's own.
 _AGENT_STATE = (
     ".bash_history .npm/_cacache .npm/_logs .npm/_npx .npm/_update-notifier-last-checked .claude.json*",
@@ -24428,8 +24449,6 @@ if grep -qs '^name = "Amazon Bedrock"' .codex/config.toml && [ "$(stat -c %a .co
 fi
 rm -f {OLD_AGENT_MARKER}
 """
-
-
 _SHORT_TOKEN_MINUTES = 60
 _SETUP_STEP_SEC = 120
 
@@ -24550,20 +24569,16 @@ def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: B
     """
     specs = agent_set(agents)
     files = _access_files(session, specs, token)
-    # As a tar, so that no link that an agent left is followed.
-    session.upload_tar(AGENT_HOME_DIR, _access_archive(files), owner="0" if default_user_of(session) else None)
-    result = session.run_sync(_hand_over_script(files), shell=True, user=0, cwd="/")
-    if not result.ok:
-        raise ProtocolError(f"cannot hand {WORKSPACE} to the agent's user: {printable(result.stderr[-500:])}")
-    if _HAS_OLD_HOME in result.stdout:
-        # Not as root, since these paths may lead through an agent's links.
-        result = _run_as_agent(session, _LEAVE_OLD_HOME)
-        if not result.ok:
-            raise ProtocolError(f"cannot move the agents' files out of {WORKSPACE}: {printable(result.stderr[-500:])}")
-    for script in filter(None, (spec.profile.first_use for spec in specs)):
-        result = _run_as_agent(session, with_agent_access(script))
-        if not result.ok:
-            raise ProtocolError(f"cannot write the agents' first settings: {printable(result.stderr[-500:])}")
+    owner = "0" if default_user_of(session) else None
+    session.upload_tar(AGENT_HOME_DIR, _access_archive(files), owner=owner)  # a tar follows no link that an agent left
+    handed_over = session.run_sync(_hand_over_script(files), shell=True, user=0, cwd="/")
+    require_success(handed_over, f"hand {WORKSPACE} to the agent's user")
+    if _HAS_OLD_HOME in handed_over.stdout:
+        moved = _run_as_agent(session, _LEAVE_OLD_HOME)  # not as root, since its paths may lead through such links
+        require_success(moved, f"move the agents' files out of {WORKSPACE}")
+    for spec in specs:
+        if script := spec.profile.first_use:
+            require_success(_run_as_agent(session, with_agent_access(script)), "write the agents' first settings")
     if token:
         _warn_if_short_lived(session, token)
 
@@ -24726,9 +24741,7 @@ class HostAgents:
         folder = f"{HOST_AGENTS_DIR}/bin"
         for name, target in self._links.items():
             script = f"mkdir -p {folder} && ln -sfn {shlex.quote(target)} {folder}/{name}"
-            result = session.run_sync(script, shell=True, user=0)
-            if not result.ok:
-                raise ProtocolError(f"cannot link {name} into {folder}: {printable(result.stderr[-500:])}")
+            require_success(session.run_sync(script, shell=True, user=0), f"link {name} into {folder}")
 
 
 # ── Agent VMs ───────────────────────────────────────────────────────────────────────────────────
@@ -25135,7 +25148,7 @@ class Duration:
 
     def __post_init__(self) -> None:
         self.seconds = check_seconds("a duration", self.seconds, allow_zero=True)
-        check_text("a duration's provenance", self.provenance, "|".join(PROVENANCES), " or ".join(PROVENANCES))
+        check_choice("a duration's provenance", self.provenance, PROVENANCES)
 
     @staticmethod
     def measured(seconds: float) -> Duration:
@@ -25391,7 +25404,7 @@ class CostReport:
 
         Raises InvalidArgError for any other name, which would otherwise look like a phase that cost nothing.
         """
-        check_text("the phase", phase, "|".join(COST_PHASES), f"one of {', '.join(COST_PHASES)}")
+        check_choice("the phase", phase, COST_PHASES)
         return [item for item in self.items if item.phase == phase]
 
     def render(self) -> str:
@@ -25699,7 +25712,7 @@ class BudgetVerdict:
 def check_budget(report: CostReport, max_usd: str, on_breach: str) -> BudgetVerdict:
     """Hold a report against a budget such as "1.50". `on_breach` is "warn" or "abort"; a breach raises nothing."""
     dollars = check_text("the budget", str(max_usd), r"\d{1,15}(\.\d*)?|\.\d+", "dollars, such as 1.50")
-    check_text("on_breach", on_breach, "|".join(BREACH_ACTIONS), " or ".join(BREACH_ACTIONS))
+    check_choice("on_breach", on_breach, BREACH_ACTIONS)
     unpriced_phases = sorted({item.phase for item in report.unpriced})
     return BudgetVerdict(EstimatedUsd(_exact(dollars)), on_breach, report.total.floor, unpriced_phases)
 
@@ -26657,7 +26670,7 @@ class LastingShell:
         self.folder = session.workspace
         self._session = session
         self._lock = threading.Lock()
-        found = session.run_sync(["/bin/sh", "-c", _FIND_SHELL_SCRIPT, "sh", session.workspace], cwd="/")
+        found = session.run_sync(script_argv(_FIND_SHELL_SCRIPT, session.workspace), cwd="/")
         program, *entries = found.stdout_bytes.split(b"\0")
         self._program = program.decode(errors="replace")
         self._first_variables = _lasting_variables(entries)
@@ -26681,9 +26694,8 @@ class LastingShell:
             if folder != self.folder or self._can_enter(folder):
                 raise
             self._return_to_workspace()
-            raise InvalidArgError(
-                f"nothing ran, as {folder} is gone; the current folder is now {self.folder}"
-            ) from None
+            message = f"nothing ran, as {folder} is gone; the current folder is now {self.folder}"
+            raise InvalidArgError(message) from None
         return ShellTurn(handle, folder, variables, state_file)
 
     def _argv(self, command: str, variables: Mapping[str, str], ending: str) -> list[str]:
@@ -26695,9 +26707,8 @@ class LastingShell:
 
     def finish(self, turn: ShellTurn, *, keep: bool) -> None:
         """Clear up after a command that has ended, and with `keep` take over its changes, if it left any."""
-        current = self.folder
-        arguments = [turn.state_file, str(_MAX_SHELL_STATE_BYTES), current]
-        taken = self._session.run_sync(["/bin/sh", "-c", _TAKE_STATE_SCRIPT, "sh", *arguments], cwd="/")
+        argv = script_argv(_TAKE_STATE_SCRIPT, turn.state_file, str(_MAX_SHELL_STATE_BYTES), self.folder)
+        taken = self._session.run_sync(argv, cwd="/")
         can_stay = taken.ok
         if keep and taken.stdout_bytes.endswith(b"\0end"):
             last_folder, *entries, _ = taken.stdout_bytes.split(b"\0")
@@ -26716,7 +26727,7 @@ class LastingShell:
             self._variables = kept | dict(after.items() - before.items())
 
     def _can_enter(self, folder: str) -> bool:
-        return self._session.run_sync(["/bin/sh", "-c", 'cd "$1"', "sh", folder], cwd="/").ok
+        return self._session.run_sync(script_argv('cd "$1"', folder), cwd="/").ok
 
     def _return_to_workspace(self) -> None:
         self._session.run_sync(["mkdir", "-p", "--", self._session.workspace], cwd="/")
@@ -27071,7 +27082,6 @@ def _entry_line(entry: FileInfo) -> str:
 _SEARCH_SEC = 60
 _MAX_SEARCH_HITS = 200
 _MAX_WALK_BYTES = 6 * MIB  # upstream's daemon keeps eight
-_GREP_BATCH_CHARACTERS = 60_000
 # Each path is printed after a letter: f for a file, d for a folder and l for a link.
 _WALK_SCRIPT = r"""walk() {
     for p in "$1"/* "$1"/.[!.]* "$1"/..?*; do
@@ -27098,20 +27108,6 @@ def _name_filter(name: str) -> Callable[[str], object]:
     return lambda path: pattern.fullmatch(path.rpartition("/")[2])
 
 
-def _grep_batches(files: Iterable[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    size = 0
-    for file in files:
-        batch.append(file)
-        size += len(file)
-        if size > _GREP_BATCH_CHARACTERS:
-            yield batch
-            batch = []
-            size = 0
-    if batch:
-        yield batch
-
-
 class _Search:
     """One search, from the shell's current folder and under one deadline. `notes` says what it left out."""
 
@@ -27125,7 +27121,7 @@ class _Search:
 
     def _run(self, script: str, arguments: Sequence[str], locale: str = "C") -> bytes:
         seconds = max(self._deadline - time.monotonic(), 0.01)
-        argv = ["/bin/sh", "-c", script, "sh", *arguments]
+        argv = script_argv(script, *arguments)
         handle = self._session.prepare(argv, cwd=self._folder, env={"LC_ALL": locale}, timeout_sec=seconds)
         handle.start()
         result = follow_for_call(self._call, handle, seconds)
@@ -27148,7 +27144,7 @@ class _Search:
         """The lines that match, as PATH:NUMBER:TEXT. It stops soon after there are more than can be shown."""
         locale = "C" if text.isascii() else "C.UTF-8"  # in which grep would take Latin-1 files for binary
         hits: list[str] = []
-        for batch in _grep_batches(files):
+        for batch in argument_batches(files):
             if len(hits) > _MAX_SEARCH_HITS or self._is_late or self._call.is_cancelled:
                 break
             found = self._run(_GREP_SCRIPT, [str(_MAX_SEARCH_HITS + 1), *flags, "-e", text, "--", *batch], locale)
