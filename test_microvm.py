@@ -762,10 +762,9 @@ def test_a_commands_help_names_every_flag(name, capsys):
 
 
 COMMAND_NAMES = """
-run quickstart build exec ack kill ps stdin shell cp sync diff pull tunnel port-forward agent-up agent-prompt mcp
-health keepalive suspend resume wait terminate attach adopt names ls gc history logs setup doctor cost
-egress-posture dockerfile manifest
-constants
+run quickstart build exec ack kill ps stdin shell cp exists sync diff pull tunnel port-forward agent-up agent-prompt
+mcp health keepalive suspend resume wait terminate attach adopt names ls gc history logs image-versions
+image-set-status image-builds setup doctor cost egress-posture dockerfile manifest constants
 """
 
 
