@@ -964,31 +964,28 @@ class CancelScope:
     def __init__(self) -> None:
         self.cancelled = threading.Event()
         self.undos: list[Callable[[], object]] = []
-        self.awaited: set[threading.Event] = set()  # which a cancel sets
         self._lock = threading.Lock()
-        self._blocked_on: list[socket.socket] = []
+        self._wakers: list[Callable[[], object]] = []
 
     def cancel(self) -> None:
         """End each wait of the call. This itself does not wait."""
         with self._lock:
             self.cancelled.set()
-            for event in self.awaited.copy():
-                event.set()
-            for sock in self._blocked_on:
+            for wake in self._wakers:
                 with contextlib.suppress(OSError):
-                    socket.socket.shutdown(sock, socket.SHUT_RDWR)  # a TLS socket's own would drop its encryption
+                    wake()
 
     @contextlib.contextmanager
-    def watching(self, sock: socket.socket) -> Iterator[None]:
-        """Have a cancel during the block shut this socket down, and raise Cancelled."""
+    def watching(self, wake: Callable[[], object]) -> Iterator[None]:
+        """Have a cancel during the block call `wake`, which ends the block's wait, and then raise Cancelled."""
         with self._lock:
-            self._blocked_on.append(sock)
+            self._wakers.append(wake)
         try:
             check_cancelled()
             yield
         finally:
             with self._lock:
-                self._blocked_on.remove(sock)
+                self._wakers.remove(wake)
             check_cancelled()
 
 
@@ -1048,7 +1045,8 @@ def cancellable_io(sock: socket.socket) -> contextlib.AbstractContextManager[Non
     """For a block that waits on a socket. After Cancelled, the socket is good only for closing."""
     scope = _THIS_THREAD.scope
     if scope and _THIS_THREAD.spared == "nothing":
-        return scope.watching(sock)
+        # A TLS socket's own `shutdown` would drop its encryption.
+        return scope.watching(functools.partial(socket.socket.shutdown, sock, socket.SHUT_RDWR))
     return _UNWATCHED
 
 
@@ -1059,6 +1057,21 @@ def cancellable_sleep(seconds: float) -> None:
         check_cancelled()
     else:
         time.sleep(seconds)
+
+
+def polls(seconds: float, pause: float, longest: float | None = None) -> Iterator[None]:
+    """The turns of a loop that looks for something: one at once, one after each pause, and the last after `seconds`.
+
+    With `longest`, each pause is half as long again as the one before, up to that.
+    """
+    deadline = time.monotonic() + seconds
+    if longest is None:
+        longest = pause
+    yield
+    while (left := deadline - time.monotonic()) > 0:
+        cancellable_sleep(min(pause, longest, left))
+        pause = min(pause * 1.5, longest)
+        yield
 
 
 def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) -> bool:
@@ -1074,27 +1087,26 @@ def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) 
 
 def wait_for_event(event: threading.Event, seconds: float) -> None:
     """Wait for an event that is this thread's alone. A cancel sets it, so thousands may wait and none need poll."""
-    scope = current_scope()
-    if not scope:
+    if scope := current_scope():
+        with scope.watching(event.set):
+            event.wait(seconds)
+    else:
         cancellable_wait(event.wait, seconds)
-        return
-    scope.awaited.add(event)
-    try:
-        check_cancelled()
-        event.wait(seconds)
-    finally:
-        scope.awaited.discard(event)
-    check_cancelled()
 
 
-@contextlib.contextmanager
-def cancellable_lock(lock: threading.Lock | threading.Semaphore) -> Iterator[None]:
-    """`with lock`, for one that may be held for long."""
+def cancellable_acquire(lock: threading.Lock | threading.Semaphore) -> None:
+    """`lock.acquire()`, which a cancel ends."""
     cancellable_wait(lambda seconds: lock.acquire(timeout=seconds))
-    try:
-        yield
-    finally:
-        lock.release()
+
+
+def cancellable_lock(lock: threading.Lock | threading.Semaphore) -> contextlib.AbstractContextManager[object]:
+    """`with lock`, for one that may be held for long."""
+    if not current_scope() and os.name != "nt":
+        return lock  # a lock's own `with` has no moment at which Ctrl-C could leave it held
+    cancellable_acquire(lock)
+    releasing = contextlib.ExitStack()
+    releasing.callback(lock.release)
+    return releasing
 
 
 # ── Text and files ──────────────────────────────────────────────────────────────────────────────
@@ -1381,6 +1393,11 @@ class Task(ForkAware, Generic[T]):
             raise self._error  # Python prints it, with its traceback
 
 
+def cancellable_call(work: Callable[[], T]) -> T:
+    """Make a call that nothing can interrupt. A cancel leaves it behind, on a thread of its own."""
+    return Task(work).result() if current_scope() else work()
+
+
 def report_bug(error: BaseException) -> None:
     """For `Task.abandon`, where a call's failure no longer matters to anyone: print it only if it is a bug."""
     if not isinstance(error, (MicrovmError, OSError, Cancelled)):
@@ -1544,24 +1561,31 @@ def constructor_twin(initializer: Callable[Concatenate[S, P], None]) -> staticme
     return twin  # type: ignore[no-any-return]  # to its callers, a class method is a static one
 
 
-_ENTERED: list[AsyncWith] = []  # those whose `async with` block has not been left
+_ENTERED: list[tuple[int, AsyncWith]] = []  # each `async with` block that is not yet left, and the pid that entered it
+
+
+def _leave_open_blocks() -> None:
+    """A second Ctrl-C ends the loop without resuming its tasks, so they never leave their blocks."""
+    with contextlib.ExitStack() as stack:
+        for pid, owner in _ENTERED.copy():
+            if pid == os.getpid():
+                _ENTERED.remove((pid, owner))
+                stack.push(owner.__exit__)
 
 
 @functools.cache
-def _leave_blocks_at_exit() -> None:
-    """A second Ctrl-C ends the loop without resuming its tasks, so they never leave their blocks."""
+def _leave_open_blocks_at_exit() -> None:
+    """Not by `call_at_exit`, which in a worker of `multiprocessing` comes before its other threads have ended."""
     import atexit
 
-    def leave_all() -> None:
-        with contextlib.ExitStack() as stack:
-            for entered in _ENTERED:
-                stack.push(entered.__exit__)
-
-    atexit.register(leave_all)
+    atexit.register(_leave_open_blocks)
 
 
 class AsyncWith:
-    """Gives `async with` to a context manager whose `__enter__` does not wait. A cancel lets the exit finish."""
+    """Gives `async with` to a context manager whose `__enter__` does not wait.
+
+    A cancel lets the exit finish. A forked child never runs the exit of a block that its parent entered.
+    """
 
     if TYPE_CHECKING:
 
@@ -1571,13 +1595,15 @@ class AsyncWith:
 
     async def __aenter__(self) -> Self:
         entered = self.__enter__()
-        _leave_blocks_at_exit()
-        _ENTERED.append(self)
+        _leave_open_blocks_at_exit()
+        _ENTERED.append((os.getpid(), self))
         return entered
 
     async def __aexit__(self, *details: object) -> None:
-        if self in _ENTERED:
-            _ENTERED.remove(self)
+        if (os.getpid(), self) in _ENTERED:
+            _ENTERED.remove((os.getpid(), self))
+        elif any(owner is self for _, owner in _ENTERED):
+            return  # the parent's block, whose loop is the parent's too
         await await_call(lambda: self.__exit__(*details), finishes=True)
 
 
@@ -1773,7 +1799,7 @@ class Meter:
 
 # ── Spooled output ──────────────────────────────────────────────────────────────────────────────
 
-_SPOOL_BLOCK_BYTES = 256 * 1024
+_SPOOL_BLOCK_BYTES = 256 * KIB
 
 
 class SpoolFile:
@@ -1932,7 +1958,7 @@ def check_globs(name: str, globs: Sequence[str]) -> None:
     any_glob(globs)
 
 
-# ── Credential files ─────────────────────────────────────────────────────────────────────────────
+# ── Credential files ────────────────────────────────────────────────────────────────────────────
 
 CREDENTIAL_NAMES = {
     *(".ssh", ".gnupg", ".password-store", ".aws", ".azure", ".kube", ".oci", ".terraform", ".terraform.d", ".microvm"),
@@ -1956,7 +1982,7 @@ _KEY_FILE_STARTS = (
     *(b"Bag Attributes", b"Key Attributes", b"Certificate:", b"subject=", b"Private-Key:", b"RSA Private-Key:"),
 )
 _KEY_TEXT = rb'(?m)(^|"private_key" *: *")----[- ]BEGIN [A-Z0-9 ]*PRIVATE KEY|^PuTTY-User-Key-File|^AGE-SECRET-KEY-'
-KEY_SEARCH_BYTES = 32 * 1024
+KEY_SEARCH_BYTES = 32 * KIB
 
 
 def is_env_file(name: str) -> bool:
@@ -2708,15 +2734,20 @@ def _socket_name(path: str) -> Iterator[str]:
         os.close(folder)
 
 
-def unix_socket(path: str) -> socket.socket:
-    """A socket that is connected to this path. The caller closes it."""
+def unix_socket(path: str, seconds: float = _MAX_CONNECT_SEC) -> socket.socket:
+    """A socket that is connected to this path within this time. The caller closes it."""
     if sys.platform == "win32":
         raise PreconditionError("Unix sockets are not available on this system")
     with contextlib.ExitStack() as undo, _socket_name(path) as name:
         sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-        sock.connect(name)
-        undo.pop_all()
-    return sock
+        sock.setblocking(False)  # or a listener that is frozen, with a full backlog, would hold us for ever
+        for _ in polls(seconds, 0.001, longest=0.05):
+            with contextlib.suppress(BlockingIOError):
+                sock.connect(name)
+                sock.setblocking(True)
+                undo.pop_all()
+                return sock
+        raise socket.timeout("timed out")
 
 
 def unix_listener(path: str) -> int:
@@ -2732,7 +2763,7 @@ def unix_listener(path: str) -> int:
 
 
 def _connect_tcp(address: tuple[str, int], seconds: float) -> socket.socket:
-    """Nothing can interrupt the look-up of a name, so a call that may be cancelled leaves it to a thread."""
+    """A connection, unless a cancel comes first, even during the look-up of the name."""
 
     def connect() -> socket.socket:
         with contextlib.ExitStack() as undo:
@@ -2741,7 +2772,7 @@ def _connect_tcp(address: tuple[str, int], seconds: float) -> socket.socket:
             undo.pop_all()
         return sock
 
-    return Task(connect).result() if current_scope() else connect()
+    return cancellable_call(connect)
 
 
 class Origin:
@@ -2781,10 +2812,11 @@ class Origin:
 
         Raises RetryableError, or PreconditionError where the proxy or the certificate needs a person's attention.
         """
+        seconds = min(seconds, _MAX_CONNECT_SEC)
         try:
             if self.url.startswith("unix:"):
-                return unshared(unix_socket(self.url.removeprefix("unix:")))
-            return unshared(self._dial_tcp(min(seconds, _MAX_CONNECT_SEC)))
+                return unshared(unix_socket(self.url.removeprefix("unix:"), seconds))
+            return unshared(self._dial_tcp(seconds))
         except (OSError, UnicodeError) as error:
             place = self.url.partition("?")[0]  # a query may hold a token
             raise connection_lost(f"cannot connect to {place}: {error}", maybe_done=False) from error
@@ -3630,6 +3662,21 @@ def _from_keys(name: str, profile: Mapping[str, str]) -> Credentials | None:
     )
 
 
+def _run_provider(
+    command: str | list[str], env: Mapping[str, str], stdin: int | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """Run a program with `env` added. It may wait for a person, so it has no deadline, but a cancel kills it."""
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=stdin, stdout=pipe, stderr=pipe, env={**os.environ, **env})
+    try:
+        stdout, stderr = cancellable_call(process.communicate)
+    except BaseException:
+        process.kill()
+        process.wait()
+        raise
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
 def _complaint(done: subprocess.CompletedProcess[bytes]) -> str:
     """The end of what a program that handles keys wrote to stderr, without whatever looks like one."""
     text = without_secrets(done.stderr.decode(errors="replace"))
@@ -3650,8 +3697,7 @@ def _from_process(name: str, profile: Mapping[str, str]) -> Credentials | None:
         raise CredentialsError(message, "have it use another profile")
     try:
         arguments = command if os.name == "nt" else shlex.split(command)  # on Windows, a program splits its own
-        environ = {**os.environ, _PROCESS_TRAIL: trail + mark}
-        done = subprocess.run(arguments, capture_output=True, check=False, env=environ)
+        done = _run_provider(arguments, {_PROCESS_TRAIL: trail + mark})
     except (OSError, ValueError) as error:
         raise CredentialsError(f"cannot run credential_process: {error}") from error
     if done.returncode:
@@ -3663,11 +3709,8 @@ def _from_process(name: str, profile: Mapping[str, str]) -> Credentials | None:
 
 
 def _run_aws_cli(program: str, *words: str) -> subprocess.CompletedProcess[bytes]:
-    environ = {**os.environ, "AWS_CLI_AUTO_PROMPT": "off"}
     try:
-        return subprocess.run(
-            [program, *words], stdin=subprocess.DEVNULL, capture_output=True, check=False, env=environ
-        )
+        return _run_provider([program, *words], {"AWS_CLI_AUTO_PROMPT": "off"}, stdin=subprocess.DEVNULL)
     except OSError as error:
         raise CredentialsError(f"cannot run {program}: {error.strerror}", "install the AWS CLI again") from error
 
@@ -3850,7 +3893,7 @@ class CredentialChain:
         self._is_from_profile = False
 
     def __call__(self) -> Credentials:
-        with self._lock:
+        with cancellable_lock(self._lock):
             if self._current and time.time() < self._refresh_at:
                 return self._current
             try:
@@ -3862,7 +3905,7 @@ class CredentialChain:
 
     def renew(self, expired: Credentials) -> bool:
         """Look for others in place of credentials that AWS calls expired, and say whether there are any."""
-        with self._lock:
+        with cancellable_lock(self._lock):
             if self._current is expired:  # or else another thread has looked
                 self.config.read()
                 self._keep(self._resolve())
@@ -4830,7 +4873,7 @@ class BuildContext:
         pending: list[tuple[str, str | None]] = [("", None)]  # a prefix, and the credential folder that it is in
         while pending:
             prefix, credential_folder = pending.pop()
-            for entry in list(os.scandir(os.path.join(self._folder, prefix))):
+            for entry in cancellably(list(os.scandir(os.path.join(self._folder, prefix)))):
                 name = prefix + entry.name
                 is_folder = entry.is_dir(follow_symlinks=False)
                 is_ignored = self._is_ignored(name)
@@ -5166,7 +5209,7 @@ class Recipe:
         """What the zip holds, in order. Each one's content is open only until the next is asked for."""
         yield _ZipMember("Dockerfile", FILE_MODE, io.BytesIO(self.dockerfile.encode()))
         yield _ZipMember("agentd", PROGRAM_MODE, io.BytesIO(self._daemon))
-        for name, path in sorted(self._files.items()):
+        for name, path in cancellably(sorted(self._files.items())):
             if name.encode(errors="replace").decode() != name:
                 raise InvalidArgError(f"the name {printable(name)} is not UTF-8", "list it in .dockerignore")
             if name.endswith("/"):
@@ -5225,7 +5268,7 @@ class Recipe:
                 info.file_size = member.content.seek(0, os.SEEK_END)  # by which zipfile knows if it needs Zip64
                 member.content.seek(0)
                 with archive.open(info, "w") as packed:
-                    shutil.copyfileobj(member.content, packed, CHUNK)
+                    packed.writelines(read_chunks(member.content))
 
     def write_tar(self, file: IO[bytes]) -> None:
         """Write the same files as a tar, which is how a container engine takes them with their modes."""
@@ -5404,16 +5447,11 @@ class FileLock(ForkAware):
 
     def acquire(self, patience: float = 0) -> bool:
         """Take it, waiting up to `patience` seconds, and say whether that worked. Raises PreconditionError."""
-        deadline = time.monotonic() + patience
         try:
             os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-            while not self._attempt():
-                if time.monotonic() >= deadline:
-                    return False
-                cancellable_sleep(0.005)
+            return any(self._attempt() for _ in polls(patience, 0.005))
         except OSError as error:
             raise _unwritable(self.path, error) from error
-        return True
 
     def _attempt(self) -> bool:
         file = open(self.path, "ab", buffering=0)  # noqa: SIM115
@@ -5453,9 +5491,7 @@ class FileLock(ForkAware):
 # receipt, from which a teardown can still learn the id.
 
 PENDING_LAUNCH = "launch:"
-CONTAINER_IMAGE_PREFIX = (
-    "localhost/microvm:"  # and then the name, as a tag, which unlike a repository may have capitals
-)
+CONTAINER_IMAGE_PREFIX = "localhost/microvm:"  # the name follows as a tag, since a repository may have no capitals
 RESOURCE_KINDS = ("launch", "microvm", "image", "artifact", "log-group")  # in the order of deletion
 VM_KINDS = ("launch", "microvm")
 IMAGE_KINDS = ("image", "artifact", "log-group")
@@ -5617,8 +5653,8 @@ class Ledger:
     @property
     def launch_age(self) -> float:
         """Seconds since the launch was asked for."""
-        now = time.time()
-        return now - float(self._fields.get("launchedAt", now))
+        launched_at = self._seconds("launchedAt")
+        return 0.0 if launched_at is None else time.time() - launched_at
 
     @property
     def knows_deadline(self) -> bool:

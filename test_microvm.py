@@ -42,6 +42,7 @@ Sections, each using only those above it:
     Gateways elsewhere  --allow and --secret in a container, and a secret that a daemon holds
     Interruptions    signals, kill -9 and a shared state directory
     Asyncio          the `_async` twins, and what a cancel does to each kind of call
+    Long waits       a cancel or a deadline ends a wait for a program, a lock or a listener
     Keeping the work  every way out of `run --pull`, and how long a kept VM lives
     Chaos            whole workflows under seeded faults
     Bulk store       objects in the bucket, their URLs and their ledger; the daemon's S3 client
@@ -8816,6 +8817,26 @@ print("done")
     assert len(aws.alive()) == 2
 
 
+@pytest.mark.parametrize("ending", ["lambda: None", "exit_without_unwinding"])
+def test_a_child_never_leaves_its_parents_async_with_blocks(vm, ending):
+    script = f"""
+import asyncio, atexit, selectors
+
+def exit_without_unwinding():
+    atexit._run_exitfuncs()
+    os._exit(0)
+
+async def main():
+    async with microvm.Session.direct(*sys.argv[1:]):
+        in_child({ending})
+
+microvm.Session.__exit__ = lambda *_: os.write(1, b"done\\n")
+loop = asyncio.SelectorEventLoop(selectors.PollSelector())  # a child that closes an epoll loop deafens its parent
+loop.run_until_complete(main())
+"""
+    run_forking(vm.cli, script, vm.daemon.url, vm.daemon.token)
+
+
 # ── Refusals ─────────────────────────────────────────────────────────────────────────────────────
 
 DAEMON_LINES = 'FROM debian\nCOPY agentd /agentd\nCMD ["/agentd"]\n'
@@ -11327,6 +11348,41 @@ def test_a_program_that_is_interrupted_twice_in_an_awaited_launch_leaves_no_vm(a
 def test_a_program_that_ends_during_an_awaited_teardown_stays_until_it_is_done(aws):
     aws.cli.spawn([sys.executable, "-c", ASYNC_ABANDONED_TEARDOWN, aws.image]).communicate(timeout=PATIENCE)
     assert (len(aws.vms), aws.billing(), aws.ledger()) == (1, [], [])
+
+
+# ── Long waits ──────────────────────────────────────────────────────────────────────────────────
+
+
+@in_a_loop
+async def test_a_cancel_ends_a_wait_for_credentials_and_kills_the_process_that_it_started(aws_keyless):
+    command = unique_sleep()
+    plant(aws_keyless.scratch, {"aws-config": f"[default]\ncredential_process = {command}\n"})
+    platform = microvm.AwsPlatform(fake_aws.REGION)
+    first = asyncio.ensure_future(platform.list_async())
+    await asyncio.to_thread(eventually, lambda: processes_with(command, whole=True), "the process runs")
+    await cancel_when(lambda: threads_in("call") == 2, platform.list_async())
+    assert threads_in("call") == 1
+    assert processes_with(command, whole=True)
+    await cancel_when(lambda: True, first)
+    wait_for_no_process(command)
+
+
+@in_a_loop
+async def test_a_cancel_stops_the_packing_of_a_build_context(aws, tmp_path):
+    context = plant(tmp_path / "context", {"Dockerfile": "FROM debian\n", "large": ""})
+    os.truncate(context / "large", 4 << 30)
+    packing = microvm.Sandbox().build_artifact_async(context_dir=context)
+    await cancel_when(lambda: threads_in("write_zip"), packing)
+    assert not threads_in("write_zip")
+
+
+def test_a_listener_whose_backlog_stays_full_does_not_hold_a_request_for_ever(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as earlier:
+        listener.bind("frozen")
+        listener.listen(0)
+        earlier.connect("frozen")
+        assert microvm.Session.direct(f"unix:{tmp_path}/frozen", "token").probe(0.1) is None
 
 
 # ── Keeping the work ────────────────────────────────────────────────────────────────────────────
