@@ -21611,6 +21611,7 @@ def prove_identity(transport: Transport, identity: TunnelIdentity) -> None:
 _LISTEN_BACKLOG = 256
 _MAX_REPORTED_ENDS = 1000
 _STOP_GRACE_SEC = 5
+_ACCEPT_POLL_SEC = 0.1
 
 
 @record
@@ -21691,6 +21692,7 @@ class Relay(AsyncWith):
     def __init__(
         self, transport: Transport, carrier: Carrier, guest_port: int, bind: str | None, max_connections: int | None
     ) -> None:
+        load_daemon()  # a missing agentd.py is the caller's error, not each connection's
         self.guest_port = check_port("the guest port", guest_port)
         self._limit = FOREVER
         if max_connections is not None:
@@ -21725,10 +21727,11 @@ class Relay(AsyncWith):
     def _accept_one(self) -> bool:
         """Wait briefly for a connection, and start its thread. False if none came."""
         try:
-            if not socket_ready(self._listener, 0.1):
+            if not socket_ready(self._listener, _ACCEPT_POLL_SEC):
                 return False
             local, address = self._listener.accept()
         except OSError:  # the client has left already, or we are out of descriptors for now
+            self._stopping.wait(_ACCEPT_POLL_SEC)  # the listener stays ready, so trying again at once would spin
             return False
         peer = f"{address[0]}:{address[1]}"
         self._open.add(unshared(local))
@@ -21858,7 +21861,6 @@ class Tunnel(Relay):
     ) -> None:
         if not isinstance(identity, (TunnelIdentity, type(None))):
             raise WrongTypeError("verify_identity must be a TunnelIdentity, such as the session's tunnel_identity")
-        load_daemon()  # a missing agentd.py is the caller's error, not each connection's
         carrier = _TcpCarrier(transport, dialect, guest_port, identity)
         super().__init__(transport, carrier, guest_port, bind, max_connections)
 
@@ -22048,7 +22050,6 @@ class PortForward(Relay):
     def __init__(
         self, transport: Transport, guest_port: int, *, bind: str | None = None, max_connections: int | None = None
     ) -> None:
-        load_daemon()  # a missing agentd.py is the caller's error, not each connection's
         host, _ = parse_bind(bind)
         carrier = _HttpCarrier(transport, guest_port, host)
         super().__init__(transport, carrier, guest_port, bind, max_connections)
@@ -22257,10 +22258,6 @@ class Session(AsyncWith):
             tunnel_identity=record.tunnel_identity if has_both_keys else None,
         )
 
-    def refused_hosts(self) -> Sequence[str]:
-        """The hosts that the VM's gateway has turned away so far, each as `allow` would take it. Makes no call."""
-        return self.platform.refused_hosts(self.microvm_id)
-
     def name_record(self, name: str) -> NameRecord:
         """All that `from_record` needs to reach this VM, secrets included. Nothing is stored."""
         named = NameRecord(
@@ -22386,23 +22383,27 @@ class Session(AsyncWith):
     def on_warning(self, listener: Callable[[str], object]) -> None:
         self._transport.on_warning = listener
 
+    def refused_hosts(self) -> Sequence[str]:
+        """The hosts that the VM's gateway has turned away so far, each as `allow` would take it. Makes no call."""
+        return self.platform.refused_hosts(self.microvm_id)
+
     # Health, and staying awake
 
     def health(self) -> Health:
         """The daemon's report on itself. It answers whatever the token is: see `check_token`."""
         return self._transport.health()
 
-    def discovery(self) -> Discovery | None:
-        """How the image has set the daemon up, or None if the daemon is too old to say."""
-        return self._dialect.discovery()
-
     def probe(self, seconds: float = 5) -> Health | None:
-        """The same from one attempt of this length, or None if that failed in a way that may pass."""
+        """`health` from one attempt of this length, or None if that failed in a way that may pass."""
         return self._transport.probe(seconds)
 
     def wait_until_ready(self, timeout: float = READY_WAIT_SEC) -> Health:
         """The daemon's health, once it takes commands. Raises TimeoutError after `timeout` seconds."""
         return self._transport.wait_until_ready(timeout)
+
+    def discovery(self) -> Discovery | None:
+        """How the image has set the daemon up, or None if the daemon is too old to say."""
+        return self._dialect.discovery()
 
     def check_token(self) -> None:
         """Raise CredentialsError unless the daemon accepts the agent token. Nothing in the VM changes."""
@@ -22543,21 +22544,22 @@ class Session(AsyncWith):
         With `user`, on any file call, it has just the permissions of a command run as that user. The file is then
         written as a shell's `>` would: in place, once every byte has arrived.
         """
-        self._files.as_user(user).upload_file(self.expand_home(path, user=owner or user), data, mode=mode, owner=owner)
+        path = self.expand_home(path, user=owner or user)
+        self._files.as_user(user).upload_file(path, data, mode=mode, owner=owner)
 
     def upload_tar(
         self, remote: str, archive: Content, *, owner: str | None = None, user: int | str | None = None
     ) -> None:
         """Extract an uncompressed tar under `remote`. It takes its data and `owner` as `upload_file` does."""
-        self._files.as_user(user).upload_tar(self.expand_home(remote, user=owner or user), archive, owner=owner)
+        remote = self.expand_home(remote, user=owner or user)
+        self._files.as_user(user).upload_tar(remote, archive, owner=owner)
 
     def upload_dir(
         self, local_dir: PathLike, remote: str, *, owner: str | None = None, user: int | str | None = None
     ) -> int:
         """Copy everything in a folder into `remote`, links as links, and return the archive's size."""
-        return self._trees.as_user(user).upload_dir(
-            local_dir, self.expand_home(remote, user=owner or user), owner=owner
-        )
+        remote = self.expand_home(remote, user=owner or user)
+        return self._trees.as_user(user).upload_dir(local_dir, remote, owner=owner)
 
     def download_file(
         self,
@@ -22572,9 +22574,9 @@ class Session(AsyncWith):
 
         Past `max_bytes` it raises a ProtocolError whose `reason` is too_large, and never returns a part.
         """
-        return self._files.as_user(user).download_file(
-            self.expand_home(path, user=user), start_line=start_line, end_line=end_line, max_bytes=max_bytes
-        )
+        path = self.expand_home(path, user=user)
+        files = self._files.as_user(user)
+        return files.download_file(path, start_line=start_line, end_line=end_line, max_bytes=max_bytes)
 
     def download_start(
         self,
@@ -22586,9 +22588,8 @@ class Session(AsyncWith):
         user: int | str | None = None,
     ) -> bytes:
         """Like `download_file`, but it stops soon after `max_bytes`. A result longer than that may not be the whole."""
-        return self._files.as_user(user).download_start(
-            self.expand_home(path, user=user), max_bytes, start_line=start_line, end_line=end_line
-        )
+        path = self.expand_home(path, user=user)
+        return self._files.as_user(user).download_start(path, max_bytes, start_line=start_line, end_line=end_line)
 
     def download_tar(
         self, remote: str, *, max_bytes: int | None = MAX_DOWNLOAD_BYTES, user: int | str | None = None
@@ -22611,14 +22612,11 @@ class Session(AsyncWith):
 
         An old file stays until the new one is whole, and passes on its mode. Past `max_bytes` it raises.
         """
+        path = self.expand_home(path, user=user)
+        files = self._files.as_user(user)
         with self._workspace.guarding_rules(local, is_folder=False):
-            return self._files.as_user(user).download_to(
-                self.expand_home(path, user=user),
-                local,
-                start_line=start_line,
-                end_line=end_line,
-                tar=tar,
-                max_bytes=max_bytes,
+            return files.download_to(
+                path, local, start_line=start_line, end_line=end_line, tar=tar, max_bytes=max_bytes
             )
 
     def download_dir(
@@ -22635,10 +22633,9 @@ class Session(AsyncWith):
         Nothing is written under .git or through a link, no link that leaves `local_dir` is made, and an agent's
         credentials stay in the VM. It raises rather than write a file that takes the total past `max_bytes`.
         """
+        remote = self.expand_home(remote, user=user)
         with self._workspace.guarding_rules(local_dir, is_folder=True):
-            return self._trees.as_user(user).download_dir(
-                self.expand_home(remote, user=user), local_dir, globs, max_bytes=max_bytes
-            )
+            return self._trees.as_user(user).download_dir(remote, local_dir, globs, max_bytes=max_bytes)
 
     def stat(self, path: str, *, follow_symlinks: bool = False, user: int | str | None = None) -> FileInfo:
         """What is at a path. If nothing is, it raises a ProtocolError whose `wire_kind` is NotFound."""
@@ -22664,9 +22661,9 @@ class Session(AsyncWith):
 
     def move(self, source: str, target: str, *, overwrite: bool = False, user: int | str | None = None) -> None:
         """Rename a file or a folder. Without `overwrite`, a target that exists is refused."""
-        self._files.as_user(user).move(
-            self.expand_home(source, user=user), self.expand_home(target, user=user), overwrite=overwrite
-        )
+        source = self.expand_home(source, user=user)
+        target = self.expand_home(target, user=user)
+        self._files.as_user(user).move(source, target, overwrite=overwrite)
 
     def remove(self, path: str, *, recursive: bool = False, user: int | str | None = None) -> None:
         """Remove a file, a link or an empty folder; with `recursive`, a folder and all in it."""
@@ -22847,6 +22844,8 @@ class Session(AsyncWith):
 # that is the request itself, which is sent again, and whose client token makes AWS answer with the same VM. If even
 # so the id cannot be learned, the launch stays in the ledger, is reported as undeleted, and `gc` asks again.
 
+_GC_PATIENCE_SEC = 60
+
 
 def _require_owner(platform: Platform, ledger: Ledger) -> None:
     """Finding nothing proves that it is gone only in the account that made it."""
@@ -22898,6 +22897,18 @@ def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience:
     return failures
 
 
+@contextlib.contextmanager
+def _taken_over(ledger: Ledger) -> Iterator[Ledger | None]:
+    """A ledger as it is now, which nobody else works on during the block. None if somebody already does."""
+    if not ledger.lock.acquire():
+        yield None
+        return
+    try:
+        yield Ledger(ledger.root, "", ledger.path)
+    finally:
+        ledger.lock.release()
+
+
 def retire_predecessors(platform: Platform, ensured: EnsuredImage, recipe: Recipe) -> list[str]:
     """Delete the shelf's images that differ from a new one by this tool's version alone, and return them.
 
@@ -22920,16 +22931,13 @@ def retire_predecessors(platform: Platform, ensured: EnsuredImage, recipe: Recip
 
 
 def _retire(platform: Platform, shelf: Ledger, successor: str) -> bool:
-    if not shelf.lock.acquire():
-        return False
-    try:
-        read_again = Ledger(shelf.root, "", shelf.path)  # now that nobody else is at work on it
-        if not read_again.lineage:
+    with _taken_over(shelf) as current:
+        if not (current and current.lineage):
             return False
-        read_again.note(successor=successor)
-        return not _may_have_vms(platform, shelf) and not clear_up(platform, read_again, RESOURCE_KINDS, patience=0)
-    finally:
-        shelf.lock.release()
+        current.note(successor=successor)
+        if _may_have_vms(platform, current):
+            return False
+        return not clear_up(platform, current, RESOURCE_KINDS, patience=0)
 
 
 def _may_have_vms(platform: Platform, shelf: Ledger) -> bool:
@@ -22955,8 +22963,7 @@ def collect_garbage(
     """
     root = state_root(state_dir)
     named = {record.microvm_id for record in NameRegistry(root).list()}
-    platforms: dict[str, Platform] = {}
-    rows: list[Json] = []
+    platform_at = functools.cache(functools.partial(platform_for, state_dir=root))
 
     def is_chosen(ledger: Ledger) -> bool:
         has_vm = bool(ledger.of(*VM_KINDS))
@@ -22968,27 +22975,30 @@ def collect_garbage(
             return False
         return not ledger.is_kept
 
+    def delete_all(ledger: Ledger) -> dict[str, MicrovmError]:
+        try:
+            platform = platform_at(ledger.place)
+        except InvalidArgError as error:  # such as a later version's backend, which must not hold up the other runs
+            return dict.fromkeys(ledger.leaked, error)
+        return clear_up(platform, ledger, RESOURCE_KINDS, _GC_PATIENCE_SEC)
+
+    rows: list[Json] = []
     for ledger in [*Ledger.read_all(root), *Ledger.shelved(root)]:
         if not (ledger.leaked and place in (None, ledger.place) and is_chosen(ledger)):
             continue
-        if ledger.place not in platforms:
-            platforms[ledger.place] = platform_for(ledger.place, state_dir=root)
-        if ledger.lock.acquire():
-            try:
-                read_again = Ledger(root, "", ledger.path)  # now that nobody else is at work on it
-                if is_chosen(read_again):  # it may have been kept meanwhile
-                    rows += _collect(platforms[ledger.place], read_again, delete)
-            finally:
-                ledger.lock.release()
+        with _taken_over(ledger) as current:
+            if current and is_chosen(current):  # it may have been kept meanwhile
+                items = current.of(*RESOURCE_KINDS)
+                failures = delete_all(current) if delete else {}
+                rows += _garbage_rows(current, items, failures)
     return rows
 
 
 collect_garbage_async = async_twin(collect_garbage, finishes=True)
 
 
-def _collect(platform: Platform, ledger: Ledger, delete: bool) -> Iterator[Json]:
-    items = ledger.of(*RESOURCE_KINDS)
-    failures = clear_up(platform, ledger, RESOURCE_KINDS, patience=60) if delete else {}
+def _garbage_rows(ledger: Ledger, items: Sequence[str], failures: Mapping[str, MicrovmError]) -> Iterator[Json]:
+    """What has become of these items, which the ledger named before any was deleted."""
     first_failure = next(iter(failures.values()), None)  # which is why anything after it was not tried
     for item in items:
         kind = resource_kind(item)
@@ -24964,8 +24974,9 @@ class AgentVm(AsyncWith):
         On AWS that is egress. Elsewhere it is Bedrock's host alone, or with the agents' keys as secrets, no host.
         `egress`, `deny_egress` and VPC connectors each take the place of that default.
         """
-        self.agents, options, host_agents = self._plan_launch(options)
+        agents, options, host_agents = self._plan_launch(options)
         session = self.sandbox.launch(options)
+        self.agents = agents
         try:
             host_agents.put_on_path(session)
         except BaseException:
@@ -24975,7 +24986,8 @@ class AgentVm(AsyncWith):
 
     def check(self, options: LaunchOptions) -> None:
         """Raise whatever a launch with these options would refuse, making no call."""
-        self.sandbox.check(self._plan_launch(options)[1])
+        _, planned, _ = self._plan_launch(options)
+        self.sandbox.check(planned)
 
     def _plan_launch(self, options: LaunchOptions) -> tuple[list[AgentSpec], LaunchOptions, HostAgents]:
         platform = self.sandbox.platform
@@ -25983,9 +25995,8 @@ class AccountSetup:
         return _allow("logs", ["CreateLogGroup", "CreateLogStream", "PutLogEvents"], self._logs_arn)
 
     def _build_policy(self, allow_ecr: bool) -> Json:
-        no_transfers = _allow("s3", ["GetObject"], self._bulk_arn) | {
-            "Effect": "Deny"
-        }  # a Dockerfile runs as this role
+        # A Dockerfile runs as this role, and must not read what is on its way to or from a VM.
+        no_transfers = _allow("s3", ["GetObject"], self._bulk_arn) | {"Effect": "Deny"}
         statements = [_allow("s3", ["GetObject"], f"{self._bucket_arn}/*"), self._allow_logging(), no_transfers]
         if allow_ecr:
             repositories = f"{self._arn}:ecr:*:{self.account}:repository/*"
@@ -26162,9 +26173,8 @@ class AccountSetup:
         except MicrovmError as error:
             if error.slug not in ("AccessDenied", "InvalidRequest"):  # the second is for rules in S3's older form
                 raise
-            self._platform.on_warning(
-                f"{error}; so only `microvm gc` clears what a killed transfer leaves in the bucket"
-            )
+            consequence = "so only `microvm gc` clears what a killed transfer leaves in the bucket"
+            self._platform.on_warning(f"{error}; {consequence}")
 
     def _create_role(self, name: str) -> None:
         trust = json.dumps(_trust_policy())
@@ -26381,12 +26391,11 @@ def _aws_checks(
     access = preflight(platform)
     is_reachable = access.ok
     bucket_check = run_check("bucket", lambda: _probe_bucket(platform, bucket, is_reachable))
+    can_try_bulk = is_reachable and bucket_check.ok
     return [
         *access.checks,
         bucket_check,
-        run_check(
-            "bulk", lambda: _probe_bulk(platform, bucket), fatal=False, possible=is_reachable and bucket_check.ok
-        ),
+        run_check("bulk", lambda: _probe_bulk(platform, bucket), fatal=False, possible=can_try_bulk),
         run_check("build-role", lambda: platform.required_setting("build_role_arn", build_role_arn)),
         run_check("execution-role", execution_role),
         run_check("base-image-versions", base_versions, fatal=False, possible=is_reachable),
@@ -26553,7 +26562,7 @@ def audit_ledger(platform: Platform, runs: Sequence[Ledger]) -> LedgerAudit:
 
 
 def prune_ledger(runs: Sequence[Ledger], audit: LedgerAudit) -> list[str]:
-    """Forget the runs that an audit found gone, and their VMs' names, and return their ids.
+    """Forget the runs that an audit found gone, with their VMs' names and baselines, and return their ids.
 
     A run whose process is still at work stays.
     """
@@ -26564,7 +26573,7 @@ def prune_ledger(runs: Sequence[Ledger], audit: LedgerAudit) -> list[str]:
         if remove_file(run.path):
             pruned.append(run.run_id)
             if run.microvm_id:
-                NameRegistry(run.root).release_by_vm(run.microvm_id)
+                forget_vm(run.root, run.microvm_id)
     return pruned
 
 
@@ -26774,6 +26783,8 @@ class LastingShell:
 
 MAX_TOOL_ANSWER_BYTES = 24_000
 _JOB_READ_SEC = 5  # between looks at whether the call was cancelled
+_LEAST_JOB_READ_SEC = 0.5  # for the output that is there already to arrive
+_JOB_TURN_SEC = 1.0  # in which another read that does not wait is over
 
 
 class McpCall:
@@ -26862,25 +26873,34 @@ class BackgroundJob:
     def read(self, seconds: float, call: McpCall) -> ToolAnswer:
         """Its status and the output that is new, once it ends or after `seconds`. A cancelled call takes nothing."""
         deadline = time.monotonic() + seconds
+        while not self._reading.acquire(timeout=_JOB_TURN_SEC):
+            check_cancelled()
+            if call.is_cancelled or time.monotonic() >= deadline:
+                return ToolAnswer("[an earlier call still waits for this job, and will get its output]")
+        try:
+            return self._read_until(deadline, call)
+        finally:
+            self._reading.release()
+
+    def _read_until(self, deadline: float, call: McpCall) -> ToolAnswer:
         output = ToolOutput()
-        with self._reading:
-            offset = self._offset
-            result = self._result
-            while not (result or call.is_cancelled):
-                patience = min(max(deadline - time.monotonic(), 0.5), _JOB_READ_SEC)
-                try:
-                    result = self._handle.follow(
-                        output.add, timeout=patience, offset=offset, ack=False, keep_output=False, mend_gaps=False
-                    )
-                except TimeoutError as error:
-                    offset = error.data["nextOffset"]
-                if time.monotonic() >= deadline:
-                    break
-            if not call.is_cancelled:
-                if result and not self._result:
-                    self._handle.release()
-                self._offset = offset
-                self._result = result
+        offset = self._offset
+        result = self._result
+        while not (result or call.is_cancelled):
+            patience = min(max(deadline - time.monotonic(), _LEAST_JOB_READ_SEC), _JOB_READ_SEC)
+            try:
+                result = self._handle.follow(
+                    output.add, timeout=patience, offset=offset, ack=False, keep_output=False, mend_gaps=False
+                )
+            except TimeoutError as error:
+                offset = error.data["nextOffset"]
+            if time.monotonic() >= deadline:
+                break
+        if not call.is_cancelled:
+            if result and not self._result:
+                self._handle.release()
+            self._offset = offset
+            self._result = result
         return output.answer(result)
 
 
@@ -27400,7 +27420,7 @@ class McpTools:
         news: Sequence[str] = ()
         try:
             tool.check(call.arguments)
-            with self._lock:
+            with cancellable_lock(self._lock):
                 session = self._connect()
                 news = self._take_news()
             answer = self._run_in(session, tool, call)
@@ -27414,7 +27434,7 @@ class McpTools:
         return {"content": content, "isError": answer.failed}
 
     def _bench_in(self, session: Session) -> Workbench:
-        with self._lock:
+        with cancellable_lock(self._lock):
             if not self._bench or self._bench.session is not session:
                 self._bench = Workbench(session)
             return self._bench

@@ -4396,6 +4396,23 @@ def test_a_tunnel_reports_a_closed_guest_port_and_a_busy_local_one(vm, serve):
     assert "cannot listen" in vm.cli.refusal("ERR_PRECONDITION", "tunnel", f"{serve(echo)}:80")["error"]
 
 
+def test_a_relay_that_is_out_of_descriptors_pauses_between_tries_and_then_serves(vm, monkeypatch):
+    tried_at = []
+    accept = socket.socket.accept
+
+    def accept_at_the_third_try(listener):
+        tried_at.append(time.monotonic())
+        if len(tried_at) < 3:
+            raise OSError("Too many open files")
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", accept_at_the_third_try)
+    with vm.session.port_forward(closed_port(), max_connections=1) as forward:
+        socket.create_connection(("127.0.0.1", forward.local_port)).close()
+        assert forward.wait().served == 1
+    assert tried_at[2] - tried_at[0] > 0.1
+
+
 def test_a_verified_tunnel_reaches_only_the_vm_that_holds_the_key(start_daemon, shared_daemons, shell, serve):
     ours, theirs, wrong = os.urandom(32), os.urandom(32), os.urandom(32)
     text = {
@@ -6834,6 +6851,7 @@ def test_a_key_chooses_its_agent_which_gets_a_placeholder_and_no_bedrock_setting
 def test_the_sdk_chooses_the_agent_by_its_key_too_and_keeps_a_named_model(agents):
     with microvm.AgentVm(microvm.Sandbox.local()) as vm:
         vm.launch(secret=["OPENAI_API_KEY"])
+        raised(microvm.PreconditionError, vm.launch, secret=["ANTHROPIC_API_KEY"])
         assert vm.install_access() is None
         assert json.loads(vm.prompt_sync("codex", "hi").stdout)["uid"] == 1000
         raised(microvm.InvalidArgError, vm.install_access, ttl_seconds=60)
@@ -7485,6 +7503,14 @@ def test_an_mcp_job_gives_each_piece_of_output_once_and_can_be_stopped(vm, box):
     assert "[exit code 143]" in box("job", id=sleeper, stop=True)
     wait_until_gone([pid])
     assert job in box("job", True, id="unknown")
+
+
+def test_a_look_at_an_mcp_job_does_not_queue_behind_a_long_wait_for_it(vm, box):
+    job = box.start_job("until [ -e go ]; do sleep 0.02; done; echo done")
+    waiting = microvm.Task(lambda: box("job", id=job, wait=10 * PATIENCE))
+    eventually(lambda: "an earlier call" in box("job", id=job), "the look is answered during the wait")
+    (vm.workspace / "go").touch()
+    assert waiting.result() == "done\n[exit code 0]"
 
 
 def test_mcp_knows_an_image_by_its_content_and_says_what_is_not_utf8(vm, box):
@@ -9789,6 +9815,9 @@ def test_exec_by_name_is_one_request_and_no_control_plane_call(aws):
 
 def test_an_aws_vm_that_has_ended_is_named_as_the_cause_and_pruned(aws):
     gone, live = (aws.cli.data(*KEEP_AS, name)["microvmId"] for name in ("gone", "live"))
+    aws.cli("sync", plant(aws.scratch / "project", {"a": "1"}), "--name", "gone")
+    baselines = Path(microvm.sync_folder(str(aws.scratch / "state"), gone))
+    assert baselines.exists()
     aws.vms[gone].terminate("MicroVM exceeded maximum lifetime.")
     assert "has ended" in aws.cli.envelope("exec", "--name", "gone", "true", status=12)["error"]
     assert aws.cli.envelope("resume", "gone", status=8)["code"] == "ERR_WINDOW_CLOSED"
@@ -9796,6 +9825,17 @@ def test_an_aws_vm_that_has_ended_is_named_as_the_cause_and_pruned(aws):
     assert {row["microvmId"]: row["status"] for row in listed["remote"]["entries"]} == {gone: "gone", live: "live"}
     assert aws.ledger() == [live]
     assert [row["name"] for row in aws.cli.data("names")["names"]] == ["live"]
+    assert not baselines.exists()
+
+
+def test_gc_goes_on_past_a_run_in_a_place_that_it_does_not_know(aws):
+    foreign = {"region": "a later backend", "microvmId": "vm-1", "leaked": ["vm-1"]}
+    plant(aws.scratch / "state", {"1-1.json": json.dumps(foreign)})
+    ours = aws.cli.data(*KEEP_AS, "box")["microvmId"]
+    assert {"vm-1", ours} <= {row["identifier"] for row in aws.cli.data("gc", "--all")["resources"]}
+    collected = aws.cli.data("gc", "--all", "--yes", status=9)
+    assert (collected["leaked"], aws.alive()) == (["vm-1"], [])
+    assert "a later backend" in collected["resources"][0]["error"]
 
 
 def test_an_aws_launch_that_dies_gives_the_reason_and_leaves_nothing(aws):
