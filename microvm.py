@@ -646,8 +646,12 @@ if not TYPE_CHECKING:
         positional = tuple(name for name in fields if name not in options)
         required = {name for name in fields if not hasattr(cls, name)}
         check = getattr(cls, "__post_init__", None)
+        is_plain = not (options or check) and required.issubset(positional[: len(required)])
 
         def initialize(self, /, *values, **named):
+            if is_plain and not named and len(required) <= len(values) <= len(positional):  # the quick, usual case
+                self.__dict__ = dict(zip(positional, values))
+                return
             taken = dict(zip(positional, values), **named)
             if len(taken) != len(values) + len(named) or not required <= taken.keys() <= fields.keys():
                 raise _misuse(cls, values, named)
@@ -17248,12 +17252,14 @@ def _parse_rule(line: str) -> _GitRule | None:
 
 
 def _any_of(patterns: Sequence[str]) -> str:
-    """Most rules are `*.something`, and with their stars shared a name is scanned once for all of them."""
-    endings = [pattern.removeprefix(_ANY_IN_NAME) for pattern in patterns if pattern.startswith(_ANY_IN_NAME)]
-    choices = [pattern for pattern in patterns if not pattern.startswith(_ANY_IN_NAME)]
-    if endings:
-        choices.append(f"{_ANY_IN_NAME}(?:{'|'.join(endings)})")
-    return f"(?:{'|'.join(choices) or _NEVER})"
+    """Most rules are `*.something`. Sharing that start, they scan a name once, and are tried only at its dots."""
+    choices = list(patterns)
+    shared = []
+    for start in (_ANY_IN_NAME + r"\.", _ANY_IN_NAME):
+        if endings := [pattern.removeprefix(start) for pattern in choices if pattern.startswith(start)]:
+            shared.append(f"{start}(?:{'|'.join(endings)})")
+        choices = [pattern for pattern in choices if not pattern.startswith(start)]
+    return f"(?:{'|'.join([*choices, *shared]) or _NEVER})"
 
 
 class _RuleRun:
@@ -17271,7 +17277,7 @@ class _RuleRun:
     def _pattern(rules: Sequence[_GitRule]) -> str:
         for_any = _any_of([rule.pattern for rule in rules if not rule.is_for_folders])
         for_folders = _any_of([rule.pattern for rule in rules if rule.is_for_folders])
-        return f"(?:{for_any}(?<!/)/?|{for_folders}(?<!/)/)"
+        return rf"(?:{for_any}(?<!/)/?|(?=.*/\Z){for_folders}(?<!/)/)"  # the lookahead spares a file those rules
 
 
 def _rule_lines(text: str) -> list[str]:
@@ -17989,7 +17995,7 @@ def _choices_for(rules: _Rules, prefix: str) -> Iterator[str]:
     if rules.file.counts_bytes:
         yield rf"(?={re.escape(prefix)}.*[^\x00-\x7f])"
     for ignores, names, paths in rules.file.patterns():
-        pattern = f"(?:[^/]+/)*{names}"
+        pattern = f"(?:[^/]+/)*(?![^/]*/.){names}"  # the lookahead spares trying them on each parent
         if paths and not rules.lead:
             pattern += f"|{paths}"
         elif paths and not ignores:  # it is written for paths that start above the project, and might take back any
