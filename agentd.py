@@ -7530,7 +7530,7 @@ class Route(NamedTuple):
         return arguments
 
 
-PIECES = "owner upload offset more"
+PIECES = "owner upload offset more references warm"
 HOOKS = ("ready", "validate", "run", "suspend", "resume", "terminate")
 ROUTES = [
     *(Route("POST", f"{HOOK_PREFIX}/{name}", hook, auth="platform_hook", text_errors=True) for name in HOOKS),

@@ -11259,7 +11259,7 @@ async def test_a_cancelled_upload_reads_no_more_and_keeps_the_old_file(vm):
             yield os.urandom(MIB)
 
     await cancel_when(lambda: len(sent) > 12, vm.session.upload_file_async(f"{vm.workspace}/big", endless()))
-    eventually(lambda: not (threads_in("upload_file") or threads_in("_pieces")), "the upload ends")
+    eventually(lambda: not (threads_in("upload_file") or threads_in("pieces_of")), "the upload ends")
     assert (vm.workspace / "big").read_text() == "old"
 
 
