@@ -8054,8 +8054,6 @@ def serve_local_gateway() -> None:
 
 # BEGIN SUPERVISOR
 import _socket as sockets  # noqa: E402  # `socket` is slow to import
-import contextlib  # noqa: E402
-import functools  # noqa: E402
 import marshal  # noqa: E402, F811
 import os  # noqa: E402, F811
 import select  # noqa: E402
@@ -8065,6 +8063,7 @@ import time  # noqa: E402, F811
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import BinaryIO
 
     class SandboxLimits(TypedDict):
         """What a sandbox may use of the host. A thread counts as a process."""
@@ -8082,6 +8081,13 @@ if TYPE_CHECKING:
         guest: str
         covers: dict[str, bytes]  # paths in the sandbox that show this content instead; a folder shows as empty
 
+    class SandboxView(TypedDict):
+        """What the sandbox is shown of the host."""
+
+        copied: list[tuple[str, int, bytes]]  # made in the sandbox: a path, its mode, and its content or link's target
+        borrowed: list[Borrowed]  # mounted in this order
+        env: dict[str, str]  # the daemon's environment, but for the settings that confine it
+
     class SandboxPlan(TypedDict):
         """What the launcher asks for. Every path is the host's, unless its comment says otherwise."""
 
@@ -8094,14 +8100,12 @@ if TYPE_CHECKING:
         egress: bool  # share the host's network; without it there is only a loopback
         lifeline_fd: int | None  # a socket to the process of "Local gateway", if there is one
         gateway_sockets: int  # how many sockets of the sandbox's network that process needs
-        copied: list[tuple[str, int, bytes]]  # made in the sandbox: a path, its mode, and its content or link's target
-        borrowed: list[Borrowed]  # mounted in this order
+        view_fd: int  # a pipe that brings the `SandboxView`, which takes the launcher a while to work out
         python: str  # the real path of the interpreter
         python_links: list[str]  # other paths at which the sandbox finds it
         daemon: str  # this file
         bytecode: bytes  # the same as a .pyc, since the sandbox could not cache one of its own
         workspace: str  # in the sandbox: the daemon's working directory
-        env: dict[str, str]  # the daemon's environment, but for the settings that confine it
         limits: SandboxLimits
 
 
@@ -8144,17 +8148,28 @@ SYS_LANDLOCK_RESTRICT_SELF = 446
 LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET = 1
 
 
-@functools.cache
-def _libc() -> Any:
-    import ctypes
+_LIBC: list[Any] = []  # once it is loaded
 
-    return ctypes.CDLL(None, use_errno=True)
+
+class Ignoring:
+    """`contextlib.suppress`, whose import would be a quarter of the supervisor's start."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
+        return isinstance(error, self._kinds)
 
 
 def call_libc(function: str, *arguments: str | bytes | int | None, about: str = "") -> int:
     """The result of a C library function. A failure is an OSError that names it, and what it was `about`."""
     import ctypes
 
+    if not _LIBC:
+        _LIBC.append(ctypes.CDLL(None, use_errno=True))
     words: list[object] = []
     for argument in arguments:
         if isinstance(argument, str):
@@ -8163,7 +8178,7 @@ def call_libc(function: str, *arguments: str | bytes | int | None, about: str = 
             words.append(ctypes.c_long(argument))
         else:
             words.append(argument)
-    result = int(_libc()[function](*words))
+    result = int(getattr(_LIBC[0], function)(*words))
     if result < 0:
         code = ctypes.get_errno()
         attempt = f"{function} {about}".strip()
@@ -8189,6 +8204,11 @@ def read_or_empty(path: str) -> bytes:
             return file.read()
     except OSError:
         return b""
+
+
+def read_message(pipe: BinaryIO) -> Any:
+    """The launcher's next value. It is marshalled twice, so that it can be read in one piece."""
+    return marshal.loads(marshal.load(pipe))
 
 
 def write_at_once(path: str, content: bytes) -> None:
@@ -8287,9 +8307,9 @@ class Borrower:
         An entry that cannot be shown safely is left out, or empty.
         """
         mount(target, MS_BIND | MS_REC, target)  # a mount of its own, to be made read-only
-        with contextlib.suppress(PermissionError):
+        with Ignoring(PermissionError):
             for name in os.listdir(_fd_path(fd)):
-                with contextlib.suppress(OSError, RuntimeError):
+                with Ignoring(OSError, RuntimeError):
                     self._show_entry(fd, name, os.path.join(host_path, name), os.path.join(target, name))
         make_read_only(target)
 
@@ -8374,7 +8394,6 @@ def _own_files(plan: SandboxPlan) -> dict[str, bytes]:
         "/etc/hosts": hosts,
         "/etc/resolv.conf": resolver,
         "/etc/machine-id": f"{os.urandom(16).hex()}\n".encode(),
-        "/etc/profile.d/00-microvm-path.sh": _path_script(plan["env"]["PATH"]),
         "/agentd": read_or_empty(plan["daemon"]),
         GUEST_BYTECODE: plan["bytecode"],
     }
@@ -8393,7 +8412,7 @@ def _create(path: str, mode: int, content: bytes) -> None:
 
 
 def add_to_root(copied: list[tuple[str, int, bytes]]) -> None:
-    """Make more such entries as the plan's `copied`, from within a root that is built. What is there already stays."""
+    """Make more such entries as a view's `copied`, from within a root that is built. What is there already stays."""
     for path, mode, content in copied:
         try:  # noqa: SIM105  # there are a thousand of them, and `suppress` is slow
             _create(path, mode, content)
@@ -8414,7 +8433,10 @@ class SandboxRoot:
         self._hardware = {
             path: os.open(path, os.O_PATH) for path in (*_DEVICES, *_HARDWARE_FOLDERS) if os.path.exists(path)
         }
-        self._borrowed = [(item, os.open(item["host"], os.O_PATH)) for item in plan["borrowed"]]
+        with open(plan["view_fd"], "rb") as pipe:  # last, since it may have to be waited for
+            self.view: SandboxView = read_message(pipe)
+        self._files["/etc/profile.d/00-microvm-path.sh"] = _path_script(self.view["env"]["PATH"])
+        self._borrowed = [(item, os.open(item["host"], os.O_PATH)) for item in self.view["borrowed"]]
         self._covered_folders: list[str] = []
         self._covered_files = 0
 
@@ -8438,7 +8460,7 @@ class SandboxRoot:
     def _make_folders(self) -> None:
         for folder in (self._plan["workspace"], *_PLAIN_FOLDERS, _AGENT_HOME):
             os.makedirs(folder, 0o755)
-        with contextlib.suppress(OSError):  # a namespace with one id, where every user owns everything
+        with Ignoring(OSError):  # a namespace with one id, where every user owns everything
             os.chown(_AGENT_HOME, _AGENT_ID, _AGENT_ID)
         for folder in _STICKY_FOLDERS:
             os.makedirs(folder)
@@ -8447,7 +8469,7 @@ class SandboxRoot:
     def _make_files(self) -> None:
         for path, target in _LINKS.items():
             os.symlink(target, path)
-        for path, mode, content in self._plan["copied"]:
+        for path, mode, content in self.view["copied"]:
             if path not in self._files:
                 _create(path, mode, content)
         for path, content in self._files.items():
@@ -8463,7 +8485,7 @@ class SandboxRoot:
 
     def _borrow_from_host(self) -> None:
         for item, fd in self._borrowed:  # now, because one may lie within another, which will be read-only
-            with contextlib.suppress(OSError):
+            with Ignoring(OSError):
                 make_mount_point(item["guest"], fd)
         for item, fd in self._borrowed:
             try:
@@ -8494,7 +8516,7 @@ class SandboxRoot:
         os.chdir(self._plan["workspace"])
         for link in self._plan["python_links"]:
             if not os.path.lexists(link):
-                with contextlib.suppress(OSError):
+                with Ignoring(OSError):
                     os.makedirs(os.path.dirname(link), exist_ok=True)
                     os.symlink(self._plan["python"], link)
 
@@ -8685,7 +8707,7 @@ def map_ids(pid: int) -> None:
 
 def _map_spare_ids(path: str) -> bool:
     for mapping in _MAPS_FOR_ROOT:
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             write_at_once(path, mapping.encode())
             return True
     return False
@@ -8697,14 +8719,14 @@ def become_daemon(plan: SandboxPlan, users_fd: int, entered_fd: int) -> None:
     `entered_fd` gets a byte once the host's root is gone from the mount namespace.
     """
     root = SandboxRoot(plan)
-    with contextlib.suppress(PermissionError):  # an ordinary user may not drop groups
+    with Ignoring(PermissionError):  # an ordinary user may not drop groups
         os.setgroups([])
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
     prctl(PR_SET_PDEATHSIG, SIGKILL)  # only now, because a change of user clears it
     os.umask(0o022)
     id_count = min(int(read_or_empty(f"/proc/self/{name}").split()[2]) for name in ("uid_map", "gid_map"))
-    with contextlib.suppress(OSError):  # a container's /proc/sys is read-only
+    with Ignoring(OSError):  # a container's /proc/sys is read-only
         write_at_once("/proc/sys/user/max_user_namespaces", b"%d" % _MAX_NESTED_USERS)
 
     root.build()
@@ -8724,7 +8746,7 @@ def become_daemon(plan: SandboxPlan, users_fd: int, entered_fd: int) -> None:
     filter_calls(id_count)
     os.set_inheritable(users_fd, True)
     env = {
-        **plan["env"],
+        **root.view["env"],
         "AGENTD_USERS_FD": str(users_fd),
         "AGENTD_COMMAND_PROCESSES": str(plan["limits"]["command_processes"]),
         "AGENTD_COMMAND_OOM_SCORE": str(_COMMAND_OOM_SCORE),
@@ -8748,7 +8770,7 @@ def _drop_capabilities() -> None:
 
 
 def _leave_session_keyring() -> None:
-    with contextlib.suppress(OSError, KeyError):
+    with Ignoring(OSError, KeyError):
         call_libc("syscall", SYS_KEYCTL[os.uname().machine], KEYCTL_JOIN_SESSION_KEYRING, None)
 
 
@@ -8756,7 +8778,7 @@ def _shut_out_abstract_sockets() -> None:
     """A shared network brings the host's abstract sockets (X11, D-Bus). Landlock can bar them from Linux 6.12."""
     no_file_or_port_rules = bytes(16)
     ruleset = no_file_or_port_rules + LANDLOCK_SCOPE_ABSTRACT_UNIX_SOCKET.to_bytes(8, sys.byteorder)
-    with contextlib.suppress(OSError):
+    with Ignoring(OSError):
         fd = call_libc("syscall", SYS_LANDLOCK_CREATE_RULESET, ruleset, len(ruleset), 0)
         call_libc("syscall", SYS_LANDLOCK_RESTRICT_SELF, fd, 0)
 
@@ -8823,19 +8845,17 @@ def _descendants(ancestor: int) -> dict[int, bytes]:
 
 
 def _send_signal(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
+    with Ignoring(ProcessLookupError):
         os.kill(pid, number)
-
-
-def _read_message() -> Any:
-    """The launcher's next value. It is marshalled twice, so that it can be read in one piece."""
-    return marshal.loads(marshal.load(sys.stdin.buffer))
 
 
 def _send_fds(socket_fd: int, fds: list[int]) -> None:
     numbers = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
-    with contextlib.closing(sockets.socket(fileno=os.dup(socket_fd))) as sock:
+    sock = sockets.socket(fileno=socket_fd)
+    try:
         sock.sendmsg([b"."], [(sockets.SOL_SOCKET, sockets.SCM_RIGHTS, numbers)])
+    finally:
+        sock.detach()
 
 
 def _send_gateway_sockets(lifeline_fd: int, count: int) -> None:
@@ -8848,10 +8868,12 @@ def _send_gateway_sockets(lifeline_fd: int, count: int) -> None:
 
 def _end_gateway(lifeline_fd: int) -> None:
     """Tell the gateway to exit, and wait a while for that."""
-    with contextlib.suppress(OSError), contextlib.closing(sockets.socket(fileno=lifeline_fd)) as lifeline:
+    lifeline = sockets.socket(fileno=lifeline_fd)
+    with Ignoring(OSError):
         lifeline.settimeout(_GATEWAY_EXIT_SEC)
         lifeline.shutdown(sockets.SHUT_WR)
         lifeline.recv(1)
+    lifeline.close()
 
 
 def _finish_copying(pid: int, entered_fd: int) -> None:
@@ -8862,7 +8884,7 @@ def _finish_copying(pid: int, entered_fd: int) -> None:
     become_root_of(pid)
     call_libc("setns", mounts, CLONE_NEWNS)
     os.umask(0o022)
-    add_to_root(_read_message())
+    add_to_root(read_message(sys.stdin.buffer))
     os._exit(0)
 
 
@@ -8906,12 +8928,13 @@ class Supervisor:
             os.write(news_writer, b".")
             if os.read(mapped_reader, 1):
                 init = _fork(lambda: become_daemon(plan, daemons_end, entered_writer))
+                os.close(plan["view_fd"])
                 os.write(news_writer, b"%d" % init)
                 os.waitpid(init, 0)
                 os.close(news_writer)
 
         self._child = _fork(make_sandbox)
-        for fd in (log_writer, news_writer, entered_writer, daemons_end, plan["listen_fd"]):
+        for fd in (log_writer, news_writer, entered_writer, daemons_end, plan["listen_fd"], plan["view_fd"]):
             os.close(fd)
         if os.read(self._news, 1):
             try:
@@ -8984,10 +9007,10 @@ class Supervisor:
             return False
         if not request:
             return False
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             if os.waitpid(_fork(make_and_send), 0)[1] == 0:
                 return True
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             os.write(self._users, b".")
         return True
 
@@ -9009,9 +9032,9 @@ class Supervisor:
             return False
 
     def _answer(self) -> None:
-        with contextlib.suppress(OSError):
-            accepted = call_libc("accept", self._plan["control_fd"], None, None)
-            with contextlib.closing(sockets.socket(fileno=accepted)) as caller:
+        with Ignoring(OSError):
+            caller = sockets.socket(fileno=call_libc("accept", self._plan["control_fd"], None, None))
+            try:
                 caller.settimeout(_CALLER_TIMEOUT_SEC)
                 word = caller.recv(16)
                 if word == b"suspend":
@@ -9023,6 +9046,8 @@ class Supervisor:
                 elif word in (b"keep", b"unkeep"):
                     self._is_kept = word == b"keep"
                 caller.sendall(self._state.encode())
+            finally:
+                caller.close()
 
     def suspend(self) -> None:
         """Stop every process of a running sandbox. Parents stop first and go on last, so no shell sees a job stop."""
@@ -9061,12 +9086,12 @@ class Supervisor:
         if self._plan["lifeline_fd"] is not None:
             _end_gateway(self._plan["lifeline_fd"])
         for group in self._plan["limits"]["control_groups"]:
-            with contextlib.suppress(OSError):
+            with Ignoring(OSError):
                 os.rmdir(group)
         folder = self._plan["folder"]
-        with contextlib.suppress(OSError):
+        with Ignoring(OSError):
             for name in os.listdir(folder):
-                with contextlib.suppress(OSError):
+                with Ignoring(OSError):
                     os.unlink(os.path.join(folder, name))
             os.rmdir(folder)
 
@@ -9084,12 +9109,12 @@ class Supervisor:
 def supervise() -> None:
     """The supervisor's whole life. Stdout gets "started", or why not.
 
-    Stdin holds a `SandboxPlan`, and later more entries like its `copied`, which the daemon does not need to start.
+    Stdin holds a `SandboxPlan`, and later more entries like a view's `copied`, which the daemon does not need to start.
     """
     if os.fork():  # so that the launcher has no child to reap
         os._exit(0)
     call_libc("getpid")  # which loads ctypes while the launcher is still planning
-    plan: SandboxPlan = _read_message()
+    plan: SandboxPlan = read_message(sys.stdin.buffer)
     supervisor = Supervisor(plan)
     try:
         failure = supervisor.start()
@@ -9100,7 +9125,7 @@ def supervise() -> None:
             supervisor.serve()
     finally:
         supervisor.terminate()
-        with contextlib.suppress(ChildProcessError):
+        with Ignoring(ChildProcessError):
             os.wait()
     os._exit(0)
 

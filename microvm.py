@@ -542,9 +542,7 @@ if not TYPE_CHECKING:
             self._name = name
 
         def __getattr__(self, attribute):
-            import importlib
-
-            module = load_daemon() if self._name == "agentd" else importlib.import_module(self._name)
+            module = load_daemon() if self._name == "agentd" else __import__(self._name, fromlist=["__name__"])
             globals()[self._alias] = module
             return getattr(module, attribute)
 
@@ -9380,21 +9378,21 @@ def _spawn_local_helper(role: str, function: str, code: bytes, inherited_fds: Se
         pass_fds=inherited_fds,
         start_new_session=True,
     )
-    if sys.platform == "linux" and helper.stdin:
+    assert helper.stdin
+    if sys.platform == "linux":
         import fcntl
 
         with contextlib.suppress(OSError):  # with the room, we can work on while it starts
             fcntl.fcntl(helper.stdin, _F_SETPIPE_SZ, _HELPER_PIPE_BYTES)
-    _send_to_helper(helper, code)
+    _send_to_helper(helper.stdin.fileno(), code)
     return helper
 
 
-def _send_to_helper(helper: subprocess.Popen[bytes], message: bytes) -> None:
-    assert helper.stdin
+def _send_to_helper(pipe: int, message: bytes) -> None:
     unsent = memoryview(marshal.dumps(message))
     with contextlib.suppress(BrokenPipeError):  # its output says why
         while unsent:
-            unsent = unsent[helper.stdin.write(unsent) :]
+            unsent = unsent[os.write(pipe, unsent) :]
 
 
 class LocalGateway:
@@ -9457,10 +9455,15 @@ def start_local_sandbox(
         control_fd = unix_listener(f"{folder}/control.sock")
         stack.callback(os.close, control_fd)
         lifeline_fd = gateway.lifeline.fileno() if gateway else None
-        inherited_fds = [fd for fd in (listen_fd, control_fd, lifeline_fd) if fd is not None]
-        supervisor = _spawn_local_helper("supervisor", "supervise", daemon.supervisor(), inherited_fds)
-        stack.enter_context(supervisor)  # it loads as we plan
-        view = HostView(state_folder, private_folders, mounts)
+        view_fd, view_writer = os.pipe()
+        stack.callback(os.close, view_writer)
+        inherited_fds = [fd for fd in (listen_fd, control_fd, view_fd, lifeline_fd) if fd is not None]
+        try:
+            supervisor = _spawn_local_helper("supervisor", "supervise", daemon.supervisor(), inherited_fds)
+        finally:
+            os.close(view_fd)
+        stack.enter_context(supervisor)
+        assert supervisor.stdin
         plan: agentd.SandboxPlan = {
             "folder": folder,
             "listen_fd": listen_fd,
@@ -9471,18 +9474,22 @@ def start_local_sandbox(
             "egress": egress,
             "lifeline_fd": lifeline_fd,
             "gateway_sockets": gateway.socket_count if gateway else 0,
-            "copied": view.copied_first(),
-            "borrowed": view.borrowed(),
+            "view_fd": view_fd,
             "python": os.path.realpath(sys.executable),
             "python_links": _interpreter_links(),
             "daemon": daemon.path,
             "bytecode": daemon.pyc,
             "workspace": WORKSPACE,
-            "env": _daemon_env(listen_fd, view.search_path(), default_user),
             "limits": make_local_limits(folder, memory_bytes),
         }
-        _send_to_helper(supervisor, marshal.dumps(dict(plan)))
-        _send_to_helper(supervisor, marshal.dumps(view.copied_later()))  # read while the daemon starts
+        _send_to_helper(supervisor.stdin.fileno(), marshal.dumps(dict(plan)))
+
+        # The supervisor loads and makes the namespaces meanwhile, and then the daemon loads as the rest is read.
+        host = HostView(state_folder, private_folders, mounts)
+        env = _daemon_env(listen_fd, host.search_path(), default_user)
+        view: agentd.SandboxView = {"copied": host.copied_first(), "borrowed": host.borrowed(), "env": env}
+        _send_to_helper(view_writer, marshal.dumps(dict(view)))
+        _send_to_helper(supervisor.stdin.fileno(), marshal.dumps(host.copied_later()))
         __import__("socket")  # which is needed next, and costs nothing while we wait
         said, _ = supervisor.communicate()
     if said != b"started":
