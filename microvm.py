@@ -23028,9 +23028,7 @@ def _garbage_rows(ledger: Ledger, items: Sequence[str], failures: Mapping[str, M
 
 
 # ── Sandbox ─────────────────────────────────────────────────────────────────────────────────────
-
-
-# Upstream raises the second class of each of these, so they are both. `code` is that of the first.
+# Each of the three errors has two classes: its `code` is that of the first, and upstream raises the second.
 
 
 class NoImageError(InvalidArgError, PreconditionError):
@@ -23124,7 +23122,7 @@ REUSED_IMAGE_PREFIX = "microvm-cli"  # the same for `run` and `build`, so that e
 
 def fresh_image_name() -> str:
     """A name for an image that nobody named."""
-    return f"microvm-cli-{int(time.time())}-{fresh_id()[:6]}"
+    return f"{REUSED_IMAGE_PREFIX}-{int(time.time())}-{fresh_id()[:6]}"
 
 
 def check_region(region: Region | str | None, place: str, hint: str = "leave --region out") -> None:
@@ -23179,7 +23177,7 @@ class Sandbox(ForkAware, AsyncWith):
         self.has_built_image = False  # whether it started the build of `image`, and did not just find it
         self._is_image_shelved = False
         self._is_image_deleted = False
-        self._lease: FileLock | None = None
+        self._leases: dict[str, FileLock] = {}  # by the name of each image that it shares
         self._holding_name: str | None = None
         self._is_kept_only_for_work = False
         self._entered_in_pid: int | None = None
@@ -23419,8 +23417,8 @@ class Sandbox(ForkAware, AsyncWith):
         return replace(ensured, retired=retire_predecessors(self.platform, ensured, recipe))
 
     def _build_shared(self, recipe: Recipe, order: BuildOrder) -> EnsuredImage:
-        self._lease = image_lease(self.platform.root, self.platform.place, order.name, self.ledger.run_id)
-        self._lease.acquire(1)  # whoever looks for leases holds it for a moment
+        self._leases[order.name] = image_lease(self.platform.root, self.platform.place, order.name, self.ledger.run_id)
+        self._leases[order.name].acquire(1)  # whoever looks for leases holds it for a moment
         try:
             return self._build(recipe, order)
         except BaseException as error:
@@ -23451,9 +23449,9 @@ class Sandbox(ForkAware, AsyncWith):
         if shelf.leaked and not shelf.is_kept:  # our failed build, which another machine has done again
             shelf.note(kept=True)
 
-    def _end_lease(self) -> None:
-        if self._lease:
-            self._lease.release()
+    def _end_leases(self) -> None:
+        for lease in list(self._leases.values()):
+            lease.release()
 
     def _announced_recipe(self, options: ImageOptions) -> Recipe:
         recipe = self.platform.recipe(narrowed(options, ImageOptions))
@@ -23550,15 +23548,18 @@ class Sandbox(ForkAware, AsyncWith):
         with cancel_spares("nothing"):  # since no VM has been asked for yet
             image = self._requested_image = self._image_to_launch(options)
         launch.options = replace(options, image_identifier=image)
-        self._refuse_second_launch()  # again, since finding the image can take long
         try:
-            session = self._start_vm(launch, image)
+            with self._lock:
+                self._refuse_second_launch()  # again, since finding the image can take long
+                session = self._start_vm(launch, image)
             if options.wait:
                 self.wait_until_running(timeout=options.ready_timeout)
             if self.platform.daemon_holds_secrets:
                 for secret in options.secret:
                     session.give_secret(secret)
             return session
+        except AlreadyLaunchedError:  # any VM is another call's, and not ours to end
+            raise
         except BaseException as error:
             was_kept_before = self._may_be_repeat and self.ledger.is_kept and not self._state.has_ended
             if self.ledger.of(*VM_KINDS) and not was_kept_before:
@@ -23581,52 +23582,56 @@ class Sandbox(ForkAware, AsyncWith):
         return self.platform.image_to_launch(image, options)
 
     def _start_vm(self, launch: Launch, image: str) -> Session:
-        pending = [PENDING_LAUNCH + launch.client_token]
+        """Have the platform start the VM, and hold its session. The caller holds the lock."""
+        options = launch.options
         asked_at = time.time()
-        with self._lock:
-            if self.was_terminated:
-                raise InterruptedError("the sandbox was terminated before its launch")
-            earlier = Ledger.for_client_token(self.platform.root, self.platform.place, launch.options.client_token)
-            was_kept = self._check_repeat(launch, earlier)
-            if launch.options.client_token:
-                self.ledger.note(clientToken=launch.client_token, launchFingerprint=launch.fingerprint)
-            self.ledger.intend(
-                pending,
-                launchRequest=self.platform.receipt(launch),
-                launchedAt=int(asked_at),
-                imageIdentifier=image,
-                imageName=self.platform.image_name(image),
-            )
-            try:
-                with RetryCount() as count:
-                    vm = self.platform.launch(launch)
-            except MicrovmError as error:
-                reply_was_lost = error.maybe_done or isinstance(error, ProtocolError)
-                if not reply_was_lost:  # otherwise the launch stays in the ledger, for "Clearing up" to settle
-                    self.ledger.note(gone=pending)
-                raise
-            self.ledger.note(made=[check_shape("MicroVM id", vm.id)], gone=pending, microvmId=vm.id)
-            self.microvm_id = vm.id
-            self._may_be_repeat = launch.options.client_token is not None
-            session = Session(
-                self.platform.link(vm.id, vm.endpoint, launch.options.port),
-                launch.agent_token,
-                egress_posture=self.platform.egress_posture(launch.options),
-                tunnel_identity=launch.identity,
-            )
-            session.link.is_starting = True
-            attempts = {"attempt_count": count.retries + 1, "backoff_seconds": count.slept}
-            session.link.launch_metrics = {**attempts, "running_at": None, "ready_at": None}
-            self._hold(session)
-            self._observe(vm)
-            if self._may_be_repeat and vm.started_at:
-                asked_at = min(asked_at, vm.started_at)
-            self._note_deadline(launch.options, session.link, asked_at)
-            if rules := [*launch.options.allow, *launch.options.allow_public]:
-                self.ledger.note(allowedHosts=rules)
-            if self._may_be_repeat:
-                self._succeed(earlier, was_kept)
+        earlier = Ledger.for_client_token(self.platform.root, self.platform.place, options.client_token)
+        was_kept = self._check_repeat(launch, earlier)
+        with RetryCount() as count:
+            vm = self._ask_for_vm(launch, image, asked_at)
+        self.microvm_id = vm.id
+        self._may_be_repeat = options.client_token is not None
+        session = Session(
+            self.platform.link(vm.id, vm.endpoint, options.port),
+            launch.agent_token,
+            egress_posture=self.platform.egress_posture(options),
+            tunnel_identity=launch.identity,
+        )
+        session.link.is_starting = True
+        attempts = {"attempt_count": count.retries + 1, "backoff_seconds": count.slept}
+        session.link.launch_metrics = {**attempts, "running_at": None, "ready_at": None}
+        self._hold(session)
+        self._observe(vm)
+        if self._may_be_repeat and vm.started_at:
+            asked_at = min(asked_at, vm.started_at)
+        self._note_deadline(options, session.link, asked_at)
+        if rules := [*options.allow, *options.allow_public]:
+            self.ledger.note(allowedHosts=rules)
+        if self._may_be_repeat:
+            self._succeed(earlier, was_kept)
         return session
+
+    def _ask_for_vm(self, launch: Launch, image: str, asked_at: float) -> Microvm:
+        """The platform's launch, with the ledger written before it and after."""
+        pending = [PENDING_LAUNCH + launch.client_token]
+        if launch.options.client_token:
+            self.ledger.note(clientToken=launch.client_token, launchFingerprint=launch.fingerprint)
+        self.ledger.intend(
+            pending,
+            launchRequest=self.platform.receipt(launch),
+            launchedAt=int(asked_at),
+            imageIdentifier=image,
+            imageName=self.platform.image_name(image),
+        )
+        try:
+            vm = self.platform.launch(launch)
+        except MicrovmError as error:
+            reply_was_lost = error.maybe_done or isinstance(error, ProtocolError)
+            if not reply_was_lost:  # otherwise the launch stays in the ledger, for "Clearing up" to settle
+                self.ledger.note(gone=pending)
+            raise
+        self.ledger.note(made=[check_shape("MicroVM id", vm.id)], gone=pending, microvmId=vm.id)
+        return vm
 
     def _check_repeat(self, launch: Launch, earlier: Sequence[Ledger]) -> bool:
         """Refuse a launch that differs from one with its client token. True if that one's VM is kept."""
@@ -23712,14 +23717,16 @@ class Sandbox(ForkAware, AsyncWith):
 
     def suspend(self, timeout: float = STATE_WAIT_SEC) -> str:
         """Freeze the VM, with its memory, processes and files. Returns SUSPENDED, or TERMINATED if it ended instead."""
+        check_seconds("timeout", timeout)
         with self._lock:
             microvm_id = self._require_unterminated_id("suspend")
+            state_before = self.lifecycle
             self._close_connections()
             self._state.become("SUSPENDING")  # so that no background request of ours wakes it
             try:
                 self.platform.suspend(microvm_id)
             except BaseException:
-                self._state.become("RUNNING")
+                self._state.become(state_before)
                 raise
             try:
                 self._observe(self.platform.wait_for_state(microvm_id, ("SUSPENDED", "TERMINATED"), timeout=timeout))
@@ -23730,6 +23737,7 @@ class Sandbox(ForkAware, AsyncWith):
 
     def wake(self, timeout: float = STATE_WAIT_SEC) -> None:
         """Wake a suspended VM, and wait until it runs. Raises WindowClosedError if it has ended."""
+        check_seconds("timeout", timeout)
         with self._lock:
             microvm_id = self._require_unterminated_id("resume")
             self.platform.resume(microvm_id)
@@ -23763,7 +23771,7 @@ class Sandbox(ForkAware, AsyncWith):
             self._set_kept(True)
             self._is_kept_only_for_work = False
             self.ledger.lock.release()
-            self._end_lease()
+            self._end_leases()
 
     def _set_kept(self, is_kept: bool) -> None:
         if self.microvm_id:
@@ -23842,7 +23850,7 @@ class Sandbox(ForkAware, AsyncWith):
                 self.ledger.note(made=[self.microvm_id], microvmId=self.microvm_id)
             if delete_image and self._is_image_shelved and self.image:
                 self.ledger.unshelve(self.image.identifier, self.image.name)
-            self._end_lease()
+            self._end_leases()
             had_image = bool(self.ledger.of("image"))
             is_accepted = self._clear_up(kinds, patience)
             failures = [f"{item}: {error}" for item, error in self.errors.items()]

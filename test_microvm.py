@@ -9292,6 +9292,13 @@ def test_nothing_deletes_an_image_that_a_run_is_about_to_launch(aws, upgrade):
     assert share_default_image().retired == [image]
 
 
+def test_a_sandbox_that_shares_two_images_keeps_both_from_deletion(aws):
+    with microvm.Sandbox() as sandbox:
+        recipes = [sandbox.platform.recipe(microvm.ImageOptions(port=port)) for port in (9001, 9002)]
+        images = {sandbox.share_image(recipe).image.identifier for recipe in recipes}
+        assert images <= set(aws.cli.data("gc", "--all", "--yes", status=9)["leaked"])
+
+
 def test_two_accounts_images_of_one_name_are_recorded_apart(aws, upgrade):
     name = microvm.Recipe(microvm.ImageOptions()).name("microvm-cli")
     theirs = f"arn:aws:lambda:{fake_aws.REGION}:{'9' * 12}:microvm-image:{name}"
@@ -9826,6 +9833,41 @@ def test_an_aws_vm_that_has_ended_is_named_as_the_cause_and_pruned(aws):
     assert aws.ledger() == [live]
     assert [row["name"] for row in aws.cli.data("names")["names"]] == ["live"]
     assert not baselines.exists()
+
+
+def test_of_two_threads_that_launch_from_one_sandbox_one_is_refused_and_ends_nothing(aws, monkeypatch):
+    with microvm.Sandbox() as sandbox:
+        both_have_an_image = threading.Barrier(2)
+
+        def image_to_launch(identifier, options):
+            both_have_an_image.wait(PATIENCE)
+            return identifier
+
+        def launch():
+            with contextlib.suppress(microvm.AlreadyLaunchedError):
+                return sandbox.run(image_identifier=aws.image)
+
+        monkeypatch.setattr(sandbox.platform, "image_to_launch", image_to_launch)
+        launches = [microvm.Task(launch), microvm.Task(launch)]
+        [session] = filter(None, [task.result() for task in launches])
+        assert session.run_sync(["true"]).ok
+        assert len(aws.vms) == 1
+
+
+def test_a_suspend_or_resume_that_is_refused_leaves_the_state_as_it_was(aws, monkeypatch):
+    def refuse(microvm_id):
+        raise microvm.CredentialsError("not allowed")
+
+    with microvm.Sandbox() as sandbox:
+        sandbox.run(image_identifier=aws.image)
+        raised(microvm.InvalidArgError, sandbox.suspend, timeout=-1)
+        assert aws.sent("SuspendMicrovm") == []
+        sandbox.suspend()
+        raised(microvm.InvalidArgError, sandbox.resume, timeout=-1)
+        assert aws.sent("ResumeMicrovm") == []
+        monkeypatch.setattr(sandbox.platform, "suspend", refuse)
+        raised(microvm.CredentialsError, sandbox.suspend)
+        assert sandbox.lifecycle == "SUSPENDED"
 
 
 def test_gc_goes_on_past_a_run_in_a_place_that_it_does_not_know(aws):
