@@ -1061,10 +1061,10 @@ def cancellable_sleep(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def polls(seconds: float, pause: float, longest: float | None = None) -> Iterator[None]:
+def polls(seconds: float, pause: float, longest: float | None = None, growth: float = 1.5) -> Iterator[None]:
     """The turns of a loop that looks for something: one at once, one after each pause, and the last after `seconds`.
 
-    With `longest`, each pause is half as long again as the one before, up to that.
+    With `longest`, each pause is `growth` times the one before, up to that.
     """
     deadline = time.monotonic() + seconds
     if longest is None:
@@ -1072,7 +1072,7 @@ def polls(seconds: float, pause: float, longest: float | None = None) -> Iterato
     yield
     while (left := deadline - time.monotonic()) > 0:
         cancellable_sleep(min(pause, longest, left))
-        pause = min(pause * 1.5, longest)
+        pause = min(pause * growth, longest)
         yield
 
 
@@ -5393,6 +5393,11 @@ def _unwritable(path: str, error: OSError) -> PreconditionError:
     return PreconditionError(f"cannot write {path}: {error.strerror}", "pass a writable --state-dir")
 
 
+def unreadable_state(path: str, error: OSError) -> PreconditionError:
+    """The error for a part of the state directory that is closed to this user, as after a run with sudo."""
+    return PreconditionError(f"cannot read {path}: {error.strerror}", "make it yours, or pass another --state-dir")
+
+
 def save_json(path: str, value: object, indent: int | None = 2) -> None:
     """Write a file that only its owner can read, whole or not at all. Raises PreconditionError."""
     try:
@@ -5415,11 +5420,13 @@ def saved_json(path: str) -> Json | None:
 
 
 def json_files(folder: str) -> list[str]:
-    """The paths of a folder's .json files, in order of name. A missing folder has none."""
+    """The paths of a folder's .json files, in order of name. A missing folder has none. Raises PreconditionError."""
     try:
         names = sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except OSError as error:
+        raise unreadable_state(folder, error) from error
     return [os.path.join(folder, name) for name in names if name.endswith(".json")]
 
 
@@ -5481,6 +5488,32 @@ class FileLock(ForkAware):
             self._file.close()
             self._file = None
 
+    @contextlib.contextmanager
+    def holding(self, patience: float, busy: MicrovmError) -> Iterator[None]:
+        """Hold it during the block. Raises `busy` if another still has it after `patience` seconds."""
+        if not self.acquire(patience):
+            raise busy
+        try:
+            yield
+        finally:
+            self.release()
+
+    def is_taken(self) -> bool:
+        """Whether anyone holds it. The file of a holder that was killed is cleared away."""
+        if os.path.exists(self.path):
+            if not self.acquire():
+                return True
+            self.release()
+        return False
+
+
+def is_any_lock_taken(root: str, prefix: str) -> bool:
+    """Whether anyone holds a lock whose name starts so."""
+    with contextlib.suppress(OSError, PreconditionError):
+        names = os.listdir(os.path.join(root, "locks"))
+        return any(FileLock(root, name).is_taken() for name in names if name.startswith(prefix))
+    return False
+
 
 # ── Ledger ──────────────────────────────────────────────────────────────────────────────────────
 # A ledger is one run's undo list, in upstream's format with added keys. Each thing in it goes through:
@@ -5522,15 +5555,7 @@ def image_lease(root: str, place: str, image_name: str, run_id: str) -> FileLock
 
 def is_image_leased(root: str, place: str, image_name: str) -> bool:
     """Whether any run holds an `image_lease` on this image."""
-    folder, prefix = os.path.split(image_lease(root, place, image_name, "").path)
-    with contextlib.suppress(OSError, PreconditionError):
-        for name in os.listdir(folder):
-            if name.startswith(prefix):
-                lease = FileLock(root, name)
-                if not lease.acquire():
-                    return True
-                lease.release()
-    return False
+    return is_any_lock_taken(root, os.path.basename(image_lease(root, place, image_name, run_id="").path))
 
 
 class Ledger:
@@ -5752,9 +5777,7 @@ class Ledger:
     def in_use(self) -> bool:
         """Whether another process, or another object in this one, is still at work on this run."""
         with contextlib.suppress(PreconditionError):
-            if os.path.exists(self.lock.path) and not self.lock.acquire():
-                return True
-        self.lock.release()
+            return self.lock.is_taken()
         return False
 
     def shown(self) -> Json:
@@ -5979,10 +6002,8 @@ class NameRegistry:
     def claim(self, name: str, microvm_id: str | None = None) -> Iterator[None]:
         """Hold a name that is free, or is this VM's, so that two launches cannot both take it."""
         path = self.path(name)
-        lock = self._lock(name)
-        if not lock.acquire():
-            raise NameTakenError(f"another process is launching a VM named {name!r}", "pick another name", holder=None)
-        try:
+        busy = NameTakenError(f"another process is launching a VM named {name!r}", "pick another name", holder=None)
+        with self._lock(name).holding(0, busy):
             saved = saved_json(path)
             if saved is not None:
                 holder = saved.get("microvmId")
@@ -5991,8 +6012,6 @@ class NameRegistry:
                     hint = f"pick another name, or free it with `microvm terminate {name}`"
                     raise NameHeldError(message, hint, holder=holder)
             yield
-        finally:
-            lock.release()
 
     register_async = async_twin(register, finishes=True)
     import_record_async = async_twin(import_record)
@@ -6033,13 +6052,19 @@ class History:
 
     def read(self) -> list[Json]:
         """Every event. A damaged line is one too, with its `line` and its text as `unreadable`."""
+        try:
+            with open(self.path, "rb") as file:
+                lines = file.readlines()
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise unreadable_state(self.path, error) from error
         events = []
-        with contextlib.suppress(OSError), open(self.path, "rb") as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    events.append(parse_json(line))
-                except ProtocolError:
-                    events.append({"line": number, "unreadable": line.decode(errors="replace").rstrip()})
+        for number, line in enumerate(lines, 1):
+            try:
+                events.append(parse_json(line))
+            except ProtocolError:
+                events.append({"line": number, "unreadable": line.decode(errors="replace").rstrip()})
         return events
 
 
@@ -7283,21 +7308,14 @@ class Platform:
         poll_interval: float = STATE_POLL_SEC,
     ) -> Microvm:
         """The VM, once it is in a wanted state. Raises WindowClosedError if it ends, or reaches one of `fail_on`."""
-        deadline = time.monotonic() + check_seconds("timeout", timeout)
-        pause = 0.05
-        while True:
+        for _ in polls(check_seconds("timeout", timeout), 0.075, longest=poll_interval):
             vm = self.get(microvm_id)
             if vm.state in wanted:
                 return vm
             if vm.state == "TERMINATED" or vm.state in (fail_on or ()):
                 reason = printable(vm.state_reason or "no reason given")
                 raise WindowClosedError(f"{microvm_id} is {vm.state}: {reason}", "launch a new VM")
-            left = deadline - time.monotonic()
-            if left <= 0:
-                message = f"{microvm_id} is still {vm.state} after {timeout:g} s"
-                raise TimeoutError(message, "wait longer with --timeout")
-            pause = min(pause * 1.5, poll_interval)
-            cancellable_sleep(min(pause, left))
+        raise TimeoutError(f"{microvm_id} is still {vm.state} after {timeout:g} s", "wait longer with --timeout")
 
     list_images_async = async_twin(list_images)
     get_async = async_twin(get)
@@ -7781,10 +7799,9 @@ class AwsBuild:
 
     def _await_ready(self, wedge_after_sec: float) -> ImageSummary:
         began = time.monotonic()
-        pause = 0.05
         seen_after = 0.0
         check_after = wedge_after_sec
-        while True:
+        for _ in polls(self._order.timeout, 0.065, longest=3, growth=1.3):
             image = self._api.image(self._arn)
             waited = time.monotonic() - began
             if image and image.state in IMAGE_READY:
@@ -7800,11 +7817,8 @@ class AwsBuild:
                 check_after = waited + wedge_after_sec / 10
                 if self._is_unscheduled():
                     raise self._wedged(waited)
-            if waited > self._order.timeout:
-                message = f"{self._arn} is still building after {self._order.timeout:.0f} s"
-                raise TimeoutError(message, "`microvm ls --remote` shows its state")
-            pause = min(pause * 1.3, 3)
-            cancellable_sleep(pause)
+        message = f"{self._arn} is still building after {self._order.timeout:.0f} s"
+        raise TimeoutError(message, "`microvm ls --remote` shows its state")
 
     def _listed_builds(self) -> list[Json]:
         """The image's builds, or none if they cannot be listed."""
@@ -7829,18 +7843,15 @@ class AwsBuild:
 
     def _log_tail(self) -> list[str]:
         """The last lines of this build's log, which may come late. An earlier build may have used the same group."""
-        deadline = time.monotonic() + min(_LATE_LOG_SEC, self._api.newcomers.lag_sec)
-        pause = 0.05
-        while True:
-            lines: list[str] = []
+        lines: list[str] = []
+        for _ in polls(min(_LATE_LOG_SEC, self._api.newcomers.lag_sec), 0.075, longest=2):
             with unless_absent():
                 for event in self._api.log_events(self._log_group, self._started_at):
                     lines += str(event.get("message")).splitlines()
                     del lines[:-_SHOWN_LOG_LINES]
-            if lines or self.logging_obstacle or time.monotonic() > deadline:
-                return lines
-            pause = min(pause * 1.5, 2)
-            cancellable_sleep(pause)
+            if lines or self.logging_obstacle:
+                break
+        return lines
 
     def _failure(self) -> PlatformError:
         """AWS's reasons and the end of the build's log, as far as they can be read."""
@@ -8039,7 +8050,7 @@ class _ProxyLink(Link):
         return self._store_in(note.get("bucket"))
 
     def _token_for(self, port: int) -> str:
-        with self._minting:
+        with cancellable_lock(self._minting):
             held = self.proxy_token
             if held and port in self._ports and 0 <= time.time() - held.minted_at < TOKEN_REFRESH_SEC:
                 return held.token
@@ -10435,23 +10446,14 @@ class ContainerRecord:
         """The lock of its "launcher" or its "keeper", or that of a "change" of state or a "revival" of the keeper."""
         return FileLock(self.root, f"{self.name}.{holder}")
 
-    @contextlib.contextmanager
-    def holding(self, holder: str) -> Iterator[None]:
+    def holding(self, holder: str) -> contextlib.AbstractContextManager[None]:
         """Hold one of its locks, having waited for it."""
-        lock = self.lock(holder)
-        if not lock.acquire(_KEEPER_HANDOVER_SEC):
-            raise TimeoutError(f"another process is still busy with {self.name}", "try again")
-        try:
-            yield
-        finally:
-            lock.release()
+        busy = TimeoutError(f"another process is still busy with {self.name}", "try again")
+        return self.lock(holder).holding(_KEEPER_HANDOVER_SEC, busy)
 
     def is_held(self, holder: str) -> bool:
         """Whether anyone holds one of its locks."""
-        lock = self.lock(holder)
-        is_free = lock.acquire()
-        lock.release()
-        return not is_free
+        return self.lock(holder).is_taken()
 
     def has_mark(self, mark: str) -> bool:
         """Whether a mark is set."""
@@ -10493,16 +10495,13 @@ class ContainerRecord:
 
     def remove(self) -> None:
         """Remove the container with its volumes, and then its folder. One that is gone already is fine."""
-        deadline = time.monotonic() + _REMOVAL_SEC
-        while True:
+        for _ in polls(_REMOVAL_SEC, 0.05):
             answer = self.engine.ask("rm", "--force", "--volumes", self.name)
             if answer.exit_code == 0 or answer.is_absent or self.inspect("{{.Id}}") is None:
-                break
-            if time.monotonic() > deadline:
-                raise self.engine.failure(f"remove {self.name}", answer)
+                remove_flat_folder(self.folder)
+                return
             self.engine.ask("unpause", self.name)  # it is paused, or else the engine is removing it already
-            time.sleep(0.05)
-        remove_flat_folder(self.folder)
+        raise self.engine.failure(f"remove {self.name}", answer)
 
 
 def _receive_door_key(sock: socket.socket, expected: str) -> None:
@@ -10708,11 +10707,9 @@ class _Keeper:
 
     def _wait_for_creation(self) -> None:
         container = self._container
-        deadline = time.monotonic() + _CREATION_GRACE_SEC
-        while container.exists and not container.has_mark("created") and time.monotonic() < deadline:
-            if container.ask_state() != "TERMINATED":
+        for _ in polls(_CREATION_GRACE_SEC, _KEEPER_CHECK_SEC):
+            if not container.exists or container.has_mark("created") or container.ask_state() != "TERMINATED":
                 return
-            time.sleep(_KEEPER_CHECK_SEC)
 
     def close(self) -> None:
         """Leave no command of the engine's running."""
@@ -11040,11 +11037,9 @@ class ContainerPlatform(MachinePlatform):
         return container
 
     def _death_at_launch(self, container: ContainerRecord, image: str, error: MicrovmError) -> LaunchDiedError:
-        deadline = time.monotonic() + 2
-        while error.retryable and container.exists and time.monotonic() < deadline:
-            if container.has_mark("bridge.json"):
+        for _ in polls(2, 0.01):
+            if not error.retryable or not container.exists or container.has_mark("bridge.json"):
                 break
-            time.sleep(0.01)
         reason = (saved_json(f"{container.folder}/bridge.json") or {}).get("reason") or str(error)
         by_hand = f"{self.engine.name} run --rm --network=none --user=0 --entrypoint=/agentd {image}"
         hint = f"/agentd in the image must be this project's agentd.py; `{by_hand}` shows why it does not start"
@@ -11875,14 +11870,11 @@ class Transport(ForkAware):
 
     def wait_until_ready(self, timeout: float = READY_WAIT_SEC) -> Health:
         """The daemon's health, once it has its token. Raises TimeoutError after `timeout` seconds."""
-        deadline = time.monotonic() + check_seconds("timeout", timeout)
-        while True:
+        for _ in polls(check_seconds("timeout", timeout), 0.1):
             health = self.probe()
             if health and health.bootstrapped:
                 return health
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"the daemon at {self.link.endpoint} was not ready within {timeout:g} s")
-            cancellable_sleep(0.1)
+        raise TimeoutError(f"the daemon at {self.link.endpoint} was not ready within {timeout:g} s")
 
     # The background thread
 
@@ -14781,9 +14773,9 @@ class ExecHandle:
 
     def _kill_and_release(self) -> None:
         self.kill()
-        deadline = time.monotonic() + _SETTLE_SEC
-        while not self._has_ended() and time.monotonic() < deadline:
-            time.sleep(0.1)
+        for _ in polls(_SETTLE_SEC, 0.1):
+            if self._has_ended():
+                break
         if self._transport.vm_is_up:
             self._dialect.ack_now(self.exec_id)
 
@@ -19199,16 +19191,10 @@ def folder_key(text: str) -> str:
     return sha256_hex(os.fsencode(text))[:16]
 
 
-@contextlib.contextmanager
-def exclusively(state: str, name: str) -> Iterator[None]:
+def exclusively(state: str, name: str) -> contextlib.AbstractContextManager[None]:
     """Hold a lock of the state directory, waiting for any other process or thread that has it."""
-    lock = FileLock(state, name)
-    if not lock.acquire(_LOCK_PATIENCE_SEC):
-        raise RetryableError("another transfer of this folder has not ended", "run the command again")
-    try:
-        yield
-    finally:
-        lock.release()
+    busy = RetryableError("another transfer of this folder has not ended", "run the command again")
+    return FileLock(state, name).holding(_LOCK_PATIENCE_SEC, busy)
 
 
 def names_in_patches(state: str, pattern: str) -> list[re.Match[str]]:
@@ -32680,15 +32666,9 @@ class ServedProject:
         if self._closed.is_set():
             raise InterruptedError("the server is stopping")
 
-    @contextlib.contextmanager
-    def _gate(self, patience: float) -> Iterator[None]:
-        gate = FileLock(self._platform.root, f"{self.name}.gate")
-        if not gate.acquire(patience):
-            raise RetryableError(f"another server is busy starting or leaving {self.name}")
-        try:
-            yield
-        finally:
-            gate.release()
+    def _gate(self, patience: float) -> contextlib.AbstractContextManager[None]:
+        busy = RetryableError(f"another server is busy starting or leaving {self.name}")
+        return FileLock(self._platform.root, f"{self.name}.gate").holding(patience, busy)
 
     def _rejoin(self, project: Project) -> Session | None:
         """The VM that has the name, with the folder's changes, unless there is none alive."""
@@ -32807,13 +32787,7 @@ class ServedProject:
 
     def _has_company(self) -> bool:
         """Whether another server uses the VM. The locks of servers that were killed are cleared away."""
-        for entry in os.listdir(os.path.dirname(self._presence.path)):
-            if entry.startswith(f"{self.name}.server-"):
-                lock = FileLock(self._platform.root, entry)
-                if not lock.acquire():
-                    return True
-                lock.release()
-        return False
+        return is_any_lock_taken(self._platform.root, f"{self.name}.server-")
 
 
 # ── MCP command ─────────────────────────────────────────────────────────────────────────────────

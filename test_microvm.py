@@ -4338,6 +4338,14 @@ def test_no_repr_shows_a_secret(vm):
     assert [secret for secret in (vm.daemon.token, keys[0], bearer.expose()[:40], "hush") if secret in text] == []
 
 
+@pytest.mark.parametrize("words", [["names"], ["ls"], ["history", "microvm-1"]])
+def test_a_state_directory_that_cannot_be_read_is_named_and_is_neither_empty_nor_a_bug(main, tmp_path, words):
+    state = tmp_path / "loop"
+    state.symlink_to(state)  # which not even root can read
+    status, _, stderr = main(*words, "--state-dir", str(state))
+    assert (status, f"cannot read {state}" in stderr) == (12, True)
+
+
 # ── Relays ──────────────────────────────────────────────────────────────────────────────────────
 
 
