@@ -26870,6 +26870,7 @@ class BackgroundJob:
     def __init__(self, handle: ExecHandle) -> None:
         self._handle = handle
         self._reading = threading.Lock()
+        self._reader: McpCall | None = None  # the last to take that lock
         self._offset = 0
         self._result: ExecResult | None = None
 
@@ -26882,9 +26883,11 @@ class BackgroundJob:
         deadline = time.monotonic() + seconds
         while not self._reading.acquire(timeout=_JOB_TURN_SEC):
             check_cancelled()
-            if call.is_cancelled or time.monotonic() >= deadline:
+            is_leaving = self._reader and self._reader.is_cancelled
+            if call.is_cancelled or (time.monotonic() >= deadline and not is_leaving):
                 return ToolAnswer("[an earlier call still waits for this job, and will get its output]")
         try:
+            self._reader = call
             return self._read_until(deadline, call)
         finally:
             self._reading.release()

@@ -7515,10 +7515,13 @@ def test_an_mcp_job_gives_each_piece_of_output_once_and_can_be_stopped(vm, box):
 
 def test_a_look_at_an_mcp_job_does_not_queue_behind_a_long_wait_for_it(vm, box):
     job = box.start_job("until [ -e go ]; do sleep 0.02; done; echo done")
-    waiting = microvm.Task(lambda: box("job", id=job, wait=10 * PATIENCE))
+    long_wait = microvm.McpCall(2, "job", {"id": job, "wait": 10 * PATIENCE})
+    waiting = microvm.Task(lambda: box.tools.run(long_wait))
     eventually(lambda: "an earlier call" in box("job", id=job), "the look is answered during the wait")
+    long_wait.cancel()
     (vm.workspace / "go").touch()
-    assert waiting.result() == "done\n[exit code 0]"
+    assert box("job", id=job, wait=PATIENCE) == "done\n[exit code 0]"
+    waiting.result()
 
 
 def test_mcp_knows_an_image_by_its_content_and_says_what_is_not_utf8(vm, box):
