@@ -13499,10 +13499,12 @@ def take_place(room: threading.Semaphore) -> None:
 
 LEAST_SHARED_BYTES = 512 * KIB  # before compression; no smaller body ever goes through the bucket
 _LEAST_BULK_BYTES = MIB  # on the wire
+_WARMING_SHARE = 0.6  # of that, at which S3 is dialled, in case more follows
 _FIRST_PIECE_BYTES = 192 * KIB
 _LEAST_PARCEL_BYTES = 512 * KIB
 _PIECES_IN_HAND = 2 * BULK_CONNECTIONS  # half of them going up, and half landing
 _SIGN_OF_LIFE_SEC = 1.0
+_LINGER_SEC = 0.015  # for a parcel that is nearly there, and would otherwise cost a round trip
 
 
 def _parcel_size(offset: int) -> int:
@@ -13553,10 +13555,12 @@ class BulkUpload:
                 with self._shared.holding():
                     self._shared.uploads_begun += 1
                     return self._send_loads(self._shared_loads(chunks))
-        share, parts = peeked(compressed_parts(chunks), self._share_of_enough, 1)
+        share, parts = peeked(compressed_parts(chunks), self._share_of_enough, _WARMING_SHARE)
+        if share >= _WARMING_SHARE:
+            self._store.warm()
+        share, parts = peeked(parts, self._share_of_enough, 1)
         if share < 1:
             return self._upload.send_parts(parts)
-        self._store.warm()
         return self._send_loads(self._own_loads(parts))
 
     @staticmethod
@@ -13616,6 +13620,8 @@ class BulkUpload:
         try:
             while True:
                 self._wait_for(functools.partial(self._take_what_is_made, making))
+                self._wait_for(functools.partial(self._is_ready, self._in_hand[0]))
+                self._take_what_is_made(making, 0)
                 sent, answer = self._send_some()
                 self._note_landed(sent)
                 if not sent[-1].has_more:
@@ -13639,7 +13645,7 @@ class BulkUpload:
         while not cancellable_wait(is_ready, _SIGN_OF_LIFE_SEC):
             self._upload.send_piece(Piece(self._landed, self._landed, [], has_more=True))
 
-    def _is_ready(self, load: _Load, seconds: float = 0) -> bool:
+    def _is_ready(self, load: _Load, seconds: float) -> bool:
         if self._uses_bucket and self._transport.s3_is_unreachable:
             self._leave_the_bucket()
             self._shared.clear_the_line()
@@ -13648,9 +13654,9 @@ class BulkUpload:
     def _send_some(self) -> tuple[list[_Load], Json]:
         """Send the first loads in hand in one request, and return them with its answer."""
         first = self._in_hand[0]
-        self._wait_for(functools.partial(self._is_ready, first))
         if self._uses_bucket and first.parcel:
-            loads = self._leading(lambda load: bool(load.parcel and load.parcel.wait(0)))
+            leaves_at = time.monotonic() + _LINGER_SEC
+            loads = self._leading(lambda load: bool(load.parcel and load.parcel.wait(leaves_at - time.monotonic())))
             answer = self._send_by_reference(loads)
             if answer is not None:
                 return loads, answer
@@ -18967,13 +18973,13 @@ class _Walk:
         self.left_out: dict[str, str] = {}
         self._selection = selection
         self._began_ns = time.time_ns()
-        self._total_bytes = 0
+        self.total_bytes = 0
         self._pending = [""]
         self._plain_scopes: dict[str, Scope] = {}  # for some pending folders, an outer scope that sent all it was asked
         while self._pending:
             folder = self._pending.pop()
             self._visit(folder)
-            if len(self.stamps) > MAX_MEMBERS or self._total_bytes > MAX_TREE_BYTES:
+            if len(self.stamps) > MAX_MEMBERS or self.total_bytes > MAX_TREE_BYTES:
                 where = printable(folder or ".")
                 message = f"{selection.root} passes the limit of {MAX_MEMBERS} files or 8 GiB in {where}"
                 raise SyncError(message, "leave large folders home with --exclude")
@@ -19061,7 +19067,7 @@ class _Walk:
                 stamps[prefix + item.name] = hash((found.st_ino, mode, size, found.st_mtime_ns, changed_ns))
             else:  # a further change might not show, so this stamp must never match
                 stamps[prefix + item.name] = self._began_ns
-        self._total_bytes += total_bytes
+        self.total_bytes += total_bytes
         return folders
 
 
@@ -19110,6 +19116,7 @@ class Project:
         self.cache = ScanCache({}, Listing(), frozenset())
         self.left_out: Mapping[str, str] = {}  # why each path stayed home, in the last scan
         self.path_count = 0  # how many travelled
+        self.byte_count = 0  # and about how large they were
 
     def _config_files(self) -> list[str]:
         """The one that was asked for comes last, since its `include` and `git` count for more."""
@@ -19160,6 +19167,7 @@ class Project:
                 walk.left_out[path] = CREDENTIAL
         self.left_out = but_for_history(walk.left_out) if self.wants_git else walk.left_out
         self.path_count = len(listing)
+        self.byte_count = walk.total_bytes
         return Snapshot(listing, walk.left_out)
 
     def _read_changes(self, stamps: dict[str, int], old: ScanCache) -> ScanCache:
@@ -20627,46 +20635,89 @@ class Sync:
 # This only guesses the bodies that a new VM's first sync will send. The sync reads the folder again, and finds in the
 # bucket whatever has not changed: see "Parcels". So a wrong guess costs time, and nothing else.
 
-_LEAST_EARLY_BYTES = 2 * MIB  # for one VM, a smaller body is at its goal as soon through the proxy
+_LEAST_EARLY_BYTES = 2 * MIB  # for one VM, the proxy carries a smaller body as quickly
+_LEFT_AT_LAUNCH_BYTES = 128 * MIB  # a launch waits only while more than both of these is left
+_LEFT_AT_LAUNCH_SEC = 10
 
 
-def _first_bodies(state: str, project: Project) -> Iterator[Iterable[bytes]]:
-    selection = selection_for_new_vm(state, project)
-    if project.wants_git:
-        refuse_git_folder(selection)
-        git = open_repository(project.root)
-        if commit := git.commit("HEAD"):
-            check_commit(git, commit, selection.bars_from_history)
-            yield history_pack(git, commit, is_repeatable=True)
-    listing = project.scan(selection).listing
-    steps = [reconcile(path, None, listing.entry(path), None) for path in sorted(listing)]
-    archive = pack_tar(project.root, [step.path for step in steps], PlannedModes(steps))
-    yield itertools.chain([wanted_by_plan(steps)], archive)
+class _EarlyUpload:
+    """One project on its way into the bucket. It owns the thread that sends it, until `stop`."""
+
+    def __init__(self, state: str, project: Project, shared: SharedParcels) -> None:
+        self._state = state
+        self._project = project
+        self._packed = ByteCounter()
+        self._began = time.monotonic()
+        self._scope = CancelScope()
+        self._task = Task(functools.partial(self._stage, shared), background=True)
+        self._task.abandon(report_bug)  # what goes wrong here is left for the sync to meet and report
+
+    def _stage(self, shared: SharedParcels) -> None:
+        join_scope(self._scope)
+        shared.stage(self._first_bodies(), _LEAST_EARLY_BYTES)
+
+    def _first_bodies(self) -> Iterator[Iterable[bytes]]:
+        project = self._project
+        selection = selection_for_new_vm(self._state, project)
+        if project.wants_git:
+            refuse_git_folder(selection)
+            git = open_repository(project.root)
+            if commit := git.commit("HEAD"):
+                check_commit(git, commit, selection.bars_from_history)
+                yield history_pack(git, commit, is_repeatable=True)
+        listing = project.scan(selection).listing
+        steps = [reconcile(path, None, listing.entry(path), None) for path in sorted(listing)]
+        archive = pack_tar(project.root, [step.path for step in steps], PlannedModes(steps))
+        yield itertools.chain([wanted_by_plan(steps)], self._packed.count(archive))
+
+    def _is_nearly_done(self) -> bool:
+        done = self._packed.total
+        left = self._project.byte_count - done
+        elapsed = time.monotonic() - self._began
+        return left <= _LEFT_AT_LAUNCH_BYTES or left * elapsed <= done * _LEFT_AT_LAUNCH_SEC
+
+    def await_nearly_done(self, listener: Callable[[Progress], object] | None) -> None:
+        """Wait until little is left, or it has ended in any way."""
+        with Meter(listener, "upload", WORKSPACE, lambda: self._project.byte_count) as meter:
+            while not (self._is_nearly_done() or self._task.wait(0.1)):
+                meter.reach(self._packed.total)
+
+    def stop(self) -> None:
+        """Read no more of the project. It does not wait."""
+        self._scope.cancel()
+
+
+_EARLY_UPLOADS: dict[_EarlyUpload, Platform] = {}
 
 
 @contextlib.contextmanager
 def uploading_early(platform: Platform, project: Project) -> Iterator[None]:
-    """During the block, put a project in the platform's bucket, if it has one, for the syncs that the block makes.
-
-    It owns the thread that does so. What goes wrong there is left for the sync to meet and report.
-    """
+    """During the block, put a project in the platform's bucket, if it has one, for the syncs that the block makes."""
     store = platform.bulk_store()
     if not (store and store.is_usable):
         yield
         return
     shared = SharedParcels.of(store)
-    scope = CancelScope()
-
-    def stage() -> None:
-        join_scope(scope)
-        shared.stage(_first_bodies(platform.root, project), _LEAST_EARLY_BYTES)
-
     with shared.holding(_LEAST_EARLY_BYTES):
-        Task(stage, background=True).abandon(report_bug)
+        upload = _EarlyUpload(platform.root, project, shared)
+        _EARLY_UPLOADS[upload] = platform
         try:
             yield
         finally:
-            scope.cancel()
+            del _EARLY_UPLOADS[upload]
+            upload.stop()
+
+
+def await_early_uploads(platform: Platform, launch: LaunchOptions) -> None:
+    """Hold a launch back while an early upload is far from done, so that the VM's paid life is not spent on it.
+
+    A VM in a VPC may not reach the bucket, and only its start can tell, so that is never held back.
+    """
+    if launch.egress_network_connectors:
+        return
+    for upload, its_platform in _EARLY_UPLOADS.copy().items():
+        if its_platform is platform:
+            upload.await_nearly_done(platform.on_progress)
 
 
 # ── Incoming changes ────────────────────────────────────────────────────────────────────────────
@@ -23512,7 +23563,8 @@ class Sandbox(ForkAware, AsyncWith):
     def uploading(self, project: Project) -> contextlib.AbstractContextManager[None]:
         """For a `with` block that builds, launches and then syncs this project: its upload begins at once.
 
-        It goes into the bucket, until the block ends. Where there is none, this does nothing. It never waits.
+        It goes into the bucket that is set now, until the block ends; with none, this does nothing. It never waits,
+        but a launch does, while a very large project is far from done.
         """
         return uploading_early(self.platform, project)
 
@@ -23533,6 +23585,7 @@ class Sandbox(ForkAware, AsyncWith):
         launch = self._plan_launch(options)
         with cancel_spares("nothing"):  # since no VM has been asked for yet
             image = self._requested_image = self._image_to_launch(options)
+            await_early_uploads(self.platform, options)
         launch.options = replace(options, image_identifier=image)
         try:
             with self._lock:
@@ -24053,6 +24106,7 @@ class FanOut:
         if image := self._launch.image_identifier:  # once, and not for each VM
             self._launch = replace(self._launch, image_identifier=self.platform.resolve_image(image))
         self._has_started = True
+        await_early_uploads(self.platform, self._launch)
         count = len(self._outcomes)
         pending = iter(range(count))
 
@@ -32075,10 +32129,8 @@ class _Run:
                 self._begin_upload()
                 self._run_once(self._launch_options())
             return
-        with (
-            fresh_results(self._plan, self._console),
-            self._early_upload,
-        ):  # first, since a failed build runs no item either
+        # The results are cleared first, since a failed build runs no item either.
+        with fresh_results(self._plan, self._console), self._early_upload:
             if not self._plan.items:
                 self._data.results = []
                 return
@@ -32162,6 +32214,7 @@ class _Run:
             raise
 
     def _run_once(self, launch: LaunchOptions) -> None:
+        await_early_uploads(self._plan.platform, launch)  # which the launch would do, but the VM's time is counted
         began = time.monotonic()
         with slow_step(self._console, self._plan.platform, f"launching {self._data.image_name}"):
             session = self._launch(launch)
@@ -32499,6 +32552,7 @@ class _AgentUp:
         return replace(merged.arguments, long_lived=True)
 
     def _bring_up(self, vm: AgentVm, launch: LaunchOptions) -> None:
+        vm.sandbox.platform.bulk_bucket = check_shape("bucket", self._arguments.account.bucket)
         with vm.sandbox.uploading(self._project) if self._project else contextlib.nullcontext():
             if self._builds(vm.sandbox.platform, launch):
                 self._ensure_image(vm)

@@ -13249,6 +13249,27 @@ def test_a_project_is_in_the_bucket_before_its_vm_exists_and_is_not_sent_again(a
     assert aws.billing() == aws.ledger() == []
 
 
+@pytest.mark.parametrize("connectors", [[], [VPC_CONNECTOR]])
+def test_a_launch_waits_for_a_long_early_upload_unless_the_vm_may_not_reach_it(
+    aws, patient_store, monkeypatch, connectors
+):
+    monkeypatch.setattr(microvm, "_LEFT_AT_LAUNCH_BYTES", 0)
+    monkeypatch.setattr(microvm, "_LEFT_AT_LAUNCH_SEC", 0)
+    monkeypatch.setattr(microvm, "BULK_CONNECTIONS", 1)
+    project = microvm.Project(plant(aws.scratch / "project", {"noise": UP_NOISE * 4}))
+    project.check()
+    aws.inject("delay", "PutObject")
+    with microvm.Sandbox() as sandbox, sandbox.uploading(project), concurrent.futures.ThreadPoolExecutor() as pool:
+        launch = pool.submit(sandbox.run, image_identifier=aws.image, egress_network_connectors=connectors)
+        eventually(lambda: aws.faults and (launch.done() or threads_in("await_nearly_done")), "it has run or waits")
+        if connectors:
+            launch.result(PATIENCE)
+        assert len(aws.vms) == len(connectors)
+        aws.release()
+        launch.result().sync_dir(project)
+    assert (aws.workspace / "noise").read_bytes() == UP_NOISE * 4
+
+
 def test_a_failed_launch_leaves_nothing_of_the_project_in_the_bucket(aws):
     project = plant(aws.scratch / "project", NOISY_PROJECT)
     aws.memory_quota = 0
