@@ -1584,16 +1584,16 @@ def _leave_open_blocks_at_exit() -> None:
 
 
 class AsyncWith:
-    """Gives `async with` to a context manager whose `__enter__` does not wait.
+    """A context manager for both `with` and `async with`, whose `__enter__` must not wait.
 
     A cancel lets the exit finish. A forked child never runs the exit of a block that its parent entered.
     """
 
-    if TYPE_CHECKING:
+    def __enter__(self) -> Self:
+        return self
 
-        def __enter__(self) -> Self: ...
-
-        def __exit__(self, error_class: object, /, *details: object) -> None: ...
+    def __exit__(self, error_class: object, /, *details: object) -> None:
+        raise NotImplementedError
 
     async def __aenter__(self) -> Self:
         entered = self.__enter__()
@@ -12370,9 +12370,6 @@ class KeepAwake(AsyncWith):
             self._stopping.set()
         return self._task.result()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, error_class: object, *_: object) -> None:
         if self._task.is_inherited:
             return
@@ -21853,9 +21850,6 @@ class Relay(AsyncWith):
         self._acceptor.wait(0.5)
         self._open.clear()  # a thread that still waits for the VM is left to end by itself
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         if not self._acceptor.is_inherited:
             self.stop()
@@ -22205,9 +22199,6 @@ class Terminal(AsyncWith):
         self._connection.close()
         self._staying_awake.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -22332,9 +22323,6 @@ class Session(AsyncWith):
     def close(self) -> None:
         """Send any due acks, without waiting for an answer, and drop idle connections. The session stays usable."""
         self._transport.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
