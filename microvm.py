@@ -3397,19 +3397,37 @@ class AwsClient:
         digest = UNSIGNED_PAYLOAD if isinstance(body, list) else sha256_hex(body)
 
         limits = limits or CallLimits(self.attempts, self.patience)
+
+        def send(credentials: Credentials | None) -> tuple[Response, bytes]:
+            # Each attempt is signed afresh, since the time, the skew and the credentials all move.
+            signed = self._sign(service, method, target, unsigned, digest, credentials)
+            sent = {**signed, "User-Agent": f"microvm/{__version__}"}
+            response = endpoint.pool.request(method, target, sent, body, silence=limits.silence)
+            return response, response.read(limits.reply_bytes)
+
         backoff = Backoff(limits.attempts, limits.patience)
+        try:
+            return self._until_answered(action, service, method, send, backoff)
+        except MicrovmError as error:
+            error.maybe_done |= backoff.maybe_done  # whatever ended the call, an earlier attempt may have got through
+            raise
+
+    def _until_answered(
+        self,
+        action: str,
+        service: str,
+        method: str,
+        send: Callable[[Credentials | None], tuple[Response, bytes]],
+        backoff: Backoff,
+    ) -> tuple[bytes, dict[str, str]]:
         failed_dials = 0
         renew = self.renew
         error: MicrovmError
         while True:
-            # Each attempt is signed afresh, since the time, the skew and the credentials all move.
             skew = self.skew
             credentials = self.identity() if self.identity and _SERVICES[service].signing_name else None
-            signed = self._sign(service, method, target, unsigned, digest, credentials)
-            sent = {**signed, "User-Agent": f"microvm/{__version__}"}
             try:
-                response = endpoint.pool.request(method, target, sent, body, silence=limits.silence)
-                content = response.read(limits.reply_bytes)
+                response, content = send(credentials)
             except RetryableError as lost:
                 # No answer: retry. Failing even to connect gets fewer tries, since a wrong host name never heals.
                 error = lost
@@ -3425,7 +3443,7 @@ class AwsClient:
                     try:
                         has_others = renew(credentials)
                     except MicrovmError as failure:
-                        failure.maybe_done = backoff.maybe_done
+                        failure.maybe_done = False  # which told of the provider's own request
                         raise
                     renew = None  # once for each call
                     if has_others:
@@ -3433,7 +3451,6 @@ class AwsClient:
                 is_worth_retrying = error.retryable or self._correct_skew(response, signed_with=skew)
 
             if not is_worth_retrying:
-                error.maybe_done |= backoff.maybe_done  # an earlier attempt may have got through
                 raise error
             backoff.pause(error)  # which raises it, once the attempts or the patience are used up
 

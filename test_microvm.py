@@ -8377,6 +8377,17 @@ def test_a_file_that_is_emptied_under_expired_keys_never_becomes_another_identit
     assert aws_container.sent("GetContainerCredentials") == []
 
 
+def test_a_launch_whose_reply_is_lost_as_the_credentials_run_out_is_still_cleared_up(aws_keyless, monkeypatch):
+    aws = aws_keyless
+    document = json.dumps({"Version": 1, **aws.issue("process")})
+    plant(aws.scratch, {"document": document, "aws-config": "[default]\ncredential_process = cat document\n"})
+    aws.inject("lose_reply", "RunMicrovm")
+    with microvm.Sandbox() as sandbox, monkeypatch.context() as clock:
+        clock.setattr(time, "time", lambda now=time.time: now() + (2 * aws.credential_seconds if aws.vms else 0))
+        raised(microvm.CredentialsError, sandbox.run, image_identifier=aws.image)
+    assert (len(aws.vms), aws.alive(), aws.ledger()) == (1, [], [])
+
+
 # ── Secrets ──────────────────────────────────────────────────────────────────────────────────────
 
 MARK = "hunter2Hunter2hunter2"
