@@ -2396,12 +2396,13 @@ _PART_HEAD = struct.Struct("!BI")  # kind and length
 _BYTES_PART, _NOTICE_PART = range(2)
 _PROXY_BYTES_PER_SEC = 4_000_000  # for a VM of the default size
 _PROXY_LEAD_SECS = 0.005  # it is given more this long before it would run dry
+_PAUSE_SECS = 0.015  # a body that has given nothing for this long may give no more for a while
 _DETOUR_SECS = 0.2  # about how long a piece takes by way of S3, which what follows it must wait in any case
 _PROMPT_BYTES = 64 * KIB  # what an idle proxy gets at once; a notice would have to queue behind more
 _LEAST_DETOUR_BYTES = 256 * KIB
 _LARGEST_HELD_PIECE = 4 * MIB
-_CLAIMS_AT_ONCE = 6  # a client has claimed no more pieces than this beyond those that it is done with
-_MOST_PIECES_HELD = _CLAIMS_AT_ONCE + 2  # for one reply
+_PIECES_AHEAD = 8  # a client has claimed no more pieces than this beyond those that it is done with
+_MOST_PIECES_HELD = _PIECES_AHEAD + 2  # for one reply
 MOST_BYTES_IN_PIECES = (_MOST_PIECES_HELD + 2) * _LARGEST_HELD_PIECE  # of one reply, with its backlog
 _MOST_BYTES_HELD = 80 * MIB  # for all
 _FIRST_CLAIM_SECS = 5.0  # after which the notices are taken to be stuck in a proxy that waits for the whole reply
@@ -2502,6 +2503,7 @@ class PieceSender:
         self._bytes_held = 0
         self._proxy_share = self._least * 2 // 3  # follows the first notices, to use the line while S3 is prepared
         self._busy_until = 0.0
+        self._added_at = 0.0
         self._has_timer = False
         self._is_over = False
         self._failure: Exception | None = None
@@ -2514,7 +2516,7 @@ class PieceSender:
                     self._add(chunk)
             with self._turn:
                 self._raise_any_failure()
-                self._flush()
+                self._finish()
         except BaseException:
             HeldPieces.drop(self.held.id)
             raise
@@ -2537,38 +2539,48 @@ class PieceSender:
         self._backlog += chunk
         if self.held.is_refused:
             self._send_bytes(len(self._backlog))
-        elif was_empty and self._idle_in <= 0:
+        elif self._idle_in <= 0 and (was_empty or not self.held.count):
             self._send_bytes(_PROMPT_BYTES)
+        elif self._idle_in <= 0:
+            self._flush()
         while len(self._backlog) >= self._piece_size + self._proxy_share:
             self._send_round_proxy(self._piece_size)
-            if self.held.count == _CLAIMS_AT_ONCE:
+            if self.held.count == _PIECES_AHEAD:
                 self._send_bytes(self._proxy_share)
                 self._proxy_share = 0
+        self._added_at = time.monotonic()
         if self._backlog and not self._has_timer:
             self._has_timer = True
-            in_thread(self._flush_when_idle)
+            in_thread(self._flush_at_pauses)
         elif self._backlog and was_empty:
             self._turn.notify()
 
     @property
     def _piece_size(self) -> int:
         """Small pieces come sooner, and large ones cost fewer requests."""
-        return min(max(self._bytes_held // 4, self._least), _LARGEST_HELD_PIECE)
+        return min(max(self._bytes_held, self._least), _LARGEST_HELD_PIECE)
 
-    def _flush_when_idle(self) -> None:
+    def _flush_at_pauses(self) -> None:
         with self._turn:
             try:
                 while not self._is_over:
-                    if self._backlog and self._idle_in <= 0:
+                    due_in = max(self._idle_in, self._added_at + _PAUSE_SECS - time.monotonic())
+                    if self._backlog and due_in <= 0:
                         self._flush()
-                    self._turn.wait(self._idle_in if self._backlog else None)
+                    self._turn.wait(due_in if self._backlog else None)
             except Exception as error:
                 self._failure = error
 
     def _flush(self) -> None:
         if len(self._backlog) >= self._least:
+            self._send_round_proxy(min(len(self._backlog), _LARGEST_HELD_PIECE))
+        self._send_bytes(len(self._backlog))
+
+    def _finish(self) -> None:
+        """Send the last of the backlog. Beside other pieces, even a small one is worth its way."""
+        worth = self._proxy_share + _LEAST_DETOUR_BYTES if self.held.count else self._least
+        if len(self._backlog) >= worth:
             self._send_round_proxy(len(self._backlog) - self._proxy_share)
-            self._proxy_share = 0
         self._send_bytes(len(self._backlog))
 
     def _take(self, size: int) -> bytes:

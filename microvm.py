@@ -12006,12 +12006,16 @@ _NOTICE_PART = 1
 _PART_HEAD_BYTES = 5
 _MAX_NOTICE_BYTES = 256
 _NOTICED_SIZES = range(64 * KIB, 4 * MIB + 1)
-_PIECES_AHEAD = 6  # of the reader
+_PIECES_AHEAD = 8  # of the reader
 _PARTS_AHEAD = 64
 _CLAIMS_AT_ONCE = 3  # each takes one of the few connections that the proxy allows
+_RATIONED_DOWNLOADS = 3  # at once, after downloads have left no connection for their own claims
+_RATIONING_SEC = 60
+_RATIONING_TRIAL_SEC = 1.0
 _WORTH_A_DETOUR_BYTES = 640 * KIB  # what the proxy passes in the round trips of a claim and a fetch
 _WORTH_A_COLD_DETOUR_BYTES = 1280 * KIB  # and in those of new connections too
 _DETOUR_REST_SEC = 60
+_CROWDED_REST_SEC = 10
 
 
 @record
@@ -12071,11 +12075,13 @@ class Detours(ForkAware):
         self.transport = transport
         self._has_just_failed = False
         self._rests_until = 0.0
+        self.rationed_since = -FOREVER
         self.after_fork()
         self.watch_for_forks()
 
     def after_fork(self) -> None:
-        """The claims under way are the parent's."""
+        """The claims and downloads under way are the parent's."""
+        self._download_slots = threading.Semaphore(_RATIONED_DOWNLOADS)
         self.claim_slots = threading.Semaphore(_CLAIMS_AT_ONCE)
 
     def send(self, request: Callable[..., Response], headers: Mapping[str, object]) -> Response:
@@ -12091,21 +12097,43 @@ class Detours(ForkAware):
             response.on_close.append(reply.close)
         return response
 
+    def download(self, request: Callable[..., Response]) -> Response:
+        """`send`, for a reply that is read without a pause, and so may wait for others like it to end."""
+        if self.is_resting or not self._is_rationed:
+            return self.send(request, {})
+        with contextlib.ExitStack() as slot:
+            slot.enter_context(cancellable_lock(self._download_slots))
+            response = self.send(request, {})
+            if "agentd-pieces" in response.headers:
+                response.on_close.append(slot.pop_all().close)
+        return response
+
+    @property
+    def _is_rationed(self) -> bool:
+        return time.monotonic() - self.rationed_since < _RATIONING_SEC
+
     @property
     def is_resting(self) -> bool:
         """Whether replies keep to the proxy for now."""
         return time.monotonic() < self._rests_until
 
-    def rest(self) -> None:
-        """Keep to the proxy for a minute. A failure that will last is also remembered by the store or the daemon."""
-        self._rests_until = time.monotonic() + _DETOUR_REST_SEC
+    def rest(self, seconds: float = _DETOUR_REST_SEC) -> None:
+        """Keep to the proxy for a while. A failure that will last is also remembered by the store or the daemon."""
+        self._rests_until = time.monotonic() + seconds
 
     def note_success(self) -> None:
         """Hear that a reply with pieces came whole."""
         self._has_just_failed = False
 
+    def note_no_connection(self, began: float) -> None:
+        """Hear that the proxy had none for a claim, in a reply that `began` then. Fewer downloads may mend that."""
+        if not self._is_rationed:
+            self.rationed_since = time.monotonic()
+        elif began > self.rationed_since + _RATIONING_TRIAL_SEC:
+            self.rest(_CROWDED_REST_SEC)
+
     def note_failure(self, has_had_a_piece: bool) -> None:
-        """Hear that one did not. Unless that looks like a passing cut, the next attempts keep to the proxy."""
+        """Hear that a reply broke off. Unless that looks like a passing cut, the next attempts keep to the proxy."""
         if self._has_just_failed or not has_had_a_piece:
             self.rest()
         self._has_just_failed = True
@@ -12122,6 +12150,7 @@ class _ReplyInPieces:
         self._transport = detours.transport
         self._store = store
         self._wire = response.wire
+        self._began = time.monotonic()
         self._id = response.headers["agentd-pieces"][:64]
         self._scope = CancelScope()  # not a call's, since a stream may be read by several in turn
         self._stirred = threading.Event()
@@ -12131,7 +12160,9 @@ class _ReplyInPieces:
         self._done = 0
         self._bytes_fetched = 0
         self._bytes_decoded = 0
-        self._is_closed = False
+        self._next_turn = 0  # the first piece that has yet to get a claim slot
+        self._turn_changed = threading.Condition()
+        self._found_no_connection = False
 
     # On the reader's thread
 
@@ -12142,7 +12173,9 @@ class _ReplyInPieces:
                 self._bytes_decoded += len(chunk)
                 yield chunk
         except (OSError, MicrovmError) as error:
-            if self._noticed or isinstance(error, DamagedBodyError):
+            if self._found_no_connection:
+                self._detours.note_no_connection(self._began)
+            elif self._noticed or isinstance(error, DamagedBodyError):
                 self._detours.note_failure(has_had_a_piece=bool(self._done and self._bytes_decoded))
             raise
         if self._noticed:
@@ -12206,9 +12239,8 @@ class _ReplyInPieces:
 
     def close(self) -> None:
         """Stop what is under way, so that its objects are released, and let the daemon free what it holds."""
-        if self._is_closed or not self._noticed:
+        if not self._noticed:
             return
-        self._is_closed = True
         self._scope.cancel()
         deadline = time.monotonic() + 1
         for task in (self._reading, *self._ahead):
@@ -12228,9 +12260,10 @@ class _ReplyInPieces:
                 with contextlib.suppress(BulkUnavailable):
                     return self._through_bucket(number, notice)
                 self._detours.rest()
-            with cancellable_lock(self._detours.claim_slots):
+            with self._claim_slot(number):
                 return self._checked(self._claim(number, notice, url=None), notice)
         except MicrovmError as error:
+            self._found_no_connection |= error.throttled
             raise ConnectionError(f"a piece of it could not be had: {error}") from error
 
     def _through_bucket(self, number: int, notice: _Notice) -> bytes:
@@ -12239,7 +12272,7 @@ class _ReplyInPieces:
             store.warm()
         item = store.reserve()
         try:
-            with cancellable_lock(self._detours.claim_slots):
+            with self._claim_slot(number):
                 with self._transport.holding_a_connection():  # which is dialled while those to S3 are
                     url = store.url_to_put(item, notice.size)
                 answer = self._claim(number, notice, url)
@@ -12251,6 +12284,24 @@ class _ReplyInPieces:
         finally:
             store.release([item])
 
+    @contextlib.contextmanager
+    def _claim_slot(self, number: int) -> Iterator[None]:
+        """Pieces get theirs in order, since one that came late would hold up all those after it."""
+
+        def wait_for_turn(seconds: float) -> bool:
+            with self._turn_changed:
+                return self._turn_changed.wait_for(lambda: self._next_turn >= number, seconds)
+
+        cancellable_wait(wait_for_turn)
+        with cancellable_lock(self._detours.claim_slots):
+            with self._turn_changed:
+                self._next_turn = max(self._next_turn, number + 1)
+                self._turn_changed.notify_all()
+            if self._began < self._detours.rationed_since:
+                self._found_no_connection = True
+                raise connection_lost("its connection is needed for claims")
+            yield
+
     def _claim(self, number: int, notice: _Notice, url: str | None) -> bytes:
         """The piece, or nothing if the daemon has stored it. The proxy may have no connection left for this."""
         route = f"/v1/pieces/{url_quote(self._id)}"
@@ -12261,6 +12312,7 @@ class _ReplyInPieces:
                 return self._transport.send("POST", route, query, {"url": url}, accept=()).read(notice.size)
             except RetryableError as error:
                 self._transport.link.note_failure(error)
+                error.throttled |= backoff.count > backoff.failures  # a proxy may hang up after a refusal
                 backoff.pause(error)
         raise connection_lost("the VM is not running")
 
@@ -13863,12 +13915,6 @@ class Dialect:
             self._transport.call("GET", "/v1/health")
         return (self._transport.health_headers or {}).get(name)
 
-    def _send(self, request: Callable[..., Response], may_detour: bool = True, headers: Json | None = None) -> Response:
-        """One attempt at a reply of any size, by a call of `Transport.send` that lacks only its headers."""
-        if may_detour and self._may_have("bulk-down"):
-            return self._detours.send(request, headers or {})
-        return request(headers=headers)
-
     def _require(self, feature: str, action: str) -> None:
         if not self._has(feature):
             hint = "build the image with this project's agentd.py"
@@ -13959,8 +14005,12 @@ class Dialect:
         headers = {"Accept": FRAMES_TYPE if is_sure else f"{FRAMES_TYPE}, text/event-stream"}
         send = functools.partial(transport.send, silence=silence, deadline=deadline)
         if start:
-            return self._send(functools.partial(send, "POST", f"/v1/run{query}", body=start), can_resume, headers)
-        return self._send(functools.partial(send, "GET", f"{exec_route(exec_id)}/stream{query}"), can_resume, headers)
+            request = functools.partial(send, "POST", f"/v1/run{query}", body=start)
+        else:
+            request = functools.partial(send, "GET", f"{exec_route(exec_id)}/stream{query}")
+        if can_resume and self._may_have("bulk-down"):
+            return self._detours.send(request, headers)
+        return request(headers=headers)
 
     def ack_in_passing(self, exec_id: str) -> None:
         """Release an exited command's output at the least cost. It never fails, since the result is in hand."""
@@ -14043,7 +14093,10 @@ class Dialect:
     def open_download(self, route: str, query: Json, accept: Sequence[str], limit: float = FOREVER) -> Response:
         """One attempt at a file or a folder, of which the caller reads no more than about `limit` bytes."""
         request = functools.partial(self._transport.send, "GET", route, query, accept=accept)
-        return self._send(request, may_detour=limit > MIB)
+        return self._download(request) if limit > MIB else request()
+
+    def _download(self, request: Callable[..., Response]) -> Response:
+        return self._detours.download(request) if self._may_have("bulk-down") else request()
 
     def download_tag(self, response: Response) -> str | None:
         """What names this version of a file, if a download of it that is cut can be continued."""
@@ -14053,7 +14106,7 @@ class Dialect:
         """One attempt at a tar of a folder: of its `selection` if the daemon can, or else of all."""
         if self._has("pack"):
             send = self._transport.send
-            return self._send(functools.partial(send, "POST", "/v1/fs/pack", query, selection, accept=accept))
+            return self._download(functools.partial(send, "POST", "/v1/fs/pack", query, selection, accept=accept))
         return self.open_download("/v1/fs/tar", query, accept)
 
     @property
@@ -16462,7 +16515,7 @@ class Trees:
             nonlocal accept
             response = self._dialect.open_archive(query, selection, accept)
             meter.total = announced_size(response)
-            with contextlib.closing(response.chunks(steady=True)) as body:
+            with contextlib.closing(response), contextlib.closing(response.chunks(steady=True)) as body:
                 chunks = meter.count(body)
                 if "gzip" in accept and is_checked_only_at_end(response):
                     accept = ONLY_MEMBERS  # should this one be cut, or too large to stage

@@ -12851,7 +12851,7 @@ def test_no_archive_from_the_vm_reaches_outside_its_target(hostile_without_pause
 # ── Bulk downloads ──────────────────────────────────────────────────────────────────────────────
 
 DOWN_NOISE = random.Random(16).randbytes(5 * MIB)
-LONG_DOWN_NOISE = DOWN_NOISE * 6  # more than the daemon holds at once
+LONG_DOWN_NOISE = DOWN_NOISE * 9  # more than the daemon holds at once
 
 
 @pytest.fixture
@@ -12994,6 +12994,11 @@ def test_lost_replies_and_a_proxy_with_no_connection_to_spare_lose_nothing(aws, 
         assert session.download_file(path) == LONG_DOWN_NOISE
 
 
+def test_more_downloads_at_once_than_the_proxy_has_connections_all_come_whole(aws, patient_store):
+    with vm_with_noise(aws) as (session, path), ThreadPoolExecutor(12) as pool:
+        assert all(pool.map(lambda _: session.download_file(path) == DOWN_NOISE, range(12)))
+
+
 @pytest.mark.parametrize("route", ["GET /v1/fs/file", "/v1/run"])
 def test_a_cut_among_the_pieces_is_resumed_through_the_bucket(aws, patient_store, route):
     with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
@@ -13015,7 +13020,7 @@ def test_a_reader_that_pauses_keeps_no_object_and_outlasts_its_urls(aws, patient
         while not stored_by_vm(aws):
             heard += next(events).data
         eventually(lambda: not ledgered(aws)[1:], "every object is deleted")
-        assert sum(stored_by_vm(aws)) < len(LONG_DOWN_NOISE) // 2
+        assert len(stored_by_vm(aws)) <= 9
         aws.skew = 1000
         heard += b"".join(getattr(event, "data", b"") for event in events)
         assert heard == LONG_DOWN_NOISE
@@ -13025,7 +13030,7 @@ def test_a_limit_or_a_cancel_stops_the_pieces_and_leaves_the_old_file(aws, patie
     local = plant(tmp_path / "out", {"kept": "old"}) / "kept"
     with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
         error = raised(microvm.ProtocolError, session.download_to, path, local, start_line=1, max_bytes=2 * MIB)
-        assert (error.wire_kind, sum(stored_by_vm(aws)) < len(LONG_DOWN_NOISE) // 2) == ("TooLarge", True)
+        assert (error.wire_kind, len(stored_by_vm(aws)) <= 10) == ("TooLarge", True)
         aws.inject("delay", "GetObject")
         asyncio.run(cancel_when(lambda: aws.faults, session.download_to_async(path, local)))
         assert (tree(local.parent), threads_in("_piece")) == ({"kept": "old"}, 0)
