@@ -10397,6 +10397,7 @@ class ContainerImages:
 # outlive upgrades of the client, so those files must keep their meaning.
 
 _OWN_FILE = os.path.realpath(__file__)
+_SCRIPT_CODE = None if globals().get("__spec__") else sys._getframe().f_code  # Python caches none of a script
 _KEEPER_CHECK_SEC = 0.2
 _KEEPER_INSPECT_SEC = 10  # between two looks at a container to which no bridge is open
 _KEEPER_HANDOVER_SEC = 30  # for the last keeper to finish
@@ -10414,13 +10415,14 @@ _CREATE_NO_WINDOW = 0x08000000
 _CREATE_NEW_PROCESS_GROUP = 0x200
 
 _KEEPER_PROGRAM = """# microvm: a container's keeper
-import os, sys
+import marshal, os, sys
 from importlib import machinery, util
+code = sys.stdin.buffer.read()
 if hasattr(os, "fork") and os.fork():  # so that it is no descendant of whoever started it
     os._exit(0)
 loader = machinery.SourceFileLoader("microvm", sys.argv[1])
 module = sys.modules["microvm"] = util.module_from_spec(util.spec_from_loader("microvm", loader))
-loader.exec_module(module)
+exec(marshal.loads(code) if code else loader.get_code("microvm"), vars(module))
 module.keep_container(sys.argv[2])"""
 
 
@@ -10768,7 +10770,7 @@ def starting_keeper(container: ContainerRecord) -> Iterator[None]:
     argv += ["-c", _KEEPER_PROGRAM, _OWN_FILE, container.folder]
     process = subprocess.Popen(
         argv,
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE if _SCRIPT_CODE else subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=os.path.abspath(os.sep),
@@ -10777,6 +10779,9 @@ def starting_keeper(container: ContainerRecord) -> Iterator[None]:
         creationflags=_CREATE_NO_WINDOW | _CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0,
     )
     Task(process.wait, background=True).abandon(report_bug)
+    if process.stdin:
+        with contextlib.suppress(OSError), process.stdin:  # its output says why
+            process.stdin.write(marshal.dumps(_SCRIPT_CODE))
     assert process.stdout
     with process.stdout:
         yield
