@@ -13424,10 +13424,12 @@ class Parcel:
 
     def _put(self, pack: Callable[[], list[bytes]]) -> None:
         join_scope(self._scope)
-        content = b"".join(pack())
-        digest = sha256_hex(content)
-        self._store.put(self._item, [content])
-        self._contents = {"size": len(content), "sha256": digest}
+        members = pack()
+        digest = hashlib.sha256()
+        for member in members:
+            digest.update(member)
+        self._store.put(self._item, members)
+        self._contents = {"size": sum(map(len, members)), "sha256": digest.hexdigest()}
 
     def wait(self, seconds: float) -> bool:
         """Wait this long at most, and say whether it is stored or has failed."""
