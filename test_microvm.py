@@ -12904,6 +12904,31 @@ def test_each_kind_of_download_comes_mostly_through_the_bucket(aws, patient_stor
             assert sum(stored_by_vm(aws)) > before, name
 
 
+def test_a_diff_and_commits_come_through_the_bucket(aws, patient_store, tmp_path):
+    project = plant(tmp_path / "project", {"a": "1"})
+    for words in (["init", "-b", "main"], ["add", "a"], ["commit", "-m", "first"]):
+        git_in(project, *words)
+    with vm_with_noise(aws) as (session, _):
+        session.sync_dir(project, git=True)
+        assert "noise" in str(session.diff_dir(project))
+        for_the_diff = len(stored_by_vm(aws))
+        script = "git add noise && git commit -qm work && rm noise"
+        assert session.run_sync(script, shell=True, cwd=str(aws.workspace)).ok
+        branch = session.pull_dir(project).commits.branch
+    assert 0 < for_the_diff < len(stored_by_vm(aws))
+    assert int(git_in(project, "cat-file", "-s", f"{branch}:noise")) == len(DOWN_NOISE)
+
+
+@needs_tomllib
+def test_a_runs_artifacts_come_through_the_bucket(aws, tmp_path):
+    source = plant(tmp_path / "elsewhere", {"noise": DOWN_NOISE}) / "noise"
+    project = plant(tmp_path / "project", {"a": "1"})
+    plant(aws.cli.folder, {"microvm.toml": 'artifacts = ["*.out"]\n'})
+    aws.cli(*RUN_IMG, project, "--exec", f"cp {source} big.out")
+    assert ((project / "big.out").read_bytes() == DOWN_NOISE, bool(stored_by_vm(aws))) == (True, True)
+    assert aws.billing() == ledgered(aws) == []
+
+
 def test_the_command_line_copies_through_the_bucket_and_leaves_nothing(aws):
     path = plant(aws.workspace, {"noise": DOWN_NOISE}) / "noise"
     aws.cli(*KEEP_AS, "box")
