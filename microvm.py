@@ -13699,6 +13699,7 @@ class BulkUpload:
                 self._note_landed(sent)
                 if not sent[-1].has_more:
                     return answer
+                sent.clear()  # so that their bytes are freed before the next wait
         finally:
             self._is_over = True
             self._leave_the_bucket()
