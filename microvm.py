@@ -17357,7 +17357,7 @@ class _RuleRun:
     def _pattern(rules: Sequence[_GitRule]) -> str:
         for_any = _any_of([rule.pattern for rule in rules if not rule.is_for_folders])
         for_folders = _any_of([rule.pattern for rule in rules if rule.is_for_folders])
-        return rf"(?:{for_any}(?<!/)/?|(?=.*/\Z){for_folders}(?<!/)/)"  # the lookahead spares a file those rules
+        return f"(?:{for_any}(?<!/)/?|{for_folders}(?<!/)/)"
 
 
 def _rule_lines(text: str) -> list[str]:

@@ -2,7 +2,7 @@
 """Time the client and daemon on loopback, each figure beside its floor in the same run. Linux only.
 
     dev/bench.py              the goals; SWE-ReX is timed if swerex-remote is on PATH
-    dev/bench.py --features   every other feature, at ten times a usual size beside that size
+    dev/bench.py --features   every other feature, at ten times a usual size, beside that size and any floor
     dev/bench.py -k sync      only the rows with this word in their name
     dev/bench.py --link       the SDK across a modelled link to AWS, by bench_link.py; it needs `openssl`
 
@@ -21,6 +21,7 @@ Sections, each using only those above it:
 from __future__ import annotations
 
 import argparse
+import asyncio
 import base64
 import compileall
 import contextlib
@@ -376,9 +377,10 @@ def client_memory(bench: Bench) -> Iterator[Figure]:
 GOALS = [command, throughput, big_file, small_files, idle_sync, start_up, daemon_memory, client_memory]
 
 # ── Features ────────────────────────────────────────────────────────────────────────────────────
-# Each takes a size, and returns its work by the door that it goes through.
+# Each takes a size, and returns its work by the door that it goes through. FLOOR is the plainest way to the same end.
 
 Doors = dict[str, Work]
+FLOOR = "floor"
 LINEAR = 15  # ten times the input may take this many times as long, which leaves room for noise
 ECHO_SERVER = """
 import socket, sys
@@ -513,28 +515,139 @@ def ledger(bench: Bench, records: int) -> Doors:
     return {"CLI": giving(records, lambda: output(bench.program, "ls", "--state-dir", state).count(b" mvm-"))}
 
 
-FEATURES: dict[str, tuple[int, Callable[[Bench, int], Doors]]] = {  # the usual size, and the work
-    "tunnel, {} KiB echoed": (4096, tunnel),
-    "verified tunnel, {} KiB echoed": (512, functools.partial(tunnel, verified=True)),
-    "port-forward, {} requests": (20, port_forward),
-    "port-forward, {} MiB": (4, lambda bench, mib: port_forward(bench, 1, mib * MIB)),
-    "stdin, {} MiB": (8, stdin),
-    "output, {} lines": (1_000_000, big_output),
-    "shell echo, {} keys": (100, shell_echo),
-    "tree up, {} files": (500, tree_up),
-    "tree down, {} files": (500, tree_down),
-    "diff, {} files": (500, functools.partial(changes, pull=False)),
-    "pull, {} files": (500, functools.partial(changes, pull=True)),
-    "ls, {} records": (1000, ledger),
+def reads_as_user(bench: Bench, reads: int) -> Doors:
+    session, user = bench.session, os.getuid()
+    (path := bench.fresh() / "file").write_bytes(data := os.urandom(4 * KIB))
+
+    def reading(read: Callable[[], bytes]) -> Work:
+        return giving([data] * reads, lambda: [read() for _ in range(reads)])
+
+    floor = reading(lambda: session.run_sync(["cat", str(path)], user=user).stdout_bytes)
+    return {"SDK": reading(lambda: session.download_file(str(path), user=user)), FLOOR: floor}
+
+
+def at_once(bench: Bench, commands: int) -> Doors:
+    async def gathered() -> list[bool]:
+        results = await asyncio.gather(*(bench.session.run_sync_async(["true"]) for _ in range(commands)))
+        return [result.ok for result in results]
+
+    floor = giving([True] * commands, lambda: [bench.session.run_sync(["true"]).ok for _ in range(commands)])
+    return {"SDK": giving([True] * commands, lambda: asyncio.run(gathered())), FLOOR: floor}
+
+
+def whole_input(bench: Bench, mib: int) -> Doors:
+    expected = output("cksum", stdin=(data := os.urandom(mib * MIB)))
+    sdk = giving(expected, lambda: bench.session.run_sync(["cksum"], input=data).stdout_bytes)
+    return {"SDK": sdk, FLOOR: giving(expected, lambda: output("cksum", stdin=data))}
+
+
+def git(folder: Path, *words: object, stdin: bytes = b"") -> bytes:
+    settings = ("-c", "user.name=bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0")
+    return output("git", "-C", folder, *settings, *words, stdin=stdin)
+
+
+IGNORE_RULES = "__pycache__/ *.py[cod] *.egg-info/ /build/ dist/ *.log *~ .vscode/* !.vscode/settings.json **/tmp/*"
+
+
+def checkout(bench: Bench, files: int, diff: bool) -> Doors:
+    """A repository that is synced and unchanged, with an ignored file beside every tenth."""
+    source = bench.tree(files)
+    (source / ".gitignore").write_text(IGNORE_RULES.replace(" ", "\n"))
+    for path in list(source.rglob("*0.py")):
+        path.with_suffix(".pyc").touch()
+    for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        git(source, *words)
+    os.environ["MICROVM_WORKSPACE"] = workspace = str(bench.fresh())
+    bench.session.sync_dir(source)
+    time.sleep(agentd.DigestCache.SETTLING_NS / 1e9)  # until then the daemon trusts no file's times
+
+    def finds_nothing(call: Callable[[], object]) -> Work:
+        def work(watch: Watch) -> None:
+            os.environ["MICROVM_WORKSPACE"] = workspace
+            giving(True, lambda: not call())(watch)
+
+        return work
+
+    if diff:
+        sdk = finds_nothing(lambda: bench.session.diff_dir(source).changes)
+    else:
+        sdk = finds_nothing(lambda: not bench.session.sync_dir(source).unchanged)
+    return {"SDK": sdk, FLOOR: finds_nothing(lambda: git(source, "status", "--short"))}
+
+
+def history(bench: Bench, commits: int) -> Doors:
+    source, stream = bench.fresh(), []
+    for number in range(commits):
+        stream.append(f"commit refs/heads/main\ncommitter B <bench@example.com> {number} +0000\ndata 0\n")
+        stream.append(f"M 644 inline part{number % 20}/file{number % 400}\ndata 65\n{os.urandom(32).hex()}\n")
+    git(source, "init", "-b", "main")
+    git(source, "fast-import", stdin="".join(stream).encode())
+    git(source, "reset", "--hard")
+
+    def arriving(send: Callable[[Path], object]) -> Work:
+        def work(watch: Watch) -> None:
+            os.environ["MICROVM_WORKSPACE"] = str(target := bench.fresh())
+            with watch:
+                send(target)
+            same(int(git(target, "rev-list", "--count", "HEAD")), commits)
+
+        return work
+
+    floor = arriving(lambda target: git(target, "clone", "--no-local", source, "."))
+    return {"SDK": arriving(lambda _: bench.session.sync_dir(source, git=True)), FLOOR: floor}
+
+
+def gateway(bench: Bench, requests: int, size: int = KIB) -> Doors:
+    (page := bench.fresh() / "page").write_bytes(os.urandom(size))
+    port = bench.server([sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "--directory", str(page.parent)])
+    session = bench.enter_context(microvm.Sandbox.local()).run(allow=[f"127.0.0.1:{port}"])
+    script = f"curl -sSf --noproxy '' 'http://127.0.0.1:{port}/page?[1-{requests}]' | wc -c"
+    sdk = giving(requests * size, lambda: int(session.run_sync(script, shell=True).stdout))
+    return {"SDK": sdk, FLOOR: giving(requests * size, lambda: int(output("sh", "-c", script)))}
+
+
+class Feature(NamedTuple):
+    """`floor` names the work that `prepare` gives as FLOOR, and `goal` bounds ours over it, at the larger size."""
+
+    usual_size: int
+    prepare: Callable[[Bench, int], Doors]
+    floor: str = ""
+    goal: float = 0
+
+
+FEATURES = {
+    "tunnel, {} KiB echoed": Feature(4096, tunnel),
+    "verified tunnel, {} KiB echoed": Feature(512, functools.partial(tunnel, verified=True)),
+    "port-forward, {} requests": Feature(20, port_forward),
+    "port-forward, {} MiB": Feature(4, lambda bench, mib: port_forward(bench, 1, mib * MIB)),
+    "stdin, {} MiB": Feature(8, stdin),
+    "output, {} lines": Feature(1_000_000, big_output),
+    "shell echo, {} keys": Feature(100, shell_echo),
+    "tree up, {} files": Feature(500, tree_up),
+    "tree down, {} files": Feature(500, tree_down),
+    "diff, {} files": Feature(500, functools.partial(changes, pull=False)),
+    "pull, {} files": Feature(500, functools.partial(changes, pull=True)),
+    "ls, {} records": Feature(1000, ledger),
+    "as a user, {} reads": Feature(20, reads_as_user, "cat as that user", 3),
+    "async, {} commands": Feature(200, at_once, "one at a time", 2),
+    "input, {} MiB": Feature(8, whole_input, "a pipe", 3),
+    "checkout, sync of {} files": Feature(9000, functools.partial(checkout, diff=False), "git status", 4),
+    "checkout, diff of {} files": Feature(9000, functools.partial(checkout, diff=True), "git status", 8),
+    "history, {} commits": Feature(2000, history, "git clone", 3),
+    "gateway, {} requests": Feature(100, gateway, "no gateway", 3),
+    "gateway, {} MiB": Feature(32, lambda bench, mib: gateway(bench, 1, mib * MIB), "no gateway", 3),
 }
 
 
 def scaling(name: str, bench: Bench) -> Iterator[Figure]:
-    size, prepare = FEATURES[name]
+    size, prepare, floor_name, goal = FEATURES[name]
     usual, tenfold = prepare(bench, size), prepare(bench, 10 * size)
-    for door in usual:
-        large, small = race(3, tenfold[door], usual[door])
+    floors = [tenfold.pop(FLOOR)] if floor_name else []
+    for door in tenfold:
+        large, small, *floor = race(3, tenfold[door], usual[door], *floors)
         yield Figure(f"{name.format(f'{10 * size:,} / {size:,}')}, {door}", large, small, LINEAR)
+        if floor:
+            yield Figure(f"{name.format(f'{10 * size:,}')}, {door} / {floor_name}", large, floor[0], goal)
 
 
 # ── Report ──────────────────────────────────────────────────────────────────────────────────────
