@@ -13584,7 +13584,7 @@ def _parcel_size(offset: int) -> int:
     """Small ones at first, so that a short body is spread over all the connections too."""
     if not offset:
         return _FIRST_PIECE_BYTES
-    return min(max(offset // BULK_CONNECTIONS, _LEAST_PARCEL_BYTES), COMPRESSED_PIECE_BYTES)
+    return min(max(offset // 3, _LEAST_PARCEL_BYTES), COMPRESSED_PIECE_BYTES)
 
 
 @record
