@@ -1227,9 +1227,12 @@ def remove_file(path: str) -> bool:
 def remove_flat_folder(folder: str) -> None:
     """Remove a folder that holds only files, as far as that is possible."""
     with contextlib.suppress(OSError):
-        for name in os.listdir(folder):
-            remove_file(os.path.join(folder, name))
-        os.rmdir(folder)
+        for _ in range(3):  # a last writer may make its file, and then rename it, between a listing and the removal
+            for name in os.listdir(folder):
+                remove_file(os.path.join(folder, name))
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+                return
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:
