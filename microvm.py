@@ -13520,7 +13520,7 @@ class SharedParcels(ForkAware):
         It waits for `room`, of which a new parcel takes one place while it travels.
         """
         digest = sha256_hex(run)
-        take_place(room)
+        cancellable_acquire(room)
         with contextlib.ExitStack() as unless_new, self._lock:
             unless_new.callback(room.release)
             parcel = self._by_content.get(digest)
@@ -13561,11 +13561,6 @@ class SharedParcels(ForkAware):
                 check_cancelled()
                 if self.uploads_begun > uploads_before or not self.parcel_of(run, room):
                     return
-
-
-def take_place(room: threading.Semaphore) -> None:
-    """Acquire a semaphore, in a wait that a cancel ends."""
-    cancellable_wait(lambda seconds: room.acquire(timeout=seconds))
 
 
 # ── Bulk uploads ────────────────────────────────────────────────────────────────────────────────
@@ -13647,7 +13642,7 @@ class BulkUpload:
     # The thread that reads the body
 
     def _own_parcel(self, pack: Callable[[], list[bytes]]) -> Parcel | None:
-        take_place(self._lanes)
+        cancellable_acquire(self._lanes)
         with self._lock, contextlib.suppress(BulkUnavailable):
             if self._uses_bucket:
                 self._own.add(parcel := Parcel(self._store, pack, self._lanes.release))
@@ -13684,7 +13679,7 @@ class BulkUpload:
     def _make(self, loads: Iterator[_Load]) -> None:
         for load in loads:
             self._made.put(load)
-            take_place(self._hands)
+            cancellable_acquire(self._hands)
             if self._is_over:
                 return
 
