@@ -27869,6 +27869,16 @@ def as_failure(error: BaseException) -> MicrovmError:
     return UnexpectedError(f"{type(error).__name__}: {error}", hint)
 
 
+def add_hint(error: MicrovmError, hint: str) -> None:
+    """Put one more step, if there is one, after those that an error names already."""
+    error.hint = "; ".join(filter(None, [error.hint, hint]))
+
+
+def failure_text(error: MicrovmError) -> str:
+    """An error and its hint, if it has one, as one line for a warning."""
+    return f"{error}; {error.hint}" if error.hint else str(error)
+
+
 class _Absent:
     def __bool__(self) -> bool:
         return False
@@ -27961,7 +27971,7 @@ def _progress_text(progress: Progress, others: int, room: int) -> str:
     pace = f", {span_text(progress.elapsed_sec)} so far"
     if progress.bytes_per_sec:
         pace = f", {_size_text(progress.bytes_per_sec)}/s"
-    if progress.left_sec is not None:
+    if progress.left_sec:
         pace += f", {span_text(max(progress.left_sec, 1))} left"
     full += pace
     if others:
@@ -29027,16 +29037,6 @@ def project_from(options: FilterOptions, folder: str) -> Project:
     return project
 
 
-def mention_left_out(console: Console, reasons: Mapping[str, str] | None) -> None:
-    """Sum up which of a project's paths were not uploaded, and why."""
-    by_reason: dict[str, list[str]] = {}
-    for path in sorted(reasons or (), key=lambda path: (path.count("/"), path)):
-        by_reason.setdefault((reasons or {})[path], []).append(path)
-    if by_reason:
-        groups = [f"{some_of(paths, 6)} ({reason})" for reason, paths in sorted(by_reason.items())]
-        console.say(f"left at home: {'; '.join(groups)}. --include sends one")
-
-
 # ── Finding the VM ──────────────────────────────────────────────────────────────────────────────
 
 
@@ -29152,6 +29152,27 @@ def attached(flags: VmFlags, console: Console) -> Iterator[Session]:
             registry.refresh(replace(session.name_record(named.name), at=named.at))
 
 
+def pasteable(root: str, *words: str) -> str:
+    """One of our command lines, in backticks, that finds this state directory when it is pasted into a shell."""
+    if root != state_root(None):
+        words += ("--state-dir", root)
+    return f"`microvm {shlex.join(words)}`"
+
+
+def pasteable_for_vm(root: str, session: Session, name: str | None, *words: str) -> str:
+    """The same, for a session's VM. Without a name, the command takes the token from the environment."""
+    if name:
+        return pasteable(root, *words, "--name", name)
+    address = ["--endpoint", session.endpoint]
+    if session.platform.place != Platform.place:  # a daemon that is reached directly has no id
+        address += ["--microvm-id", session.microvm_id]
+    if session.platform.rate_region:
+        address += ["--region", session.platform.rate_region]
+    if session.port != DEFAULT_PORT:
+        address += ["--port", str(session.port)]
+    return pasteable(root, *words, *address)
+
+
 def history_of(flags: StateFlags, microvm_id: str) -> History:
     """A VM's history, in the state directory of the flags."""
     return History(state_root(flags.state_dir), microvm_id)
@@ -29181,6 +29202,13 @@ def note_exec(history: History, result: ExecResult) -> None:
         truncated=result.truncated,
         writersMayBeAlive=result.writers_may_be_alive if result.done else None,
     )
+
+
+def note_termination(sandbox: Sandbox, report: TeardownReport) -> None:
+    """Add a teardown to the history of the sandbox's VM, if it had one."""
+    if sandbox.microvm_id:
+        history = History(sandbox.platform.root, sandbox.microvm_id)
+        history.append("terminated", terminateAccepted=report.terminate_accepted, undeleted=report.undeleted)
 
 
 # ── Showing a command ───────────────────────────────────────────────────────────────────────────
@@ -29349,7 +29377,6 @@ class NetworkNotice:
 
 
 # ── Exec commands ───────────────────────────────────────────────────────────────────────────────
-# exec, agent-prompt, ack, kill, stdin, ps, health and keepalive.
 
 _WAIT_PAST_DEADLINE_SEC = 60
 
@@ -29412,62 +29439,79 @@ class WaitFlags:
     detach: Option[bool] = Option(False, "Start it, print its id and return; `exec --poll` and `ack` collect it")
 
 
-def _start(session: Session, command: str | Sequence[str], options: ExecOptions, wait: WaitFlags) -> ExecHandle:
-    if wait.detach:
-        return session.run(command, **given(options))
-    return session.prepare(command, **given(options))
+class _Attendant:
+    """Starts one command in a VM and sees it through, as the flags say. Make it before the command starts."""
 
+    def __init__(self, console: Console, session: Session, vm: VmFlags, options: ExecOptions, wait: WaitFlags) -> None:
+        self._console = console
+        self._session = session
+        self._options = options
+        self._wait = wait
+        self._history = history_of(vm.place, session.microvm_id)
+        self._notice = NetworkNotice(console, session)
+        self._pasteable = functools.partial(pasteable_for_vm, state_root(vm.place.state_dir), session, vm.name)
 
-def _detach(console: Console, history: History, handle: ExecHandle) -> ExecResult:
-    result = ExecResult(handle.exec_id, "running")
-    note_exec(history, result)
-    console.say(f"started; read it with `microvm exec --poll {handle.exec_id}`")
-    return result
+    def detach(self, command: str | Sequence[str]) -> ExecResult:
+        """Start the command, and say how to read it."""
+        exec_id = self._session.run(command, **given(self._options)).exec_id
+        result = ExecResult(exec_id, "running")
+        note_exec(self._history, result)
+        self._console.say(f"started; read it with {self._pasteable('exec', '--poll', exec_id)}")
+        return result
 
+    def prepare(self, command: str | Sequence[str] | None) -> ExecHandle:
+        """The handle that starts the command when it is followed. With None, that of --exec-id."""
+        if command is None:
+            return self._session.exec(str(self._options.exec_id))
+        return self._session.prepare(command, **given(self._options))
 
-def _see_through(
-    console: Console,
-    handle: ExecHandle,
-    options: ExecOptions,
-    wait: WaitFlags,
-    stream: Echo | None = None,
-    grace: float | None = None,
-) -> ExecResult:
-    """Follow a command to its end, feeding it our stdin if it asked, and deal with a timeout or an interrupt.
+    def see_through(self, handle: ExecHandle, stream: Echo | None = None, grace: float | None = None) -> ExecResult:
+        """Follow a command to its end, feeding it our stdin if it asked, and deal with a timeout or an interrupt.
 
-    With a `grace`, the wait is that of `run_to_completion`. A stream leaves a command unacked if the user named it.
-    """
-    timeout, kill_grace = wait.timeout, None
-    if grace is not None:
-        timeout, kill_grace = completion_waits(options.timeout_sec, grace)
-    ack = not (stream and options.exec_id)
-    feeder = StdinFeeder(handle, own_stdin(), console.warn) if options.stdin else None
-    try:
-        result = follow_command(console, handle, timeout, stream, ack=ack, kill_grace=kill_grace)
-    except TimeoutError as error:
-        if wait.kill_on_timeout:
+        With a `grace`, the wait is that of `run_to_completion`. A stream leaves a command unacked if the user named it.
+        """
+        result = self._notice.see_through(lambda: self._follow(handle, stream, grace))
+        note_exec(self._history, result)
+        return result
+
+    def _follow(self, handle: ExecHandle, stream: Echo | None, grace: float | None) -> ExecResult:
+        options = self._options
+        timeout, kill_grace = self._wait.timeout, None
+        if grace is not None:
+            timeout, kill_grace = completion_waits(options.timeout_sec, grace)
+        ack = not (stream and options.exec_id)
+        feeder = StdinFeeder(handle, own_stdin(), self._console.warn) if options.stdin else None
+        try:
+            result = follow_command(self._console, handle, timeout, stream, ack=ack, kill_grace=kill_grace)
+        except TimeoutError as error:
+            self._give_up(handle, error)
+            raise
+        except SyncError:  # our stdout cannot be written
+            if not options.exec_id:
+                handle.discard()
+            raise
+        except KeyboardInterrupt as interrupt:
+            raise self._leave(handle) from interrupt
+        if feeder:
+            feeder.check()
+        return result
+
+    def _give_up(self, handle: ExecHandle, error: TimeoutError) -> None:
+        if self._wait.kill_on_timeout:
             error.data["killed"] = handle.kill()
             error.hint = "it has been stopped; allow longer with --timeout"
-        raise
-    except SyncError:  # our stdout cannot be written
-        if not options.exec_id:
-            handle.discard()
-        raise
-    except KeyboardInterrupt as interrupt:
-        raise _leave_command(console, handle, has_own_id=bool(options.exec_id)) from interrupt
-    if feeder:
-        feeder.check()
-    return result
+        elif error.wire_kind == "ExecTimeout":
+            poll = self._pasteable("exec", "--poll", handle.exec_id)
+            error.hint = f"it still runs: {poll} reads it, and {self._pasteable('kill', handle.exec_id)} stops it"
 
-
-def _leave_command(console: Console, handle: ExecHandle, has_own_id: bool) -> InterruptedError:
-    """Ctrl-C, or a reader that has gone, stops the command. A hangup, SIGTERM or --exec-id leaves it to be rejoined."""
-    console.shielded = True
-    if has_own_id or console.signalled not in (0, signal.SIGINT):
-        hint = f"it still runs: rejoin it with `microvm exec --stream --exec-id {handle.exec_id}`"
-        return InterruptedError("interrupted", hint, execId=handle.exec_id, leaked=[])
-    handle.discard()
-    return InterruptedError("interrupted, and the command was stopped", execId=handle.exec_id, leaked=[])
+    def _leave(self, handle: ExecHandle) -> InterruptedError:
+        """Ctrl-C, or a reader that has gone, stops it. A hangup, SIGTERM or --exec-id leaves it to be rejoined."""
+        self._console.shielded = True
+        if self._options.exec_id or self._console.signalled not in (0, signal.SIGINT):
+            hint = f"it still runs: rejoin it with {self._pasteable('exec', '--stream', '--exec-id', handle.exec_id)}"
+            return InterruptedError("interrupted", hint, execId=handle.exec_id, leaked=[])
+        handle.discard()
+        return InterruptedError("interrupted, and the command was stopped", execId=handle.exec_id, leaked=[])
 
 
 @option_record
@@ -29518,15 +29562,13 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
         wait = replace(wait, timeout=min(options.timeout_sec + _WAIT_PAST_DEADLINE_SEC, MAX_NUMBER))
 
     with attached(arguments.vm, console) as session:
-        history = history_of(arguments.vm.place, session.microvm_id)
-        notice = NetworkNotice(console, session)
-        handle = session.exec(str(options.exec_id)) if command is None else _start(session, command, options, wait)
-        if wait.detach:
-            return Reply(_exec_data(_detach(console, history, handle)), handle.exec_id)
+        attendant = _Attendant(console, session, arguments.vm, options, wait)
+        if wait.detach and command is not None:
+            result = attendant.detach(command)
+            return Reply(_exec_data(result), result.exec_id)
+        handle = attendant.prepare(command)
         stream = Echo(console, arguments.from_offset or 0) if arguments.stream else None
-        grace = arguments.client_grace if arguments.complete else None
-        result = notice.see_through(lambda: _see_through(console, handle, options, wait, stream, grace))
-        note_exec(history, result)
+        result = attendant.see_through(handle, stream, arguments.client_grace if arguments.complete else None)
     if not stream:
         return _exec_reply(_exec_data(result), result)
     summary = _outcome_as(
@@ -29543,9 +29585,15 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
 def _poll(exec_id: str, vm: VmFlags, console: Console) -> Reply[ExecData]:
     with attached(vm, console) as session:
         result = session.exec(exec_id).poll()
-    show_result(console, result)
+    reply = _earlier_reply(console, session, result)
     if result.phase != "exited":
         console.say(f"{exec_id} is {result.phase}")
+    return reply
+
+
+def _earlier_reply(console: Console, session: Session, result: ExecResult) -> Reply[ExecData]:
+    """Show the result of a command that another process started, and return the reply."""
+    show_result(console, result)
     mention_refused(console, session.refused_hosts())
     return _exec_reply(_exec_data(result), result)
 
@@ -29617,18 +29665,13 @@ def _agent_prompt(arguments: AgentPromptArguments, console: Console) -> Reply[Ag
         options.reap_group_on_exit = True
     wait = arguments.wait
     with attached(arguments.vm, console) as session:
-        history = history_of(arguments.vm.place, session.microvm_id)
         spec = chosen_agent(session, arguments.agent)
-        notice = NetworkNotice(console, session)
-        handle = _start(session, spec.command(arguments.task, arguments.permission_mode), options, wait)
-        if wait.detach:
-            result = _detach(console, history, handle)
-        else:
-            result = notice.see_through(lambda: _see_through(console, handle, options, wait))
-            note_exec(history, result)
+        command = spec.command(arguments.task, arguments.permission_mode)
+        attendant = _Attendant(console, session, arguments.vm, options, wait)
+        result = attendant.detach(command) if wait.detach else attendant.see_through(attendant.prepare(command))
     data = AgentPromptData(**given(_exec_data(result)), agent=spec.agent, model=spec.model)
     if wait.detach:
-        return Reply(data, handle.exec_id)
+        return Reply(data, result.exec_id)
     return _exec_reply(data, result)
 
 
@@ -29639,7 +29682,10 @@ AGENT_PROMPT_COMMAND = Command(
     AgentPromptData,
     "Give an agent one task, and show its output as it comes.",
     "microvm.agent.prompt",
-    rules=[Excludes(AgentPromptArguments.execution_timeout, ExecOptions.timeout_sec)],
+    rules=[
+        Excludes(AgentPromptArguments.execution_timeout, ExecOptions.timeout_sec),
+        Excludes(WaitFlags.detach, WaitFlags.kill_on_timeout),
+    ],
 )
 
 
@@ -29654,9 +29700,7 @@ class ExecIdArguments:
 def _ack(arguments: ExecIdArguments, console: Console) -> Reply[ExecData]:
     with attached(arguments.vm, console) as session:
         result = session.exec(arguments.exec_id).ack()
-    show_result(console, result)
-    mention_refused(console, session.refused_hosts())
-    return _exec_reply(_exec_data(result), result)
+    return _earlier_reply(console, session, result)
 
 
 ACK_COMMAND = Command(
@@ -29733,6 +29777,220 @@ def _ps(vm: VmFlags, console: Console) -> Reply[PsData]:
 PS_COMMAND = Command(
     "ps", _ps, VmFlags, PsData, "List each command, with the live pids of all it started.", "microvm.procs"
 )
+
+
+# ── Copy command ────────────────────────────────────────────────────────────────────────────────
+
+_IN_VM = "vm:"
+
+
+@option_record
+class CopyArguments:
+    """What `cp` takes."""
+
+    source: Option[str] = Positional("vm:/path, a local path, or - for stdin", "SRC")
+    destination: Option[str] = Positional("vm:/path, a local path, or - for stdout", "DST")
+    tar: Option[bool] = Option(False, "The local side is an uncompressed tar of the VM's directory")
+    mode: Option[str | None] = Option(None, "An uploaded file's permissions", value="OCTAL")
+    owner: Option[str | None] = Option(
+        None, "An upload's owner; by default that of the directory it lands in", value="USER[:GROUP]"
+    )
+    user: Option[str | None] = Option(None, "Copy with this user's permissions in the VM", value="USER[:GROUP]")
+    lines: Option[str | None] = Option(
+        None, "Download only these lines, counted from 1; either may be left out", value="FIRST:LAST"
+    )
+    vm: Group[VmFlags] = Group(VmFlags)
+
+
+@record
+class CopyData:
+    """What was copied, and where it ended up."""
+
+    direction: str
+    bytes: int
+    local: str
+    remote: str
+    tar: bool
+
+
+def _copy_in(arguments: CopyArguments, console: Console, session: Session, remote: str) -> CopyData:
+    local = arguments.source
+    if not arguments.tar:
+        name = os.path.basename(local.rstrip("/" + os.sep))
+        if name not in (".", "..", "-") and (remote.endswith("/") or session.is_dir(remote, user=arguments.user)):
+            remote = f"{remote.rstrip('/')}/{name}"
+    if os.path.isdir(local) and not arguments.tar:
+        secrets = [name for name in os.listdir(local) if is_env_file(name)]
+        if secrets:
+            console.warn(f"cp sends everything, {some_of(secrets)} included; `microvm sync` leaves such files home")
+        size = session.upload_dir(local, remote, owner=arguments.owner, user=arguments.user)
+    else:
+        size = _upload_one(arguments, session, remote)
+    console.say(f"copied {size} bytes to vm:{remote}")
+    return CopyData("upload", size, local, remote, arguments.tar)
+
+
+def _upload_one(arguments: CopyArguments, session: Session, remote: str) -> int:
+    """Upload a file, an archive or our stdin, and return its size."""
+    local = arguments.source
+    is_stdin = local == "-"
+    counter = ByteCounter()
+    with local_files(f"read {local}"), open(0 if is_stdin else local, "rb", closefd=not is_stdin) as file:
+        chunks: Iterable[bytes] = counter.count(read_chunks(file, MIB))
+        if size := content_size(file):
+            chunks = Measured(chunks, lambda: size)
+        if file.isatty():  # a meter would erase what is being typed
+            session.platform.on_progress = None
+        if arguments.tar:
+            session.upload_tar(remote, chunks, owner=arguments.owner, user=arguments.user)
+        else:
+            mode = arguments.mode or _mode_if_executable(file)
+            session.upload_file(remote, chunks, mode=mode, owner=arguments.owner, user=arguments.user)
+    return counter.total
+
+
+def _mode_if_executable(file: IO[bytes]) -> str | None:
+    mode = os.fstat(file.fileno()).st_mode
+    if stat.S_ISREG(mode) and mode & stat.S_IXUSR:
+        return f"{mode & 0o755:o}"
+    return None
+
+
+def _copy_out(arguments: CopyArguments, console: Console, session: Session, remote: str) -> CopyData:
+    local = arguments.destination
+    name = remote.rstrip("/").rpartition("/")[2]
+    into_folder = os.path.isdir(local) or local.endswith(("/", os.sep))
+    if into_folder and not arguments.tar and name not in ("", ".", ".."):
+        local = os.path.join(local, name)
+    token_files = [AGENT_ENV_FILE, OLD_AGENT_ENV_FILE] if arguments.tar else []
+    packed = [path for path in token_files if is_within(path, [remote.rstrip("/.") or "/"])]
+    if name == ".agent-env" or any(map(session.file_exists, packed)):
+        console.warn(f"{local} holds the agent's Bedrock token; `microvm pull` and `cp` of the folder leave it behind")
+        os.umask(0o077)
+    if local == "-":
+        size = _download_to_stdout(arguments, console, session, remote)
+    else:
+        size = _download(arguments, session, remote, local)
+    console.say(f"copied {size} bytes to {local}")
+    return CopyData("download", size, local, remote, arguments.tar)
+
+
+def _download_one(arguments: CopyArguments, session: Session, remote: str, local: str) -> int:
+    """Download a file or an archive, and return its size."""
+    first, last = _line_range(arguments.lines)
+    return session.download_to(remote, local, start_line=first, end_line=last, tar=arguments.tar, user=arguments.user)
+
+
+def _download(arguments: CopyArguments, session: Session, remote: str, local: str) -> int:
+    """Download a file or a folder, and return its size. A file is tried first, which spares it a round trip."""
+    with local_files(f"write {local}"):
+        os.makedirs(os.path.dirname(local) or ".", exist_ok=True)
+    try:
+        return _download_one(arguments, session, remote, local)
+    except (ProtocolError, SyncError):
+        if arguments.tar or arguments.lines or not session.is_dir(remote, user=arguments.user):
+            raise
+    return sum(file.size for file in session.download_dir(remote, local, user=arguments.user))
+
+
+def _download_to_stdout(arguments: CopyArguments, console: Console, session: Session, remote: str) -> int:
+    """By way of a file, since a download that is cut may have to start again."""
+    if console.json:
+        raise InvalidArgError("--json needs stdout for its envelope", "give a file to write")
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "copy")
+        size = _download_one(arguments, session, remote, path)
+        console.streamed = True
+        with open(path, "rb") as file:
+            for chunk in read_chunks(file):
+                console.write(STDOUT, chunk)
+    return size
+
+
+def _line_range(text: str | None) -> tuple[int | None, int | None]:
+    if text is None:
+        return None, None
+    check_text("--lines", text, r"\d{1,18}|\d{0,18}[:-]\d{0,18}", "like 10:20, 10: or :20")
+    bounds = [int(bound) if bound else None for bound in re.split("[:-]", text)]
+    return bounds[0], bounds[-1]
+
+
+def _copy(arguments: CopyArguments, console: Console) -> Reply[CopyData]:
+    is_upload = arguments.destination.startswith(_IN_VM)
+    if is_upload == arguments.source.startswith(_IN_VM):
+        raise InvalidArgError("exactly one side must be in the VM, written vm:/path")
+    if is_upload:
+        arguments = replace(arguments, source=os.path.expanduser(arguments.source))  # not every shell does it
+        vm_side = arguments.destination
+        is_misused = arguments.lines or (arguments.mode and os.path.isdir(arguments.source))
+    else:
+        arguments = replace(arguments, destination=os.path.expanduser(arguments.destination))
+        vm_side = arguments.source
+        is_misused = arguments.mode or arguments.owner
+    if is_misused:
+        raise InvalidArgError("--lines is for downloading a file, --mode for uploading one, and --owner for any upload")
+    _line_range(arguments.lines)  # refused before a folder is made for the download
+    remote = check_remote_path(vm_side.removeprefix(_IN_VM))
+
+    with attached(arguments.vm, console) as session:
+        remote = session.expand_home(remote, user=arguments.owner or arguments.user)
+        if is_upload:
+            data = _copy_in(arguments, console, session, remote)
+        else:
+            data = _copy_out(arguments, console, session, remote)
+    if data.local == "-":
+        return Reply(data, text="")
+    return Reply(data, text="", rows=[[data.direction, data.bytes, data.local, data.remote, data.tar]])
+
+
+CP_COMMAND = Command(
+    "cp",
+    _copy,
+    CopyArguments,
+    CopyData,
+    "Copy a file or directory to or from a running VM, as `cp -r` would: SRC/. copies its contents.",
+    "microvm.copy",
+    rules=[
+        Excludes(CopyArguments.tar, CopyArguments.mode, CopyArguments.lines),
+        Excludes(CopyArguments.user, CopyArguments.owner),
+    ],
+)
+
+
+@option_record
+class ExistsArguments:
+    """What `exists` takes."""
+
+    path: Option[str] = Positional("A path in the VM", "PATH")
+    vm: Group[VmFlags] = Group(VmFlags)
+
+
+@record
+class ExistsData:
+    """Whether anything is at a path."""
+
+    microvm_id: str
+    path: str
+    exists: bool
+
+
+def _exists(arguments: ExistsArguments, console: Console) -> Reply[ExistsData]:
+    with attached(arguments.vm, console) as session:
+        exists = session.file_exists(arguments.path.removeprefix(_IN_VM))
+    return Reply(ExistsData(session.microvm_id, arguments.path, exists), format_cell(exists))
+
+
+EXISTS_COMMAND = Command(
+    "exists",
+    _exists,
+    ExistsArguments,
+    ExistsData,
+    "Say whether a path in a running VM leads to anything. It prints true or false, and either exits 0.",
+    "microvm.exists",
+)
+
+
+# ── Connection commands ─────────────────────────────────────────────────────────────────────────
 
 
 @record
@@ -29848,220 +30106,6 @@ KEEPALIVE_COMMAND = Command(
     "Keep a VM from being suspended while a detached command works.",
     "microvm.keepalive",
 )
-
-
-# ── Copy command ────────────────────────────────────────────────────────────────────────────────
-
-_IN_VM = "vm:"
-
-
-@option_record
-class CopyArguments:
-    """What `cp` takes."""
-
-    source: Option[str] = Positional("vm:/path, a local path, or - for stdin", "SRC")
-    destination: Option[str] = Positional("vm:/path, a local path, or - for stdout", "DST")
-    tar: Option[bool] = Option(False, "The local side is an uncompressed tar of the VM's directory")
-    mode: Option[str | None] = Option(None, "An uploaded file's permissions", value="OCTAL")
-    owner: Option[str | None] = Option(
-        None, "An upload's owner; by default that of the directory it lands in", value="USER[:GROUP]"
-    )
-    user: Option[str | None] = Option(None, "Copy with this user's permissions in the VM", value="USER[:GROUP]")
-    lines: Option[str | None] = Option(
-        None, "Download only these lines, counted from 1; either may be left out", value="FIRST:LAST"
-    )
-    vm: Group[VmFlags] = Group(VmFlags)
-
-
-@record
-class CopyData:
-    """What was copied, and where it ended up."""
-
-    direction: str
-    bytes: int
-    local: str
-    remote: str
-    tar: bool
-
-
-def _copy_in(arguments: CopyArguments, console: Console, session: Session, remote: str) -> CopyData:
-    local = arguments.source
-    if not arguments.tar:
-        name = os.path.basename(local.rstrip("/" + os.sep))
-        if name not in (".", "..", "-") and (remote.endswith("/") or session.is_dir(remote, user=arguments.user)):
-            remote = f"{remote.rstrip('/')}/{name}"
-    if os.path.isdir(local) and not arguments.tar:
-        secrets = [name for name in os.listdir(local) if is_env_file(name)]
-        if secrets:
-            console.warn(f"cp sends everything, {some_of(secrets)} included; `microvm sync` leaves such files home")
-        size = session.upload_dir(local, remote, owner=arguments.owner, user=arguments.user)
-    else:
-        size = _upload_one(arguments, session, remote)
-    console.say(f"copied {size} bytes to vm:{remote}")
-    return CopyData("upload", size, local, remote, arguments.tar)
-
-
-def _upload_one(arguments: CopyArguments, session: Session, remote: str) -> int:
-    """Upload a file, an archive or our stdin, and return its size."""
-    local = arguments.source
-    is_stdin = local == "-"
-    counter = ByteCounter()
-    with local_files(f"read {local}"), open(0 if is_stdin else local, "rb", closefd=not is_stdin) as file:
-        chunks: Iterable[bytes] = counter.count(read_chunks(file, MIB))
-        if size := content_size(file):
-            chunks = Measured(chunks, lambda: size)
-        if file.isatty():  # a meter would erase what is being typed
-            session.platform.on_progress = None
-        if arguments.tar:
-            session.upload_tar(remote, chunks, owner=arguments.owner, user=arguments.user)
-        else:
-            mode = arguments.mode or _mode_if_executable(file)
-            session.upload_file(remote, chunks, mode=mode, owner=arguments.owner, user=arguments.user)
-    return counter.total
-
-
-def _mode_if_executable(file: IO[bytes]) -> str | None:
-    mode = os.fstat(file.fileno()).st_mode
-    if stat.S_ISREG(mode) and mode & stat.S_IXUSR:
-        return f"{mode & 0o755:o}"
-    return None
-
-
-def _copy_out(arguments: CopyArguments, console: Console, session: Session, remote: str) -> CopyData:
-    local = arguments.destination
-    name = remote.rstrip("/").rpartition("/")[2]
-    into_folder = os.path.isdir(local) or local.endswith(("/", os.sep))
-    if into_folder and not arguments.tar and name not in ("", ".", ".."):
-        local = os.path.join(local, name)
-    token_files = [AGENT_ENV_FILE, OLD_AGENT_ENV_FILE] if arguments.tar else []
-    packed = [path for path in token_files if is_within(path, [remote.rstrip("/.") or "/"])]
-    if name == ".agent-env" or any(map(session.file_exists, packed)):
-        console.warn(f"{local} holds the agent's Bedrock token; `microvm pull` and `cp` of the folder leave it behind")
-        os.umask(0o077)
-    if local == "-":
-        size = _download_to_stdout(arguments, console, session, remote)
-    else:
-        size = _download(arguments, session, remote, local)
-    console.say(f"copied {size} bytes to {local}")
-    return CopyData("download", size, local, remote, arguments.tar)
-
-
-def _download(arguments: CopyArguments, session: Session, remote: str, local: str) -> int:
-    """Download a file or a folder, and return its size. A file is tried first, which spares it a round trip."""
-    first, last = _line_range(arguments.lines)
-    with local_files(f"write {local}"):
-        os.makedirs(os.path.dirname(local) or ".", exist_ok=True)
-    try:
-        return session.download_to(
-            remote, local, start_line=first, end_line=last, tar=arguments.tar, user=arguments.user
-        )
-    except (ProtocolError, SyncError):
-        if arguments.tar or arguments.lines or not session.is_dir(remote, user=arguments.user):
-            raise
-    return sum(file.size for file in session.download_dir(remote, local, user=arguments.user))
-
-
-def _download_to_stdout(arguments: CopyArguments, console: Console, session: Session, remote: str) -> int:
-    """By way of a file, since a download that is cut may have to start again."""
-    first, last = _line_range(arguments.lines)
-    if console.json:
-        raise InvalidArgError("--json needs stdout for its envelope", "give a file to write")
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "copy")
-        size = session.download_to(
-            remote, path, start_line=first, end_line=last, tar=arguments.tar, user=arguments.user
-        )
-        console.streamed = True
-        with open(path, "rb") as file:
-            for chunk in read_chunks(file):
-                console.write(STDOUT, chunk)
-    return size
-
-
-def _line_range(text: str | None) -> tuple[int | None, int | None]:
-    if text is None:
-        return None, None
-    check_text("--lines", text, r"\d{1,18}|\d{0,18}[:-]\d{0,18}", "like 10:20, 10: or :20")
-    bounds = [int(bound) if bound else None for bound in re.split("[:-]", text)]
-    return bounds[0], bounds[-1]
-
-
-def _copy(arguments: CopyArguments, console: Console) -> Reply[CopyData]:
-    is_upload = arguments.destination.startswith(_IN_VM)
-    if is_upload == arguments.source.startswith(_IN_VM):
-        raise InvalidArgError("exactly one side must be in the VM, written vm:/path")
-    if is_upload:
-        arguments = replace(arguments, source=os.path.expanduser(arguments.source))  # not every shell does it
-        vm_side = arguments.destination
-        is_misused = arguments.lines or (arguments.mode and os.path.isdir(arguments.source))
-    else:
-        arguments = replace(arguments, destination=os.path.expanduser(arguments.destination))
-        vm_side = arguments.source
-        is_misused = arguments.mode or arguments.owner
-    if is_misused:
-        raise InvalidArgError("--lines is for downloading a file, --mode for uploading one, and --owner for any upload")
-    remote = check_remote_path(vm_side.removeprefix(_IN_VM))
-
-    with attached(arguments.vm, console) as session:
-        remote = session.expand_home(remote, user=arguments.owner or arguments.user)
-        if is_upload:
-            data = _copy_in(arguments, console, session, remote)
-        else:
-            data = _copy_out(arguments, console, session, remote)
-    if data.local == "-":
-        return Reply(data, text="")
-    return Reply(data, text="", rows=[[data.direction, data.bytes, data.local, data.remote, data.tar]])
-
-
-CP_COMMAND = Command(
-    "cp",
-    _copy,
-    CopyArguments,
-    CopyData,
-    "Copy a file or directory to or from a running VM, as `cp -r` would: SRC/. copies its contents.",
-    "microvm.copy",
-    rules=[
-        Excludes(CopyArguments.tar, CopyArguments.mode, CopyArguments.lines),
-        Excludes(CopyArguments.user, CopyArguments.owner),
-    ],
-)
-
-
-@option_record
-class ExistsArguments:
-    """What `exists` takes."""
-
-    path: Option[str] = Positional("A path in the VM", "PATH")
-    vm: Group[VmFlags] = Group(VmFlags)
-
-
-@record
-class ExistsData:
-    """Whether anything is at a path."""
-
-    microvm_id: str
-    path: str
-    exists: bool
-
-
-def _exists(arguments: ExistsArguments, console: Console) -> Reply[ExistsData]:
-    with attached(arguments.vm, console) as session:
-        exists = session.file_exists(arguments.path.removeprefix(_IN_VM))
-    return Reply(ExistsData(session.microvm_id, arguments.path, exists), format_cell(exists))
-
-
-EXISTS_COMMAND = Command(
-    "exists",
-    _exists,
-    ExistsArguments,
-    ExistsData,
-    "Print true or false: whether a path in a running VM leads to anything. Either answer exits 0.",
-    "microvm.exists",
-)
-
-
-# ── Connection commands ─────────────────────────────────────────────────────────────────────────
-# attach, tunnel, port-forward and shell.
 
 
 @option_record
@@ -30432,7 +30476,6 @@ SHELL_COMMAND = Command(
 
 
 # ── Project commands ────────────────────────────────────────────────────────────────────────────
-# sync, diff and pull.
 
 _MIN_WATCH_PAUSE_SEC = 0.15
 _MAX_WATCH_PAUSE_SEC = 5
@@ -30475,6 +30518,17 @@ def _change_rows(changes: Iterable[Change]) -> list[list[str]]:
 def _change_text(changes: Iterable[Change]) -> str:
     lines = [f"{change.change:9}{printable(change.path, keep='')}" for change in changes]
     return "\n".join(lines) or "nothing changed"
+
+
+def mention_left_out(console: Console, reasons: Mapping[str, str] | None) -> None:
+    """Sum up which of a project's paths were not uploaded, and why."""
+    if not reasons:
+        return
+    by_reason: dict[str, list[str]] = {}
+    for path in sorted(reasons, key=lambda path: (path.count("/"), path)):
+        by_reason.setdefault(reasons[path], []).append(path)
+    groups = [f"{some_of(paths, 6)} ({reason})" for reason, paths in sorted(by_reason.items())]
+    console.say(f"left at home: {'; '.join(groups)}. --include sends one")
 
 
 def _sync(arguments: _SyncArguments, console: Console) -> Reply[_SyncData]:
@@ -30527,7 +30581,7 @@ def _watch(console: Console, session: Session, project: Project, arguments: _Syn
                 yield session.sync_dir(project, delete_timeout=arguments.how.delete_timeout)
             last_complaint = ""
         except (SyncError, RetryableError, ConfigError) as error:
-            complaint = f"{error}; {error.hint}"
+            complaint = failure_text(error)
             if complaint != last_complaint:
                 console.warn(complaint)
             last_complaint = complaint
@@ -30573,7 +30627,7 @@ class _DiffData(_PullData):
     diff: str = ""
 
 
-def show_pull(console: Console, report: PullReport, folder: str, state_dir: str | None = None) -> PulledData:
+def show_pull(console: Console, report: PullReport, folder: str, state_dir: str | None) -> PulledData:
     """Say what stayed in the VM, how to undo the pull and how to take its commits, and return the reply's data."""
     data = PulledData(report.changes, report.conflicts, report.skipped, report.downloaded_bytes)
     if report.skipped:
@@ -30582,9 +30636,8 @@ def show_pull(console: Console, report: PullReport, folder: str, state_dir: str 
     if report.kept_in:
         data.kept_in = report.kept_in
         if any(change.change != "added" for change in report.changes):
-            where = ["--state-dir", state_dir] if state_dir else []
-            undo = shlex.join(["microvm", "pull", folder, "--undo", *where])
-            console.say(f"what this replaced or deleted is kept; `{undo}` puts it back")
+            undo = pasteable(state_root(state_dir), "pull", folder, "--undo")
+            console.say(f"what this replaced or deleted is kept; {undo} puts it back")
     if report.commits and report.take_command:
         data.branch = report.commits.branch
         data.commits = report.commits.count
@@ -30602,7 +30655,7 @@ def _diff(arguments: _DiffArguments, console: Console) -> Reply[_DiffData]:
         report = session.diff_dir(project_from(arguments.filters, arguments.folder))
     if report.conflicts:
         console.warn(f"changed here too, so this diff would undo those edits: {some_of(report.conflicts)}")
-    pulled = show_pull(console, report, arguments.folder)
+    pulled = show_pull(console, report, arguments.folder, arguments.vm.place.state_dir)
     data = _DiffData(**given(pulled), microvm_id=session.microvm_id, diff=report.diff)
     return Reply(data, report.diff, _change_rows(report.changes))
 
@@ -30750,6 +30803,19 @@ def refuse_flags(platform: Platform, options: LaunchOptions, size: SizeFlags | N
         raise InvalidArgError(f"--cpus cannot be used here: this machine has only {own_cpus}", "ask for fewer")
 
 
+def account_build_flags(platform: Platform, account: AccountFlags) -> list[str]:
+    """The typed ones that mean something only to a build. On AWS, the bucket serves large transfers too."""
+    fields = ["build_role_arn"] if platform.rate_region else ["bucket", "build_role_arn"]
+    return [flag_spelling(AccountFlags, field) for field in fields if field in given(account)]
+
+
+def refuse_build_flags(platform: Platform, flags: Sequence[str]) -> None:
+    """Refuse these flags for a build, if there are any, on a backend that builds nothing."""
+    if flags and not platform.builds_images:
+        message = f"{', '.join(flags)} cannot be used here: the {platform.place} backend builds no images"
+        raise InvalidArgError(message, platform.unsupported_hint)
+
+
 def slow_step(console: Console, platform: Platform, label: str) -> contextlib.AbstractContextManager[None]:
     """`console.step`, for a wait that is worth naming only where VMs are billed by the second."""
     if platform.rate_region:
@@ -30768,11 +30834,12 @@ def note_launch(sandbox: Sandbox) -> History:
     return history
 
 
-def pasteable(root: str, *words: str) -> str:
-    """One of our command lines, in backticks, that finds this state directory when it is pasted into a shell."""
-    if root != state_root(None):
-        words += ("--state-dir", root)
-    return f"`microvm {shlex.join(words)}`"
+def save_work_as_patch(session: Session, project: Project) -> str | None:
+    """`Session.save_patch`, noted in the VM's history."""
+    patch = session.save_patch(project)
+    if patch:
+        History(session.platform.root, session.microvm_id).append("patchSaved", path=patch)
+    return patch
 
 
 def utc_text(moment: float) -> str:
@@ -30830,22 +30897,21 @@ def checked_project(options: ProjectOptions, folder: str | None, notice: LeftOut
     return project
 
 
-def warn_of_leaks(console: Console, leaked: Sequence[str]) -> None:
+def warn_of_leaks(console: Console, root: str, leaked: Sequence[str]) -> None:
     """Name what a teardown could not delete, if there is any."""
     if leaked:
-        console.warn(f"could not delete {some_of(leaked)}; it may still bill. `microvm gc --yes` tries again")
+        retry = pasteable(root, "gc", "--yes")
+        console.warn(f"could not delete {some_of(leaked)}; it may still bill. {retry} tries again")
 
 
 def tear_down(console: Console, sandbox: Sandbox, delete_image: bool) -> list[str]:
     """Terminate a sandbox, note that in its history, and return what could not be deleted."""
     with slow_step(console, sandbox.platform, "tearing down") if sandbox.leaked else contextlib.nullcontext():
         report = sandbox.terminate(delete_image=delete_image)
-    if sandbox.microvm_id:
-        history = History(sandbox.platform.root, sandbox.microvm_id)
-        history.append("terminated", terminateAccepted=report.terminate_accepted, undeleted=report.undeleted)
+    note_termination(sandbox, report)
     for failure in report.failures:
         console.warn(failure)
-    warn_of_leaks(console, report.undeleted)
+    warn_of_leaks(console, sandbox.platform.root, report.undeleted)
     return report.undeleted
 
 
@@ -30960,10 +31026,9 @@ def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
     finally:
         sandbox.ledger.lock.release()
     image = ensured.image
-    backend = "" if platform.rate_region else f" --{platform.place}"
-    console.say(
-        f"{'reused' if ensured.reused else 'built'}; launch it with `microvm run{backend} --image {image.name}`"
-    )
+    place = ["--region", platform.place] if platform.rate_region else [f"--{platform.place}"]
+    launch = pasteable(platform.root, "run", *place, "--image", image.name)
+    console.say(f"{'reused' if ensured.reused else 'built'}; launch it with {launch}")
     data = _BuildData(
         image_identifier=image.identifier,
         image_name=image.name,
@@ -31313,15 +31378,13 @@ class RunPlan:
         arguments = self.arguments
         if self.launch.preserve_user:  # the launch acts on it
             typed = replace(typed, image=replace(typed.image, preserve_user=None))
-        build_flags = ", ".join(_build_flags_in(typed))
+        build_flags = _build_flags_in(typed) + account_build_flags(self.platform, typed.account)
+        refuse_build_flags(self.platform, build_flags)
         if not self.platform.builds_images:
-            if build_flags:
-                reason = f"the {self.platform.place} backend builds no images"
-                raise InvalidArgError(f"{build_flags} cannot be used here: {reason}", self.platform.unsupported_hint)
             return None
         if arguments.launch.image_identifier:
             if build_flags:
-                self._console.warn(f"the image is built already, so {build_flags} changes nothing in it")
+                self._console.warn(f"the image is built already, so {', '.join(build_flags)} changes nothing in it")
             return None
         image = arguments.image
         if self._has_default_dockerfile and self.project and self.project.wants_git:
@@ -31653,16 +31716,7 @@ class Keeper:
 
     def command(self, *words: str) -> str:
         """A command line for this VM. Without a name, it takes the token from the environment."""
-        platform = self._plan.platform
-        if self._name:
-            return pasteable(platform.root, *words, "--name", self._name)
-        session = self._sandbox.require_session()
-        address = ["--endpoint", session.endpoint, "--microvm-id", session.microvm_id]
-        if platform.rate_region:
-            address += ["--region", platform.rate_region]
-        if session.port != DEFAULT_PORT:
-            address += ["--port", str(session.port)]
-        return pasteable(platform.root, *words, *address)
+        return pasteable_for_vm(self._plan.platform.root, self._sandbox.require_session(), self._name, *words)
 
     def advise_pull(self, has_conflicts: bool = False) -> None:
         """Have the advice name the pull that this run would have made."""
@@ -31718,11 +31772,6 @@ class Keeper:
         return "" if self._sandbox.lifecycle in ENDED else self.advice()
 
 
-def add_hint(error: MicrovmError, hint: str) -> None:
-    """Put one more step, if there is one, after those that an error names already."""
-    error.hint = "; ".join(filter(None, [error.hint, hint]))
-
-
 class Homecoming:
     """Sees one job's command through, and then its work to safety, as the table above says."""
 
@@ -31754,7 +31803,7 @@ class Homecoming:
             return
         failure, *others = self._failures
         for other in others:
-            self._console.warn(f"{other}; {other.hint}" if other.hint else str(other))
+            self._console.warn(failure_text(other))
             failure.data = other.data | failure.data
         add_hint(failure, note)
         raise failure
@@ -31808,8 +31857,7 @@ class Homecoming:
     def _pull(self, project: Project) -> None:
         def pull() -> None:
             report = self._job.session.pull_dir(project)
-            state_dir = self._plan.platform.root if self._arguments.place.state_dir else None
-            self._job.data.pull = show_pull(self._console, report, self._folder, state_dir)
+            self._job.data.pull = show_pull(self._console, report, self._folder, self._plan.platform.root)
             self._console.say(f"pulled: {some_of([change.path for change in report.changes]) or 'no changes'}")
             has_commits_left = bool(report.commits and report.commits.left_behind)
             self._is_all_home = not (report.skipped or has_commits_left)
@@ -31836,7 +31884,7 @@ class Homecoming:
             return self._before_pulling
         try:
             with self._console.step("saving the VM's work as a patch"):
-                patch = self._job.session.save_patch(project)
+                patch = save_work_as_patch(self._job.session, project)
         except Exception as error:
             if self._has_vm_ended:
                 self._keeper.release()
@@ -31847,7 +31895,6 @@ class Homecoming:
         if not patch:
             return ""
         self._job.data.patch = patch
-        History(self._plan.platform.root, self._job.session.microvm_id).append("patchSaved", path=patch)
         applying = shlex.join(["git", "-C", self._folder, "apply", patch])
         note = f"the work that did not come home is saved in {patch}; `{applying}` takes the VM's side"
         if project.wants_git and not self._job.data.pull:
@@ -32072,7 +32119,7 @@ class _ItemRuns:
         try:
             job.collect_artifacts(item_folder(index))
         except SyncError as error:
-            self._console.warn(f"{self._items[index]}: {error}; {error.hint}".removesuffix("; "))
+            self._console.warn(f"{self._items[index]}: {failure_text(error)}")
 
     def _deadline_of(self, session: Session) -> float | None:
         if not self._plan.brings_files_home:
@@ -32133,7 +32180,7 @@ class _ItemRuns:
         self._data.results = rows
         self._data.running_seconds = round(sum(row.running_seconds for row in rows), 3)
         self._data.leaked = [item for row in rows for item in row.leaked]
-        warn_of_leaks(self._console, self._data.leaked)
+        warn_of_leaks(self._console, self._plan.platform.root, self._data.leaked)
 
 
 class _Run:
@@ -32185,7 +32232,7 @@ class _Run:
         error.data["leaked"] += data.leaked
         is_hint_shown = not self._console.reader_left and (self._console.json or not self._console.dense)
         if (data.kept or data.patch) and not is_hint_shown:
-            self._console.warn(f"{error}; {error.hint}")
+            self._console.warn(failure_text(error))
 
     def _work(self) -> None:
         if self._plan.items is None:
@@ -32237,9 +32284,9 @@ class _Run:
         order = build_order(arguments.image_name, arguments.recipe, arguments.account)
         if self._plan.keeps_image:
             return self._share_image(recipe, order)
-        with self._console.step(
-            f"building the image {order.name}; `microvm build --reuse` and --image would skip this"
-        ):
+        if not arguments.no_cache:
+            self._console.say("this image is for one run; `microvm build --reuse` and --image would skip the build")
+        with self._console.step(f"building the image {order.name}"):
             return self._sandbox.build(recipe, replace(order, force=arguments.no_cache), temporary=True)
 
     def _share_image(self, recipe: Recipe, order: BuildOrder) -> EnsuredImage:
@@ -32453,7 +32500,6 @@ class _AgentUpData:
 
 
 _BUILD_FIELDS = ("claude_version", "codex_version")
-_BUILD_ACCOUNT_FIELDS = ("bucket", "build_role_arn")
 _LIFE_KEYS = ("max-idle-sec", "suspended-sec", "max-duration-sec", "auto-resume")
 
 
@@ -32506,12 +32552,18 @@ class _AgentUp:
         arguments = self._arguments
         models = {"claude-code": arguments.claude_model, "codex": arguments.codex_model}
         versions = {"claude-code": arguments.claude_version, "codex": arguments.codex_version}
+        if self._data.vm_reused:  # only a build installs a version
+            versions = {}
         known = {spec.agent: spec for spec in installed}
         uses_secret = any(spec.uses_secret for spec in installed)
         specs = []
         for agent in dict.fromkeys(arguments.agents or known):
             old = known.get(agent) or AgentSpec(agent, uses_secret=uses_secret)
-            specs.append(AgentSpec(agent, models[agent] or old.model, versions[agent] or old.cli_version, uses_secret))
+            version = versions.get(agent) or old.cli_version
+            specs.append(AgentSpec(agent, models[agent] or old.model, version, uses_secret))
+        for agent in AGENTS.keys() - {spec.agent for spec in specs}:
+            if models[agent] or versions.get(agent):
+                self._console.warn(f"a model or version for {agent} is not used without --agent {agent}")
         return agent_set(specs)
 
     def _renew(self) -> None:
@@ -32532,14 +32584,22 @@ class _AgentUp:
             if not session.platform.rate_region:  # its gateway lets it reach one region's Bedrock
                 region = installed_bedrock_region(session) or region
             self._equip(session, specs, place.region or region)
-        typed = [flag_spelling(LaunchOptions, name) for name in unused]
-        if "memory" in given(self._arguments.size):
-            typed.append(self._arguments.size.spelling)
-        repeat = self._arguments.repeat
-        if repeat.client_token and repeat.earlier_vm(session.platform) != session.microvm_id:
+        self._mention_unused(session, unused)
+
+    def _mention_unused(self, session: Session, launch_fields: Iterable[str]) -> None:
+        """Name the flags that came too late for a VM that is running."""
+        arguments = self._arguments
+        typed = [flag_spelling(LaunchOptions, name) for name in launch_fields]
+        typed += self._build_flags(session.platform)
+        if "memory" in given(arguments.size):
+            typed.append(arguments.size.spelling)
+        if arguments.account.bucket:
+            typed.append("--bucket")
+        if arguments.repeat.client_token and arguments.repeat.earlier_vm(session.platform) != session.microvm_id:
             typed.append("--client-token")
         if typed:
-            self._console.warn(f"{self._data.vm_name} is running, and keeps what its launch had for {', '.join(typed)}")
+            flags = ", ".join(dict.fromkeys(typed))
+            self._console.warn(f"{self._data.vm_name} is running, and keeps what its launch had for {flags}")
 
     def _new_specs(self) -> list[AgentSpec]:
         """The agents of a VM that has none yet, each with its provider."""
@@ -32557,15 +32617,18 @@ class _AgentUp:
             return mint_bedrock_token(region, ttl_seconds=self._token_seconds)
         except CredentialsError as error:
             instead = " ".join(f"--secret {spec.profile.secret}" for spec in specs)
-            error.hint = "; ".join(filter(None, [error.hint, f"or do without Bedrock, in a new VM with {instead}"]))
+            add_hint(error, f"or do without Bedrock, in a new VM with {instead}")
             raise
 
     def _launch(self) -> None:
         platform = chosen_platform(self._arguments.place, self._console)
         vm = AgentVm(Sandbox(platform), self._new_specs())
         launch = self._arguments.repeat.applied_to(self._launch_options(platform))
-        if not self._builds(platform, launch):
-            self._refuse_build_flags(platform)
+        build_flags = self._build_flags(platform)
+        refuse_build_flags(platform, build_flags)
+        if build_flags and launch.image_identifier:
+            raise InvalidArgError(f"{', '.join(build_flags)} cannot be used here: --image is built already")
+        platform.bulk_bucket = check_shape("bucket", self._arguments.account.bucket)
         size = self._arguments.size
         if "memory" in given(size) and not platform.rate_region:  # a billed VM has the size of its image
             launch = replace(launch, memory_mib=size.memory)
@@ -32575,27 +32638,16 @@ class _AgentUp:
         with self._registry.claim(self._data.vm_name):
             work_then_tear_down(self._console, vm.sandbox, lambda: self._bring_up(vm, launch), delete_image=False)
 
-    @staticmethod
-    def _builds(platform: Platform, launch: LaunchOptions) -> bool:
-        return platform.builds_images and not launch.image_identifier
-
-    def _refuse_build_flags(self, platform: Platform) -> None:
+    def _build_flags(self, platform: Platform) -> list[str]:
+        """The typed flags that mean something only to a build."""
         arguments = self._arguments
         typed = [flag_spelling(_AgentUpArguments, name) for name in _BUILD_FIELDS if name in given(arguments)]
         if platform.rate_region and "memory" in given(arguments.size):
             typed.append(arguments.size.spelling)
-        typed += [
-            flag_spelling(AccountFlags, name) for name in _BUILD_ACCOUNT_FIELDS if name in given(arguments.account)
-        ]
+        typed += account_build_flags(platform, arguments.account)
         if arguments.daemon:
             typed.append("a daemon file")
-        if typed:
-            reason = (
-                "--image is built already"
-                if platform.builds_images
-                else f"the {platform.place} backend builds no images"
-            )
-            raise InvalidArgError(f"{typed[0]} cannot be used here: {reason}")
+        return typed
 
     def _launch_options(self, platform: Platform) -> LaunchOptions:
         """With a project, the VM lives as long as it can, unless a flag or the project's file says otherwise."""
@@ -32616,9 +32668,8 @@ class _AgentUp:
         return replace(merged.arguments, long_lived=True)
 
     def _bring_up(self, vm: AgentVm, launch: LaunchOptions) -> None:
-        vm.sandbox.platform.bulk_bucket = check_shape("bucket", self._arguments.account.bucket)
         with vm.sandbox.uploading(self._project) if self._project else contextlib.nullcontext():
-            if self._builds(vm.sandbox.platform, launch):
+            if vm.sandbox.platform.builds_images and not launch.image_identifier:
                 self._ensure_image(vm)
             with self._console.step("launching"):
                 session = vm.launch(**given(launch))
@@ -32853,9 +32904,8 @@ class ServedProject:
 
     def _save_patch(self, session: Session) -> bool:
         """Save the files' changes that are not home, and fetch any commits. False if there are no such changes."""
-        patch = session.save_patch(self._project())
+        patch = save_work_as_patch(session, self._project())
         if patch:
-            History(self._platform.root, session.microvm_id).append("patchSaved", path=patch)
             self._console.say(f"the work so far is also saved in {patch}, for `git apply`")
         return bool(patch)
 
@@ -33277,8 +33327,7 @@ def _terminate(arguments: TerminateArguments, console: Console) -> Reply[Termina
     log_groups = sandbox.ledger.of("log-group")
     with console.step("terminating"):
         report = sandbox.terminate(delete_image=image is not None)
-        history = history_of(arguments.place, microvm_id)
-        history.append("terminated", terminateAccepted=report.terminate_accepted, undeleted=report.undeleted)
+        note_termination(sandbox, report)
         if refusal := sandbox.errors.get(microvm_id):
             refusal.data["leaked"] = report.undeleted
             raise refusal
@@ -33289,7 +33338,8 @@ def _terminate(arguments: TerminateArguments, console: Console) -> Reply[Termina
     for item, error in sandbox.errors.items():
         console.warn(f"could not delete {item}, which may still bill: {error}")
     if sandbox.ledger.of("image") and not image:
-        console.say(f"its image {sandbox.ledger.image_name} stays, for --image; `microvm gc --yes` deletes it")
+        removal = pasteable(sandbox.platform.root, "gc", "--yes")
+        console.say(f"its image {sandbox.ledger.image_name} stays, for --image; {removal} deletes it")
     state = "TERMINATED" if waits else sandbox.lifecycle
     data = TerminateData(microvm_id, image, leaked=report.undeleted, undeleted_log_groups=log_groups, state=state)
     return Reply(data, f"{microvm_id} is {state}", rows=[[microvm_id, state, *report.undeleted]])
@@ -33414,6 +33464,10 @@ def _listed_runs(root: str) -> list[Ledger]:
     return [run for run in Ledger.read_all(root) if not (run.is_transfer and run.in_use())]
 
 
+def _kept_images(root: str) -> list[Ledger]:
+    return [shelf for shelf in Ledger.shelved(root) if shelf.is_kept and shelf.of("image")]
+
+
 def _names_by_vm(root: str) -> dict[str | None, str]:
     """Each named VM's name. One that someone chose wins over one that `run --pull` made up."""
     records = sorted(NameRegistry(root).list(), key=lambda named: not named.name.startswith(UNPULLED_PREFIX))
@@ -33446,6 +33500,9 @@ def _ledger_text(root: str, runs: Sequence[Ledger], rows: Sequence[Sequence[str]
     if rows:
         lines.append(format_table(rows, "RUN REGION STATUS WHAT NAME DEADLINE"))
     lines.append(f"{len(runs)} run(s), {len(billing)} with something that may be billing")
+    if images := [shelf for shelf in _kept_images(root) if may_bill(shelf)]:
+        removal = pasteable(root, "gc", "--image", "IMAGE", "--yes")
+        lines.append(f"{len(images)} built image(s), whose storage is billed; {removal} deletes one")
     lines += _unpulled_lines(root, runs)
     if runs:
         lines.append("`microvm terminate` ends a VM; `microvm gc` lists what nothing uses")
@@ -33546,6 +33603,7 @@ def _garbage_status(resource: Json) -> str:
 
 def _mention_kept(console: Console, root: str) -> None:
     kept = [microvm_id for run in Ledger.read_all(root) if run.is_kept for microvm_id in run.of("microvm")]
+    kept += [str(shelf.image_name) for shelf in _kept_images(root)]
     if kept:
         console.say(f"kept, so left alone without --all: {some_of(kept, 3)}")
 

@@ -1122,6 +1122,22 @@ def test_a_wait_that_runs_out_keeps_the_output_and_stops_the_command_only_if_ask
     assert handle.wait().signal if kill else raised(microvm.TimeoutError, handle.wait, 0.05)
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+def test_the_commands_that_exec_suggests_work_as_they_are_printed(vm, shell, is_named):
+    def suggested(done):
+        return [shlex.split(line) for line in re.findall("`microvm (.*?)`", done.stderr.decode())]
+
+    elsewhere = shell.having(MICROVM_STATE_DIR=str(shell.folder / "other"), MICROVM_AGENT_TOKEN=vm.daemon.token)
+    which = ["--name", "box"] if is_named else ["--endpoint", vm.daemon.url]
+    cli = elsewhere.having(*which, "--state-dir", shell.state)
+    [poll] = suggested(cli("exec", unique_sleep(), "--detach"))
+    has(elsewhere.data(*poll), phase="running")
+    handle = vm.session.run(script := unique_sleep(), shell=True)
+    poll, kill = suggested(cli("exec", script, "--exec-id", handle.exec_id, "--timeout", 0.2, status=10))
+    has(elsewhere.data(*poll), phase="running", execId=handle.exec_id)
+    has(elsewhere.data(*kill), killed=True)
+
+
 def test_ctrl_c_stops_the_command(vm):
     process = vm.cli.start("exec", sleep := unique_sleep(), "--json")
     wait_for_process(sleep)
@@ -1134,7 +1150,7 @@ def test_after_a_hangup_the_command_runs_on_and_can_be_rejoined_at_an_offset(vm)
     process = vm.cli.start("exec", "echo one; until [ -e go ]; do sleep .02; done; echo two", "--cwd", vm.workspace)
     read_until(process.stdout, b"one\n")
     process.terminate()
-    exec_id = re.search(r"--exec-id ([\w-]+)", finish(process, 11).stderr.decode())[1]
+    exec_id = re.search(r"--exec-id ([\w-]+) --name box`", finish(process, 11).stderr.decode())[1]
     plant(vm.workspace, {"go": ""})
     assert vm.cli("exec", "--stream", "--exec-id", exec_id, "--from-offset", 4).stdout == b"two\n"
 
@@ -6887,6 +6903,15 @@ def test_agent_up_refuses_what_it_could_not_honour(agents, flags, complaint):
 
 
 @needs_namespaces
+def test_agent_up_names_a_model_that_no_agent_takes_and_a_version_that_comes_too_late(agents):
+    up = ["agent-up", "--local", "--vm-name", "box", "--secret", "ANTHROPIC_API_KEY"]
+    assert b"without --agent codex" in agents(*up, "--codex-model", "other").stderr
+    again = agents(*up, "--claude-version", "9.9.9", "--json")
+    assert b"--claude-version" in again.stderr
+    assert b"9.9.9" not in again.stdout
+
+
+@needs_namespaces
 def test_an_agent_that_is_missing_or_does_not_answer_leaves_no_vm(agents):
     up = ["agent-up", "--local", "--vm-name", "box"]
     install_agents(agents, "#!/bin/sh\necho a library is missing >&2; exit 1\n")
@@ -9196,6 +9221,20 @@ def test_the_default_image_is_built_once_priced_once_and_removed_as_it_says(aws)
     assert (aws.billing(), aws.log_groups) == ([], {})
 
 
+def test_ls_and_gc_say_that_a_kept_image_is_still_there(aws):
+    name = share_default_image().image.name
+    assert name in aws.cli("gc").stderr.decode()
+    (removal,) = re.findall("storage is billed; `microvm (.*?)`", aws.cli("ls").stdout.decode())
+    aws.cli(*removal.replace("IMAGE", name).split())
+    assert (aws.billing(), b"billed" in aws.cli("ls").stdout) == ([], False)
+
+
+def test_the_launch_that_build_suggests_works_in_another_region(aws):
+    done = aws.cli("build", "--name", "far", "--region", "eu-west-1")
+    (launch,) = re.findall("`microvm (.*?)`", done.stderr.decode())
+    assert ":eu-west-1:" in aws.cli.data(*shlex.split(launch))["imageIdentifier"]
+
+
 def test_no_cache_leaves_the_kept_image_alone_and_gc_all_removes_every_one(aws):
     kept = [share_default_image(size=microvm.SizeClass(mib)).image.identifier for mib in (512, 2048)]
     assert aws.cli.data("quickstart", "--no-cache")["imageIdentifier"] not in kept
@@ -10162,6 +10201,15 @@ def test_agent_up_builds_and_launches_as_its_size_log_and_token_flags_say(aws):
     has(aws.sent("RunMicrovm")[0].params, logging={"disabled": {}}, clientToken="job-1")
 
 
+def test_agent_up_takes_a_bucket_for_the_transfers_of_an_image_that_is_built_already(aws):
+    aws.launch_seconds = PATIENCE
+    process = aws.cli.start("agent-up", "--vm-name", "box", "--image", "img", "--bucket", "named")
+    [note] = eventually(lambda: list(aws.cli.state.glob("sync/*/bucket")), "the VM's bucket is noted")
+    assert json.loads(note.read_text()) == {"bucket": "named"}
+    process.send_signal(signal.SIGINT)
+    finish(process, 11)
+
+
 def test_the_vm_log_flags_reach_the_launch(aws):
     aws.cli(*RUN_IMG, "--vm-log-group", "/aws/lambda-microvms/mine", "--vm-log-stream", "one")
     wanted = {"logGroup": "/aws/lambda-microvms/mine", "logStream": "one"}
@@ -10175,6 +10223,10 @@ def test_the_vm_log_flags_reach_the_launch(aws):
         ("build --memory 512 --cpus 1", "--memory cannot be used with --cpus"),
         ("agent-up --vm-name a --memory 512 --memory-mib 1", "--memory cannot be used with --memory-mib"),
         ("agent-up --vm-name a --image img --cpus 1", "--cpus cannot be used here"),
+        ("agent-up --vm-name a --image img --build-role-arn r", "--build-role-arn cannot be used here"),
+        ("agent-up --vm-name a --docker --image img --bucket named", "--bucket cannot be used here"),
+        ("agent-prompt task --name a --detach --kill-on-timeout", "--kill-on-timeout"),
+        ("run --local --bucket named", "--bucket cannot be used here"),
         ("run --no-wait", "--keep"),
         ("run --no-wait --keep --exec true", "--exec"),
         ("run . --no-wait --keep", "directory"),
