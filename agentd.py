@@ -2,13 +2,15 @@
 """agentd: run commands and move files inside a sandbox, over HTTP.
 
 Copy this file into any image that has Python 3.9 or later and make it the CMD. It serves on Linux
-and imports anywhere, because the client borrows its WebSocket, Noise, tunnel and presign code.
+and imports anywhere, because the client borrows its codecs and its gateway.
 
-Five parts. Each section uses only those above it.
+Six parts. Each section uses only those above it.
 
 Codecs, which the client shares
     Lazy imports    modules that a first command does not wait for, and stand-ins for `typing`
-    Settings        the AGENTD_* variables, refusals, the log, and a clock that skips suspends
+    Settings        the limits, and the AGENTD_* variables
+    Refusals        the error that becomes a reply, and the log
+    Basics          threads, a clock that skips suspends, the C library, room on disk, descriptors
     WebSocket       frames and messages
     Noise           X25519, ChaCha20-Poly1305 and the KK handshake
     Tunnel          one TCP connection carried over a WebSocket, at either end
@@ -18,8 +20,10 @@ Codecs, which the client shares
 
 The gateway, which runs outside a local sandbox or a container, and inside a VM
     Gateway rules   how hosts are spelled, which a rule allows, and which addresses are public
-    Gateway wire    HTTP/1 messages, parsed strictly and written afresh; splicing two sockets
+    Gateway wire    HTTP/1 messages, parsed strictly and written afresh; TLS; splicing two sockets
     Gateway         a proxy to the allowed hosts, and a relay that puts each secret into requests to its origin
+
+The way through S3, for bodies that would wait on the platform's proxy
     Bulk pieces     pieces of a large body, fetched from S3 or stored there by the client's presigned URLs
     Held pieces     a reply that outruns the proxy, whose pieces wait here for the client to claim them through S3
 
@@ -43,7 +47,7 @@ The daemon
     Sync            a sync's body, and one sync at a time for each sender
     Uploads         bodies that arrive in retryable pieces
     Terminal        a shell on a PTY
-    Acting as a user  a process of its own for each file request that names a user
+    User workers    a process of its own for each file request that names a user
     Routes          handlers, and the one table behind dispatch, auth and the schema
     Server          socketserver glue, and the daemon's start and stop
     Bridge          in a container, the way from an engine's `exec -i` to the daemon, and back to the gateway
@@ -251,18 +255,28 @@ class Settings(Limits):
         """Take the AGENTD_* variables. One that is unparseable or out of range keeps its default."""
         self.repair_identity = os.getpid() == 1
         for name in (*vars(Limits), *vars(Settings)):
-            if (text := environ.get("AGENTD_" + name.upper())) is None or name.startswith("_") or name == "load":
+            text = environ.get("AGENTD_" + name.upper())
+            if text is None or name.startswith("_") or name == "load":
                 continue
             kind = type(getattr(self, name))
             with contextlib.suppress(ValueError, KeyError):
                 value = BOOLEANS[text.strip().lower()] if kind is bool else kind(text)
-                if isinstance(value, str) or 0 <= value <= (65535 if name == "port" else 2**63):
+                highest = 65535 if name == "port" else 2**63
+                if isinstance(value, str) or 0 <= value <= highest:
                     setattr(self, name, value)
         self.hook_handler_timeout_secs = min(max(self.hook_handler_timeout_secs, 1), 55)
         self.sse_keepalive_secs = max(self.sse_keepalive_secs, 0.05)
 
 
 SETTINGS = Settings()
+
+
+def current_limits() -> Json:
+    """Each of the `Limits` by name, as it is set."""
+    return {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}
+
+
+# ── Refusals ────────────────────────────────────────────────────────────────────────────────────
 
 
 class Refusal(Exception):
@@ -278,6 +292,10 @@ class Refusal(Exception):
         self.slug = slug
         self.detail = detail
         self.extra = extra
+
+    def copy(self) -> Refusal:
+        """The same refusal without its traceback, which would keep a request's frames and bytes alive."""
+        return Refusal(self.status, self.slug, self.detail, **self.extra)
 
 
 def malformed(detail: str) -> Refusal:
@@ -324,6 +342,17 @@ def log_bug(message: str, error: BaseException, **fields: object) -> None:
     log("error", message, **fields, error=type(error).__name__, traceback=text)
 
 
+# ── Basics ──────────────────────────────────────────────────────────────────────────────────────
+
+FRAME = struct.Struct("!BI")  # a kind and a length, before each record of a spool, a raw stream, a reply or a worker
+LightSelector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # which takes no descriptor of its own
+
+
+def whole_number(text: str) -> int | None:
+    """The number that up to 19 ASCII digits spell, or None for any other text."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
 def in_thread(work: Callable[..., object], *arguments: object) -> threading.Thread:
     """Start a thread that does not keep the process alive. Whatever it raises is logged."""
 
@@ -354,7 +383,8 @@ class Clock:
     def now(self) -> float:
         """The seconds spent awake so far. `awake` is the same as of the last call, without the lock."""
         with self.lock:
-            previous, self.last = self.last, time.monotonic()
+            previous = self.last
+            self.last = time.monotonic()
             step = self.last - previous
             self.awake += step if step < 3 * self.TICK else self.TICK
             return self.awake
@@ -369,6 +399,14 @@ def c_library() -> Any:
     import ctypes
 
     return ctypes.CDLL(None, use_errno=True)
+
+
+def check_libc(result: int) -> None:
+    """Raise the OSError of a call to `c_library` that did not return 0."""
+    import ctypes
+
+    if result:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def free_bytes(where: str | int) -> int:
@@ -394,9 +432,28 @@ def write_all(fd: int, data: bytes | bytearray | memoryview) -> None:
 
 def wait_for(fd: int | socket.socket, event: int, timeout: float) -> bool:
     """Whether a descriptor becomes ready for a `selectors` event within `timeout` seconds."""
-    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+    with LightSelector() as selector:
         selector.register(fd, event)
         return bool(selector.select(timeout))
+
+
+@contextlib.contextmanager
+def opened(path: str, flags: int, folder: int | None = None) -> Iterator[int]:
+    """A descriptor that is closed when the block ends. A relative path starts from `folder`."""
+    fd = os.open(path, flags, dir_fd=folder)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def let_the_reply_arrive(connection: socket.socket) -> None:
+    """Stop writing, and read on for a moment: a close with bytes unread sends a reset, which can overtake the reply."""
+    connection.shutdown(socket.SHUT_WR)
+    deadline = time.monotonic() + 2
+    while (left := deadline - time.monotonic()) > 0 and wait_for(connection, selectors.EVENT_READ, left):
+        if not connection.recv(64 * KIB):
+            break
 
 
 # ── WebSocket ───────────────────────────────────────────────────────────────────────────────────
@@ -446,7 +503,9 @@ def take_frame(buffer: bytearray, masked: bool) -> tuple[bool, int, bytes] | Non
     """Pop one frame as (final, opcode, payload). None means that more bytes are needed."""
     if len(buffer) < 2:
         return None
-    final, opcode, size = bool(buffer[0] & 0x80), buffer[0] & 0x7F, buffer[1] & 0x7F
+    final = bool(buffer[0] & 0x80)
+    opcode = buffer[0] & 0x7F
+    size = buffer[1] & 0x7F
     known = opcode in (CONTINUATION, TEXT, BINARY) or (opcode in (CLOSE, PING, PONG) and final and size < 126)
     if not known or bool(buffer[1] & 0x80) != masked:
         raise Closed(1002, "malformed frame")
@@ -456,14 +515,18 @@ def take_frame(buffer: bytearray, masked: bool) -> tuple[bool, int, bytes] | Non
         start += 4
     if len(buffer) < start:
         return None
-    size = int.from_bytes(buffer[2:after_size], "big") if after_size > 2 else size
+    if after_size > 2:
+        size = int.from_bytes(buffer[2:after_size], "big")
     if size > MAX_MESSAGE:
         raise Closed(1009, "message too large")
     if len(buffer) < start + size:
         return None
-    mask, payload = bytes(buffer[after_size:start]), bytes(buffer[start : start + size])
+    mask = bytes(buffer[after_size:start])
+    payload = bytes(buffer[start : start + size])
     del buffer[: start + size]
-    return final, opcode, xor(payload, mask * (size // 4 + 1)) if masked else payload
+    if masked:
+        payload = xor(payload, mask * (size // 4 + 1))
+    return final, opcode, payload
 
 
 class WebSocket:
@@ -693,7 +756,8 @@ class Tunnel:
         self.half_close = half_close
         self.marks_end = half_close
         self.ciphers: tuple[Cipher, Cipher] | None = None
-        self.sent_end = self.got_end = False
+        self.sent_end = False
+        self.got_end = False
 
     def verify(self, secret: bytes, peer: bytes, port: int) -> None:
         """Prove both ends' keys for this port, and encrypt all that follows. Raises Closed if that fails."""
@@ -775,9 +839,8 @@ class Tunnel:
         self.socket.close(1000 if end.code == 1005 else end.code, end.reason)
         with contextlib.suppress(OSError):
             if cut:  # a reset tells the local program that it did not get everything
-                local.setsockopt(
-                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
-                )
+                no_linger = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
+                local.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
             local.shutdown(socket.SHUT_RD)
         return end
 
@@ -1029,7 +1092,8 @@ MAX_TOKEN_SECONDS = 43200
 
 def presign_bedrock(key_id: str, secret: str, session_token: str | None, region: str, seconds: int, now: float) -> str:
     """A Bedrock API key: a presigned CallWithBearerToken URL in base64. Makes no call."""
-    host, stamp = "bedrock.amazonaws.com", time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    host = "bedrock.amazonaws.com"
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
     scope = f"{stamp[:8]}/{region}/bedrock/aws4_request"
     fields = {"Algorithm": "AWS4-HMAC-SHA256", "Credential": f"{key_id}/{scope}", "Date": stamp}
     fields |= {"Expires": str(seconds), "SignedHeaders": "host", "Security-Token": session_token or ""}
@@ -1063,7 +1127,8 @@ def role_credentials() -> Json:
     try:
         session = {"X-aws-ec2-metadata-token": ask("PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})}
         folder = "meta-data/iam/security-credentials/"
-        found = dict(json.loads(ask("GET", folder + urls.quote(ask("GET", folder, session)), session)))
+        role = ask("GET", folder, session)
+        found = dict(json.loads(ask("GET", folder + urls.quote(role), session)))
         if not all(isinstance(found.get(key), str) for key in names):
             raise ValueError("its answer holds no keys")
         return found
@@ -1081,7 +1146,8 @@ def guest_bedrock_token(region: object, seconds: object) -> Json:
         raise malformed("give a region such as us-east-1, or set AWS_REGION")
     if type(seconds) is not int or not 0 < seconds <= MAX_TOKEN_SECONDS:
         raise malformed(f"ttl_seconds must be a whole number from 1 to {MAX_TOKEN_SECONDS}")
-    found, now = role_credentials(), time.time()
+    found = role_credentials()
+    now = time.time()
     expires = now + seconds
     if found.get("Expiration"):
         expires = min(expires, datetime.fromisoformat(found["Expiration"].replace("Z", "+00:00")).timestamp())
@@ -1110,15 +1176,18 @@ class Member(NamedTuple):
 
 def tar_header(member: Member) -> bytes:
     """GNU format: a name or link target past 100 bytes goes first, as a member of its own."""
-    name, target, before = os.fsencode(member.name), os.fsencode(member.target), b""
+    name = os.fsencode(member.name)
+    target = os.fsencode(member.target)
+    before = b""
     for kind, text in ((b"K", target), (b"L", name)):
         if len(text) > 100:
-            before += (
-                tar_header(Member("././@LongLink", kind, 0, len(text) + 1, 0)) + text + bytes(512 - len(text) % 512)
-            )
+            before += tar_header(Member("././@LongLink", kind, 0, len(text) + 1, 0))
+            before += text + bytes(512 - len(text) % 512)
+    mode = b"%07o" % member.mode
+    root = b"0000000"  # as the uid and the gid
     size = b"%011o" % member.size if member.size < 8**11 else b"\x80" + member.size.to_bytes(11, "big")
-    numbers = b"%07o" % member.mode, b"0000000", b"0000000", size, b"%011o" % min(max(member.mtime, 0), 8**11 - 1)
-    block = TAR_HEADER.pack(name, *numbers, b" " * 8, member.kind, target, b"ustar  ", b"")
+    mtime = b"%011o" % min(max(member.mtime, 0), 8**11 - 1)
+    block = TAR_HEADER.pack(name, mode, root, root, size, mtime, b" " * 8, member.kind, target, b"ustar  ", b"")
     return b"%b%b%06o\0%b" % (before, block[:148], sum(block), block[155:])
 
 
@@ -1151,12 +1220,14 @@ class TarParser:
         self.member = Member("", FILE, 0, 0, 0)
         self.left = 0
         self.padding = 0
-        self.headers = self.total = 0
+        self.headers = 0
+        self.total = 0
         self.ended = False
 
     def feed(self, data: bytes) -> Iterator[tuple[Member, bytes, bool]]:
         """Take the next bytes, split anywhere, and yield what they complete. Refuses a damaged or oversize archive."""
-        data, at = self.pending + data, 0
+        data = self.pending + data
+        at = 0
         while not self.ended:
             if not self.left:
                 start = at + self.padding
@@ -1168,7 +1239,8 @@ class TarParser:
             elif at == len(data):
                 break
             piece = data[at : at + self.left]
-            at, self.left = at + len(piece), self.left - len(piece)
+            at = at + len(piece)
+            self.left = self.left - len(piece)
             yield self.member, piece, not self.left
         self.pending = b"" if self.ended else data[at:]
 
@@ -1200,8 +1272,10 @@ class TarParser:
                 self.left = member.size
         except (ValueError, OverflowError) as error:
             raise malformed(f"not a tar archive, or a damaged one: {error}") from error
-        self.member, self.padding = member, -member.size % 512
-        self.headers, self.total = self.headers + 1, self.total + member.size
+        self.member = member
+        self.padding = -member.size % 512
+        self.headers = self.headers + 1
+        self.total = self.total + member.size
         if self.total > SETTINGS.max_tar_bytes or self.headers > 4 * SETTINGS.max_tar_members:
             raise Refusal(413, "too_large", f"the archive is over {SETTINGS.max_tar_bytes} bytes, or all headers")
         return end
@@ -1214,7 +1288,10 @@ class TarParser:
         name = name.partition(b"\0")[0]
         if magic.startswith(b"ustar\0") and prefix[0]:
             name = prefix.partition(b"\0")[0] + b"/" + name
-        kind = (DIRECTORY if kind == b"\0" and name.endswith(b"/") else FILE) if kind in b"\x007" else kind
+        if kind == b"\0" and name.endswith(b"/"):  # from before ustar
+            kind = DIRECTORY
+        elif kind in (b"\0", b"7"):  # the second is a "contiguous" file
+            kind = FILE
         link = os.fsdecode(target.partition(b"\0")[0])
         return Member(os.fsdecode(name), kind, tar_number(mode), tar_number(size), tar_number(mtime), link)
 
@@ -1231,11 +1308,10 @@ class TarParser:
     def _apply_overrides(self, member: Member) -> Member:
         if given := self.overrides:
             self.overrides = {}
-            name, target = (
-                os.fsdecode(given.get("path", member.name)),
-                os.fsdecode(given.get("linkpath", member.target)),
-            )
-            size, mtime = int(given.get("size", member.size)), int(float(given.get("mtime", member.mtime)))
+            name = os.fsdecode(given.get("path", member.name))
+            target = os.fsdecode(given.get("linkpath", member.target))
+            size = int(given.get("size", member.size))
+            mtime = int(float(given.get("mtime", member.mtime)))
             if size < 0:
                 raise ValueError("a size is negative")
             member = Member(name, member.kind, member.mode, size, mtime, target)
@@ -1503,6 +1579,7 @@ HTTP_TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 HOP_BY_HOP = ("connection", "keep-alive", "proxy-connection", "proxy-authenticate", "proxy-authorization", "te")
 FRAMING_HEADERS = ("content-length", "transfer-encoding", "trailer", "upgrade")
 CHUNKED, UNTIL_CLOSE = -1, -2  # in place of a body's length
+_CA_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/cert.pem")
 
 HeaderList = list[tuple[str, str]]
 
@@ -1568,7 +1645,8 @@ class MessageHead:
 
     def body_length(self) -> int | None:
         """A size, CHUNKED, or None if no header says. Refuses whatever two readers could take differently."""
-        codings, lengths = self.words("transfer-encoding"), set(self.words("content-length"))
+        codings = self.words("transfer-encoding")
+        lengths = set(self.words("content-length"))
         if codings:
             if codings != ["chunked"] or lengths or "HTTP/1.0" in (self.first_line[:8], self.first_line[-8:]):
                 raise GatewayFault(400, "Transfer-Encoding must be chunked alone, in HTTP/1.1, with no Content-Length")
@@ -1576,6 +1654,37 @@ class MessageHead:
         if len(lengths) > 1 or not all(re.fullmatch(r"[0-9]{1,18}", length) for length in lengths):
             raise GatewayFault(400, "Content-Length is not one number")
         return int(lengths.pop()) if lengths else None
+
+
+def _awaited_event(error: OSError, attempted: int) -> int | None:
+    """The event that a call on a socket that does not block must wait for, or None if the error is a failure."""
+    if isinstance(error, BlockingIOError):
+        return attempted
+    wanted = {"SSLWantReadError": selectors.EVENT_READ, "SSLWantWriteError": selectors.EVENT_WRITE}
+    return wanted.get(type(error).__name__)  # by name, as a Python may lack the ssl module
+
+
+def verifying_tls(file: str | None = None, folder: str | None = None) -> Any:
+    """A client's TLS context. As in OpenSSL, a `file` or `folder` of certificates replaces only its own default."""
+    import ssl
+
+    if file or folder:
+        usual = ssl.get_default_verify_paths()
+        context = ssl.create_default_context(cafile=file or usual.cafile, capath=folder or usual.capath)
+    else:
+        context = ssl.create_default_context()
+        bundle = next(filter(os.path.isfile, _CA_BUNDLES), None)
+        if bundle and not context.cert_store_stats()["x509"]:  # a Python that was built on another system
+            context.load_verify_locations(bundle)
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
+def reply_status(head: MessageHead) -> int:
+    """The status in a reply's first line. Raises GatewayFault if that is not HTTP/1."""
+    if not re.fullmatch(r"HTTP/1\.[01] [1-9][0-9][0-9]( .*)?", head.first_line):
+        raise GatewayFault(502, "the reply is not HTTP/1")
+    return int(head.first_line[9:12])
 
 
 class HttpWire:
@@ -1607,8 +1716,14 @@ class HttpWire:
 
     def has_news(self) -> bool:
         """Whether bytes, or the end, wait to be read."""
-        decrypted = getattr(self.socket, "pending", int)()
-        return bool(self.unread or decrypted) or wait_for(self.socket, selectors.EVENT_READ, 0)
+        if self.unread:
+            return True
+        self.socket.setblocking(False)
+        try:
+            self.unread += self.socket.recv(CHUNK)  # a readable socket may hold only TLS's own session tickets
+        except OSError as error:
+            return _awaited_event(error, selectors.EVENT_READ) is None
+        return True
 
     def has_ended(self) -> bool:
         """Whether the peer of a plain socket has sent all that it will."""
@@ -1648,10 +1763,11 @@ class HttpWire:
 
     def read_head(self, seconds: float) -> MessageHead:
         """The next head, all of which must come within that time."""
-        room, deadline = self.limits.max_head_bytes, time.monotonic() + seconds
-        first_line = self._line(room, deadline) or self._line(
-            room, deadline
-        )  # old clients end a body with a blank line
+        room = self.limits.max_head_bytes
+        deadline = time.monotonic() + seconds
+        first_line = self._line(room, deadline)
+        if not first_line:  # old clients end a body with a blank line
+            first_line = self._line(room, deadline)
         return MessageHead(first_line, self._headers(room - len(first_line) - 2, deadline))
 
     def _counted(self, size: int, seconds: float) -> Iterator[bytes]:
@@ -1684,14 +1800,6 @@ class HttpWire:
         else:
             yield from self._counted(length, seconds)
 
-    def close_gently(self) -> None:
-        """Close after reading on for a moment, because a close with bytes unread resets the reply away."""
-        deadline = time.monotonic() + 2
-        with self.socket, contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
-            while self.receive(deadline - time.monotonic()):
-                pass
-
 
 def framed(pieces: Iterable[bytes], length: int | None) -> Iterator[bytes]:
     """A body's pieces as they are sent: each as a chunk if the length is CHUNKED, and otherwise as they are."""
@@ -1722,12 +1830,9 @@ class _Flow:
                 self.held = memoryview(data)
             else:
                 self._end()
-        except BlockingIOError:
-            return end, event
         except OSError as error:
-            wanted = {"SSLWantReadError": selectors.EVENT_READ, "SSLWantWriteError": selectors.EVENT_WRITE}
-            if type(error).__name__ in wanted:  # by name, as a Python may lack the ssl module
-                return end, wanted[type(error).__name__]
+            if awaited := _awaited_event(error, event):
+                return end, awaited
             if not self.held:
                 raise
             self.ended = True  # the sink takes no more, but what it has already said is still owed to the source
@@ -1751,7 +1856,7 @@ def splice_wires(one: HttpWire, other: HttpWire) -> None:
         events: dict[socket.socket, int] = {}
         for end, event in filter(None, waits):
             events[end] = events.get(end, 0) | event
-        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+        with LightSelector() as selector:
             for end, event in events.items():
                 selector.register(end, event)
             if not selector.select(one.limits.silence_secs if len(flows) == 2 else one.limits.idle_secs):
@@ -1790,7 +1895,8 @@ class _GatewayRequest:
         if not match:
             raise GatewayFault(400, "the request line is not METHOD TARGET HTTP/1.1")
         self.head = head
-        self.method, self.target = match[1], match[2]
+        self.method = match[1]
+        self.target = match[2]
         if self.method.upper() in ("TRACE", "TRACK"):
             raise GatewayFault(405, f"{self.method} is refused, because its reply repeats the request's credentials")
         self.is_old = match[3] == "0"
@@ -1887,13 +1993,6 @@ def _dial_addresses(addresses: list[str], target: HostPort, limits: GatewayLimit
     raise GatewayFault(502, f"cannot reach {target.spelled()}: {reason}")
 
 
-def reply_status(head: MessageHead) -> int:
-    """The status in a reply's first line. Raises GatewayFault if that is not HTTP/1."""
-    if not re.fullmatch(r"HTTP/1\.[01] [1-9][0-9][0-9]( .*)?", head.first_line):
-        raise GatewayFault(502, "the reply is not HTTP/1")
-    return int(head.first_line[9:12])
-
-
 @contextlib.contextmanager
 def _blaming(target: HostPort) -> Iterator[None]:
     """Turn a failure to hear from upstream into a 502 or 504. None quotes what was sent or received."""
@@ -1948,16 +2047,16 @@ class _Conversation:
         self._drop_upstream()
         self.upstream = dial()
         self.upstream.reader = self.client
-        self.origin, self.is_reused = origin, False
+        self.origin = origin
+        self.is_reused = False
         return self.upstream
 
     def forward(self, request: _GatewayRequest, url: WebUrl, upstream: HttpWire, proxy: _HostProxy | None) -> bool:
         """Carry one request and its reply. Returns whether the client may send another."""
         path = url.rest if url.rest.startswith("/") else f"/{url.rest}"
         target = f"http://{url.authority()}{path}" if proxy else path
-        is_whole = self._send_request(
-            request, request.outgoing_head(target, url, proxy.headers if proxy else []), upstream
-        )
+        head = request.outgoing_head(target, url, proxy.headers if proxy else [])
+        is_whole = self._send_request(request, head, upstream)
         with _blaming(url.target):
             if self._went_stale(upstream):
                 return False
@@ -2062,15 +2161,17 @@ class Gateway:
         except Exception as error:
             log("error", "the gateway failed", error=type(error).__name__)  # its text could quote a key
         finally:
-            client.close_gently()
+            with connection, contextlib.suppress(OSError):
+                let_the_reply_arrive(connection)
             self._slots.release()
 
     def _answer_as_proxy(self, conversation: _Conversation, request: _GatewayRequest) -> bool:
         is_tunnel = request.method == "CONNECT"
         try:
-            url = (
-                WebUrl(True, parse_host_port(request.target, None), "") if is_tunnel else parse_web_url(request.target)
-            )
+            if is_tunnel:
+                url = WebUrl(tls=True, target=parse_host_port(request.target, None), rest="")
+            else:
+                url = parse_web_url(request.target)
         except ValueError as error:
             raise GatewayFault(400, f"a proxy cannot serve this target: {error}") from None
         if not any(rule.matches(url.target) for rule in self._rules):
@@ -2158,15 +2259,7 @@ class Gateway:
 
     @functools.cached_property
     def _tls(self) -> Any:
-        import ssl
-
-        usual = ssl.get_default_verify_paths()
-        file, folder = self._env.get("ssl_cert_file"), self._env.get("ssl_cert_dir")
-        if file or folder:  # as in OpenSSL, each variable replaces only its own default
-            file, folder = file or usual.cafile, folder or usual.capath
-        context = ssl.create_default_context(cafile=file, capath=folder)
-        context.set_alpn_protocols(["http/1.1"])
-        return context
+        return verifying_tls(self._env.get("ssl_cert_file"), self._env.get("ssl_cert_dir"))
 
     def _secure(self, wire: HttpWire, target: HostPort) -> HttpWire:
         """The same connection under TLS, with the target's certificate verified."""
@@ -2187,25 +2280,14 @@ _S3_SILENCE_SECS = 10.0
 _S3_IDLE_SECS = 15.0  # S3 closes an idle connection after about 20
 _S3_IDLE_CONNECTIONS = 8
 _S3_REST_SECS = 600.0
-_CA_BUNDLES = ("/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/certs/ca-certificates.crt", "/etc/ssl/cert.pem")
-_PRESIGNED_URL = (
-    r"(?P<scheme>https?)://(?P<authority>(?:(?P<name>[\w.-]+)|\[(?P<ipv6>[\w:.]+)\])(?::(?P<port>[1-9]\d{0,4}))?)"
-    r"(?P<target>/[!-~]*)"
-)
 
 
 class _S3Limits(GatewayLimits):
     silence_secs = _S3_SILENCE_SECS
 
 
-class _S3Origin(NamedTuple):
-    is_secure: bool
-    host: str
-    port: int
-
-
 class _IdleS3Wire(NamedTuple):
-    origin: _S3Origin
+    origin: WebUrl
     wire: HttpWire
     since: float
     frozen_secs: float
@@ -2230,7 +2312,7 @@ class _S3Connections:
         self.rests_until = CLOCK.now() + _S3_REST_SECS
         return Refusal(424, "bulk_unreachable", f"this VM cannot use S3: {why}")
 
-    def take_idle(self, origin: _S3Origin) -> HttpWire | None:
+    def take_idle(self, origin: WebUrl) -> HttpWire | None:
         """The newest sound connection that is kept. Stale ones are closed on the way."""
         while True:
             with self._lock:
@@ -2242,7 +2324,7 @@ class _S3Connections:
                 return idle.wire
             idle.wire.socket.close()
 
-    def keep(self, origin: _S3Origin, wire: HttpWire) -> None:
+    def keep(self, origin: WebUrl, wire: HttpWire) -> None:
         """Take back a connection that is between requests."""
         with self._lock:
             self._idle.append(_IdleS3Wire(origin, wire, time.monotonic(), _frozen_secs()))
@@ -2251,30 +2333,23 @@ class _S3Connections:
 
     def tls_context(self) -> Any:
         """The one context for every connection."""
-        import ssl
-
         with self._lock:
-            if not self._tls:
-                context = ssl.create_default_context()
-                bundle = next(filter(os.path.isfile, _CA_BUNDLES), None)
-                if bundle and not context.cert_store_stats()["x509"]:  # a Python that was built on another system
-                    context.load_verify_locations(bundle)
-                self._tls = context
+            self._tls = self._tls or verifying_tls()
             return self._tls
 
-    def dial(self, origin: _S3Origin) -> HttpWire:
+    def dial(self, origin: WebUrl) -> HttpWire:
         """A new connection. Nothing can interrupt the look-up of a name, so a thread of its own makes it."""
         try:
-            tls = self.tls_context() if origin.is_secure else None
+            tls = self.tls_context() if origin.tls else None
         except (ImportError, OSError) as error:
             raise self.unreachable(f"its Python has no TLS ({error})") from None
         outcome: list[HttpWire | str] = []  # the first entry counts: the thread's, or that of the wait that ran out
 
         def connect() -> None:
             try:
-                sock = socket.create_connection((origin.host, origin.port), _S3_SILENCE_SECS)
+                sock = socket.create_connection(origin.target, _S3_SILENCE_SECS)
                 if tls:
-                    sock = tls.wrap_socket(sock, server_hostname=origin.host)
+                    sock = tls.wrap_socket(sock, server_hostname=origin.target.host)
             except (OSError, UnicodeError) as error:
                 outcome.append(str(error))
                 return
@@ -2304,7 +2379,7 @@ def is_s3_unreachable() -> bool:
     return CLOCK.awake < _S3.rests_until
 
 
-def _s3_exchange(origin: _S3Origin, wire: HttpWire, head: bytes, body: bytes, limit: int) -> tuple[int, bytes]:
+def _s3_exchange(origin: WebUrl, wire: HttpWire, head: bytes, body: bytes, limit: int) -> tuple[int, bytes]:
     """One request's status and reply, which is cut off once it is over `limit`. The wire is then kept or closed."""
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(wire.socket)
@@ -2314,7 +2389,8 @@ def _s3_exchange(origin: _S3Origin, wire: HttpWire, head: bytes, body: bytes, li
         reply = wire.read_head(_S3_SILENCE_SECS)
         status = reply_status(reply)
         length = reply.body_length()
-        pieces, size = [], 0
+        pieces = []
+        size = 0
         for piece in wire.read_body(UNTIL_CLOSE if length is None else length, _S3_SILENCE_SECS):
             pieces.append(piece)
             size += len(piece)
@@ -2326,13 +2402,13 @@ def _s3_exchange(origin: _S3Origin, wire: HttpWire, head: bytes, body: bytes, li
     return status, b"".join(pieces)
 
 
-def _parse_s3_url(url: object) -> tuple[_S3Origin, re.Match[str]]:
-    found = re.fullmatch(_PRESIGNED_URL, url, re.ASCII) if isinstance(url, str) else None
-    if not found or int(found["port"] or 0) > 65535:
-        raise malformed("a piece's URL must be http or https, with a path and no user")
-    is_secure = found["scheme"] == "https"
-    origin = _S3Origin(is_secure, found["name"] or found["ipv6"], int(found["port"] or (443 if is_secure else 80)))
-    return origin, found
+def _parse_s3_url(url: str) -> tuple[WebUrl, str]:
+    """A URL's origin, and its path and query."""
+    with contextlib.suppress(ValueError, TypeError):
+        parsed = parse_web_url(url)
+        if url.isascii() and parsed.rest.startswith("/"):
+            return parsed._replace(rest=""), parsed.rest
+    raise malformed("a piece's URL must be http or https, with a path and no user")
 
 
 def warm_s3(url: str) -> None:
@@ -2347,12 +2423,13 @@ def warm_s3(url: str) -> None:
         in_thread(connect)
 
 
-def _s3_request(method: str, url: object, headers: HeaderList, body: bytes, limit: int) -> tuple[int, bytes]:
+def _s3_request(method: str, url: str, headers: HeaderList, body: bytes, limit: int) -> tuple[int, bytes]:
     """A status and a reply, after a second attempt if the first broke off or met a fault of S3's. No redirects."""
-    origin, found = _parse_s3_url(url)
+    origin, target = _parse_s3_url(url)
     if is_s3_unreachable():
         raise Refusal(424, "bulk_unreachable", "this VM could not use S3 a moment ago")
-    head = head_bytes(f"{method} {found['target']} HTTP/1.1", [("Host", found["authority"]), *headers])
+    authority = url.split("/")[2]  # as it was spelled when it was signed
+    head = head_bytes(f"{method} {target} HTTP/1.1", [("Host", authority), *headers])
 
     for wire in (_S3.take_idle(origin), None):
         try:
@@ -2628,7 +2705,7 @@ class Hangup(Exception):
 
 
 def parse_json(data: bytes | bytearray) -> Json:
-    """Values are counted first, because a few bytes of JSON can become a hundred of memory."""
+    """A JSON object, or a refusal. Values are counted first, because a few bytes can become a hundred of memory."""
     if len(data) > SETTINGS.max_json_values:
         bare = bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"")
         marks = re.finditer(rb'"[^"]*"?|([,\[{])', bare)
@@ -2647,7 +2724,8 @@ def parse_json(data: bytes | bytearray) -> Json:
     level: list[Any] = [value]
     for _ in range(SETTINGS.max_json_depth):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [item for item in inner if isinstance(item, (dict, list))]):
+        level = [item for item in inner if isinstance(item, (dict, list))]
+        if not level:
             return value
     raise too_deep
 
@@ -2661,6 +2739,16 @@ def parse_query(query: str) -> dict[str, str]:
     return fields
 
 
+def body_too_large(limit: int) -> Refusal:
+    """The 413 for a body past its limit."""
+    return Refusal(413, "too_large", f"the body is over the limit of {limit} bytes")
+
+
+def compact(value: object) -> bytes:
+    """JSON with no spaces."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
 def gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Inflate one or more gzip members, at most a CHUNK at a time. Refuses a damaged or cut stream."""
     inflater = zlib.decompressobj(31)
@@ -2669,7 +2757,8 @@ def gunzip(chunks: Iterable[bytes]) -> Iterator[bytes]:
             while True:
                 if inflater.eof:
                     inflater = zlib.decompressobj(31)
-                yield (plain := inflater.decompress(data, CHUNK))
+                plain = inflater.decompress(data, CHUNK)
+                yield plain
                 data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
                 if not data and (inflater.eof or len(plain) < CHUNK):
                     break
@@ -2712,7 +2801,8 @@ def gzip_members(chunks: Iterable[bytes], slack: float = math.inf) -> Iterator[b
 
 def checked_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """The content of each gzip member, once its checksum has held. Refuses anything else with `body_altered`."""
-    inflater, content = None, b""
+    inflater = None
+    content = b""
     try:
         for data in chunks:
             while data:
@@ -2723,22 +2813,35 @@ def checked_members(chunks: Iterable[bytes]) -> Iterator[bytes]:
                 data = inflater.unused_data
                 if inflater.eof:
                     yield content
-                    inflater, content = None, b""
+                    inflater = None
+                    content = b""
     except zlib.error as error:
         raise Refusal(400, "body_altered", f"a gzip member is damaged: {error}") from error
     if inflater:
         raise Refusal(400, "body_altered", "a gzip member is cut short")
 
 
+def capped(chunks: Iterable[bytes], limit: int) -> Iterator[bytes]:
+    """The same chunks of a body, refused once they come to more than `limit` bytes."""
+    total = 0
+    for chunk in chunks:
+        total += len(chunk)
+        if total > limit:
+            raise body_too_large(limit)
+        yield chunk
+
+
 def batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
     """The same bytes, joined into pieces that are worth a write. The last may be small or empty."""
-    batch, size = list[bytes](), 0
+    batch = list[bytes]()
+    size = 0
     for piece in pieces:
         batch.append(piece)
         size += len(piece)
         if size >= CHUNK // 4:
             yield b"".join(batch)
-            batch, size = [], 0
+            batch = []
+            size = 0
     yield b"".join(batch)
 
 
@@ -2767,7 +2870,8 @@ class Peer:
 
     def cut(self) -> None:
         """End a blocked read, which can still be answered with 408, or a blocked write."""
-        self.expired, self.deadline = True, math.inf
+        self.expired = True
+        self.deadline = math.inf
         with contextlib.suppress(OSError):
             self.sock.shutdown(socket.SHUT_RDWR if self.writing else socket.SHUT_RD)
 
@@ -2784,7 +2888,8 @@ class Peer:
         except OSError as error:
             raise Hangup from error
         finally:
-            self.writing, self.deadline = False, math.inf
+            self.writing = False
+            self.deadline = math.inf
 
 
 class Request:
@@ -2801,15 +2906,16 @@ class Request:
         self.query = parse_query(query)
         self.keep_alive = self.modern and "close" not in headers.get("connection", "").lower()
         self.chunked = "transfer-encoding" in headers
-        length = headers.get("content-length", "0")
-        if not (length.isascii() and length.isdigit() and len(length) < 20):
+        length = whole_number(headers.get("content-length", "0"))
+        if length is None:
             raise malformed("Content-Length is not a number")
         if self.chunked and (headers["transfer-encoding"].lower() != "chunked" or "content-length" in headers):
             raise malformed("the only transfer encoding is chunked, without a Content-Length")
-        self.length = int(length)
+        self.length = length
         self.unread = self.chunked or self.length > 0
         self.expects_continue = headers.get("expect", "").lower() == "100-continue"
-        self.authorized = self.replied = False
+        self.authorized = False
+        self.replied = False
         self.finish_by = math.inf  # when the whole body must have arrived
         self.wire = self._wire()
 
@@ -2824,9 +2930,10 @@ class Request:
         text = self.query.get(name)
         if text is None:
             return default
-        if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
+        number = whole_number(text)
+        if number is None or not low <= number <= high:
             raise malformed(f"{name} must be a whole number from {low} to {high}")
-        return int(text)
+        return number
 
     def flag(self, name: str) -> bool:
         """A query parameter that is true or false, and false if it is absent."""
@@ -2836,24 +2943,19 @@ class Request:
 
     def body(self, limit: int) -> Iterator[bytes]:
         """The decoded body. The declared length is judged at once, the rest as it is read."""
-        too_large = Refusal(413, "too_large", f"the body is over the limit of {limit} bytes")
         encoding = self.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip"):
             raise Refusal(415, "malformed_request", "the only content encoding is gzip")
         if self.query.get("encoding", GZIP_MEMBERS) != GZIP_MEMBERS:
             raise Refusal(415, "malformed_request", f"the encoding parameter can only be {GZIP_MEMBERS}")
         if self.length > limit:
-            raise too_large
-
-        def capped(chunks: Iterable[bytes]) -> Iterator[bytes]:
-            total = 0
-            for chunk in chunks:
-                if (total := total + len(chunk)) > limit:
-                    raise too_large
-                yield chunk
-
-        body = capped(gunzip(capped(self.wire))) if encoding == "gzip" else capped(self.wire)
-        return capped(checked_members(body)) if "encoding" in self.query else body
+            raise body_too_large(limit)
+        body = capped(self.wire, limit)
+        if encoding == "gzip":
+            body = capped(gunzip(body), limit)
+        if "encoding" in self.query:
+            body = capped(checked_members(body), limit)
+        return body
 
     def json(self, limit: int = 0) -> Json:
         """The whole body as a JSON object, of at most `limit` bytes, or by default `max_json_bytes`."""
@@ -2878,7 +2980,8 @@ class Request:
         sizes = self._chunk_sizes() if self.chunked else [self.length]
         for left in sizes:
             while left:
-                yield (data := self._read(reader.read1, min(left, CHUNK)))
+                data = self._read(reader.read1, min(left, CHUNK))
+                yield data
                 left -= len(data)
         self.unread = False
 
@@ -2912,7 +3015,8 @@ class Request:
             self._drain()
         self.replied = True
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items() if value is not None])
-        lines += "" if self.keep_alive or status == 101 else "Connection: close\r\n"
+        if not self.keep_alive and status != 101:
+            lines += "Connection: close\r\n"
         if is_s3_unreachable():
             lines += "agentd-bulk: unreachable\r\n"
         start = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{VERSION_HEADER}: {VERSION}\r\n"
@@ -2933,12 +3037,11 @@ class Request:
     @property
     def least_detour(self) -> float:
         """From how many bytes on the client would have a reply go through S3. Infinite if it cannot."""
-        text = self.headers.get("agentd-accept-pieces", "")
-        is_offered = text.isascii() and text.isdigit() and len(text) < 20
+        least = whole_number(self.headers.get("agentd-accept-pieces", ""))
         is_http_gzip = self.takes_gzip and not self._takes_members
-        if not is_offered or is_http_gzip or not self.modern or is_s3_unreachable():
+        if least is None or is_http_gzip or not self.modern or is_s3_unreachable():
             return math.inf
-        return int(text)
+        return least
 
     def _compressed(self, chunks: Iterable[bytes], slack: float = math.inf) -> tuple[Iterator[bytes], dict[str, str]]:
         """A reply's body, compressed as was asked, and the header that says how."""
@@ -3009,16 +3112,16 @@ class Request:
             raise Refusal(426, "malformed_request", "the only WebSocket version is 13")
         offered = [name.strip() for name in self.headers.get("sec-websocket-protocol", "").split(",")]
         fields = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Accept": accept_key(key)}
-        chosen = {"Sec-WebSocket-Protocol": "lambda-microvms"} if "lambda-microvms" in offered else {}
+        if "lambda-microvms" in offered:
+            fields["Sec-WebSocket-Protocol"] = "lambda-microvms"
         self.keep_alive = False
-        self.peer.send(self.head(101, fields | chosen))
+        self.peer.send(self.head(101, fields))
         return WebSocket(self.peer.reader.read1, self.peer.sock.sendall, client=False)
 
 
 # ── Spool ───────────────────────────────────────────────────────────────────────────────────────
 
 HEARTBEAT, STDOUT, STDERR, GAP, EXIT = range(5)
-FRAME = struct.Struct("!BI")  # kind and length: the spool's records and the raw stream's frames
 
 
 class Block(NamedTuple):
@@ -3074,17 +3177,11 @@ class SpoolFile:
         """Whether something deleted it while it was not kept open."""
         return self.fd < 0 and not os.path.exists(self.path)
 
-    @contextlib.contextmanager
-    def opened(self) -> Iterator[int]:
+    def opened(self) -> contextlib.AbstractContextManager[int]:
         """A descriptor for one use."""
         if self.fd >= 0:
-            yield self.fd
-            return
-        fd = os.open(self.path, os.O_RDWR | os.O_NOFOLLOW)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+            return contextlib.nullcontext(self.fd)
+        return opened(self.path, os.O_RDWR | os.O_NOFOLLOW)
 
     def close(self) -> None:
         """Give up the descriptor, and from now on open the file for each use."""
@@ -3178,7 +3275,8 @@ class Spool:
 
     def _seal(self) -> None:
         self.blocks.append(Block(self.end, self.open_start, data=bytes(self.open)))
-        self.open, self.open_start = bytearray(), self.end
+        self.open = bytearray()
+        self.open_start = self.end
         self.make_room()
 
     def make_room(self) -> None:
@@ -3204,17 +3302,22 @@ class Spool:
         return self._index_at(slowest) - index > max(window, margin)
 
     def _grow_file(self) -> bool:
-        block, cap = self.blocks[self.stored], SETTINGS.max_spool_bytes
+        block = self.blocks[self.stored]
+        cap = SETTINGS.max_spool_bytes
         is_within_cap = block.end <= cap and self.on_disk < 2 * cap  # the cap counts output, without its framing
         if not is_within_cap and self.on_disk + self.BLOCK > cap:
             return False
         if self.file and self.file.is_gone:  # what follows is kept
             del self.blocks[: self.stored]
-            self.file, self.stored, self.on_disk, self.lost = None, 0, 0, True
+            self.file = None
+            self.stored = 0
+            self.on_disk = 0
+            self.lost = True
         position = self.stored * self.BLOCK
         try:
             if not self.file:
-                require_room(folder := spool_folder(), len(block.data))
+                folder = spool_folder()
+                require_room(folder, len(block.data))
                 self.file = SpoolFile(folder)
             with self.file.opened() as fd:
                 require_room(fd, len(block.data))
@@ -3265,15 +3368,22 @@ class Spool:
         while not records and cursor.offset < self.end:
             index = self._index_at(cursor.offset)
             block = self.blocks[index] if index < len(self.blocks) else Block(self.end, self.open_start, data=self.open)
-            offset, skip = (cursor.offset, cursor.position) if cursor.block_start == block.start else (block.start, 0)
-            data, at = self._load(block, skip), 0
+            offset = block.start
+            skip = 0
+            if cursor.block_start == block.start:
+                offset = cursor.offset
+                skip = cursor.position
+            data = self._load(block, skip)
+            at = 0
             while at + FRAME.size <= len(data):
                 stream, size = FRAME.unpack_from(data, at)
                 at += FRAME.size + size
                 if (seen := max(cursor.offset - offset, 0)) < size:
                     records.append((offset + seen, stream, data[at - size + seen : at]))
                 offset += size
-            cursor.offset, cursor.block_start, cursor.position = block.end, block.start, skip + at
+            cursor.offset = block.end
+            cursor.block_start = block.start
+            cursor.position = skip + at
         return records
 
     def keep_last(self, size: int) -> None:
@@ -3283,7 +3393,9 @@ class Spool:
             if self.end > size:
                 self._start_again_with([block for block in self.blocks if block.end > self.end - size])
                 if not size:
-                    self.open, self.open_start, self.lost = bytearray(), self.end, True
+                    self.open = bytearray()
+                    self.open_start = self.end
+                    self.lost = True
             self.make_room()
         finally:
             if self.file:
@@ -3294,7 +3406,10 @@ class Spool:
         if self.file:
             self.file.remove()
         self.lost |= len(kept) < len(self.blocks)
-        self.blocks, self.stored, self.file, self.on_disk = loaded, 0, None, 0
+        self.blocks = loaded
+        self.stored = 0
+        self.file = None
+        self.on_disk = 0
 
 
 # ── Processes ───────────────────────────────────────────────────────────────────────────────────
@@ -3625,10 +3740,14 @@ class Reactor:
     def _reap(self, woken: int) -> None:
         os.read(woken, 4096)
         with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                pid, code = found[0], os.waitstatus_to_exitcode(found[1])
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                code = os.waitstatus_to_exitcode(status)
                 with self.lock:
-                    if (callback := self.children.pop(pid, None)) is None and self.spawns:
+                    callback = self.children.pop(pid, None)
+                    if callback is None and self.spawns:
                         self.unclaimed[pid] = code
                 if callback:
                     self._call(callback, code)
@@ -3692,15 +3811,21 @@ def find_account(user: int | str | None, group: int | str | None, login: bool) -
     import grp
     import pwd
 
-    uid, gid, groups, env = os.geteuid(), os.getegid(), [], {}
+    uid = os.geteuid()
+    gid = os.getegid()
+    groups = []
+    env = {}
     if user is not None:
         uid, row = find_row(pwd.getpwnam, pwd.getpwuid, user, "unknown_user")
         if row:
             env = {"HOME": row.pw_dir, "USER": row.pw_name, "LOGNAME": row.pw_name}
-            gid = row.pw_gid if login or user == row.pw_name else gid
-            groups = os.getgrouplist(row.pw_name, row.pw_gid) if login else []
+            if login or user == row.pw_name:
+                gid = row.pw_gid
+            if login:
+                groups = os.getgrouplist(row.pw_name, row.pw_gid)
         elif login:
-            env, gid = {"HOME": "/", "USER": str(uid), "LOGNAME": str(uid)}, uid
+            env = {"HOME": "/", "USER": str(uid), "LOGNAME": str(uid)}
+            gid = uid
     if group is not None:
         gid = find_row(grp.getgrnam, grp.getgrgid, group, "unknown_group")[0]
     return Account(uid, gid, groups, env)
@@ -3740,7 +3865,8 @@ def _joining(namespace: io.FileIO) -> Callable[[], None]:
 
 def demotion(account: Account) -> Json:
     """Popen's options for running as this account."""
-    uid, gid = os.geteuid(), os.getegid()
+    uid = os.geteuid()
+    gid = os.getegid()
     if (account.uid, account.gid) == (uid, gid):
         return {}
     if not has_one_id():
@@ -3980,22 +4106,15 @@ def withhold_capabilities(environ: Mapping[str, str]) -> None:
             raise ValueError(f"{name} needs CAP_SETPCAP, /proc and Python's ctypes: {error}") from error
 
 
-def _check_libc_result(result: int) -> None:
-    import ctypes
-
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
 def _empty_inheritable_set() -> None:
     """The kernel empties the ambient set with it."""
     import ctypes
 
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     sets = (ctypes.c_uint32 * 6)()  # effective, permitted and inheritable: their low words, and then their high ones
-    _check_libc_result(c_library().capget(header, sets))
+    check_libc(c_library().capget(header, sets))
     sets[2] = sets[5] = 0
-    _check_libc_result(c_library().capset(header, sets))
+    check_libc(c_library().capset(header, sets))
 
 
 def _narrow_bounding_set() -> None:
@@ -4004,7 +4123,7 @@ def _narrow_bounding_set() -> None:
     present = _own_capabilities(b"CapBnd")
     for capability in _WITHHELD_CAPABILITIES:
         if present >> capability & 1:
-            _check_libc_result(c_library().prctl(_DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0))
+            check_libc(c_library().prctl(_DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0))
 
 
 # ── Execs ───────────────────────────────────────────────────────────────────────────────────────
@@ -4044,10 +4163,11 @@ def check_start(body: Json) -> Json:
     """The start request with its defaults filled in."""
     spec: Json = {}
     for name, field in START_FIELDS.items():
-        spec[name] = value = body.get(name)
+        value = body.get(name)
+        spec[name] = field.default if value is None else value
         if value is None:
-            spec[name] = field.default
-        elif type(value) not in field.types or (isinstance(value, str) and not is_text(value)):
+            continue
+        if type(value) not in field.types or (isinstance(value, str) and not is_text(value)):
             raise malformed(f"{name} must be {' or '.join(kind.__name__ for kind in field.types)}, free of NUL")
     if isinstance(spec["command"], str):
         spec.update(command=[spec["command"]], shell=spec["shell"] or True)
@@ -4069,6 +4189,11 @@ def check_start(body: Json) -> Json:
     return spec
 
 
+def own_start(**fields: object) -> Json:
+    """A checked start request for a child that the daemon runs outside its table of commands."""
+    return check_start({"exec_id": "-", "command": [], **fields})
+
+
 def _input_of(spec: Json) -> bytes | None:
     if spec["input_b64"] is None:
         return None
@@ -4087,9 +4212,11 @@ def script_argv(shell: str, script: str) -> list[str]:
     """`shell -c script`. One too long for an argument is passed as several, and joined by eval."""
     data = os.fsencode(script)
     if len(data) <= MAX_ARGUMENT:
-        return [shell, "-c", *(["--"] if script.startswith(("-", "+")) else []), script]
+        looks_like_option = script.startswith(("-", "+"))
+        return [shell, "-c", "--", script] if looks_like_option else [shell, "-c", script]
     parts = [os.fsdecode(data[start : start + MAX_ARGUMENT]) for start in range(0, len(data), MAX_ARGUMENT)]
-    return [shell, "-c", 'eval "set --; ' + "".join(f"${{{n + 1}}}" for n in range(len(parts))) + '"', shell, *parts]
+    joined = "".join(f"${{{n + 1}}}" for n in range(len(parts)))
+    return [shell, "-c", f'eval "set --; {joined}"', shell, *parts]
 
 
 # The reason and the words for each error of starting a program, and of entering its working directory.
@@ -4115,10 +4242,6 @@ class Launch(NamedTuple):
     cwd: str | None
     account: Account
     executable: str | None = None
-
-    def with_argv(self, argv: list[str]) -> Launch:
-        """The same launch, with other arguments."""
-        return self._replace(argv=argv)
 
     def spawn(self, reactor: Reactor, on_exit: Callable[[int], object], **streams: int) -> Family:
         """Start the child, or refuse with the cause. `streams` are Popen's three."""
@@ -4172,9 +4295,8 @@ def plan_launch(spec: Json, environment: Environment) -> Launch:
     else:
         account = find_account(spec["user"], spec["group"], spec["login"])
     if environment.has_secrets and spec["user"] is None and account.uid == 0:
-        raise Refusal(
-            409, "user_required", "this VM holds a secret that root can read, so a command must name its user"
-        )
+        detail = "this VM holds a secret that root can read, so a command must name its user"
+        raise Refusal(409, "user_required", detail)
     env = environment.compose(account, spec["env"], spec["inherit_image_env"], spec["login"])
     if shell := spec["shell"]:
         program = "/bin/sh" if shell is True else environment.find(shell, env)
@@ -4232,7 +4354,8 @@ class Stdin:
         while rest:
             try:
                 written = os.write(self.fd, rest)
-                self.taken[writer], rest = self.taken[writer] + written, rest[written:]
+                self.taken[writer] = self.taken[writer] + written
+                rest = rest[written:]
             except BrokenPipeError:
                 self.ended = True
                 raise Refusal(410, "stdin_closed", "the command closed its stdin") from None
@@ -4247,7 +4370,8 @@ class Stdin:
         """Close without waiting: a write in progress closes the pipe as it leaves."""
         self.ended = True
         if self.lock.acquire(blocking=False):
-            fd, self.fd = self.fd, -1
+            fd = self.fd
+            self.fd = -1
             self.lock.release()
             if fd >= 0:
                 os.close(fd)
@@ -4305,8 +4429,11 @@ class Exec:
             self.ends = Ends(spec["keep_ends"])
         self.pipes = dict[int, int]()
         self.family: Family | None = None
-        self.stoppers = self.interruptions = 0
-        self.timed_out = self.lingered = self.abandoned = False
+        self.stoppers = 0
+        self.interruptions = 0
+        self.timed_out = False
+        self.lingered = False
+        self.abandoned = False
         self.left_nothing = False  # it has ended, and a census since then found no descendant
         self.is_held = False
         self.held_alarms: dict[Callable[[], object], float] = {}  # and the seconds that each has left
@@ -4326,9 +4453,11 @@ class Exec:
 
     def start(self, launch: Launch, wants_stdin: bool, timeout: float | None) -> None:
         """Spawn the child and begin to read its output. The caller holds `changed`. A failure leaves no pipe open."""
-        ours, theirs = dict[str, int](), dict[str, int]()
+        ours = dict[str, int]()
+        theirs = dict[str, int]()
+        names = ("stdout", "stderr", "stdin") if wants_stdin else ("stdout", "stderr")
         try:
-            for name in ("stdout", "stderr", *(["stdin"] if wants_stdin else [])):
+            for name in names:
                 if name == "stdin":
                     theirs[name], ours[name] = os.pipe()
                 else:
@@ -4339,7 +4468,8 @@ class Exec:
                     give(theirs[name], launch.account[:2])
             self.family = launch.spawn(self.reactor, self._exited, **{"stdin": subprocess.DEVNULL, **theirs})
         except BaseException:
-            theirs.update({f"our {name}": fd for name, fd in ours.items()})
+            for fd in ours.values():
+                os.close(fd)
             raise
         finally:
             for fd in theirs.values():
@@ -4354,7 +4484,7 @@ class Exec:
     def give_input(self, data: bytes | None) -> None:
         """Write the input that came with the start, if any did, on a thread that ends with the command."""
         if self.stdin and data is not None:
-            in_thread(functools.partial(self.stdin.write_whole, data))
+            in_thread(self.stdin.write_whole, data)
 
     def survivors(self, census: Census) -> list[int]:
         """The pids of the command and its descendants."""
@@ -4400,8 +4530,13 @@ class Exec:
                 self._settle()
 
     def _stop_in_background(self) -> None:
-        in_thread(self._stop)
-        self.stoppers += 1
+        try:
+            in_thread(self._stop)
+        except RuntimeError:  # there is no thread to be had, perhaps because this very command has taken them all
+            if self.family:
+                self.family.kill()
+        else:
+            self.stoppers += 1
 
     def attach(self, reader: Cursor) -> None:
         """Keep the output for this reader. It takes the place of any that left from its offset or beyond."""
@@ -4499,7 +4634,8 @@ class Exec:
 
     def _keep_tails(self) -> int:
         """Add to the spool what `ends` held back, and return how many bytes it skipped."""
-        ends, self.ends = self.ends, None
+        ends = self.ends
+        self.ends = None
         if not ends:
             return 0
         for stream, tail in ends.tails.items():
@@ -4577,7 +4713,8 @@ class Execs:
         self.running: set[Exec] = set()
         self.unacked: dict[Exec, int] = {}  # and the bytes that each holds in memory
         self.acked: dict[Exec, int] = {}  # oldest first, and the bytes that each holds anywhere
-        self.unacked_bytes = self.acked_bytes = 0
+        self.unacked_bytes = 0
+        self.acked_bytes = 0
         self.still_read: set[Exec] = set()  # acked, and to be released once their readers are through
 
     def get(self, exec_id: str) -> Exec:
@@ -4594,24 +4731,32 @@ class Execs:
         A `reader` is attached to a new command before its first byte.
         """
         spec = check_start(body)
-        launch, fresh = plan_launch(spec, self.environment), Exec(self.reactor, spec, self._finished)
+        launch = plan_launch(spec, self.environment)
+        fresh = Exec(self.reactor, spec, self._finished)
         if reader:
             fresh.attach(reader)
         with fresh.changed:
-            if (entry := self._admit(fresh)) is fresh:
-                try:
-                    fresh.start(launch, spec["stdin"] or spec["input"] is not None, spec["timeout_sec"])
-                    if spec["poweroff_on_exit"]:
-                        in_thread(self._power_off_after, fresh)
-                    fresh.give_input(spec["input"])
-                except Exception as error:
-                    fresh.failure = error
-                    with self.lock:
-                        self.running.discard(self.all.pop(fresh.id))
+            entry = self._admit(fresh)
+            if entry is fresh:
+                self._begin(fresh, launch, spec)
         with entry.changed:
             if entry.failure:
                 raise entry.failure
         return entry
+
+    def _begin(self, entry: Exec, launch: Launch, spec: Json) -> None:
+        """Start a command that was just admitted. A failure is noted in it, and leaves nothing listed or running."""
+        try:
+            entry.start(launch, spec["stdin"] or spec["input"] is not None, spec["timeout_sec"])
+            entry.give_input(spec["input"])
+            if spec["poweroff_on_exit"]:
+                in_thread(self._power_off_after, entry)
+        except Exception as error:
+            entry.failure = error
+            with self.lock:
+                self.running.discard(self.all.pop(entry.id))
+            if entry.family:  # it has started, but there was no thread for its input or its power-off
+                entry.time_out_now()
 
     def _power_off_after(self, entry: Exec) -> None:
         with entry.changed:
@@ -4647,6 +4792,9 @@ class Execs:
             return fresh
 
     def _finished(self, entry: Exec) -> None:
+        if entry.failure:  # so nobody can ack it
+            entry.spool.keep_last(0)
+            return
         with self.lock:
             self.running.discard(entry)
             self.unacked[entry] = entry.spool.in_memory
@@ -4678,7 +4826,8 @@ class Execs:
     def ack_quietly(self, exec_id: str) -> None:
         """Ack a command without sending its output. One that is unknown, running or acked is left as it is."""
         with contextlib.suppress(Refusal):
-            self.claim(entry := self.get(exec_id))
+            entry = self.get(exec_id)
+            self.claim(entry)
             self.release(entry)
 
     def _is_due(self, entry: Exec) -> bool:
@@ -4713,7 +4862,8 @@ class Execs:
             if entry.left_nothing:
                 del self.all[entry.id]
             else:
-                self.acked[entry], entry.acked_at = 0, CLOCK.awake
+                self.acked[entry] = 0
+                entry.acked_at = CLOCK.awake
         with entry.changed:
             entry.spool.keep_last(0)
 
@@ -4762,14 +4912,10 @@ FIRST_HEARTBEAT_SEC = 0.25
 Event = tuple[int, int, bytes]  # kind, offset, and the output or a JSON object
 
 
-def compact(value: object) -> bytes:
-    """JSON with no spaces."""
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
 def stream_text(entry: Exec, stream: int) -> Iterator[str]:
     """The start of one stream as text, up to the size of a JSON answer."""
-    cursor, decoder = Cursor(0), codecs.getincrementaldecoder("utf-8")("replace")
+    cursor = Cursor(0)
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
     left = min(entry.spool.totals[stream], SETTINGS.max_output_bytes)
     while left and cursor.offset < entry.spool.end:
         with entry.changed:
@@ -4802,14 +4948,17 @@ def follow(entry: Exec, cursor: Cursor, heartbeat: float) -> Iterator[list[Event
     The first comes soon: until then a client would send its start again, also to a daemon that has since restarted.
     """
     patience = min(heartbeat, FIRST_HEARTBEAT_SEC)
-    offset, spool, interruptions = cursor.offset, entry.spool, entry.interruptions
+    offset = cursor.offset
+    spool = entry.spool
+    interruptions = entry.interruptions
     while entry.interruptions == interruptions:
         with entry.changed:
             records = entry.read(cursor, patience)
             outcome = entry.outcome if cursor.offset >= spool.end else None
         patience = heartbeat
         events: list[Event] = []
-        if (resumes := records[0][0] if records else cursor.offset) > offset:
+        resumes = records[0][0] if records else cursor.offset
+        if resumes > offset:
             events.append((GAP, offset, compact({"from": offset, "to": resumes})))
         events += [(stream, start, data) for start, stream, data in records]
         offset = cursor.offset
@@ -4886,12 +5035,15 @@ def parse_key(payload: Json, name: str) -> bytes:
 
 def parse_payload(body: bytes) -> tuple[bytes, dict[str, str], tuple[bytes, bytes] | None]:
     """The token, launch environment and tunnel keys in a run hook. Errors name keys, never values."""
-    if not isinstance(text := parse_json(body).get("runHookPayload"), str):
+    text = parse_json(body).get("runHookPayload")
+    if not isinstance(text, str):
         raise malformed("runHookPayload must be a string that holds a JSON object")
     payload = parse_json(text.encode(errors="surrogatepass"))
-    if not (is_text(token := payload.get("agent_token", "")) and token):
+    token = payload.get("agent_token", "")
+    if not (is_text(token) and token):
         raise malformed("agent_token must be a string that is not empty")
-    env, keys = payload.get("env"), None
+    env = payload.get("env")
+    keys = None
     if payload.get("identity_seed") is not None or payload.get("identity_host_public_key") is not None:
         keys = parse_key(payload, "identity_seed"), parse_key(payload, "identity_host_public_key")
     return os.fsencode(token), {} if env is None else check_env(env), keys
@@ -4910,10 +5062,10 @@ def replace_boot_id() -> None:
     import ctypes
     import uuid
 
-    source, libc = "/run/agentd-boot-id", c_library()
+    source = "/run/agentd-boot-id"
+    bind = ctypes.c_ulong(4096)  # MS_BIND
     replace_text(source, str(uuid.uuid4()))
-    if libc.mount(source.encode(), b"/proc/sys/kernel/random/boot_id", None, ctypes.c_ulong(4096), None):  # MS_BIND
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    check_libc(c_library().mount(source.encode(), b"/proc/sys/kernel/random/boot_id", None, bind, None))
 
 
 def repair_identity() -> list[Json]:
@@ -4940,7 +5092,7 @@ def repair_identity() -> list[Json]:
 
 def run_privately(reactor: Reactor, launch: Launch, seconds: float) -> tuple[Json, Json]:
     """Run a command outside the table of execs, to its end or its budget: the outcome and the output's start."""
-    entry = Exec(reactor, check_start({"exec_id": "-", "command": [], "linger_sec": seconds}), lambda _: None)
+    entry = Exec(reactor, own_start(linger_sec=seconds), lambda _: None)
     with entry.changed:
         entry.start(launch, wants_stdin=False, timeout=None)
         if not entry.changed.wait_for(lambda: entry.outcome, seconds):
@@ -4973,7 +5125,8 @@ class Lifecycle:
             if len(self.hooks) >= MAX_LOGGED_HOOKS:
                 self.hooks_dropped += 1
                 return None
-            self.hooks.append(seen := {"hook": hook, "fired_at": int(time.time())})
+            seen = {"hook": hook, "fired_at": int(time.time())}
+            self.hooks.append(seen)
         log("info", "hook", hook=hook)
         return seen
 
@@ -4981,7 +5134,9 @@ class Lifecycle:
         """The first token wins. The VM reads as ready only once repair and the run handler are done."""
         with self.lock:
             if won := not self.token:
-                self.token, self.keys, self.environment.launch = token, keys, env
+                self.token = token
+                self.keys = keys
+                self.environment.launch = env
                 self.instance = SETTINGS.instance or os.urandom(8).hex()
         if not compare_digest(token, self.token):
             raise Refusal(409, "already_bootstrapped", "another token is already installed")
@@ -4999,30 +5154,31 @@ class Lifecycle:
         if not seen or not os.path.lexists(path := os.path.join(HANDLER_FOLDER, seen["hook"])):
             return
         with self.handling:
-            began, report = time.monotonic(), {"exit_code": None, "signal": None, "timed_out": False}
-            if not os.path.isfile(path) or not os.access(path, os.X_OK):
-                error: str | None = "not executable" if os.path.isfile(path) else "not a regular file"
-            else:
-                error = self._run_handler(path, seen["hook"], report)
-            timing = {"duration_ms": int((time.monotonic() - began) * 1000)}
-            seen["handler"] = {**report, **timing, **({"error": error} if error else {})}
+            began = time.monotonic()
+            outcome = self._run_handler(path, seen["hook"])
+            report = {"exit_code": None, "signal": None, "timed_out": False, **outcome}
+            seen["handler"] = {**report, "duration_ms": int((time.monotonic() - began) * 1000)}
 
-    def _run_handler(self, path: str, hook: str, report: Json) -> str | None:
+    def _run_handler(self, path: str, hook: str) -> Json:
+        """How it ended, or else an `error`."""
+        if not os.path.isfile(path):
+            return {"error": "not a regular file"}
+        if not os.access(path, os.X_OK):
+            return {"error": "not executable"}
         account = find_account(None, None, login=False)
         env = self.environment.compose(account, {"AGENTD_HOOK": hook}, image=True, login=False)
+        launch = Launch([path], env, "/", account)
         try:
-            outcome, output = run_privately(
-                self.reactor, Launch([path], env, "/", account), SETTINGS.hook_handler_timeout_secs
-            )
+            outcome, output = run_privately(self.reactor, launch, SETTINGS.hook_handler_timeout_secs)
         except (Refusal, OSError) as error:
-            return f"spawn failed: {error}"
-        report.update({key: outcome.get(key) for key in report})
-        log("info", "hook handler", hook=hook, **report, **output)
-        return None
+            return {"error": f"spawn failed: {error}"}
+        ending = {key: outcome.get(key) for key in ("exit_code", "signal", "timed_out")}
+        log("info", "hook handler", hook=hook, **ending, **output)
+        return ending
 
     def warm(self) -> None:
         """Take the first command's path once: pages that validate touches are prefetched at launch."""
-        spec = check_start({"exec_id": "-", "command": "echo warm", "user": os.geteuid(), "login": True})
+        spec = own_start(command="echo warm", user=os.geteuid(), login=True)
         with contextlib.suppress(Refusal, OSError):
             output = run_privately(self.reactor, plan_launch(spec, self.environment), 5)
             hashlib.sha256(b"".join(gunzip(gzip([compact(output)]))))
@@ -5227,6 +5383,13 @@ def read_chunks(fd: int) -> Iterator[bytes]:
     return iter(lambda: os.read(fd, CHUNK), b"")
 
 
+def copy_content(source: int, target: int) -> None:
+    """Write all of one open file, from its start, to another."""
+    os.lseek(source, 0, os.SEEK_SET)
+    for chunk in read_chunks(source):
+        write_all(target, chunk)
+
+
 def between_lines(chunks: Iterable[bytes], first: int, last: int) -> Iterator[bytes]:
     """Lines `first` to `last`, counted from 1, each with its newline."""
     line = 1
@@ -5239,8 +5402,10 @@ def between_lines(chunks: Iterable[bytes], first: int, last: int) -> Iterator[by
     for chunk in chunks:
         breaks = chunk.count(b"\n")
         if line + breaks >= first:
-            yield chunk[start_of(first, chunk) : start_of(last + 1, chunk) if line + breaks > last else None]
-        if (line := line + breaks) > last:
+            end = start_of(last + 1, chunk) if line + breaks > last else None
+            yield chunk[start_of(first, chunk) : end]
+        line += breaks
+        if line > last:
             return
 
 
@@ -5255,26 +5420,29 @@ def refuse_if_over(path: str, found: os.stat_result, max_bytes: int) -> None:
 def send_file(request: Request, fd: int, offset: int) -> None:
     """Answer with an open file from `offset`: compressed if that pays, and else straight from the kernel."""
     found = os.fstat(fd)
-    tag = {"ETag": f'"{found.st_ino:x}-{found.st_size:x}-{found.st_ctime_ns:x}"'}
-    tag["agentd-mode"] = f"{stat.S_IMODE(found.st_mode):04o}"
-    tag["agentd-size"] = str(found.st_size)
+    headers = {
+        "ETag": f'"{found.st_ino:x}-{found.st_size:x}-{found.st_ctime_ns:x}"',
+        "agentd-mode": f"{stat.S_IMODE(found.st_mode):04o}",
+        "agentd-size": str(found.st_size),
+    }
     if offset:
         os.lseek(fd, offset, os.SEEK_SET)
-    if found.st_size - offset <= SMALL_FILE_BYTES or request.is_users:
-        request.send(BYTES_TYPE, read_chunks(fd), tag)
-    elif found.st_size - offset > request.least_detour or (
-        request.takes_gzip and compresses(fd, offset, found.st_size)
-    ):
-        request.stream(BYTES_TYPE, read_chunks(fd), tag)
+    left = found.st_size - offset
+    if left <= SMALL_FILE_BYTES or request.is_users:
+        request.send(BYTES_TYPE, read_chunks(fd), headers)
+    elif left > request.least_detour or (request.takes_gzip and compresses(fd, offset, found.st_size)):
+        request.stream(BYTES_TYPE, read_chunks(fd), headers)
     else:
-        request.peer.send(
-            request.head(200, {"Content-Type": BYTES_TYPE, "Content-Length": found.st_size - offset, **tag})
-        )
-        while offset < found.st_size:
-            size = min(found.st_size - offset, 8 * MIB)
-            if not (sent := request.peer.transmit(os.sendfile, request.peer.sock.fileno(), fd, offset, size)):
-                raise Hangup  # the file shrank
-            offset += sent
+        request.peer.send(request.head(200, {"Content-Type": BYTES_TYPE, "Content-Length": left, **headers}))
+        _send_from_kernel(request.peer, fd, offset, found.st_size)
+
+
+def _send_from_kernel(peer: Peer, fd: int, offset: int, end: int) -> None:
+    while offset < end:
+        sent = peer.transmit(os.sendfile, peer.sock.fileno(), fd, offset, min(end - offset, 8 * MIB))
+        if not sent:
+            raise Hangup  # the file shrank
+        offset += sent
 
 
 def compresses(fd: int, start: int, end: int) -> bool:
@@ -5340,16 +5508,6 @@ class Draft:
         self.fd = -1
 
 
-@contextlib.contextmanager
-def opened(path: str, flags: int, folder: int | None = None) -> Iterator[int]:
-    """A descriptor that is closed when the block ends. A relative path starts from `folder`."""
-    fd = os.open(path, flags, dir_fd=folder)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
 class FileSink:
     """Writes a draft and puts it in place at the end, so a failed upload leaves the old file."""
 
@@ -5361,9 +5519,10 @@ class FileSink:
         old = os.stat(self.path) if os.path.exists(self.path) else None
         if path.endswith("/") or (old and not stat.S_ISREG(old.st_mode)):
             raise not_a_file(path)
-        if old:
-            self.mode = stat.S_IMODE(old.st_mode) if mode is None else mode
-            self.owner = self.owner or (None if os.geteuid() else (old.st_uid, old.st_gid))
+        if old and mode is None:
+            self.mode = stat.S_IMODE(old.st_mode)
+        if old and not self.owner and not os.geteuid():
+            self.owner = old.st_uid, old.st_gid
         self.folder, self.name = os.path.split(self.path)
         make_folders(self.folder, self.owner)
         require_room(self.folder, size)
@@ -5394,14 +5553,9 @@ class FileSink:
         except OSError as error:
             if error.errno != errno.EBUSY:
                 raise
-            self._overwrite()  # a mount point, as /etc/hosts is in a container
+            with opened(self.path, os.O_WRONLY | os.O_TRUNC) as target:  # a mount point, as a container's /etc/hosts is
+                copy_content(self.draft.fd, target)
         self.draft.close()
-
-    def _overwrite(self) -> None:
-        os.lseek(self.draft.fd, 0, os.SEEK_SET)
-        with opened(self.path, os.O_WRONLY | os.O_TRUNC) as target:
-            for chunk in read_chunks(self.draft.fd):
-                write_all(target, chunk)
 
     def abort(self) -> None:
         """Drop the draft."""
@@ -5452,9 +5606,7 @@ class InPlaceSink:
         with open(os.open(self._path, flags, 0o666 if self._mode is None else self._mode), "wb", 0) as file:
             self._set_mode(file.fileno())  # which, if it is not allowed, leaves the old content
             file.truncate()
-            os.lseek(self._staged, 0, os.SEEK_SET)
-            for chunk in read_chunks(self._staged):
-                write_all(file.fileno(), chunk)
+            copy_content(self._staged, file.fileno())
             self._set_mode(file.fileno())  # a write clears the set-id bits
         self.abort()
 
@@ -5511,7 +5663,8 @@ def choose_members(
     root: str, match: re.Pattern[str] | None, skip: re.Pattern[str] | None, max_bytes: float = math.inf
 ) -> list[str]:
     """Names to pack, held to the caps before any byte is sent. With `match`, only regular files."""
-    names, total = [] if match else ["."], 0
+    names = [] if match else ["."]
+    total = 0
     max_bytes = min(max_bytes, SETTINGS.max_tar_bytes)
     for name, item in walk(root, skip.fullmatch if skip else None):
         regular = item.is_file(follow_symlinks=False)
@@ -5552,7 +5705,8 @@ def packed_size(root: str, names: Iterable[str]) -> int:
 def pack_member(path: str, name: str) -> Iterator[bytes]:
     """One path's header, content and padding. What is not a file, folder or link gives nothing."""
     found = os.lstat(path)
-    mode, mtime = stat.S_IMODE(found.st_mode), int(found.st_mtime)
+    mode = stat.S_IMODE(found.st_mode)
+    mtime = int(found.st_mtime)
     if stat.S_ISDIR(found.st_mode):
         yield tar_header(Member(name + "/", DIRECTORY, mode, 0, mtime))
     elif stat.S_ISLNK(found.st_mode):
@@ -5601,7 +5755,8 @@ class Tree:
                 inner = self._enter(part, create, path)
                 if self.fd != self.top:
                     os.close(self.fd)
-                self.current, self.fd = f"{self.current}/{part}".lstrip("/"), inner
+                self.current = f"{self.current}/{part}".lstrip("/")
+                self.fd = inner
         return self.fd
 
     def parent(self, path: str, create: bool = False) -> tuple[int, str]:
@@ -5630,7 +5785,8 @@ class Tree:
         """Go back to the root, closing the descriptor of the last folder."""
         if self.fd != self.top:
             os.close(self.fd)
-        self.current, self.fd = "", self.top
+        self.current = ""
+        self.fd = self.top
 
     def close(self) -> None:
         """Free its descriptors. A repeat does nothing."""
@@ -5644,7 +5800,8 @@ def open_tree(path: str, owner_text: str | None) -> Tree:
     """The Tree at an absolute path, made if it is missing."""
     if not os.path.isabs(path):
         raise malformed("path must be absolute")
-    owner = parse_owner(owner_text, path := os.path.realpath(path))
+    path = os.path.realpath(path)
+    owner = parse_owner(owner_text, path)
     make_folders(path, owner)
     return Tree(path, owner)
 
@@ -5675,7 +5832,8 @@ class TarSink:
                 self.take(member, content, last)
             except OSError as error:
                 refusal = refusal_for(OSError(error.errno, error.strerror, member.name))
-                refusal.status = 400 if refusal.status in (404, 409) else refusal.status
+                if refusal.status in (404, 409):  # which would be taken to be about the target
+                    refusal.status = 400
                 raise refusal from error
 
     def take(self, member: Member, content: bytes, last: bool) -> None:
@@ -6546,13 +6704,8 @@ def referenced_body(references: list[Reference]) -> Iterator[bytes]:
     """The content of these objects, in order. The next few are fetched while one is used."""
     starting = map(_Fetch, references)
     fetches = list(itertools.islice(starting, _FETCHED_AHEAD))
-    total = 0
     while fetches:
-        for chunk in checked_members(fetches.pop(0).chunks()):
-            total += len(chunk)
-            if total > SETTINGS.max_body_bytes:
-                raise Refusal(413, "too_large", f"the body is over the limit of {SETTINGS.max_body_bytes} bytes")
-            yield chunk
+        yield from checked_members(fetches.pop(0).chunks())
         fetches += itertools.islice(starting, 1)
 
 
@@ -6580,26 +6733,30 @@ class Upload:
                 self._feed(self.sink, chunks, offset)
                 if more:
                     return None
-                self.result, self.sink = self.sink.finish(), None
+                self.result = self.sink.finish()
+                self.sink = None
             except Exception as error:
                 if resumable and getattr(error, "slug", "") in _PASSING_FAILURES:
                     raise
                 self.fail(refusal_for(error))
         if isinstance(self.result, Refusal):
-            raise Refusal(self.result.status, self.result.slug, self.result.detail, **self.result.extra)
+            raise self.result.copy()
         return self.result
 
     def _feed(self, sink: Sink, chunks: Iterable[bytes], offset: int) -> None:
         for chunk in chunks:
-            fresh, offset = chunk[self.taken - offset :], offset + len(chunk)
+            fresh = chunk[self.taken - offset :]
+            offset = offset + len(chunk)
             sink.feed(fresh)
-            self.taken, self.touched = self.taken + len(fresh), CLOCK.awake
+            self.taken = self.taken + len(fresh)
+            self.touched = CLOCK.awake
 
     def fail(self, refusal: Refusal) -> None:
         """Abort an upload that is still open, with this as its answer from now on."""
-        sink, self.sink = self.sink, None
+        sink = self.sink
+        self.sink = None
         if sink:
-            self.result = Refusal(refusal.status, refusal.slug, refusal.detail, **refusal.extra)
+            self.result = refusal.copy()
             sink.abort()
 
 
@@ -6615,13 +6772,15 @@ class Uploads:
 
     def receive(self, request: Request, open_sink: Callable[[], Sink]) -> None:
         """Take a request's body as a whole upload or as a piece, and answer. `open_sink` is called for the first."""
-        name, offset, more = request.query.get("upload", ""), request.number("offset"), request.flag("more")
+        name = request.query.get("upload", "")
+        offset = request.number("offset")
+        more = request.flag("more")
         if (more or offset) and not name:
             raise malformed("offset and more need an upload id")
         if "warm" in request.query:
             warm_s3(request.text("warm"))
         if request.flag("references"):
-            chunks = referenced_body(check_references(request.json()))
+            chunks = capped(referenced_body(check_references(request.json())), SETTINGS.max_body_bytes)
         else:
             chunks = request.body(SETTINGS.max_body_bytes)
         upload = self._find(name, offset, open_sink) if name else Upload(open_sink())
@@ -6633,7 +6792,8 @@ class Uploads:
             try:
                 result = upload.take(chunks, offset, more, resumable=bool(name))
             finally:
-                upload.feeder, upload.touched = None, CLOCK.awake
+                upload.feeder = None
+                upload.touched = CLOCK.awake
                 self.active.discard(upload)
         if result is None:
             request.reply(204)
@@ -6687,7 +6847,7 @@ class Terminal:
             give(slave, None if os.geteuid() else launch.account[:2])
             # A session leader that opens a terminal by name makes it its controlling terminal.
             argv = ["/bin/sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(slave), *launch.argv]
-            self.family = launch.with_argv(argv).spawn(reactor, self._exit, stdin=slave, stdout=slave, stderr=slave)
+            self.family = launch._replace(argv=argv).spawn(reactor, self._exit, stdin=slave, stdout=slave, stderr=slave)
         except BaseException:
             os.close(self.master)
             raise
@@ -6753,8 +6913,9 @@ class Terminal:
             self.family.signal_group(signal.SIGHUP)
 
 
-# ── Acting as a user ────────────────────────────────────────────────────────────────────────────
-# The kernel then decides what the user may do. A thread with other ids would not do: its /proc/self is the daemon's.
+# ── User workers ────────────────────────────────────────────────────────────────────────────────
+# A file request that names a user is answered by a process with their ids, so the kernel decides what they may do.
+# A thread with other ids would not do: its /proc/self is the daemon's.
 # A worker is forked from a nursery: a new interpreter that has only this file's code. It then gets the limits and one
 # request, and never the connection.
 
@@ -6763,8 +6924,7 @@ _NURSERY_LOADER = (
     "import marshal, sys; scope = {'__name__': 'agentd'}; "
     "exec(marshal.loads(sys.stdin.buffer.read(%d)), scope); scope['fork_workers']()"
 )
-_WORKER_FRAME = struct.Struct("!cI")
-_HEAD_FRAME, _DATA_FRAME, _END_FRAME, _REFUSAL_FRAME = b"H", b"D", b"E", b"R"
+_HEAD_FRAME, _DATA_FRAME, _END_FRAME, _REFUSAL_FRAME = b"HDER"
 _PID_DIGITS = 10  # a worker's first bytes, before any frame
 _WORKER_ROOM = threading.Semaphore(16)
 _WORKER_WAIT_SECS = 20
@@ -6775,8 +6935,8 @@ _NURSERY_IDLE_SECS = 120  # it holds about 15 MiB
 _MAX_NURSERIES = 4
 
 
-def _send_worker_frame(sock: socket.socket, kind: bytes, payload: bytes = b"") -> None:
-    sock.sendall(_WORKER_FRAME.pack(kind, len(payload)) + payload)
+def _send_worker_frame(sock: socket.socket, kind: int, payload: bytes = b"") -> None:
+    sock.sendall(FRAME.pack(kind, len(payload)) + payload)
 
 
 def _send_worker_data(sock: socket.socket, data: bytes) -> None:
@@ -6784,10 +6944,10 @@ def _send_worker_data(sock: socket.socket, data: bytes) -> None:
         _send_worker_frame(sock, _DATA_FRAME, data[start : start + CHUNK])
 
 
-def _read_worker_frame(reader: Any) -> tuple[bytes, bytes]:
+def _read_worker_frame(reader: Any) -> tuple[int, bytes]:
     """A frame's kind and payload. A refusal is raised."""
     with contextlib.suppress(OSError, struct.error):
-        kind, size = _WORKER_FRAME.unpack(reader.read(_WORKER_FRAME.size))
+        kind, size = FRAME.unpack(reader.read(FRAME.size))
         payload = reader.read(min(size, CHUNK))
         if len(payload) == size and kind == _REFUSAL_FRAME:
             fields = parse_json(payload)
@@ -6914,15 +7074,14 @@ class UserWorker:
         user, _, group = request.text("user").partition(":")
         if "owner" in request.query:
             raise malformed("what a user makes is their own, so user and owner cannot both be given")
-        spec = {"exec_id": "-", "command": [sys.executable], "user": user, "group": group or None, "login": True}
-        self._launch = plan_launch(check_start(spec), environment)
+        spec = own_start(command=[sys.executable], user=user, group=group or None, login=True)
+        self._launch = plan_launch(spec, environment)
         self._reactor = reactor
         self._nurseries = nurseries
         query = {name: value for name, value in request.query.items() if name not in _OUR_PARAMETERS}
         if request.method == "PUT":
             query.pop("offset", None)  # the pieces are joined on this side
-        limits = {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}
-        self._order: dict[str, Any] = {"method": request.method, "path": request.path, "query": query, "limits": limits}
+        self._order: Json = {"method": request.method, "path": request.path, "query": query, "limits": current_limits()}
         self._open = contextlib.ExitStack()
         self._has_started = False
 
@@ -7068,7 +7227,8 @@ class Daemon:
 
 def hook(daemon: Daemon, request: Request) -> None:
     """A lifecycle hook from the platform. `run` installs the token, once."""
-    name, lifecycle = request.path.rpartition("/")[2], daemon.lifecycle
+    name = request.path.rpartition("/")[2]
+    lifecycle = daemon.lifecycle
     if not request.peer.is_local or "origin" in request.headers:
         rule = "hooks are taken only from loopback, and never from a browser"
         log("warn", "hook refused", hook=name, peer=request.peer.address, cause=rule)
@@ -7092,9 +7252,11 @@ def hook(daemon: Daemon, request: Request) -> None:
 
 def health(daemon: Daemon, request: Request) -> None:
     """Liveness, bootstrap state, disk, activity and the hook log."""
-    lifecycle, disk = daemon.lifecycle, None
+    lifecycle = daemon.lifecycle
+    disk = None
     with contextlib.suppress(OSError):
-        free, reserve = free_bytes("."), SETTINGS.disk_reserve_bytes
+        free = free_bytes(".")
+        reserve = SETTINGS.disk_reserve_bytes
         disk = {"available_bytes": free, "reserve_bytes": reserve, "under_pressure": free < reserve}
     report = {
         "version": VERSION,
@@ -7138,7 +7300,8 @@ def stream_position(request: Request) -> tuple[Cursor, float]:
 def run_exec(daemon: Daemon, request: Request) -> None:
     """Start a command and answer with its result: one JSON object, or a stream if Accept asks for one."""
     reader, heartbeat = stream_position(request)
-    body, accept = request.json(), request.headers.get("accept", "")
+    body = request.json()
+    accept = request.headers.get("accept", "")
     wants_stream = FRAMES_TYPE in accept or SSE_TYPE in accept
     anonymous = body.get("exec_id") is None  # nobody can come back for it, so delivery is its ack
     if anonymous:
@@ -7177,7 +7340,8 @@ def stream_exec(daemon: Daemon, request: Request, exec_id: str) -> None:
 
 def ack_exec(daemon: Daemon, request: Request, exec_id: str) -> None:
     """Take a finished command's result and release its output."""
-    daemon.execs.claim(entry := daemon.execs.get(exec_id))
+    entry = daemon.execs.get(exec_id)
+    daemon.execs.claim(entry)
     try:
         request.send(JSON_TYPE, result_json(entry, "acked"))
     finally:
@@ -7191,7 +7355,9 @@ def kill_exec(daemon: Daemon, request: Request, exec_id: str) -> Json:
 
 def stdin_message(body: Json) -> tuple[bytes, int | None, bool]:
     """From a JSON write to stdin: its bytes, its offset if it has one, and whether it closes stdin."""
-    text, signal_name, offset = body.get("data_b64"), body.get("signal"), body.get("offset")
+    text = body.get("data_b64")
+    signal_name = body.get("signal")
+    offset = body.get("offset")
     if signal_name not in (None, "eof") or not (offset is None or (type(offset) is int and offset >= 0)):
         raise malformed('signal can only be "eof", and offset a whole number')
     try:
@@ -7202,7 +7368,8 @@ def stdin_message(body: Json) -> tuple[bytes, int | None, bool]:
 
 def write_stdin(daemon: Daemon, request: Request, exec_id: str) -> Json:
     """Write to a command's stdin, or close it: JSON, or a raw body with ?offset=."""
-    raw, limit = "offset" in request.query, SETTINGS.max_stdin_write_bytes
+    raw = "offset" in request.query
+    limit = SETTINGS.max_stdin_write_bytes
     body = b"".join(request.body(max(SETTINGS.max_json_bytes, 2 * limit)))
     fields = {} if raw else parse_json(body)
     if not (stdin := daemon.execs.get(exec_id).stdin):
@@ -7237,7 +7404,9 @@ def list_procs(daemon: Daemon, request: Request) -> Json:
 
 def get_file(daemon: Daemon, request: Request) -> None:
     """Read a file, from a byte offset or between two lines."""
-    path, offset, first = request.text("path"), request.number("offset"), request.number("start_line", 1, low=1)
+    path = request.text("path")
+    offset = request.number("offset")
+    first = request.number("start_line", 1, low=1)
     last = request.number("end_line", 2**63, low=first)
     by_lines = "start_line" in request.query or "end_line" in request.query
     found = os.stat(path)
@@ -7245,19 +7414,17 @@ def get_file(daemon: Daemon, request: Request) -> None:
         refuse_if_over(path, found, request.number("max_bytes"))
     if not stat.S_ISREG(found.st_mode) and path != os.devnull:
         raise not_a_file(path)
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
+    with opened(path, os.O_RDONLY | os.O_NONBLOCK) as fd:
         if by_lines:
             request.send(BYTES_TYPE, between_lines(read_chunks(fd), first, last))
         else:
             send_file(request, fd, offset)
-    finally:
-        os.close(fd)
 
 
 def put_file(daemon: Daemon, request: Request) -> None:
     """Write a file, creating its parents: atomically, or for a user in place."""
-    path, mode = request.text("path"), parse_mode(request.query.get("mode"))
+    path = request.text("path")
+    mode = parse_mode(request.query.get("mode"))
     size = request.number("size", request.length)
     if request.is_users:
         daemon.uploads.receive(request, lambda: InPlaceSink(path, mode))
@@ -7281,14 +7448,16 @@ def send_tar(request: Request, root: str, names: list[str]) -> None:
 
 def get_tar(daemon: Daemon, request: Request) -> None:
     """Download a folder as a tar."""
-    require_directory(root := request.text("path"))
+    root = request.text("path")
+    require_directory(root)
     names = choose_members(root, None, None, request.number("max_bytes", SETTINGS.max_tar_bytes))
     send_tar(request, root, names)
 
 
 def put_tar(daemon: Daemon, request: Request) -> None:
     """Extract a tar into a folder, writing nothing outside it."""
-    path, project = folder_to_make(request), request.flag("project")
+    path = folder_to_make(request)
+    project = request.flag("project")
     daemon.uploads.receive(request, lambda: TarSink(open_tree(path, request.query.get("owner")), project))
 
 
@@ -7302,7 +7471,8 @@ def pattern(body: Json, name: str) -> re.Pattern[str] | None:
 
 def pack_some(daemon: Daemon, request: Request) -> None:
     """Download part of a folder as a tar: listed paths, or files whose names match a regular expression."""
-    require_directory(root := request.text("path"))
+    root = request.text("path")
+    require_directory(root)
     body = request.json(SETTINGS.max_manifest_bytes)
     if (names := body.get("paths")) is None:
         max_bytes = request.number("max_bytes", SETTINGS.max_tar_bytes)
@@ -7314,7 +7484,9 @@ def pack_some(daemon: Daemon, request: Request) -> None:
 
 def claim_piece(daemon: Daemon, request: Request, reply_id: str) -> None:
     """Store a piece of a reply at a presigned URL. With no URL, or if that fails, answer with the piece."""
-    number, done, url = request.number("number"), request.number("done"), request.json().get("url")
+    number = request.number("number")
+    done = request.number("done")
+    url = request.json().get("url")
     held = HeldPieces.by_id.get(reply_id)
     if not held:
         raise Refusal(404, "not_found", "no pieces are held for that reply")
@@ -7332,7 +7504,8 @@ def stat_path(daemon: Daemon, request: Request) -> Json:
 
 def list_folder(daemon: Daemon, request: Request) -> None:
     """Describe everything in a folder, by name."""
-    names = sorted(os.listdir(path := request.text("path")))
+    path = request.text("path")
+    names = sorted(os.listdir(path))
     if len(names) > SETTINGS.max_tar_members:
         raise too_many_members()
 
@@ -7348,7 +7521,8 @@ def list_folder(daemon: Daemon, request: Request) -> None:
 
 def make_directory(daemon: Daemon, request: Request) -> None:
     """Make a folder and its parents. One that exists is fine."""
-    path, mode = os.path.realpath(folder_to_make(request)), parse_mode(request.query.get("mode"))
+    path = os.path.realpath(folder_to_make(request))
+    mode = parse_mode(request.query.get("mode"))
     make_folders(path, parse_owner(request.query.get("owner"), path))
     if mode is not None:
         os.chmod(path, mode)
@@ -7357,7 +7531,9 @@ def make_directory(daemon: Daemon, request: Request) -> None:
 
 def move_path(daemon: Daemon, request: Request) -> None:
     """Rename a path. What is at the destination is replaced only with overwrite=true."""
-    source, target, overwrite = request.text("path"), os.path.abspath(request.text("to")), request.flag("overwrite")
+    source = request.text("path")
+    target = os.path.abspath(request.text("to"))
+    overwrite = request.flag("overwrite")
     os.lstat(source)
     if os.path.lexists(target) and not overwrite:
         raise Refusal(409, "exists", f"{target} exists; pass overwrite=true to replace it")
@@ -7416,12 +7592,10 @@ def changes(daemon: Daemon, request: Request) -> None:
 
 def relay_tcp(daemon: Daemon, request: Request) -> None:
     """A WebSocket that carries one TCP connection to a port on the guest's loopback."""
-    request.text("port")
-    port, verified, half_close = (
-        request.number("port", high=65535),
-        request.flag("identity"),
-        request.flag("half_close"),
-    )
+    request.text("port")  # which is required
+    port = request.number("port", high=65535)
+    verified = request.flag("identity")
+    half_close = request.flag("half_close")
     tunnel = Tunnel(request.upgrade(), half_close)
     try:
         if not port:
@@ -7435,13 +7609,13 @@ def relay_tcp(daemon: Daemon, request: Request) -> None:
             except Closed as failure:
                 raise Closed(4403, f"the handshake failed: {failure.reason}") from failure
             request.peer.allow(math.inf)
-        if tunnel.bridge(dial(port)).code == 1006:
+        if tunnel.bridge(_dial_loopback(port)).code == 1006:
             request.peer.cut()  # a silent peer would keep the reading thread, and so the connection
     except Closed as refusal:
         tunnel.socket.close(refusal.code, refusal.reason)
 
 
-def dial(port: int) -> socket.socket:
+def _dial_loopback(port: int) -> socket.socket:
     """IPv4 first; a server told to listen on localhost may have taken ::1 alone."""
     failures = []
     for host in ("127.0.0.1", "::1"):
@@ -7458,15 +7632,20 @@ def dial(port: int) -> socket.socket:
 
 def open_terminal(daemon: Daemon, request: Request) -> None:
     """A WebSocket that carries an interactive shell on a PTY."""
-    query, size = request.query, (request.number("cols", 80, high=65535), request.number("rows", 24, high=65535))
-    fields = {name: query.get(name) for name in ("user", "group", "cwd")}
-    shell = query.get("shell") or daemon.environment.find("bash", {}) or True
-    wanted: Json = {"exec_id": "-", "command": [], "shell": shell, "env": {"TERM": query.get("term", "xterm-256color")}}
-    launch = plan_launch(
-        check_start({**fields, **wanted, "login": True, "inherit_image_env": True}), daemon.environment
+    query = request.query
+    columns = request.number("cols", 80, high=65535)
+    rows = request.number("rows", 24, high=65535)
+    spec = own_start(
+        shell=query.get("shell") or daemon.environment.find("bash", {}) or True,
+        env={"TERM": query.get("term", "xterm-256color")},
+        login=True,
+        inherit_image_env=True,
+        **{name: query.get(name) for name in ("user", "group", "cwd")},
     )
-    launch.env.setdefault("SHELL", launch.argv[0])
-    with contextlib.closing(Terminal(daemon.reactor, launch.with_argv([launch.argv[0], "-i"]), *size)) as terminal:
+    launch = plan_launch(spec, daemon.environment)
+    shell = launch.argv[0]
+    launch.env.setdefault("SHELL", shell)
+    with contextlib.closing(Terminal(daemon.reactor, launch._replace(argv=[shell, "-i"]), columns, rows)) as terminal:
         terminal.serve(request.upgrade())
 
 
@@ -7489,7 +7668,6 @@ def schema(daemon: Daemon, request: Request) -> Json:
         name: {"type": [*map(names.get, field.types), "null"], "default": field.default, "description": field.summary}
         for name, field in START_FIELDS.items()
     }
-    limits = {name: getattr(SETTINGS, name) for name in vars(Limits) if not name.startswith("_")}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "agentd wire protocol",
@@ -7501,7 +7679,7 @@ def schema(daemon: Daemon, request: Request) -> Json:
         "auth": {"scheme": "Bearer", "before_bootstrap": 503, "wrong_token": 401},
         "unmatched_path": {"status": 404},
         "limits": {
-            **limits,
+            **current_limits(),
             "stream_replay_bytes": SETTINGS.stream_buffer_bytes,
             "max_websocket_message_bytes": MAX_MESSAGE,
         },
@@ -7645,7 +7823,8 @@ def name_default_user(request: Request) -> None:
     account = default_user().account()
     if account.uid == os.geteuid():
         return
-    if f"{os.path.abspath(query.get('to') or request.text('path'))}/".startswith(f"{SHARED_WORKSPACE}/"):
+    changed = os.path.abspath(query.get("to") or request.text("path"))
+    if f"{changed}/".startswith(f"{SHARED_WORKSPACE}/"):
         default_user().hand_over(SHARED_WORKSPACE)
     query.pop("owner", None)
     query["user"] = f"{account.uid}:{account.gid}"
@@ -7708,9 +7887,11 @@ _LAZY_LOADING_DELAY_SEC = 0.1
 
 def read_head(peer: Peer) -> Request:
     """A leaner parse than http.server's, which spends half of a small request's time in the email package."""
-    lines, room = list[str](), SETTINGS.max_header_bytes
+    lines = list[str]()
+    room = SETTINGS.max_header_bytes
     while (line := peer.reader.readline(room + 1)) not in (b"\r\n", b"\n") or not lines:
-        if (room := room - len(line)) < 0:
+        room -= len(line)
+        if room < 0:
             raise Refusal(431, "too_large", f"the request head is over {SETTINGS.max_header_bytes} bytes")
         if not line.endswith(b"\n"):
             raise Refusal(408 if peer.expired else 400, "malformed_request", "the request head stopped before its end")
@@ -7723,7 +7904,8 @@ def read_head(peer: Peer) -> Request:
         name, colon, value = text.partition(":")
         if not colon or not name or name != name.strip():
             raise malformed("a header line is malformed")
-        name, value = name.lower(), value.strip(" \t")
+        name = name.lower()
+        value = value.strip(" \t")
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     return Request(peer, start[1], os.fsdecode(start[2].encode("latin-1")), start[3], headers)
 
@@ -7750,7 +7932,7 @@ class Handler(StreamRequestHandler):
             except Refusal as refusal:
                 log("debug", "request refused", cause=refusal.detail)
                 refuse(Request(peer, "GET", "/", "HTTP/1.0", {}), refusal)
-            self._let_the_reply_arrive()
+            let_the_reply_arrive(self.connection)
         except (Hangup, OSError):
             pass
         finally:
@@ -7772,14 +7954,6 @@ class Handler(StreamRequestHandler):
         dispatch(self.server.daemon, request)
         self.server.served |= request.authorized
         return request.keep_alive
-
-    def _let_the_reply_arrive(self) -> None:
-        """Closing on unread bytes sends a reset, which can overtake the reply."""
-        self.connection.shutdown(socket.SHUT_WR)
-        deadline = time.monotonic() + 2
-        while (left := deadline - time.monotonic()) > 0 and wait_for(self.connection, selectors.EVENT_READ, left):
-            if not self.connection.recv(64 * KIB):
-                break
 
 
 def give_back_memory() -> None:
@@ -7823,7 +7997,8 @@ class Server(ThreadingTCPServer):
         Failing that, a few spare ones keep health and the hooks answering: a refused hook ends the VM.
         """
         with self.lock:
-            if len(regular := [other for other in self.peers.copy() if not other.spare]) >= SETTINGS.max_connections:
+            regular = [other for other in self.peers.copy() if not other.spare]
+            if len(regular) >= SETTINGS.max_connections:
                 idlest = min(regular, key=lambda other: other.idle_since, default=peer)
                 if idlest.idle_since <= time.monotonic() - 0.5:
                     self.peers.discard(idlest)
@@ -7861,8 +8036,9 @@ def listen() -> socket.socket:
 def read_token(path: str) -> bytes:
     """The token in a file. Raises ValueError unless it is one printable line."""
     with open(path, encoding="utf-8-sig") as file:
-        if not (token := file.read().strip()) or not token.isprintable():
-            raise ValueError(f"{path} must hold the token, on one line")
+        token = file.read().strip()
+    if not token or not token.isprintable():
+        raise ValueError(f"{path} must hold the token, on one line")
     return token.encode()
 
 
@@ -7876,6 +8052,10 @@ def wait_for_stop(stops: set[signal.Signals]) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
         while True:
             time.sleep(1)  # a handler that another thread tripped runs only when this one wakes
+
+
+def _ignore_signal(number: int, frame: object) -> None:
+    """Unlike SIG_IGN, a handler is not inherited by commands, and its signal wakes the reactor."""
 
 
 def take_daemon_name() -> None:
@@ -7908,8 +8088,9 @@ def serve() -> None:
     take_daemon_name()
     stops = {signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # in every thread, or one could take a stop from this one
-    for number in (*stops, signal.SIGCHLD):  # a stop that a spawning thread takes has no known sender
-        signal.signal(number, signal.default_int_handler if number in stops and os.getpid() != 1 else lambda *_: None)
+    for number in stops:  # one that a spawning thread takes has no known sender, so PID 1 must not obey it
+        signal.signal(number, _ignore_signal if os.getpid() == 1 else signal.default_int_handler)
+    signal.signal(signal.SIGCHLD, _ignore_signal)
     signal.set_wakeup_fd(daemon.reactor.waker, warn_on_full_buffer=False)
     server.tend()
     in_thread(daemon.reactor.run)
@@ -9151,50 +9332,61 @@ def supervise() -> None:
 def restart_from_bytecode(code: types.CodeType) -> None:
     """Compiling this file leaves 10 MiB that the interpreter never gives back. The pid stays the same."""
     with contextlib.suppress(OSError, AttributeError):
-        write_all(fd := os.memfd_create("agentd", 0), marshal.dumps(code))
+        fd = os.memfd_create("agentd", 0)
+        write_all(fd, marshal.dumps(code))
         os.lseek(fd, 0, os.SEEK_SET)
         load = f"import marshal, sys; sys.path = [*filter(None, sys.path)]; code = open({fd}, 'rb').read()"
-        flags = ["-S", *(["-I"] if sys.flags.isolated else [])]
+        flags = ["-S", "-I"] if sys.flags.isolated else ["-S"]
         os.execv(sys.executable, [sys.executable, *flags, "-c", f"{load}; exec(marshal.loads(code))  # agentd.py"])
+
+
+def _parse_command_line() -> Any:
+    import argparse
+
+    parser = argparse.ArgumentParser(prog="agentd", description="With no arguments, serve. AGENTD_* sets it up.")
+    parser.add_argument("--version", action="version", version=f"agentd {VERSION}")
+    steps = parser.add_mutually_exclusive_group()
+    steps.add_argument("--capture-image-user", action="store_true", help="in a build, record the current USER")
+    steps.add_argument("--seal-image-user", action="store_true", help="then, as root, check and lock that record")
+    commands = parser.add_subparsers(dest="command")
+    mint = commands.add_parser("bedrock-token", help="print a Bedrock API key made from this VM's role")
+    mint.add_argument("--region", help="defaults to $AWS_REGION")
+    mint.add_argument("--ttl-seconds", type=int, default=MAX_TOKEN_SECONDS, help="at most 43200, the default")
+    bridge = commands.add_parser("bridge", help="carry connections from stdin and stdout; for `--docker`")
+    bridge.add_argument("ports", nargs="*", type=int, help="loopback ports that lead to the host's gateway")
+    options = parser.parse_args()
+    if bool(options.command) == (options.capture_image_user or options.seal_image_user):
+        parser.error("give one command or option")
+    return options
+
+
+def _run_subcommand(options: Any) -> None:
+    if options.capture_image_user:
+        capture_image_user()
+    elif options.seal_image_user:
+        seal_image_user()
+    elif options.command == "bridge":
+        SETTINGS.load(os.environ)
+        serve_bridge(options.ports)
+    else:
+        print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])
+
+
+def _run_daemon() -> None:
+    if sys.platform != "linux":
+        raise ValueError("the daemon serves on Linux only")
+    SETTINGS.load(os.environ)
+    withhold_capabilities(os.environ)
+    serve()
 
 
 def main() -> int:
     """Serve, or run the subcommand in `sys.argv`. Returns the exit status."""
-    options = None
-    if sys.argv[1:]:
-        import argparse
-
-        parser = argparse.ArgumentParser(prog="agentd", description="With no arguments, serve. AGENTD_* sets it up.")
-        parser.add_argument("--version", action="version", version=f"agentd {VERSION}")
-        steps = parser.add_mutually_exclusive_group()
-        steps.add_argument("--capture-image-user", action="store_true", help="in a build, record the current USER")
-        steps.add_argument("--seal-image-user", action="store_true", help="then, as root, check and lock that record")
-        commands = parser.add_subparsers(dest="command")
-        mint = commands.add_parser("bedrock-token", help="print a Bedrock API key made from this VM's role")
-        mint.add_argument("--region", help="defaults to $AWS_REGION")
-        mint.add_argument("--ttl-seconds", type=int, default=MAX_TOKEN_SECONDS, help="at most 43200, the default")
-        bridge = commands.add_parser("bridge", help="carry connections from stdin and stdout; for `--docker`")
-        bridge.add_argument("ports", nargs="*", type=int, help="loopback ports that lead to the host's gateway")
-        options = parser.parse_args()
-        if bool(options.command) == (options.capture_image_user or options.seal_image_user):
-            parser.error("give one command or option")
     try:
-        if options and not options.command:
-            build_step = capture_image_user if options.capture_image_user else seal_image_user
-            build_step()
-            return 0
-        if options and options.command == "bridge":
-            SETTINGS.load(os.environ)
-            serve_bridge(options.ports)
-            return 0
-        if options:
-            print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])
-            return 0
-        if sys.platform != "linux":
-            raise ValueError("the daemon serves on Linux only")
-        SETTINGS.load(os.environ)
-        withhold_capabilities(os.environ)
-        serve()
+        if sys.argv[1:]:
+            _run_subcommand(_parse_command_line())
+        else:
+            _run_daemon()
     except (Refusal, OSError, ValueError) as error:
         print(f"agentd: {error}", file=sys.stderr)
         return 1

@@ -287,6 +287,28 @@ def test_a_bug_outside_a_request_is_logged_with_its_traceback_and_commands_still
     has(run_quickly(daemon, "echo alive"), stdout="alive\n")
 
 
+@pytest.fixture
+def short_of_threads(start_patched):
+    """A daemon that can serve connections, but start no other thread once a file named `full` is in its folder."""
+    failure = """    if os.path.exists("full"):\n        raise RuntimeError("can't start new thread")\n"""
+    daemon = start_patched("    thread = threading.Thread(target=run, daemon=True)\n", failure)
+    has(run_quickly(daemon, "touch full"), exit_code=0)
+    return daemon
+
+
+def test_a_deadline_and_a_reap_stop_a_command_that_has_taken_every_thread(short_of_threads):
+    has(run_quickly(short_of_threads, "sleep 600", timeout_sec=0.05), timed_out=True, signal=signal.SIGKILL)
+    result = run_quickly(short_of_threads, "sleep 600 & echo $!", reap_group_on_exit=True)
+    assert result["exit_code"] == 0 and not agentd.find_process(int(result["stdout"]))
+
+
+def test_a_start_that_fails_after_its_spawn_leaves_nothing_running(short_of_threads):
+    daemon = short_of_threads
+    daemon.call("POST /v1/run", {"command": ["sleep", "600"], "input_b64": "eA=="}).ok(500)
+    assert not agentd.Census().by_parent.get(daemon.pid)
+    has(daemon.call("GET /v1/health").json(), busy=False)
+
+
 def test_a_bug_is_logged_even_if_traceback_cannot_be_imported(monkeypatch, capfd):
     monkeypatch.setitem(sys.modules, "traceback", None)
     agentd.log_bug("planted", KeyError("key"))
@@ -2278,6 +2300,15 @@ def test_the_key_is_sent_only_to_a_verified_origin(internet, site_certificate, h
     assert statuses(reply) == [status]
     assert internet.heads == ([proxied("/", f"Host: {host}", f"X-Key: {REAL_KEY}")] if status == 200 else [])
     assert (b"certificate verify failed" in reply) == (status == 502)
+
+
+def test_a_python_that_finds_no_certificates_uses_the_systems_bundle(internet, site_certificate, monkeypatch):
+    file, context = site_certificate
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda *_: None)
+    monkeypatch.setattr(agentd, "_CA_BUNDLES", ("/no/such/bundle", file))
+    internet.serve = behind_tls(context, internet.serve)
+    internet.start(secret="https://example.com")
+    assert statuses(internet.ask(proxied("/", f"X-Key: {STAND_IN}"))) == [200]
 
 
 def test_a_websocket_is_carried_both_ways_at_once_under_tls(internet, site_certificate):

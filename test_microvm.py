@@ -12331,6 +12331,17 @@ def test_warm_connections_are_the_ones_used_and_the_daemon_verifies_s3(aws_tls, 
     assert guest_s3.fetch_piece(store.url_to_get(item), *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
 
 
+def test_the_daemon_uses_its_warm_connection_after_session_tickets_came(aws_tls, open_store, guest_s3, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", aws_tls.env["AWS_CA_BUNDLE"])
+    store = open_store()
+    url = store.url_to_get(stored_piece(store))
+    guest_s3.warm_s3(url)
+    (warm,) = eventually(lambda: guest_s3._S3._idle.copy(), "the connection is kept")
+    eventually(lambda: microvm.socket_ready(warm.wire.socket, 0), "TLS's session tickets have come")
+    assert guest_s3.fetch_piece(url, *SAMPLE_PIECE_FACTS) == SAMPLE_PIECE
+    assert [idle.wire for idle in guest_s3._S3._idle] == [warm.wire]
+
+
 @pytest.mark.parametrize("fault", ["silent", "refused", "slow DNS", "no ssl"])
 def test_the_daemon_remembers_that_s3_cannot_be_reached(aws, guest_s3, monkeypatch, fault):
     monkeypatch.setattr(agentd, "_S3_DIAL_SECS", 0.05)
