@@ -3618,6 +3618,7 @@ class Marks:
     """Hands out marks, from a range that another daemon on this machine is most unlikely to share."""
 
     PATIENCE_SECS = 0.25
+    HUNG_SECS = 2  # on a busy machine a sound start can take long, and slow forks would make it busier still
 
     def __init__(self) -> None:
         import resource
@@ -3626,7 +3627,7 @@ class Marks:
         self.range = range(first, first + (1 << 36))
         self.unused = iter(self.range)
         self.lock = threading.Lock()
-        self.worn = 0  # the mark of the latest start to hold the lock
+        self.locked_at = math.inf
         self.own_limits = resource.getrlimit(RLIMIT_LOCKS)
         self.handicap = Handicap()
 
@@ -3639,13 +3640,13 @@ class Marks:
         mark = next(self.unused)
         if self._take_turn():
             try:
-                self.worn = mark
                 self._wear(mark)
                 self.handicap.put_on()
                 return subprocess.Popen(argv, **options), mark  # pyright: ignore[reportReturnType]
             finally:
                 self._wear(self.own_limits[0])
                 self.handicap.take_off()
+                self.locked_at = math.inf
                 self.lock.release()
         prepare = options.pop("preexec_fn", None)
 
@@ -3659,12 +3660,11 @@ class Marks:
 
     def _take_turn(self) -> bool:
         """Take the lock, however many starts are ahead. False once a single one has held it for too long."""
-        while True:
-            worn = self.worn
-            if self.lock.acquire(timeout=self.PATIENCE_SECS):
-                return True
-            if self.worn == worn:
+        while not self.lock.acquire(timeout=self.PATIENCE_SECS):
+            if time.monotonic() - self.locked_at > self.HUNG_SECS:
                 return False
+        self.locked_at = time.monotonic()
+        return True
 
     def _wear(self, mark: int) -> None:
         import resource
