@@ -2473,7 +2473,7 @@ _PART_HEAD = struct.Struct("!BI")  # kind and length
 _BYTES_PART, _NOTICE_PART = range(2)
 _PROXY_BYTES_PER_SEC = 4_000_000  # for a VM of the default size
 _PROXY_LEAD_SECS = 0.005  # it is given more this long before it would run dry
-_PAUSE_SECS = 0.015  # a body that has given nothing for this long may give no more for a while
+_PAUSE_SECS = 0.06  # a body that has given nothing for this long may give no more for a while
 _DETOUR_SECS = 0.2  # about how long a piece takes by way of S3, which what follows it must wait in any case
 _PROMPT_BYTES = 64 * KIB  # what an idle proxy gets at once; a notice would have to queue behind more
 _LEAST_DETOUR_BYTES = 256 * KIB
@@ -2560,7 +2560,7 @@ class PieceSender:
     """Sends one reply's body as parts. `least` bytes are the fewest that come sooner by way of S3.
 
     `send` writes to the client, `check_wait` raises if a wait of so many seconds for the client should end, and
-    `may_hold` can keep the body to the proxy. It owns a thread that sends the backlog when the body pauses.
+    `may_hold` can keep the body to the proxy. It owns a thread that goes on sending while the body pauses.
     """
 
     def __init__(
@@ -2614,21 +2614,21 @@ class PieceSender:
         self._raise_any_failure()
         was_empty = not self._backlog
         self._backlog += chunk
+        self._added_at = time.monotonic()
         if self.held.is_refused:
             self._send_bytes(len(self._backlog))
-        elif self._idle_in <= 0 and (was_empty or not self.held.count):
+        elif self._idle_in <= 0 and was_empty:
             self._send_bytes(_PROMPT_BYTES)
         elif self._idle_in <= 0:
-            self._flush()
+            self._feed_proxy()
         while len(self._backlog) >= self._piece_size + self._proxy_share:
             self._send_round_proxy(self._piece_size)
             if self.held.count == _PIECES_AHEAD:
                 self._send_bytes(self._proxy_share)
                 self._proxy_share = 0
-        self._added_at = time.monotonic()
         if self._backlog and not self._has_timer:
             self._has_timer = True
-            in_thread(self._flush_at_pauses)
+            in_thread(self._feed_proxy_when_idle)
         elif self._backlog and was_empty:
             self._turn.notify()
 
@@ -2637,18 +2637,21 @@ class PieceSender:
         """Small pieces come sooner, and large ones cost fewer requests."""
         return min(max(self._bytes_held, self._least), _LARGEST_HELD_PIECE)
 
-    def _flush_at_pauses(self) -> None:
+    def _feed_proxy_when_idle(self) -> None:
         with self._turn:
             try:
                 while not self._is_over:
-                    due_in = max(self._idle_in, self._added_at + _PAUSE_SECS - time.monotonic())
-                    if self._backlog and due_in <= 0:
-                        self._flush()
-                    self._turn.wait(due_in if self._backlog else None)
+                    if self._backlog and self._idle_in <= 0:
+                        self._feed_proxy()
+                    self._turn.wait(self._idle_in if self._backlog else None)
             except Exception as error:
                 self._failure = error
 
-    def _flush(self) -> None:
+    def _feed_proxy(self) -> None:
+        """While a first piece may yet gather, the idle proxy gets a little. Otherwise the whole backlog goes."""
+        if not self.held.count and time.monotonic() - self._added_at < _PAUSE_SECS:
+            self._send_bytes(_PROMPT_BYTES)
+            return
         if len(self._backlog) >= self._least:
             self._send_round_proxy(min(len(self._backlog), _LARGEST_HELD_PIECE))
         self._send_bytes(len(self._backlog))

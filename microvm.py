@@ -12016,6 +12016,7 @@ _MAX_NOTICE_BYTES = 256
 _NOTICED_SIZES = range(64 * KIB, 4 * MIB + 1)
 _PIECES_AHEAD = 8  # of the reader
 _PARTS_AHEAD = 64
+_LOOKS_LARGE_BYTES = 256 * KIB
 _CLAIMS_AT_ONCE = 3  # each takes one of the few connections that the proxy allows
 _RATIONED_DOWNLOADS = 3  # at once, after downloads have left no connection for their own claims
 _RATIONING_SEC = 60
@@ -12178,6 +12179,9 @@ class _ReplyInPieces:
         """The reply's content, by `decode`."""
         try:
             for chunk in decode(self._in_order(_reply_parts(body))):
+                looks_large = self._bytes_decoded < _LOOKS_LARGE_BYTES <= self._bytes_decoded + len(chunk)
+                if looks_large and self._store.is_warm and not self._noticed:
+                    Task(self._connect_for_claims, background=True).abandon(report_bug)
                 self._bytes_decoded += len(chunk)
                 yield chunk
         except (OSError, MicrovmError) as error:
@@ -12188,6 +12192,11 @@ class _ReplyInPieces:
             raise
         if self._noticed:
             self._detours.note_success()
+
+    def _connect_for_claims(self) -> None:
+        """Text takes a while to make a first piece, whose claim then finds a connection."""
+        with self._transport.holding_a_connection():
+            pass
 
     def _in_order(self, parts: Iterator[bytes | _Notice]) -> Iterator[bytes]:
         for part in parts:
