@@ -5634,6 +5634,38 @@ def remove_path(path: str, recursive: bool) -> None:
         os.rmdir(path)
 
 
+def move_between_disks(source: str, target: str) -> None:
+    """Do as a rename would: the target is replaced in one step or not at all, and owners stay as they are."""
+    folder = os.path.realpath(os.path.dirname(target))
+    is_tree = stat.S_ISDIR(os.lstat(source).st_mode)
+    if is_tree and f"{folder}/".startswith(os.path.join(os.path.realpath(source), "")):
+        raise Refusal(400, "bad_path", f"{source} cannot be moved into itself", errno=errno.EINVAL)
+    staging = os.path.join(folder, scratch_name())
+    copy = os.path.join(staging, "copy")
+    os.mkdir(staging, 0o700)  # so that nobody can run a set-id program while it has the wrong owner
+    try:
+        if is_tree:
+            shutil.copytree(source, copy, symlinks=True)
+        else:
+            shutil.copy2(source, copy, follow_symlinks=False)
+        if not os.geteuid():
+            _copy_owners(source, copy)
+        os.rename(copy, target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    remove_path(source, recursive=True)
+
+
+def _copy_owners(source: str, copy: str) -> None:
+    wanted = os.lstat(source)
+    found = os.lstat(copy)
+    if (found.st_uid, found.st_gid) != (wanted.st_uid, wanted.st_gid):
+        give(copy, (wanted.st_uid, wanted.st_gid))
+    if stat.S_ISDIR(found.st_mode):
+        for name in os.listdir(copy):
+            _copy_owners(os.path.join(source, name), os.path.join(copy, name))
+
+
 # ── Trees ───────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -6805,24 +6837,29 @@ class Uploads:
 
     def _find(self, name: str, offset: int, open_sink: Callable[[], Sink]) -> Upload:
         with self.lock:
-            if name not in self.all:
-                if offset:
-                    raise Refusal(410, "upload_expired", "the upload is unknown or sat idle too long; send it again")
-                finished = [key for key, upload in self.all.items() if not upload.sink]
-                if len(self.all) - len(finished) >= SETTINGS.max_open_uploads:
-                    raise Refusal(429, "busy", f"{SETTINGS.max_open_uploads} uploads are open, which is the limit")
-                for key in finished[: -self.KEPT_ANSWERS]:
-                    del self.all[key]
-                self.all[name] = Upload(open_sink())
-            return self.all[name]
+            if known := self.all.get(name):
+                return known
+            if offset:
+                raise Refusal(410, "upload_expired", "the upload is unknown or sat idle too long; send it again")
+            uploads = self.all.copy()
+            finished = [key for key, upload in uploads.items() if not upload.sink]
+            if len(uploads) - len(finished) >= SETTINGS.max_open_uploads:
+                raise Refusal(429, "busy", f"{SETTINGS.max_open_uploads} uploads are open, which is the limit")
+            for key in finished[: -self.KEPT_ANSWERS]:
+                self.all.pop(key, None)
+            upload = Upload(open_sink())
+            self.all[name] = upload
+            return upload
 
     def expire(self) -> None:
-        """Abort and forget the uploads that have sat idle for `upload_ttl_secs`."""
+        """Abort and forget the uploads that have sat idle for `upload_ttl_secs`.
+
+        The reactor calls this, so it does without the table's lock, whose holder may be stuck on a dead mount.
+        """
         for name, upload in self.all.copy().items():
             if upload.touched < CLOCK.awake - SETTINGS.upload_ttl_secs and upload.lock.acquire(blocking=False):
                 try:
-                    with self.lock:
-                        self.all.pop(name, None)
+                    self.all.pop(name, None)
                     upload.fail(Refusal(410, "upload_expired", "the upload sat idle too long; send it again"))
                 finally:
                     upload.lock.release()
@@ -7546,7 +7583,7 @@ def move_path(daemon: Daemon, request: Request) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV or os.path.isdir(target):
             raise
-        shutil.move(source, target)
+        move_between_disks(source, target)
     request.reply(204)
 
 

@@ -1077,6 +1077,53 @@ def test_a_full_disk_gives_507_keeps_the_old_file_and_recovers(start_daemon, res
     assert daemon.read("f") == b"new"
 
 
+@pytest.fixture
+def other_disk(tmp_path):
+    folder = Path("/dev/shm", f"agentd-test-{os.urandom(8).hex()}")
+    if not os.access(folder.parent, os.W_OK) or folder.parent.stat().st_dev == tmp_path.stat().st_dev:
+        pytest.skip("needs a second file system at /dev/shm")
+    folder.mkdir()
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_a_move_between_disks_replaces_a_link_and_not_what_it_leads_to(shared, tmp_path, other_disk):
+    (other_disk / "new").write_text("new")
+    (tmp_path / "precious").write_text("old")
+    (tmp_path / "link").symlink_to("precious")
+    shared.call(f"POST /v1/fs/move?path={other_disk}/new&to={tmp_path}/link&overwrite=true").ok(204)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"link": "new", "precious": "old"}
+    assert not any(other_disk.iterdir())
+
+
+def test_a_folder_is_not_moved_to_a_disk_that_is_mounted_within_it(tmp_path):
+    (tmp_path / "mount").mkdir()
+    with pytest.raises(agentd.Refusal, match="into itself"):
+        agentd.move_between_disks(str(tmp_path), str(tmp_path / "mount/copy"))
+
+
+@needs_root
+def test_a_move_between_disks_gives_nothing_to_root(shared, tmp_path, other_disk):
+    (other_disk / "tree").mkdir()
+    (other_disk / "tree/program").write_text("x")
+    (other_disk / "tree/link").symlink_to("program")
+    for name in ("tree", "tree/program", "tree/link"):
+        os.lchown(other_disk / name, 1234, 5678)
+    shared.call(f"POST /v1/fs/move?path={other_disk}/tree&to={tmp_path}/tree").ok(204)
+    assert [(path.lstat().st_uid, path.lstat().st_gid) for path in tmp_path.rglob("*")] == [(1234, 5678)] * 3
+
+
+def test_an_upload_that_is_stuck_opening_its_file_does_not_stall_the_reactor(start_patched):
+    stall = '        if path == "dead":\n            open("stuck", "w").close()\n            time.sleep(600)\n'
+    stall += "        SETTINGS.upload_ttl_secs = 1\n"
+    daemon = start_patched("        self.path = os.path.realpath(path)\n", stall)
+    daemon.call("PUT /v1/fs/file?path=idle&upload=a&more=true", b"x").ok(204)
+    with begin(daemon, "PUT", "/v1/fs/file?path=dead&upload=b", 1, b"x"):
+        eventually((daemon.folder / "stuck").exists, "the second upload is stuck")
+        eventually(lambda: not drafts(daemon), "the first has expired")
+        has(run_quickly(daemon, "echo alive"), stdout="alive\n")
+
+
 def test_a_cut_upload_leaves_the_old_file_and_nothing_else(start_daemon):
     daemon, archive = start_daemon(), tar_of(member("f", bytes(1000)))
     daemon.write("f", b"old")
