@@ -637,8 +637,9 @@ if not TYPE_CHECKING:
                 return TypeError(f"{name!r} is not one of {cls.__name__}'s fields: {', '.join(fields)}")
         return TypeError(f"{cls.__name__} needs each of these once, and the rest by name: {cls.__match_args__}")
 
-    def record(cls):
-        """Give a class a constructor, equality and a repr from its annotations. A repr never shows a secret."""
+    @functools.cache
+    def _constructor(cls):
+        """A record class's `__init__`, and the fields that it takes by position."""
         fields = fields_of(cls)
         options = {name for name in fields if hasattr(getattr(cls, name, None), "__set__")}
         positional = tuple(name for name in fields if name not in options)
@@ -661,12 +662,27 @@ if not TYPE_CHECKING:
             if check:
                 check(self)
 
-        cls.__init__ = initialize
+        return initialize, positional
+
+    class _MatchArgs:
+        """A record class's `__match_args__`."""
+
+        def __get__(self, instance, cls):
+            return _constructor(cls)[1]
+
+    def record(cls):
+        """Give a class a constructor, equality and a repr from its annotations. A repr never shows a secret."""
+
+        def initialize_first(self, /, *values, **named):  # a command uses few of the classes, so the rest cost nothing
+            cls.__init__ = initialize = _constructor(cls)[0]
+            initialize(self, *values, **named)
+
+        cls.__init__ = initialize_first
         cls.__repr__ = _show
         cls.__eq__ = _equals
         cls.__hash__ = _hash
         cls.__replace__ = replace
-        cls.__match_args__ = positional
+        cls.__match_args__ = _MatchArgs()
         cls.__dataclass_fields__ = _DataclassFact("__dataclass_fields__")
         cls.__dataclass_params__ = _DataclassFact("__dataclass_params__")
         return cls
@@ -8896,23 +8912,34 @@ def _credentials_in(home: str) -> list[str]:
     return places + [item.path for place in places for item in _listing(place) if item.is_symlink()]
 
 
+def _listing_by_descriptor(folder: str) -> Iterator[os.DirEntry[str]]:
+    """Its entries have no folder in their `path`, so the kernel walks none for each `stat`."""
+    with contextlib.suppress(OSError):
+        fd = os.open(f"{folder}/", os.O_RDONLY)  # the slash keeps it from opening anything else
+        try:
+            with os.scandir(fd) as items:
+                yield from items
+        finally:
+            os.close(fd)
+
+
 def _search_site_folder(top: str) -> tuple[list[str], list[str]]:
     """What is not for every user to read, and the tools' settings, among the entries nearest to `top`."""
     private: list[str] = []
     settings: list[str] = []
-    folders = [os.path.realpath(top)]
-    items = (item for folder in folders for item in _listing(folder))  # `folders` grows as it is walked
-    for item in itertools.islice(items, _SITE_SEARCH_ENTRIES):
+    folders = [os.path.realpath(top)]  # which grows as it is walked
+    items = ((folder, item) for folder in folders for item in _listing_by_descriptor(folder))
+    for folder, item in itertools.islice(items, _SITE_SEARCH_ENTRIES):
         try:
             mode = item.stat(follow_symlinks=False).st_mode
         except OSError:
             continue
         if not is_public(mode):
-            private.append(item.path)
+            private.append(f"{folder}/{item.name}")
         elif stat.S_ISDIR(mode):
-            folders.append(item.path)
+            folders.append(f"{folder}/{item.name}")
         elif is_tool_settings(item.name):
-            settings.append(item.path)
+            settings.append(f"{folder}/{item.name}")
     return private, settings
 
 
