@@ -80,6 +80,7 @@ Platforms
 
 Daemon client
     Daemon replies           health, and a status as an error
+    Chunks                   a body as a row of chunks: counted, joined, cut and looked into
     Compression              replies that are checked, and giving it up where a proxy alters them
     Waiting line             throttled requests, which try again as connections come free
     Transport                requests to one daemon, and when each is retried
@@ -1103,6 +1104,12 @@ def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) 
     return True
 
 
+def wait_until(changed: threading.Condition, is_done: Callable[[], object], seconds: float = FOREVER) -> bool:
+    """`changed.wait_for`, which a cancel ends. It takes the condition's lock, which the caller may hold already."""
+    with changed:
+        return cancellable_wait(functools.partial(changed.wait_for, is_done), seconds)
+
+
 def wait_for_event(event: threading.Event, seconds: float) -> None:
     """Wait for an event that is this thread's alone. A cancel sets it, so thousands may wait and none need poll."""
     if scope := current_scope():
@@ -1335,8 +1342,8 @@ class Task(ForkAware, Generic[T]):
     The owner either takes `result()`, which raises what the call raised, or says with `abandon` who is to hear of
     a failure. An error that met neither is printed when the task is collected, so none is ever dropped.
 
-    It is cancelled with the call that starts it, unless it is `background` work that outlives that call. The process
-    waits for one that `delays_exit`. `on_end` is called last, on its thread.
+    It is cancelled with the call that starts it, unless it is `background` work that outlives that call, or
+    works for a `scope` of its own. The process waits for one that `delays_exit`. Its thread ends with `on_end`.
 
     In a forked child it `is_inherited`, and a call that was under way has failed with PreconditionError.
     """
@@ -1346,10 +1353,11 @@ class Task(ForkAware, Generic[T]):
         work: Callable[[], T],
         *,
         background: bool = False,
+        scope: CancelScope | None = None,
         delays_exit: bool = False,
         on_end: Callable[[], object] = do_nothing,
     ) -> None:
-        self._scope = None if background else current_scope()
+        self._scope = scope if scope or background else current_scope()
         self._error: BaseException | None = None
         self._is_heard = False
         self._on_error: Callable[[BaseException], object] | None = None
@@ -6522,6 +6530,22 @@ def erase_bulk_object(aws: AwsClient, bucket: str, key: str, limits: CallLimits 
         is_hidden = xml_value(listing, "IsTruncated") == "true"
 
 
+@record
+class Fingerprint:
+    """The size of a piece and its hash in hex, which travel through the proxy while it goes round."""
+
+    size: int
+    sha256: str
+
+    @staticmethod
+    def of(parts: Sequence[bytes]) -> Fingerprint:
+        """That of these bytes, in a row."""
+        digest = hashlib.sha256()
+        for part in parts:
+            digest.update(part)
+        return Fingerprint(sum(map(len, parts)), digest.hexdigest())
+
+
 class BulkObject:
     """A key that `BulkStore.reserve` gave out, and what the store knows of the object there."""
 
@@ -6532,7 +6556,16 @@ class BulkObject:
         self.was_given_up = False  # the holder of its URL has said that it writes no more
         self.released_at: float | None = None
         self.writing = threading.Lock()
-        self.write_scope = CancelScope()  # by which a release cuts a write short
+        self.scope = CancelScope()  # which its release cancels, to cut short a `Task` that writes it
+
+    @contextlib.contextmanager
+    def being_written(self) -> Iterator[None]:
+        """Note that it may come to exist. Its deletion waits for the block. Raises BulkUnavailable once released."""
+        with self.writing:
+            if self.released_at is not None:
+                raise BulkUnavailable("the transfer has ended")
+            self.may_exist = True
+            yield
 
 
 class BulkStore(ForkAware):
@@ -6668,15 +6701,8 @@ class BulkStore(ForkAware):
             _STORES_AT_WORK.discard(self)
         self._changed.notify_all()
 
-    def _wait_until(self, is_done: Callable[[], bool], seconds: float = FOREVER) -> None:
-        def wait(step: float) -> bool:
-            with self._changed:
-                return self._changed.wait_for(is_done, step)
-
-        cancellable_wait(wait, seconds)
-
     def _await_dials(self) -> None:
-        self._wait_until(lambda: not self._dials, self._warmed_at + _ROUTE_WAIT_SEC - time.monotonic())
+        wait_until(self._changed, lambda: not self._dials, self._warmed_at + _ROUTE_WAIT_SEC - time.monotonic())
 
     def _await_route(self) -> None:
         """Wait for the connections that are being opened. If S3 has never answered, a second is all that it gets."""
@@ -6744,30 +6770,16 @@ class BulkStore(ForkAware):
                 raise
 
     def put(self, item: BulkObject, parts: Sequence[bytes]) -> None:
-        """Write an object, once. Whoever reads it checks its hash. Releasing it meanwhile ends the call."""
+        """Write an object, once. Whoever reads it checks its hash."""
         with self._using():
             self._await_route()
-            writer = Task(lambda: self._write_unless_released(item, list(parts)), background=True)
-            try:
-                writer.result()
-            finally:
-                item.write_scope.cancel()
-                writer.abandon(report_bug)
-
-    def _write_unless_released(self, item: BulkObject, parts: list[bytes]) -> None:
-        join_scope(item.write_scope)
-        try:
-            with item.writing:
-                check_cancelled()
-                item.may_exist = True
+            with item.being_written():
                 try:
-                    self._write(item, parts)
+                    self._write(item, list(parts))
                 except MicrovmError as error:
                     item.may_exist = error.maybe_done
                     raise
                 item.was_seen = True
-        except Cancelled:
-            raise BulkUnavailable("the transfer has ended") from None
 
     def get(self, item: BulkObject, size: int, sha256: str) -> bytes:
         """An object's content, which must have this size and this hash in hex. Little more than that is ever read."""
@@ -6776,7 +6788,7 @@ class BulkStore(ForkAware):
             limits = replace(_PIECE_LIMITS, reply_bytes=max(size, MAX_HEAD_BYTES))  # a refusal needs room too
             content = self._call("GetObject", "GET", item, b"", limits)
         item.was_seen = True
-        if len(content) != size or sha256_hex(content) != sha256:
+        if Fingerprint.of([content]) != Fingerprint(size, sha256):
             raise BulkUnavailable(f"an object in {self.bucket} is not what was sent")
         return content
 
@@ -6802,11 +6814,8 @@ class BulkStore(ForkAware):
             with self._using():
                 self._await_route()
         url = self._url("PUT", item, {"Content-Length": str(size), **_WRITE_ONCE})
-        with item.writing:
-            if item.released_at is not None:
-                raise BulkUnavailable("the transfer has ended")
-            item.may_exist = True
-        return url
+        with item.being_written():
+            return url
 
     # Deleting
 
@@ -6816,7 +6825,7 @@ class BulkStore(ForkAware):
             for item in list(items):
                 if item in self._live and item.released_at is None:
                     item.released_at = time.monotonic()
-                    item.write_scope.cancel()
+                    item.scope.cancel()
                     self._doomed.append(item)
             with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit, so `settle` does it all
                 for _ in range(min(len(self._doomed), BULK_CONNECTIONS - self._erasers)):
@@ -6830,7 +6839,7 @@ class BulkStore(ForkAware):
             self._erasers += 1
         with cancel_spares("all"):
             self._erase_doomed()
-            self._wait_until(lambda: self._live.isdisjoint(released))
+            wait_until(self._changed, lambda: self._live.isdisjoint(released))
 
     def close(self) -> None:
         """Delete every object, released or not, as the process ends. A thread that is still at work gets no more."""
@@ -6861,7 +6870,7 @@ class BulkStore(ForkAware):
                 return
         if not (item.was_seen or item.was_given_up):
             time.sleep(max((item.released_at or 0) + _LATE_WRITE_SEC - time.monotonic(), 0))
-        self._wait_until(lambda: self._has_route or not self._dials, _ERASE_LIMITS.silence)
+        wait_until(self._changed, lambda: self._has_route or not self._dials, _ERASE_LIMITS.silence)
         if self._dials and not self._has_route:  # each attempt would wait that long for each of S3's addresses
             raise connection_lost("S3 does not answer")
         try:
@@ -11489,6 +11498,72 @@ def daemon_error(response: Response, action: str, is_starting: bool = False) -> 
     return error
 
 
+# ── Chunks ────────────────────────────────────────────────────────────────────────────────────────
+
+
+class ByteCounter:
+    """Adds up, in `total`, the sizes of the chunks that have passed through it."""
+
+    def __init__(self) -> None:
+        self.total = 0
+
+    def count(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """The same chunks, each counted as it is taken."""
+        for chunk in chunks:
+            self.total += len(chunk)
+            yield chunk
+
+
+@record
+class Measured:
+    """A body's chunks, and the way to learn its size, which is taken only for a listener to a long upload."""
+
+    chunks: Iterable[bytes]
+    find_size: Callable[[], int]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.chunks)
+
+    def after(self, opening: Sequence[bytes]) -> Measured:
+        """The same, with more chunks at its start."""
+        return Measured(itertools.chain(opening, self.chunks), lambda: sum(map(len, opening)) + self.find_size())
+
+
+def batched(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """The same bytes, joined so that each chunk but the last has at least `size`. None is empty."""
+    batch = []
+    total = 0
+    for chunk in chunks:
+        batch.append(chunk)
+        total += len(chunk)
+        if total >= size:
+            yield b"".join(batch)
+            batch = []
+            total = 0
+    if total:
+        yield b"".join(batch)
+
+
+def sliced(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """The same bytes, in chunks of at most `size`. None is empty."""
+    for chunk in chunks:
+        for start in range(0, len(chunk), size):
+            yield chunk[start : start + size]
+
+
+def peeked(items: Iterable[T], weigh: Callable[[T], float], enough: float) -> tuple[float, Iterator[T]]:
+    """The weight of the first items, taken until it is `enough` or there are no more; and the same items again."""
+    rest = iter(items)
+    taken = []
+    total: float = 0
+    for item in rest:
+        taken.append(item)
+        total += weigh(item)
+        if total >= enough:
+            break
+    return total, itertools.chain(taken, rest)
+
+
 # ── Compression ─────────────────────────────────────────────────────────────────────────────────
 # A body is compressed in one of two ways.
 #   members  A row of small gzip members, each checked before any of it is used. HTTP's own headers do not mention
@@ -12054,23 +12129,15 @@ _DETOUR_REST_SEC = 60
 _CROWDED_REST_SEC = 10
 
 
-@record
-class _Notice:
-    """What the daemon says of a piece that it holds."""
-
-    size: int
-    sha256: str
-
-
-def _notice_from(payload: bytes) -> _Notice:
+def _notice_from(payload: bytes) -> Fingerprint:
     with contextlib.suppress(ProtocolError):
-        notice = from_json(_Notice, parse_json(payload))
+        notice = from_json(Fingerprint, parse_json(payload))
         if notice.size in _NOTICED_SIZES:
             return notice
     raise DamagedBodyError("the notice of a piece makes no sense")
 
 
-def _reply_parts(chunks: Iterator[bytes]) -> Iterator[bytes | _Notice]:
+def _reply_parts(chunks: Iterator[bytes]) -> Iterator[bytes | Fingerprint]:
     """A reply's bytes as they arrive, and its notices. Each chunk gives something, if only no bytes."""
     buffer = b""
     bytes_left = 0  # of the part that is being passed on
@@ -12191,7 +12258,7 @@ class _ReplyInPieces:
         self._scope = CancelScope()  # not a call's, since a stream may be read by several in turn
         self._stirred = threading.Event()
         self._ahead: list[bytes | Task[bytes]] = []  # in the body's order
-        self._reading: Task[bytes | _Notice | None] | None = None
+        self._reading: Task[bytes | Fingerprint | None] | None = None
         self._noticed = 0  # pieces
         self._done = 0
         self._bytes_fetched = 0
@@ -12225,7 +12292,7 @@ class _ReplyInPieces:
         with self._transport.holding_a_connection():
             pass
 
-    def _in_order(self, parts: Iterator[bytes | _Notice]) -> Iterator[bytes]:
+    def _in_order(self, parts: Iterator[bytes | Fingerprint]) -> Iterator[bytes]:
         for part in parts:
             if isinstance(part, bytes):
                 yield part
@@ -12233,7 +12300,7 @@ class _ReplyInPieces:
                 self._queue(part)
                 yield from self._until_caught_up(parts)
 
-    def _until_caught_up(self, parts: Iterator[bytes | _Notice]) -> Iterator[bytes]:
+    def _until_caught_up(self, parts: Iterator[bytes | Fingerprint]) -> Iterator[bytes]:
         """What is queued, while more is read ahead. It ends once nothing is under way."""
         has_more = True
         while self._ahead or self._reading:
@@ -12254,7 +12321,7 @@ class _ReplyInPieces:
             elif not cancellable_wait(self._stirred.wait, self._wire.deadline - time.monotonic()):
                 raise socket.timeout("timed out")
 
-    def _queue(self, part: bytes | _Notice) -> None:
+    def _queue(self, part: bytes | Fingerprint) -> None:
         if isinstance(part, bytes):
             self._ahead.append(part)
             return
@@ -12268,18 +12335,13 @@ class _ReplyInPieces:
             return
         piece = first.result()
         self._done += 1
-        for start in range(0, len(piece), CHUNK):
-            yield piece[start : start + CHUNK]
+        yield from sliced([piece], CHUNK)
         self._bytes_fetched += len(piece)
         if self._bytes_fetched > 2 * (self._bytes_decoded + MAX_MEMBER_BYTES):  # a caller's limit would never end it
             raise ConnectionError("its pieces hold next to nothing")
 
     def _start(self, work: Callable[[], T]) -> Task[T]:
-        def work_in_scope() -> T:
-            join_scope(self._scope)
-            return work()
-
-        return Task(work_in_scope, background=True, on_end=self._stirred.set)
+        return Task(work, scope=self._scope, on_end=self._stirred.set)
 
     def close(self) -> None:
         """Stop what is under way, so that its objects are released, and let the daemon free what it holds."""
@@ -12298,7 +12360,7 @@ class _ReplyInPieces:
 
     # On each piece's thread
 
-    def _piece(self, number: int, notice: _Notice) -> bytes:
+    def _piece(self, number: int, notice: Fingerprint) -> bytes:
         try:
             if not self._detours.is_resting:
                 with contextlib.suppress(BulkUnavailable):
@@ -12310,7 +12372,7 @@ class _ReplyInPieces:
             self._found_no_connection |= error.throttled
             raise ConnectionError(f"a piece of it could not be had: {error}") from error
 
-    def _through_bucket(self, number: int, notice: _Notice) -> bytes:
+    def _through_bucket(self, number: int, notice: Fingerprint) -> bytes:
         store = self._store
         if number == 0:
             store.warm()
@@ -12331,12 +12393,7 @@ class _ReplyInPieces:
     @contextlib.contextmanager
     def _claim_slot(self, number: int) -> Iterator[None]:
         """Pieces get theirs in order, since one that came late would hold up all those after it."""
-
-        def wait_for_turn(seconds: float) -> bool:
-            with self._turn_changed:
-                return self._turn_changed.wait_for(lambda: self._next_turn >= number, seconds)
-
-        cancellable_wait(wait_for_turn)
+        wait_until(self._turn_changed, lambda: self._next_turn >= number)
         with cancellable_lock(self._detours.claim_slots):
             with self._turn_changed:
                 self._next_turn = max(self._next_turn, number + 1)
@@ -12346,7 +12403,7 @@ class _ReplyInPieces:
                 raise connection_lost("its connection is needed for claims")
             yield
 
-    def _claim(self, number: int, notice: _Notice, url: str | None) -> bytes:
+    def _claim(self, number: int, notice: Fingerprint, url: str | None) -> bytes:
         """The piece, or nothing if the daemon has stored it. The proxy may have no connection left for this."""
         route = f"/v1/pieces/{url_quote(self._id)}"
         backoff = Backoff(attempts=4, seconds=0.5)
@@ -12361,8 +12418,8 @@ class _ReplyInPieces:
         raise connection_lost("the VM is not running")
 
     @staticmethod
-    def _checked(piece: bytes, notice: _Notice) -> bytes:
-        if len(piece) != notice.size or sha256_hex(piece) != notice.sha256:
+    def _checked(piece: bytes, notice: Fingerprint) -> bytes:
+        if Fingerprint.of([piece]) != notice:
             raise ConnectionError("a piece of it is not what its notice said")
         return piece
 
@@ -13129,49 +13186,6 @@ _WORTH_A_REQUEST_BYTES = 64 * KIB  # what compression must save, where it costs 
 RAW_BYTES = {"Content-Type": FILE_TYPE}
 
 
-class ByteCounter:
-    """Adds up, in `total`, the sizes of the chunks that have passed through it."""
-
-    def __init__(self) -> None:
-        self.total = 0
-
-    def count(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """The same chunks, each counted as it is taken."""
-        for chunk in chunks:
-            self.total += len(chunk)
-            yield chunk
-
-
-@record
-class Measured:
-    """A body's chunks, and the way to learn its size, which is taken only for a listener to a long upload."""
-
-    chunks: Iterable[bytes]
-    find_size: Callable[[], int]
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.chunks)
-
-    def after(self, opening: Sequence[bytes]) -> Measured:
-        """The same, with more chunks at its start."""
-        return Measured(itertools.chain(opening, self.chunks), lambda: sum(map(len, opening)) + self.find_size())
-
-
-def batched(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
-    """The same bytes, joined so that each chunk but the last has at least `size`. None is empty."""
-    batch = []
-    total = 0
-    for chunk in chunks:
-        batch.append(chunk)
-        total += len(chunk)
-        if total >= size:
-            yield b"".join(batch)
-            batch = []
-            total = 0
-    if total:
-        yield b"".join(batch)
-
-
 def _gzip_member(data: bytes) -> bytes:
     """Level 4 outruns the proxy's link. What a sample shows to be noise is only framed."""
     stride = len(data) // 8 + KIB
@@ -13199,26 +13213,6 @@ class Piece:
 def _plain_piece_size(offset: int) -> int:
     """Nearby, a small first piece sets the daemon to work sooner."""
     return min(max(offset // 2, 1), _LARGEST_PLAIN_PIECE_BYTES)
-
-
-def sliced(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
-    """The same bytes, in chunks of at most `size`. None is empty."""
-    for chunk in chunks:
-        for start in range(0, len(chunk), size):
-            yield chunk[start : start + size]
-
-
-def peeked(items: Iterable[T], weigh: Callable[[T], float], enough: float) -> tuple[float, Iterator[T]]:
-    """The weight of the first items, taken until it is `enough` or there are no more; and the same items again."""
-    rest = iter(items)
-    taken = []
-    total: float = 0
-    for item in rest:
-        taken.append(item)
-        total += weigh(item)
-        if total >= enough:
-            break
-    return total, itertools.chain(taken, rest)
 
 
 def gzip_members(data: bytes) -> list[bytes]:
@@ -13456,19 +13450,16 @@ class Parcel:
         self.made_at = time.time()
         self._store = store
         self._item = store.reserve()
-        self._contents: Json | None = None  # once it is stored
-        self._scope = CancelScope()  # its own, since other calls than its maker's may wait for it
-        self._task = Task(functools.partial(self._put, pack), background=True, on_end=on_end)
+        self._stored: Fingerprint | None = None
+        # Not in its maker's scope, since other calls may wait for it too.
+        self._task = Task(functools.partial(self._put, pack), scope=self._item.scope, on_end=on_end)
         self._task.abandon(report_bug)
 
     def _put(self, pack: Callable[[], list[bytes]]) -> None:
-        join_scope(self._scope)
         members = pack()
-        digest = hashlib.sha256()
-        for member in members:
-            digest.update(member)
+        fingerprint = Fingerprint.of(members)
         self._store.put(self._item, members)
-        self._contents = {"size": sum(map(len, members)), "sha256": digest.hexdigest()}
+        self._stored = fingerprint
 
     def wait(self, seconds: float) -> bool:
         """Wait this long at most, and say whether it is stored or has failed."""
@@ -13477,17 +13468,16 @@ class Parcel:
     @property
     def has_failed(self) -> bool:
         """Whether it will never be there to fetch."""
-        return self._scope.cancelled.is_set() or (self.wait(0) and not self._contents)
+        return self._item.released_at is not None or (self.wait(0) and not self._stored)
 
     def reference(self) -> Json:
         """What a daemon needs to fetch it, with a URL that is signed now. Raises BulkUnavailable."""
-        if not self._contents:
+        if not self._stored:
             raise BulkUnavailable("a piece did not reach the bucket")
-        return {"url": self._store.url_to_get(self._item), **self._contents}
+        return {"url": self._store.url_to_get(self._item), "size": self._stored.size, "sha256": self._stored.sha256}
 
     def release(self) -> None:
         """Stop it, and have it deleted in the background."""
-        self._scope.cancel()
         self._store.release([self._item])
 
 
@@ -14129,8 +14119,7 @@ class Dialect:
 
     def size_parameters(self, max_bytes: int | None) -> Json:
         """What to add to a download so that the daemon may refuse it early. One that cannot takes no notice."""
-        may_heed_it = self._transport.features is None or self._is_known_to_have("max-bytes")
-        return {"max_bytes": max_bytes} if may_heed_it else {}
+        return {"max_bytes": max_bytes} if self._may_have("max-bytes") else {}
 
     def open_download(self, route: str, query: Json, accept: Sequence[str], limit: float = FOREVER) -> Response:
         """One attempt at a file or a folder, of which the caller reads no more than about `limit` bytes."""
@@ -15163,8 +15152,8 @@ class _ProcessOutput(ForkAware):
         self._waiters += 1
         self._changed.notify_all()
         try:
-            wait = functools.partial(self._changed.wait_for, lambda: has_news() or self._exit or self._failure)
-            if not cancellable_wait(wait, deadline - time.monotonic()):
+            seconds = deadline - time.monotonic()
+            if not wait_until(self._changed, lambda: has_news() or self._exit or self._failure, seconds):
                 raise self._handle._gave_up()
         finally:
             self._waiters -= 1
@@ -15308,7 +15297,7 @@ class Commands:
         """Run a command and return its result. `timeout` ends only our wait; `timeout_sec` stops the command."""
         timeout = options.timeout
         if timeout is None:
-            past_deadline = (options.timeout_sec or 0) + 60
+            past_deadline = (options.timeout_sec or 0) + CLIENT_GRACE_SEC
             timeout = min(max(past_deadline, DEFAULT_WAIT_SEC), MAX_NUMBER)
         with self._prepared(options) as handle:
             return handle.follow(timeout=timeout, mend_gaps=False)
@@ -20758,12 +20747,8 @@ class _EarlyUpload:
         self._packed = ByteCounter()
         self._began = time.monotonic()
         self._scope = CancelScope()
-        self._task = Task(functools.partial(self._stage, shared), background=True)
+        self._task = Task(lambda: shared.stage(self._first_bodies(), _LEAST_EARLY_BYTES), scope=self._scope)
         self._task.abandon(report_bug)  # what goes wrong here is left for the sync to meet and report
-
-    def _stage(self, shared: SharedParcels) -> None:
-        join_scope(self._scope)
-        shared.stage(self._first_bodies(), _LEAST_EARLY_BYTES)
 
     def _first_bodies(self) -> Iterator[Iterable[bytes]]:
         project = self._project

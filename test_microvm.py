@@ -12224,11 +12224,13 @@ def test_releasing_an_object_ends_its_write_and_deletes_what_landed(aws, open_st
     store = open_store()
     item = store.reserve()
     aws.inject("delay", "PutObject")
-    with ThreadPoolExecutor() as pool:
-        writing = pool.submit(store.put, item, [SAMPLE_PIECE])
-        aws.await_answered("PutObject")
-        store.release([item])
-        raised(microvm.BulkUnavailable, writing.result, PATIENCE)
+    writing = microvm.Task(lambda: store.put(item, [SAMPLE_PIECE]), scope=item.scope)
+    aws.await_answered("PutObject")
+    store.release([item])
+    assert writing.wait(PATIENCE)
+    with pytest.raises(microvm.Cancelled):
+        writing.result()
+    raised(microvm.BulkUnavailable, store.put, item, [SAMPLE_PIECE])
     store.settle()
     assert aws.billing() == ledgered(aws) == []
     assert store.is_usable
