@@ -6493,6 +6493,10 @@ _ROUTE_WAIT_SEC = 1.0
 _BULK_REST_SEC = 300  # for which no process tries a bucket again after it has failed
 _LATE_WRITE_SEC = 1.0  # for a write that nobody saw end to land, so that it cannot come after its delete
 _PIECE_LIMITS = CallLimits(attempts=2, patience=1, silence=15)
+_SLOWEST_LINE_BYTES_PER_SEC = 50_000
+_WINDOW_SEC = 4
+_FIRST_WINDOW_BYTES = 4 * MIB
+_LEAST_WINDOW_BYTES = MIB
 _ERASE_LIMITS = CallLimits(attempts=4, patience=5, silence=5)
 _WRITE_ONCE = {"If-None-Match": "*"}
 BUCKET_OWNER_HEADER = "x-amz-expected-bucket-owner"
@@ -6568,6 +6572,42 @@ class BulkObject:
             yield
 
 
+class LineWindow:
+    """Lets pieces onto one direction of this machine's line in turn, and only as many as it passes in a few seconds.
+
+    On a slow line more would arrive no sooner, and each would take so long that it timed out. Any thread may use it.
+    """
+
+    def __init__(self) -> None:
+        self.size: float = _FIRST_WINDOW_BYTES  # no piece sets out while this many bytes are on their way
+        self._bytes_on_way = 0
+        self._waiting: list[object] = []
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def passing(self, size: int) -> Iterator[None]:
+        """Wait for a turn to move a piece in the block, whose duration then sets the window's size."""
+        turn = object()
+        with self._changed:
+            self._waiting.append(turn)
+            try:
+                wait_until(self._changed, lambda: self._waiting[0] is turn and self._bytes_on_way < self.size)
+            finally:
+                self._waiting.remove(turn)
+                self._changed.notify_all()
+            self._bytes_on_way += size
+            on_way_at_start = self._bytes_on_way
+        began = time.monotonic()
+        try:
+            yield
+            rate = max(on_way_at_start, self._bytes_on_way) / max(time.monotonic() - began, 0.001)
+            self.size = max(rate * _WINDOW_SEC, _LEAST_WINDOW_BYTES)
+        finally:
+            with self._changed:
+                self._bytes_on_way -= size
+                self._changed.notify_all()
+
+
 class BulkStore(ForkAware):
     """Short-lived objects in one bucket. Any thread may use it, and making one touches nothing.
 
@@ -6607,6 +6647,8 @@ class BulkStore(ForkAware):
         self._dials = 0  # under way
         self._warmed_at = 0.0
         self._has_route = False
+        self.way_up = LineWindow()
+        self._way_down = LineWindow()
 
     # Whether it works
 
@@ -6763,15 +6805,17 @@ class BulkStore(ForkAware):
         return content
 
     def _write(self, item: BulkObject, parts: list[bytes]) -> None:
+        # Buffers on the way may take the whole piece at once, and then all its journey looks like silence.
+        silence = _PIECE_LIMITS.silence + sum(map(len, parts)) / _SLOWEST_LINE_BYTES_PER_SEC
         try:
-            self._call("PutObject", "PUT", item, parts, _PIECE_LIMITS)
+            self._call("PutObject", "PUT", item, parts, replace(_PIECE_LIMITS, silence=silence))
         except MicrovmError as error:
             if error.status != 412:  # which says that an attempt whose reply was lost has written it
                 raise
 
     def put(self, item: BulkObject, parts: Sequence[bytes]) -> None:
         """Write an object, once. Whoever reads it checks its hash."""
-        with self._using():
+        with self.way_up.passing(sum(map(len, parts))), self._using():
             self._await_route()
             with item.being_written():
                 try:
@@ -6783,7 +6827,7 @@ class BulkStore(ForkAware):
 
     def get(self, item: BulkObject, size: int, sha256: str) -> bytes:
         """An object's content, which must have this size and this hash in hex. Little more than that is ever read."""
-        with self._using():
+        with self._way_down.passing(size), self._using():
             self._await_route()
             limits = replace(_PIECE_LIMITS, reply_bytes=max(size, MAX_HEAD_BYTES))  # a refusal needs room too
             content = self._call("GetObject", "GET", item, b"", limits)
@@ -13205,9 +13249,14 @@ class Piece:
     has_more: bool
 
     @property
+    def wire_size(self) -> int:
+        """How many bytes travel."""
+        return sum(map(len, self.parts))
+
+    @property
     def saving(self) -> int:
         """How many bytes compression has spared."""
-        return self.end - self.offset - sum(map(len, self.parts))
+        return self.end - self.offset - self.wire_size
 
 
 def _plain_piece_size(offset: int) -> int:
@@ -13602,13 +13651,8 @@ _LEAST_PARCEL_BYTES = 512 * KIB
 _PIECES_IN_HAND = 2 * BULK_CONNECTIONS  # half of them going up, and half landing
 _SIGN_OF_LIFE_SEC = 1.0
 _LINGER_SEC = 0.015  # for a parcel that is nearly there, and would otherwise cost a round trip
-
-
-def _parcel_size(offset: int) -> int:
-    """Small ones at first, so that a short body is spread over all the connections too."""
-    if not offset:
-        return _FIRST_PIECE_BYTES
-    return min(max(offset // 3, _LEAST_PARCEL_BYTES), COMPRESSED_PIECE_BYTES)
+_PROXY_BYTES_PER_SEC = 4_000_000  # for a VM of the default size
+_SLOW_BUCKET_GRACE_SEC = 1.0
 
 
 @record
@@ -13636,6 +13680,9 @@ class BulkUpload:
         self._made: queue.SimpleQueue[_Load | None] = queue.SimpleQueue()  # None once the thread has ended
         self._in_hand: list[_Load] = []  # taken from there, and not yet landed
         self._landed = 0
+        self._proxy_sec_per_byte = 1 / _PROXY_BYTES_PER_SEC  # or more, if the first piece finds so
+        self._bytes_made = 0  # on the wire; those of a shared body do not count, since waiting for them serves others
+        self._sec_waited = 0.0  # for parcels
         self._hands = threading.Semaphore(_PIECES_IN_HAND)
         self._lanes = threading.Semaphore(BULK_CONNECTIONS)
         self._lock = threading.Lock()  # over the next two
@@ -13676,8 +13723,16 @@ class BulkUpload:
         self._lanes.release()
         return None
 
+    def _parcel_size(self, offset: int) -> int:
+        """Small ones at first, so that a short body is spread over all the connections too; and on a slow line."""
+        if not offset:
+            return _FIRST_PIECE_BYTES
+        size = min(offset // 3, int(self._store.way_up.size / BULK_CONNECTIONS), COMPRESSED_PIECE_BYTES)
+        return max(size, _LEAST_PARCEL_BYTES)
+
     def _own_loads(self, parts: Iterable[Part]) -> Iterator[_Load]:
-        for piece in pieces_of(parts, _parcel_size):
+        for piece in pieces_of(parts, self._parcel_size):
+            self._bytes_made += piece.wire_size
             pack = piece.parts.copy
             yield _Load(piece.offset, piece.end, piece.has_more, pack, self._own_parcel(pack) if piece.offset else None)
 
@@ -13747,7 +13802,20 @@ class BulkUpload:
         if self._uses_bucket and self._transport.s3_is_unreachable:
             self._leave_the_bucket()
             self._shared.clear_the_line()
-        return not (self._uses_bucket and load.parcel) or load.parcel.wait(seconds)
+        elif self._is_bucket_slow:
+            self._leave_the_bucket()
+        if not (self._uses_bucket and load.parcel):
+            return True
+        began = time.monotonic()
+        is_ready = load.parcel.wait(seconds)
+        self._sec_waited += time.monotonic() - began
+        return is_ready
+
+    @property
+    def _is_bucket_slow(self) -> bool:
+        """Whether it has taken twice what the proxy would have. A slow line slows both, so that is not the cause."""
+        by_proxy = self._bytes_made * self._proxy_sec_per_byte
+        return bool(self._bytes_made) and self._sec_waited > _SLOW_BUCKET_GRACE_SEC + 2 * by_proxy
 
     def _send_some(self) -> tuple[list[_Load], Json]:
         """Send the first loads in hand in one request, and return them with its answer."""
@@ -13791,7 +13859,12 @@ class BulkUpload:
             parts += load.pack()
             if sum(map(len, parts)) >= COMPRESSED_PIECE_BYTES:
                 break
-        return loads, self._upload.send_piece(Piece(loads[0].offset, loads[-1].end, parts, loads[-1].has_more))
+        piece = Piece(loads[0].offset, loads[-1].end, parts, loads[-1].has_more)
+        began = time.monotonic()
+        answer = self._upload.send_piece(piece)
+        if not piece.offset and parts:
+            self._proxy_sec_per_byte = max((time.monotonic() - began) / piece.wire_size, self._proxy_sec_per_byte)
+        return loads, answer
 
     def _note_landed(self, loads: list[_Load]) -> None:
         self._landed = loads[-1].end

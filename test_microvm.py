@@ -12923,6 +12923,7 @@ LONG_DOWN_NOISE = DOWN_NOISE * 9  # more than the daemon holds at once
 def patient_store(aws, monkeypatch):
     monkeypatch.setattr(microvm, "_ROUTE_WAIT_SEC", PATIENCE)
     monkeypatch.setattr(microvm, "_LATE_WRITE_SEC", 0.2)
+    monkeypatch.setattr(microvm, "_SLOW_BUCKET_GRACE_SEC", PATIENCE)
 
 
 @contextlib.contextmanager
@@ -13320,6 +13321,32 @@ def test_an_upload_is_kept_open_while_its_pieces_are_slow_to_reach_the_bucket(aw
         aws.inject("delay", "PutObject")
         arrives = pool.submit(upload_arrives, aws, session)
         eventually(lambda: [call.params["length"] for call in aws.sent("PUT /v1/fs")].count(0) > 2, "it is kept open")
+        aws.release()
+        assert arrives.result()
+
+
+def test_an_upload_leaves_a_bucket_that_is_slower_than_the_proxy(aws, patient_store, monkeypatch):
+    monkeypatch.setattr(microvm, "_SLOW_BUCKET_GRACE_SEC", 0)
+    monkeypatch.setattr(microvm, "_PROXY_BYTES_PER_SEC", 10**9)
+    with vm_for_uploads(aws) as session:
+        aws.inject("delay", "PutObject", 100)
+        assert upload_arrives(aws, session)
+        assert bytes_through_proxy(aws) > len(UP_NOISE)
+        assert session._transport.link.bulk.is_usable
+        aws.release()
+
+
+def test_a_slow_line_gets_small_pieces_and_few_at_a_time(aws, patient_store, monkeypatch):
+    monkeypatch.setattr(microvm, "_WINDOW_SEC", 0)
+    monkeypatch.setattr(microvm, "_SIGN_OF_LIFE_SEC", 0.02)
+    with vm_for_uploads(aws) as session, concurrent.futures.ThreadPoolExecutor() as pool:
+        assert upload_arrives(aws, session, UP_NOISE * 2)
+        assert max(map(len, put_by_client(aws))) < MIB
+        aws.inject("delay", "PutObject", 2)
+        before = len(aws.sent("PutObject"))
+        arrives = pool.submit(upload_arrives, aws, session)
+        eventually(lambda: len(aws.faults) == 2 and threads_in("passing"), "two pieces are on their way")
+        assert len(aws.sent("PutObject")) == before + 2
         aws.release()
         assert arrives.result()
 
