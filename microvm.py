@@ -162,13 +162,15 @@ On the public SDK
 
 CLI
     Console                  output, progress and signals
-    Flags                    option rows as flags; how a command is declared
+    Flags                    option rows as flags, and the rules between them
+    Shared flags             the groups of flags that several commands have
+    Declaring a command      its row, from which come its parser and its help
     Project file             microvm.toml
     Finding the VM           from a name, an id or an address
     Showing a command        its output, live
     Network notices          telling the user what a command could not reach
     Exec commands            exec, agent-prompt, ack, kill, stdin, ps
-    Copy command             cp
+    Copy command             cp, exists
     Connection commands      health, keepalive, attach, tunnel, port-forward, shell
     Project commands         sync, diff, pull
     Launching from the CLI   what build, run, agent-up and mcp share
@@ -182,7 +184,7 @@ CLI
     Agent-up command         agent-up
     MCP project              the named VM in which `mcp --project` serves a copy of a folder
     MCP command              mcp
-    Lifecycle commands       suspend, resume, wait, terminate
+    Lifecycle commands       suspend, resume, wait, adopt, terminate
     Record commands          ls, gc, names, history
     Account commands         logs, setup, doctor
     Posture command          how closed the network of a launch would be
@@ -28302,29 +28304,7 @@ def _error_envelope(error: MicrovmError) -> Json:
 
 
 # ── Flags ───────────────────────────────────────────────────────────────────────────────────────
-# A command is a record of arguments, a record of data, a handler, and a row that joins them:
-#
-#     @option_record
-#     class GreetArguments:
-#         whom: Option[str] = Positional("Whom to greet", "NAME")
-#         loudly: Option[bool] = Option(False, "Shout")
-#         options: Group[ExecOptions] = Group(ExecOptions, without=[ExecOptions.stdin])
-#         vm: Group[VmFlags] = Group(VmFlags)
-#
-#     @record
-#     class GreetData:
-#         microvm_id: str
-#         echo: str = SOMETIMES
-#
-#     def _greet(arguments: GreetArguments, console: Console) -> Reply[GreetData]: ...
-#
-#     GREET_COMMAND = Command(
-#         "greet", _greet, GreetArguments, GreetData, "Greet someone.", "microvm.greeting",
-#         rules=[Excludes(GreetArguments.loudly, VmFlags.name)],
-#     )
-#
-# The parser, the help, the manifest and the reference all come from that. A record is handed only the flags
-# that were typed, so `given` tells them from defaults. Rows that spell their flag alike share one flag.
+# How the rows of option records are written, described and read on a command line.
 
 
 class Positional(Option[T]):
@@ -28497,7 +28477,7 @@ class Flag:
         }
 
     def add_to(self, parser: argparse.ArgumentParser) -> None:
-        """Have a parser collect its text under its name, or None if it is not typed."""
+        """Have a parser, or one of its groups, collect its text under its name, or None if it is not typed."""
         help = self.summary.replace("%", "%%")
         if self.is_trailing:  # only for the help, since the parser never sees those words
             parser.add_argument_group(self.spelling, help)
@@ -28571,20 +28551,6 @@ def flags_of(cls: type) -> list[Flag]:
     return list(flags.values())
 
 
-def _filled(group: Group[T], typed: Mapping[Any, object]) -> T:
-    """A group's record, from the value of each row whose flag was typed."""
-    fields = {}
-    for name, member in members_of(group.cls).items():
-        if isinstance(member, Group):
-            if member not in group.without:
-                fields[name] = _filled(member, typed)
-        elif member in typed:
-            fields[name] = typed[member]
-        elif member in group.defaults:
-            fields[name] = group.defaults[member]
-    return group.cls(**fields)
-
-
 class Rule:
     """What one row's flag, when it is typed, asks of others. Rows are named by their class, as in `VmFlags.name`."""
 
@@ -28618,7 +28584,7 @@ class Excludes(Rule):
     verb = "cannot be used with"
 
 
-# The groups that commands share.
+# ── Shared flags ──────────────────────────────────────────────────────────────────────────────────
 
 
 def _check_region_name(name: str, region: str) -> None:
@@ -28768,6 +28734,18 @@ class SizeFlags:
 
 
 @option_record
+class RecipeFlags(SizeFlags):
+    """What goes into an image, where the flag is not one of `ImageOptions` as it stands."""
+
+    dockerfile: Option[str | None] = Option(
+        None, "Build from this Dockerfile, with the daemon added if it lacks it", value="FILE"
+    )
+    artifact_uri: Option[str | None] = Option(
+        None, "Build from a zip that is already at this s3:// URI, and upload nothing", value="URI"
+    )
+
+
+@option_record
 class RunSettings:
     """The keys of microvm.toml that only `run` acts on, and that no other record has."""
 
@@ -28782,7 +28760,7 @@ class RunSettings:
     )
 
 
-_SHARED_RULES = (
+SHARED_RULES = (
     Excludes(RegionFlags.region, RegionFlags.unlisted_region),
     Excludes(ConfigOptions.config, ConfigOptions.no_config),
     Excludes(AddressFlags.agent_token, AddressFlags.agent_token_file),
@@ -28790,6 +28768,46 @@ _SHARED_RULES = (
     Needs(LaunchOptions.log_stream, LaunchOptions.log_group),
     Excludes(LaunchOptions.disable_logging, LaunchOptions.log_group),
 )
+
+
+# ── Declaring a command ───────────────────────────────────────────────────────────────────────────
+# A command is a record of arguments, a record of data, a handler, and a row that joins them:
+#
+#     @option_record
+#     class GreetArguments:
+#         whom: Option[str] = Positional("Whom to greet", "NAME")
+#         loudly: Option[bool] = Option(False, "Shout")
+#         options: Group[ExecOptions] = Group(ExecOptions, without=[ExecOptions.stdin])
+#         vm: Group[VmFlags] = Group(VmFlags)
+#
+#     @record
+#     class GreetData:
+#         microvm_id: str
+#         echo: str = SOMETIMES
+#
+#     def _greet(arguments: GreetArguments, console: Console) -> Reply[GreetData]: ...
+#
+#     GREET_COMMAND = Command(
+#         "greet", _greet, GreetArguments, GreetData, "Greet someone.", "microvm.greeting",
+#         rules=[Excludes(GreetArguments.loudly, VmFlags.name)],
+#     )
+#
+# The parser, the help, the manifest and the reference all come from that. A record is handed only the flags
+# that were typed, so `given` tells them from defaults. Rows that spell their flag alike share one flag.
+
+
+def _filled(group: Group[T], typed: Mapping[Any, object]) -> T:
+    """A group's record, from the value of each row whose flag was typed."""
+    fields = {}
+    for name, member in members_of(group.cls).items():
+        if isinstance(member, Group):
+            if member not in group.without:
+                fields[name] = _filled(member, typed)
+        elif member in typed:
+            fields[name] = typed[member]
+        elif member in group.defaults:
+            fields[name] = group.defaults[member]
+    return group.cls(**fields)
 
 
 @record
@@ -28825,6 +28843,21 @@ def _collect_plain_words(flags: Sequence[Flag], words: Sequence[str]) -> Json | 
     if any(flag.is_required and collected[flag.name] is None for flag in flags):
         return None
     return collected
+
+
+def _help_headings() -> dict[Option[Any], str | None]:
+    """The heading under which --help lists each shared row. A command's own rows have none, and come first."""
+    records: dict[str | None, list[type]] = {
+        "the project": [ProjectOptions],
+        "the command": [ExecOptions],
+        "the launch": [LaunchOptions],
+        "the image": [RecipeFlags, ImageOptions],
+        None: [SizeFlags],  # RecipeFlags has these rows too, but they size a VM that builds nothing as well
+        "which VM": [VmFlags, AddressFlags],
+        "where": [AccountFlags, PlaceFlags],
+        "output": [GlobalFlags],
+    }
+    return {row: title for title, classes in records.items() for cls in classes for row in options_of(cls).values()}
 
 
 class Command:
@@ -28882,7 +28915,7 @@ class Command:
             flags.update(dict.fromkeys(flag.rows, flag))
             if collected[flag.name] is not None:
                 typed.update(dict.fromkeys(flag.rows, flag.read(collected[flag.name])))
-        for rule in (*self.rules, *_SHARED_RULES):
+        for rule in (*self.rules, *SHARED_RULES):
             rule.enforce(flags, typed)
         return _filled(Group(self.arguments), typed)
 
@@ -28919,8 +28952,11 @@ class Command:
             f"microvm {self.name}", self.usage, self.summary, formatter_class=layout, allow_abbrev=False
         )
         parser.error = self._refuse  # type: ignore[assignment, method-assign]
+        headings = _help_headings()
+        section: Callable[[str], Any] = functools.cache(parser.add_argument_group)  # a group's class is private
         for flag in self._all_flags:
-            flag.add_to(parser)
+            heading = headings.get(flag.rows[0])
+            flag.add_to(section(heading) if heading else parser)
         return parser
 
     def _refuse(self, message: str) -> None:
@@ -29573,6 +29609,8 @@ class _Attendant:
         timeout, kill_grace = self._wait.timeout, None
         if grace is not None:
             timeout, kill_grace = completion_waits(options.timeout_sec, grace)
+        elif options.timeout_sec and "timeout" not in given(self._wait):
+            timeout = min(options.timeout_sec + _WAIT_PAST_DEADLINE_SEC, MAX_NUMBER)
         ack = not (stream and options.exec_id)
         feeder = StdinFeeder(handle, own_stdin(), self._console.warn) if options.stdin else None
         try:
@@ -29651,13 +29689,9 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
     command, options = _command_and_options(arguments)
     if command is None and not (options.exec_id and arguments.stream):
         raise InvalidArgError("give a command, or --poll ID, or --stream --exec-id ID")
-    wait = arguments.wait
-    if options.timeout_sec and "timeout" not in given(wait):
-        wait = replace(wait, timeout=min(options.timeout_sec + _WAIT_PAST_DEADLINE_SEC, MAX_NUMBER))
-
     with attached(arguments.vm, console) as session:
-        attendant = _Attendant(console, session, arguments.vm, options, wait)
-        if wait.detach and command is not None:
+        attendant = _Attendant(console, session, arguments.vm, options, arguments.wait)
+        if arguments.wait.detach and command is not None:
             result = attendant.detach(command)
             return Reply(_exec_data(result), result.exec_id)
         handle = attendant.prepare(command)
@@ -29716,6 +29750,11 @@ EXEC_COMMAND = Command(
 
 
 @option_record
+class _PromptWaitFlags(WaitFlags):
+    timeout: Option[float] = Option(PROMPT_TIMEOUT_SEC, options_of(WaitFlags)["timeout"].help, check_seconds)
+
+
+@option_record
 class AgentPromptArguments:
     """What `agent-prompt` takes. The agent's own setup decides who runs it, where, and with which variables."""
 
@@ -29724,7 +29763,7 @@ class AgentPromptArguments:
     permission_mode: Option[str] = Option(
         PERMISSION_MODES[0], "Whether the agent keeps its own guards", value="MODE", choices=PERMISSION_MODES
     )
-    wait: Group[WaitFlags] = Group(WaitFlags, defaults={WaitFlags.timeout: PROMPT_TIMEOUT_SEC})
+    wait: Group[_PromptWaitFlags] = Group(_PromptWaitFlags)
     options: Group[ExecOptions] = Group(
         ExecOptions,
         without=[
@@ -30799,18 +30838,6 @@ PULL_COMMAND = Command(
 # What `build`, `run`, `agent-up` and `mcp` share.
 
 DAEMON_HELP = "A daemon to bake in instead of agentd.py; else $MICROVM_AGENTD"
-
-
-@option_record
-class RecipeFlags(SizeFlags):
-    """What goes into an image, where the flag is not one of `ImageOptions` as it stands."""
-
-    dockerfile: Option[str | None] = Option(
-        None, "Build from this Dockerfile, with the daemon added if it lacks it", value="FILE"
-    )
-    artifact_uri: Option[str | None] = Option(
-        None, "Build from a zip that is already at this s3:// URI, and upload nothing", value="URI"
-    )
 
 
 def recipe_from(
@@ -34458,50 +34485,40 @@ MANIFEST_COMMAND = Command(
     "microvm.manifest",
 )
 
-COMMANDS = [
-    RUN_COMMAND,
-    QUICKSTART_COMMAND,
-    BUILD_COMMAND,
-    EXEC_COMMAND,
-    ACK_COMMAND,
-    KILL_COMMAND,
-    PS_COMMAND,
-    STDIN_COMMAND,
-    SHELL_COMMAND,
-    CP_COMMAND,
-    EXISTS_COMMAND,
-    SYNC_COMMAND,
-    DIFF_COMMAND,
-    PULL_COMMAND,
-    TUNNEL_COMMAND,
-    PORT_FORWARD_COMMAND,
-    AGENT_UP_COMMAND,
-    AGENT_PROMPT_COMMAND,
-    MCP_COMMAND,
-    HEALTH_COMMAND,
-    KEEPALIVE_COMMAND,
-    SUSPEND_COMMAND,
-    RESUME_COMMAND,
-    WAIT_COMMAND,
-    TERMINATE_COMMAND,
-    ATTACH_COMMAND,
-    ADOPT_COMMAND,
-    NAMES_COMMAND,
-    LS_COMMAND,
-    GC_COMMAND,
-    HISTORY_COMMAND,
-    LOGS_COMMAND,
-    IMAGE_VERSIONS_COMMAND,
-    IMAGE_SET_STATUS_COMMAND,
-    IMAGE_BUILDS_COMMAND,
-    SETUP_COMMAND,
-    DOCTOR_COMMAND,
-    COST_COMMAND,
-    EGRESS_POSTURE_COMMAND,
-    DOCKERFILE_COMMAND,
-    MANIFEST_COMMAND,
-    CONSTANTS_COMMAND,
-]
+_COMMANDS_BY_TOPIC = {
+    "Launching": [RUN_COMMAND, QUICKSTART_COMMAND, BUILD_COMMAND],
+    "Commands in a VM": [EXEC_COMMAND, ACK_COMMAND, KILL_COMMAND, PS_COMMAND, STDIN_COMMAND, SHELL_COMMAND],
+    "Files": [CP_COMMAND, EXISTS_COMMAND, SYNC_COMMAND, DIFF_COMMAND, PULL_COMMAND],
+    "Ports": [TUNNEL_COMMAND, PORT_FORWARD_COMMAND],
+    "Coding agents": [AGENT_UP_COMMAND, AGENT_PROMPT_COMMAND, MCP_COMMAND],
+    "A VM's life": [
+        HEALTH_COMMAND,
+        KEEPALIVE_COMMAND,
+        SUSPEND_COMMAND,
+        RESUME_COMMAND,
+        WAIT_COMMAND,
+        TERMINATE_COMMAND,
+        ATTACH_COMMAND,
+        ADOPT_COMMAND,
+    ],
+    "Records and clearing up": [NAMES_COMMAND, LS_COMMAND, GC_COMMAND, HISTORY_COMMAND],
+    "Only on AWS": [
+        LOGS_COMMAND,
+        IMAGE_VERSIONS_COMMAND,
+        IMAGE_SET_STATUS_COMMAND,
+        IMAGE_BUILDS_COMMAND,
+        SETUP_COMMAND,
+    ],
+    "Checks and reference": [
+        DOCTOR_COMMAND,
+        COST_COMMAND,
+        EGRESS_POSTURE_COMMAND,
+        DOCKERFILE_COMMAND,
+        MANIFEST_COMMAND,
+        CONSTANTS_COMMAND,
+    ],
+}
+COMMANDS = [command for commands in _COMMANDS_BY_TOPIC.values() for command in commands]
 
 
 def _shared_flags() -> dict[str, list[Flag]]:
@@ -34553,6 +34570,11 @@ def reference() -> str:
     """The text of docs/cli.md."""
     shared = _shared_flags()
     lines = ["# Command reference", "", "Generated by `python3 microvm.py manifest --markdown`.", ""]
+    lines += ["| Topic | Commands |", "|---|---|"]
+    for topic, commands in _COMMANDS_BY_TOPIC.items():
+        links = ", ".join(f"[{command.name}](#{command.name})" for command in commands)
+        lines.append(f"| {topic} | {links} |")
+    lines += ["", "The [exit codes](#exit-codes) are at the end.", "", "## Conventions", ""]
     lines += [f"- {convention}" for convention in CONVENTIONS]
     lines.append("")
     for title, flags in shared.items():
@@ -34565,9 +34587,13 @@ def reference() -> str:
 
 
 def _overview() -> str:
-    lines = ["usage: microvm COMMAND [options]; `microvm COMMAND --help` explains one", ""]
-    lines += [f"  {command.name:16} {command.summary}" for command in COMMANDS]
-    lines.append("")
+    lines = ["usage: microvm COMMAND [options]; `microvm COMMAND --help` explains one"]
+    for topic, commands in _COMMANDS_BY_TOPIC.items():
+        lines += ["", topic]
+        for command in commands:
+            first_clause = re.split("[.:;] ", command.summary)[0].removesuffix(".")
+            lines.append(f"  {command.name:16} {first_clause}")
+    lines += ["", "Flags"]
     lines += [f"  {flag.spelling:16} {flag.help}" for flag in flags_of(GlobalFlags)]
     lines += [f"  {'--version':16} Print the version", ""]
     lines.append(

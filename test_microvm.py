@@ -769,6 +769,13 @@ image-set-status image-builds setup doctor cost egress-posture dockerfile manife
 """
 
 
+def test_the_overview_and_the_opening_of_the_reference_list_every_command(main):
+    _, overview, _ = main("--help")
+    assert re.findall(r"(?m)^  (\w\S*) +\S", overview) == COMMAND_NAMES.split()
+    opening = microvm.reference().partition("\n## ")[0]
+    assert re.findall(r"\[(\S+)\]\(#\1\)", opening) == COMMAND_NAMES.split()
+
+
 def test_the_manifest_lists_seventeen_exit_codes_and_every_command(shell):
     manifest = shell.data("manifest")
     assert [row["exit"] for row in manifest["exitCodes"]] == list(range(17))
@@ -6909,6 +6916,21 @@ def test_agent_up_names_a_model_that_no_agent_takes_and_a_version_that_comes_too
     again = agents(*up, "--claude-version", "9.9.9", "--json")
     assert b"--claude-version" in again.stderr
     assert b"9.9.9" not in again.stdout
+
+
+@needs_namespaces
+def test_a_prompt_is_waited_for_past_its_own_deadline_unless_the_wait_is_given(agents, main, monkeypatch):
+    agents("agent-up", "--local", "--vm-name", "box", "--secret", "ANTHROPIC_API_KEY")
+    follow, waits = microvm.ExecHandle.follow, []
+
+    def noting(handle, *listeners, **options):
+        waits.append(options["timeout"])
+        return follow(handle, *listeners, **options)
+
+    monkeypatch.setattr(microvm.ExecHandle, "follow", noting)
+    for flags, wait in [("", 900), ("--timeout-sec 3000", 3060), ("--execution-timeout 3000 --timeout 100", 100)]:
+        assert main("agent-prompt", "hi", "--name", "box", *flags.split())[0] == 0
+        assert waits[-1] == wait
 
 
 @needs_namespaces
