@@ -1867,6 +1867,7 @@ def splice_wires(one: HttpWire, other: HttpWire) -> None:
 
 # An API may quote a bad header in its error, key and all. Where the key's own headers are known, no other gets it.
 KEY_HEADERS = {"api.anthropic.com": ("authorization", "x-api-key"), "api.openai.com": ("authorization",)}
+_MIN_MASKED_BYTES = 16  # a shorter key, such as "test", could be an ordinary word of a reply
 
 
 class SecretPlan(TypedDict):
@@ -1887,6 +1888,35 @@ class GatewayPlan(TypedDict):
     proxy_env: dict[str, str]  # the host's https_proxy, http_proxy, no_proxy, SSL_CERT_FILE and SSL_CERT_DIR
 
 
+def _masked(data: bytes, keys: Iterable[bytes]) -> bytes:
+    """The data at the same length, with stars for each of the keys."""
+    for key in keys:
+        data = data.replace(key, b"*" * len(key))
+    return data
+
+
+def _start_of_cut_key(data: bytes, key: bytes) -> int:
+    """Where the end of the data could be the start of the key, or else the data's length."""
+    start = max(len(data) - len(key), -1)
+    while (start := data.find(key[:1], start + 1)) >= 0:
+        if key.startswith(data[start:]):
+            return start
+    return len(data)
+
+
+def _masked_pieces(pieces: Iterable[bytes], keys: list[bytes]) -> Iterator[bytes]:
+    """The same for a body, in pieces that are not empty. Only what could start a key waits for the next piece."""
+    held = b""
+    for piece in pieces:
+        data = _masked(held + piece, keys)
+        end = min((_start_of_cut_key(data, key) for key in keys), default=len(data))
+        held = data[end:]
+        if end:
+            yield data[:end]
+    if held:
+        yield held
+
+
 class _GatewayRequest:
     """A request from the sandbox, with its first line and its framing checked."""
 
@@ -1905,6 +1935,7 @@ class _GatewayRequest:
         self.is_last = self.is_old or "close" in options
         self.upgrade = ", ".join(head.values("upgrade")) if "upgrade" in options and not self.is_old else ""
         self.headers = head.end_to_end("host", "expect")
+        self.masked_keys: list[bytes] = []  # which its reply may not show
 
     def outgoing_head(self, target: str, url: WebUrl, extra: HeaderList) -> bytes:
         """The head that goes upstream, whose Host is the one that was judged."""
@@ -1928,7 +1959,19 @@ class _Secret:
         self._placeholder = plan["placeholder"].encode()
         self._value = plan["value"].encode()
 
-    def fill(self, name: str, header: str) -> str:
+    def put_into(self, request: _GatewayRequest) -> None:
+        """Give a request the key in its headers, and have it masked wherever the reply quotes it."""
+        spellings = [self._value]
+        for index, (name, header) in enumerate(request.headers):
+            filled = self._fill(name, header)
+            if name.lower() == "accept-encoding":
+                filled = "identity"  # a compressed reply could not be searched
+            elif filled != header and filled.lower().startswith("basic "):
+                spellings.append(filled.partition(" ")[2].encode("latin-1"))
+            request.headers[index] = (name, filled)
+        request.masked_keys = [key for key in spellings if len(key) >= _MIN_MASKED_BYTES]
+
+    def _fill(self, name: str, header: str) -> str:
         """A header's value with the key for the placeholder, also inside Basic credentials."""
         if name.lower() not in KEY_HEADERS.get(self.url.target.host, (name.lower(),)):
             return header
@@ -2067,7 +2110,7 @@ class _Conversation:
         self.is_replying = True
         if status == 101:
             headers = reply.end_to_end() + _upgrade_headers(", ".join(reply.values("upgrade")))
-            self.client.send(head_bytes(reply.first_line, headers))
+            self.client.send(_masked(head_bytes(reply.first_line, headers), request.masked_keys))
             splice_wires(self.client, upstream)
             return False
         request.is_last |= not is_whole
@@ -2112,9 +2155,10 @@ class _Conversation:
         request.is_last |= announced == UNTIL_CLOSE
         headers = reply.end_to_end() + framing_headers(announced)
         headers += [("Connection", "close" if request.is_last else "keep-alive")]
-        self.client.send(head_bytes("HTTP/1.1" + reply.first_line[8:], headers))
+        self.client.send(_masked(head_bytes("HTTP/1.1" + reply.first_line[8:], headers), request.masked_keys))
         if has_body and length:
-            for piece in framed(upstream.read_body(length, self.limits.silence_secs), announced):
+            body = _masked_pieces(upstream.read_body(length, self.limits.silence_secs), request.masked_keys)
+            for piece in framed(body, announced):
                 self.client.send(piece)
         if "close" in reply.words("connection") or reply.first_line.startswith("HTTP/1.0"):
             self._drop_upstream()
@@ -2194,7 +2238,7 @@ class Gateway:
         if request.method.upper() == "CONNECT":
             raise GatewayFault(405, "this address is not a proxy: ask it for a path")
         url = secret.locate(request.target)
-        request.headers = [(header, secret.fill(header, value)) for header, value in request.headers]
+        secret.put_into(request)
         if request.upgrade.lower() != "websocket":  # in h2c, later requests would pass unread
             request.upgrade = ""
         proxy = self._proxy_for(url)

@@ -2255,6 +2255,36 @@ def test_the_key_replaces_the_placeholder_in_headers_alone_and_a_redirect_comes_
     assert REAL_KEY not in repr(vars(internet.gateway))
 
 
+@pytest.mark.parametrize("scheme", ["Bearer", "Basic"])
+def test_a_key_that_the_origin_quotes_is_masked_wherever_its_reply_is_cut(internet, scheme):
+    def login(key):
+        return key.encode() if scheme == "Bearer" else base64.b64encode(f"me:{key}".encode())
+
+    def quoting(key, cut=0):
+        body = b"sk-" + key + key + b" is not sk-real"
+        chunks = b"".join(agentd.framed(filter(None, [body[:cut], body[cut:]]), agentd.CHUNKED))
+        return b"HTTP/1.1 401 No\r\nX-Got: %b\r\nTransfer-Encoding: chunked\r\n\r\n" % key, body, chunks
+
+    internet.start(secret="http://example.com")
+    request = proxied("/", f"Authorization: {scheme} {login(STAND_IN).decode()}", "Accept-Encoding: gzip, br")
+    stars = b"*" * len(login(REAL_KEY))
+    for cut in range(len(quoting(stars)[1])):
+        head, _, chunks = quoting(login(REAL_KEY), cut)
+        internet.reply = head + chunks
+        head, _, chunks = internet.ask(request).partition(b"\r\n\r\n")
+        *lines, last, _, _ = chunks.split(b"\r\n")
+        assert b"X-Got: %b\r\n" % stars in head
+        assert (b"".join(lines[1::2]), last) == (quoting(stars)[1], b"0")
+    assert internet.heads[0].endswith(b"%b\r\nAccept-Encoding: identity\r\n\r\n" % login(REAL_KEY))
+
+
+def test_a_key_that_is_short_enough_to_be_a_word_leaves_replies_as_they_are(internet, monkeypatch):
+    monkeypatch.setitem(globals(), "REAL_KEY", "fine")
+    internet.start(secret="http://example.com")
+    assert internet.ask(proxied("/", f"X-Key: {STAND_IN}")).endswith(b"\r\n\r\nfine")
+    assert b"X-Key: fine" in internet.heads[0]
+
+
 def test_a_known_api_gets_the_key_only_in_the_header_that_it_reads_it_from(internet):
     internet.names["api.anthropic.com"] = [SITE_ADDRESS]
     internet.start(secret="http://api.anthropic.com")
