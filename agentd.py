@@ -73,6 +73,11 @@ the moment of use.
 
 from __future__ import annotations
 
+import gc
+
+if __name__ == "__main__":
+    gc.disable()  # until "Main": loading makes many objects and no garbage
+
 import bisect
 import codecs
 import collections
@@ -9478,6 +9483,8 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.enable()
     if not sys.argv[1:] and globals().get("__file__", "").endswith((".py", "/agentd")):
         restart_from_bytecode(sys._getframe().f_code)
     sys.exit(main())

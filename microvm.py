@@ -196,6 +196,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import marshal
 import os
@@ -204,6 +205,9 @@ import sys
 import threading
 import time
 from _weakrefset import WeakSet  # which `threading` has loaded already, unlike `weakref`
+
+WAS_COLLECTING = gc.isenabled()
+gc.disable()  # until the end of this file: loading it makes many objects and no garbage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # at run time, "Lazy imports" stands in for these
@@ -34664,8 +34668,6 @@ def _dispatch(words: Sequence[str], console: Console) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, by default this process's, and return its exit status."""
-    import gc
-
     gc.freeze()  # what is loaded lives to the end, so no collection need look at it
     words = sys.argv[1:] if argv is None else argv
     console = Console(list(itertools.takewhile(lambda word: word != "--", words)))
@@ -34699,6 +34701,12 @@ def run_program() -> None:
     status = main()
     sys.exit(status)
 
+
+if WAS_COLLECTING:
+    if not gc.get_freeze_count():  # or this would undo the importer's own freeze
+        gc.freeze()
+        gc.unfreeze()  # all is now in the oldest generation, so the next collection is a small one
+    gc.enable()
 
 if __name__ == "__main__":
     run_program()

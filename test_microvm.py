@@ -5365,6 +5365,13 @@ def test_no_artifact_lands_in_a_state_directory_within_the_project(shell, tmp_pa
     assert not (project / "kept/bytecode/note").exists()
 
 
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_importing_the_two_files_leaves_the_garbage_collector_as_it_was(kit, switch):
+    script = f"import gc; gc.{switch}(); import microvm, agentd; print(gc.isenabled(), gc.get_freeze_count() < 1000)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=kit, capture_output=True, text=True)
+    assert done.stdout.split() == [str(switch == "enable"), "True"]
+
+
 # ── Outliving the client ────────────────────────────────────────────────────────────────────────
 
 SDK_CLIENT = """
