@@ -512,7 +512,8 @@ class SyncError(MicrovmError):
 # Start-up time is part of every command's time, so nothing heavy loads before its first use.
 
 _OWN_PATH: str = globals().get("__file__", "<stdin>")  # `python -c` gives none
-HERE = os.path.dirname(os.path.realpath(_OWN_PATH))
+OWN_FILE = os.path.realpath(_OWN_PATH)
+HERE = os.path.dirname(OWN_FILE)
 
 
 def daemon_path() -> str:
@@ -1431,6 +1432,33 @@ class Task(ForkAware, Generic[T]):
 def cancellable_call(work: Callable[[], T]) -> T:
     """Make a call that nothing can interrupt. A cancel leaves it behind, on a thread of its own."""
     return Task(work).result() if current_scope() else work()
+
+
+def run_to_end(
+    command: str | list[str],
+    env: Mapping[str, str] | None,
+    *,
+    feed: bytes | None = b"",
+    timeout: float | None = None,
+) -> subprocess.CompletedProcess[bytes]:
+    """`subprocess.run` with its output captured, which a cancel kills. With `feed=None`, it reads our own input."""
+    stdin = None if feed is None else subprocess.PIPE
+    process = subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env)
+
+    def finish() -> tuple[bytes, bytes]:
+        with process:
+            try:
+                return process.communicate(feed, timeout)
+            finally:
+                process.kill()
+
+    try:
+        stdout, stderr = cancellable_call(finish)
+    except BaseException:
+        process.kill()
+        process.wait()
+        raise
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
 def report_bug(error: BaseException) -> None:
@@ -3714,21 +3742,6 @@ def _from_keys(name: str, profile: Mapping[str, str]) -> Credentials | None:
     )
 
 
-def _run_provider(
-    command: str | list[str], env: Mapping[str, str], stdin: int | None = None
-) -> subprocess.CompletedProcess[bytes]:
-    """Run a program with `env` added. It may wait for a person, so it has no deadline, but a cancel kills it."""
-    pipe = subprocess.PIPE
-    process = subprocess.Popen(command, stdin=stdin, stdout=pipe, stderr=pipe, env={**os.environ, **env})
-    try:
-        stdout, stderr = cancellable_call(process.communicate)
-    except BaseException:
-        process.kill()
-        process.wait()
-        raise
-    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
-
-
 def _complaint(done: subprocess.CompletedProcess[bytes]) -> str:
     """The end of what a program that handles keys wrote to stderr, without whatever looks like one."""
     text = without_secrets(done.stderr.decode(errors="replace"))
@@ -3749,7 +3762,7 @@ def _from_process(name: str, profile: Mapping[str, str]) -> Credentials | None:
         raise CredentialsError(message, "have it use another profile")
     try:
         arguments = command if os.name == "nt" else shlex.split(command)  # on Windows, a program splits its own
-        done = _run_provider(arguments, {_PROCESS_TRAIL: trail + mark})
+        done = run_to_end(arguments, {**os.environ, _PROCESS_TRAIL: trail + mark}, feed=None)  # it may ask a person
     except (OSError, ValueError) as error:
         raise CredentialsError(f"cannot run credential_process: {error}") from error
     if done.returncode:
@@ -3762,7 +3775,7 @@ def _from_process(name: str, profile: Mapping[str, str]) -> Credentials | None:
 
 def _run_aws_cli(program: str, *words: str) -> subprocess.CompletedProcess[bytes]:
     try:
-        return _run_provider([program, *words], {"AWS_CLI_AUTO_PROMPT": "off"}, stdin=subprocess.DEVNULL)
+        return run_to_end([program, *words], {**os.environ, "AWS_CLI_AUTO_PROMPT": "off"})
     except OSError as error:
         raise CredentialsError(f"cannot run {program}: {error.strerror}", "install the AWS CLI again") from error
 
@@ -6178,13 +6191,21 @@ def secret_plan(spec: str) -> agentd.SecretPlan:
     return {"name": name, "url": url, "value": value, "placeholder": f"microvm-placeholder-{os.urandom(16).hex()}"}
 
 
+def host_trust_env() -> dict[str, str]:
+    """The variables that name the certificates which this machine trusts, for a gateway in another folder."""
+    env = {}
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
+        if paths := os.environ.get(name):
+            env[name] = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
+    return env
+
+
 def host_proxy_env() -> dict[str, str]:
-    """How this machine reaches the internet: its proxy variables, in lower case, and the certificates it trusts."""
-    names = ("https_proxy", "http_proxy", "no_proxy", "SSL_CERT_FILE", "SSL_CERT_DIR")
-    found = {name: os.environ.get(name) or os.environ.get(name.upper()) for name in names}
-    env = {name: value for name, value in found.items() if value}
-    for name in env.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}:  # a gateway runs in another folder
-        env[name] = os.pathsep.join(map(os.path.abspath, env[name].split(os.pathsep)))
+    """How this machine reaches the internet: its proxy variables, in lower case, and `host_trust_env`."""
+    env = host_trust_env()
+    for name in ("https_proxy", "http_proxy", "no_proxy"):
+        if value := os.environ.get(name) or os.environ.get(name.upper()):
+            env[name] = value
     return env
 
 
@@ -8787,6 +8808,14 @@ _MAX_REFUSALS_BYTES = 1 << 17
 _REFUSED_HOST = r"(\w[\w.-]{0,252}|\[[0-9a-fA-F:.]{2,45}\])(:\d{1,5})?"
 
 
+def python_helper_argv(program: str, *arguments: str) -> list[str]:
+    """The command by which this Python runs some source, heeding no variable, current folder or installed package."""
+    argv = [sys.executable, "-I", "-S"]
+    if sys.dont_write_bytecode:
+        argv.append("-B")
+    return [*argv, "-c", program, *arguments]
+
+
 class MachineLink(Link):
     """The way to a daemon on this machine."""
 
@@ -8813,9 +8842,20 @@ class MachinePlatform(Platform):
         super().__init__(region, state_dir)
         self.sandboxes_folder = os.path.join(self.root, self.place)
 
+    @classmethod
+    def has_id(cls, microvm_id: str) -> bool:
+        """Whether an id is of this backend, going by its text alone."""
+        return microvm_id.startswith(cls._id_prefix())
+
+    @classmethod
+    def _id_prefix(cls) -> str:
+        return f"microvm-{cls.place}-"
+
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has. The idle options are accepted, although a VM here is never suspended for idling."""
         refused = super().refusals(options)
+        for honoured in ("allow", "allow_public", "secret"):
+            refused.pop(honoured, None)
         if options.egress_network_connectors:
             refused["egress_network_connectors"] = f"{self.noun} has no VPC; --allow or --egress gives it a network"
         if options.execution_role_arn is not None:
@@ -8848,9 +8888,41 @@ class MachinePlatform(Platform):
         """The client token, from which the VM's id follows."""
         return {"clientToken": launch.client_token}
 
+    def launch(self, launch: Launch) -> Microvm:
+        """Start a VM, and return once its daemon has its token. A failure leaves nothing behind."""
+        microvm_id = self._id_for(launch.client_token)
+        if not launch.options.client_token:
+            return self._launch_anew(microvm_id, launch)
+        # A repeat that came during the start would take the half-made VM for a dead one, and replace its folder.
+        busy = TimeoutError(f"another process is still launching {microvm_id}", "try again")
+        with FileLock(self.root, f"{microvm_id}.start").holding(launch.options.ready_timeout, busy):
+            if not self.is_known_gone(microvm_id):
+                earlier = self.get(microvm_id)
+                if earlier.state != "TERMINATED":
+                    return earlier
+                self.terminate(microvm_id)
+            return self._launch_anew(microvm_id, launch)
+
+    def _launch_anew(self, microvm_id: str, launch: Launch) -> Microvm:
+        try:
+            self.start(microvm_id, launch)
+        except (OSError, MicrovmError) as error:
+            try:
+                self.terminate(microvm_id)
+            except PreconditionError:  # an engine cannot be reached, and a keeper ends whatever it did make
+                remove_flat_folder(self.folder_of(microvm_id))
+            if isinstance(error, MicrovmError):
+                raise
+            message = f"cannot start {self.noun} under {self.root}: {error}"
+            raise PreconditionError(message, "try another --state-dir") from error
+        return self.described(microvm_id, "RUNNING")
+
+    def _id_for(self, client_token: str) -> str:
+        return self._id_prefix() + sha256_hex(client_token.encode())[:16]
+
     def find_launched(self, receipt: Json, age: float) -> str | None:
         """The id that the launch had, if it got as far as making a folder. Launches nothing."""
-        microvm_id = self.id_for(receipt["clientToken"])
+        microvm_id = self._id_for(receipt["clientToken"])
         if os.path.isdir(self.folder_of(microvm_id)):
             return microvm_id
         return None
@@ -8863,21 +8935,22 @@ class MachinePlatform(Platform):
         """The way to a VM's daemon. Making one calls nothing."""
         return MachineLink(self, microvm_id, endpoint, port)
 
+    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> builtins.list[Microvm]:
+        """The VMs of this state directory, or only those of one image. None has a version."""
+        if image_version is not None or not os.path.isdir(self.sandboxes_folder):
+            return []
+        vms = [self.get(name) for name in sorted(os.listdir(self.sandboxes_folder)) if self.has_id(name)]
+        return [vm for vm in vms if image_identifier in (None, vm.image_arn, self.image_name(vm.image_arn))]
+
     # For subclasses
 
-    def id_for(self, client_token: str) -> str:
-        """The id of the VM that a launch with this client token makes."""
-        return f"microvm-{self.place}-{sha256_hex(client_token.encode())[:16]}"
-
-    def recorded_ids(self) -> Sequence[str]:
-        """The id of each VM that has a folder."""
-        if not os.path.isdir(self.sandboxes_folder):
-            return []
-        return sorted(name for name in os.listdir(self.sandboxes_folder) if not name.startswith("."))
+    def start(self, microvm_id: str, launch: Launch) -> None:
+        """Make the VM and its folder, and call its run hook. After a failure, `launch` terminates it."""
+        raise self.unsupported("launch")
 
     def folder_of(self, microvm_id: str) -> str:
         """Where a VM's files are. Raises InvalidArgError for an id that is not of this backend."""
-        prefix = f"microvm-{self.place}-"
+        prefix = self._id_prefix()
         check_text(f"a {self.place} VM's id", microvm_id, prefix + r"\w+", prefix + "…")
         return os.path.join(self.sandboxes_folder, microvm_id)
 
@@ -8916,6 +8989,11 @@ class MachinePlatform(Platform):
         said = printable(response.read(KIB).decode(errors="replace"))
         if said or response.status != 200:
             raise LaunchDiedError(f"the {name} hook answered {response.status}: {said}")
+
+    def try_hook(self, microvm_id: str, name: Literal["suspend", "resume"]) -> None:
+        """Call a hook whose failure stops nothing."""
+        with contextlib.suppress(MicrovmError):
+            self.call_hook(microvm_id, name, {})
 
 
 # ── Host view ───────────────────────────────────────────────────────────────────────────────────
@@ -9480,12 +9558,9 @@ def _daemon_env(listen_fd: int, search_path: str, default_user: str | None) -> d
 
 def _spawn_local_helper(role: str, function: str, code: bytes, inherited_fds: Sequence[int]) -> subprocess.Popen[bytes]:
     """A fresh interpreter that runs a function of this marshalled code, with none of our memory or environment."""
-    argv = [sys.executable, "-I", "-S"]
-    if sys.dont_write_bytecode:
-        argv.append("-B")
-    argv += ["-c", _HELPER_PROGRAM.format(role=role, function=function), daemon_path()]  # the path is for `ps`
+    program = _HELPER_PROGRAM.format(role=role, function=function)
     helper = subprocess.Popen(
-        argv,
+        python_helper_argv(program, daemon_path()),  # the path is for `ps`
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -9616,13 +9691,7 @@ def start_local_sandbox(
 # ── Local platform ──────────────────────────────────────────────────────────────────────────────
 # A sandbox is a folder, STATE/local/ID. It holds vm.json, the daemon's socket and its supervisor's.
 
-_LOCAL_ID_PREFIX = "microvm-local-"
 _LOCAL_IMAGE = "local"
-
-
-def is_local_id(microvm_id: str) -> bool:
-    """Whether an id is that of a local sandbox, going by its text alone."""
-    return microvm_id.startswith(_LOCAL_ID_PREFIX)
 
 
 class LocalPlatform(MachinePlatform):
@@ -9636,8 +9705,7 @@ class LocalPlatform(MachinePlatform):
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has, images, a port, and a memory size that would not bind."""
         refused = super().refusals(options)
-        for honoured in ("mounts", "allow", "allow_public", "secret"):
-            refused.pop(honoured, None)
+        refused.pop("mounts", None)
         if options.image_identifier not in (None, _LOCAL_IMAGE):
             refused["image_identifier"] = "a local sandbox runs this machine's programs, and --docker an image"
         if options.image_version is not None:
@@ -9656,24 +9724,19 @@ class LocalPlatform(MachinePlatform):
         return identifier
 
     def launch(self, launch: Launch) -> Microvm:
-        """Start a sandbox, and return once its daemon has its token. A failure leaves nothing behind."""
+        """Start a sandbox, if this machine can have one, and return once its daemon has its token."""
         check_local_host()
-        microvm_id = self.id_for(launch.client_token)
-        earlier = self.get(microvm_id)
-        if earlier.state != "TERMINATED":
-            return earlier
-        try:
-            payload = launch.payload_with(self._start(microvm_id, launch))
-            self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": payload})
-        except (OSError, MicrovmError) as error:
-            self.terminate(microvm_id)
-            if isinstance(error, (InvalidArgError, PreconditionError)):
-                raise
-            message = f"cannot start a local sandbox under {self.root}: {error}"
-            raise PreconditionError(message, "try another --state-dir") from error
-        return self.described(microvm_id, "RUNNING")
+        return super().launch(launch)
 
-    def _start(self, microvm_id: str, launch: Launch) -> dict[str, str]:
+    def start(self, microvm_id: str, launch: Launch) -> None:
+        """Make the sandbox, and give its daemon the token only once every guard is in place."""
+        payload = launch.payload_with(self._start_processes(microvm_id, launch))
+        try:
+            self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": payload})
+        except MicrovmError as error:
+            raise local_launch_failure(str(error)) from error
+
+    def _start_processes(self, microvm_id: str, launch: Launch) -> dict[str, str]:
         """Start the sandbox, and its gateway if it has one. Returns the variables that lead to that."""
         options = launch.options
         folder = self.make_folder(microvm_id, options)
@@ -9711,25 +9774,17 @@ class LocalPlatform(MachinePlatform):
         """One sandbox as it is now. One that is unknown reads as TERMINATED."""
         return self.described(microvm_id, self._tell_supervisor(microvm_id, "state"))
 
-    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> builtins.list[Microvm]:
-        """The sandboxes of this state directory. None has a version, or an image other than "local"."""
-        if image_identifier not in (None, _LOCAL_IMAGE) or image_version is not None:
-            return []
-        return [self.get(microvm_id) for microvm_id in self.recorded_ids()]
-
     def suspend(self, microvm_id: str) -> None:
         """Run the suspend hook, and stop every process. Raises WindowClosedError if the sandbox has ended."""
         if self._state_if_alive(microvm_id) == "RUNNING":
-            with contextlib.suppress(MicrovmError):
-                self.call_hook(microvm_id, "suspend", {})
+            self.try_hook(microvm_id, "suspend")
             self._tell_supervisor(microvm_id, "suspend")
 
     def resume(self, microvm_id: str) -> None:
         """Let its processes go on, and run the resume hook. Raises WindowClosedError if the sandbox has ended."""
         if self._state_if_alive(microvm_id) == "SUSPENDED":
             self._tell_supervisor(microvm_id, "resume")
-            with contextlib.suppress(MicrovmError):
-                self.call_hook(microvm_id, "resume", {})
+            self.try_hook(microvm_id, "resume")
 
     def terminate(self, microvm_id: str) -> None:
         """End a sandbox, and return once its processes and its folder are gone. One that has ended already is fine."""
@@ -9830,9 +9885,9 @@ class Engine:
         hint = "install Docker or Podman, or set MICROVM_ENGINE to the path of its command"
         raise PreconditionError("there is no container engine: neither docker nor podman is on PATH", hint)
 
-    def call(self, *words: str, action: str, feed: bytes = b"", timeout: float = _ENGINE_CALL_SEC) -> str:
-        """What the command prints, given `feed` as its input. A failure reads "cannot ACTION: cause"."""
-        answer = self.ask(*words, feed=feed, timeout=timeout)
+    def call(self, *words: str, action: str) -> str:
+        """What the command prints. A failure reads "cannot ACTION: cause"."""
+        answer = self.ask(*words)
         if answer.exit_code != 0:
             raise self.failure(action, answer)
         return answer.stdout
@@ -9846,14 +9901,13 @@ class Engine:
             raise self.failure(f"run `{self.name} {words[0]}`", answer)
         return answer.stdout
 
-    def ask(self, *words: str, feed: bytes = b"", timeout: float = _ENGINE_CALL_SEC) -> EngineAnswer:
+    def ask(self, *words: str) -> EngineAnswer:
         """How the command ended, which may be badly. It raises only if the engine itself did not answer."""
         try:
-            done = subprocess.run(
-                [self.program, *words], input=feed, capture_output=True, timeout=timeout, env=self.env
-            )
+            done = run_to_end([self.program, *words], self.env, timeout=_ENGINE_CALL_SEC)
         except subprocess.TimeoutExpired:
-            late = TimeoutError(f"`{self.name} {words[0]}` gave no answer in {timeout:g} s", "restart the engine")
+            message = f"`{self.name} {words[0]}` gave no answer in {_ENGINE_CALL_SEC} s"
+            late = TimeoutError(message, "restart the engine")
             late.maybe_done = True
             raise late from None
         except OSError as error:
@@ -10485,7 +10539,6 @@ class ContainerImages:
 # in agentd.py. What it goes by is in files and locks, so if it dies, the next command starts another. Containers
 # outlive upgrades of the client, so those files must keep their meaning.
 
-_OWN_FILE = os.path.realpath(__file__)
 _SCRIPT_CODE = None if globals().get("__spec__") else sys._getframe().f_code  # Python caches none of a script
 _KEEPER_CHECK_SEC = 0.2
 _KEEPER_INSPECT_SEC = 10  # between two looks at a container to which no bridge is open
@@ -10843,27 +10896,17 @@ def keep_container(folder: str) -> None:
         keeper.watch()
 
 
-def _keeper_environment(container: ContainerRecord) -> dict[str, str]:
-    env = container.gateway.keyless_environment()
-    if env.get("SSL_CERT_FILE"):  # since a keeper has another working folder
-        env["SSL_CERT_FILE"] = os.path.abspath(env["SSL_CERT_FILE"])
-    return env
-
-
 @contextlib.contextmanager
 def starting_keeper(container: ContainerRecord) -> Iterator[None]:
     """Start a container's keeper, which loads during the block and listens after it. Raises PreconditionError."""
-    argv = [sys.executable, "-I", "-S"]
-    if sys.dont_write_bytecode:
-        argv.append("-B")
-    argv += ["-c", _KEEPER_PROGRAM, _OWN_FILE, container.folder]
+    daemon_path()  # which refuses a piped client: its keeper would take the current folder's agentd.py
     process = subprocess.Popen(
-        argv,
+        python_helper_argv(_KEEPER_PROGRAM, OWN_FILE, container.folder),
         stdin=subprocess.PIPE if _SCRIPT_CODE else subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=os.path.abspath(os.sep),
-        env=_keeper_environment(container),
+        env=container.gateway.keyless_environment() | host_trust_env(),
         start_new_session=True,
         creationflags=_CREATE_NO_WINDOW | _CREATE_NEW_PROCESS_GROUP if sys.platform == "win32" else 0,
     )
@@ -10893,11 +10936,6 @@ _CONTAINER_CAPABILITIES = (  # a MicroVM's
 )
 _ENGINE_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
 _LAUNCHER_LOCKS: dict[str, FileLock] = {}  # by folder, of the containers that this process launched
-
-
-def is_container_id(microvm_id: str) -> bool:
-    """Whether an id is that of a container, going by its text alone."""
-    return microvm_id.startswith("microvm-docker-")
 
 
 def _container_env(options: LaunchOptions, max_age: int | None, image_env: Mapping[str, str]) -> dict[str, object]:
@@ -11034,8 +11072,7 @@ class ContainerPlatform(MachinePlatform):
     def refusals(self, options: LaunchOptions) -> dict[str, str]:
         """What only AWS has."""
         refused = super().refusals(options)
-        for name in ("allow", "allow_public", "secret", "preserve_user"):
-            refused.pop(name, None)
+        refused.pop("preserve_user", None)
         if options.image_version is not None:
             refused["image_version"] = "a container's image has its version in its name, as in python:3.12-slim"
         return refused
@@ -11072,7 +11109,7 @@ class ContainerPlatform(MachinePlatform):
 
     def delete(self, identifier: str, patience: float) -> bool:
         """Remove a container or an image. False if the image was not there."""
-        if is_container_id(identifier):
+        if self.has_id(identifier):
             return super().delete(identifier, patience)
         return self.images.delete(identifier, patience)
 
@@ -11086,29 +11123,8 @@ class ContainerPlatform(MachinePlatform):
 
     # Containers
 
-    def launch(self, launch: Launch) -> Microvm:
-        """Start a container, and return once its daemon has its token. A failure leaves nothing behind."""
-        microvm_id = self.id_for(launch.client_token)
-        if not self.is_known_gone(microvm_id):
-            earlier = self.get(microvm_id)
-            if earlier.state != "TERMINATED":
-                return earlier
-            self.terminate(microvm_id)
-        daemon_path()  # which the keeper needs
-        try:
-            self._start(microvm_id, launch)
-        except (OSError, MicrovmError) as error:
-            try:
-                self.terminate(microvm_id)
-            except PreconditionError:  # the engine cannot be reached, and a keeper ends whatever it did make
-                remove_flat_folder(self.folder_of(microvm_id))
-            if isinstance(error, MicrovmError):
-                raise
-            message = f"cannot start a container under {self.root}: {error}"
-            raise PreconditionError(message, "try another --state-dir") from error
-        return self.described(microvm_id, "RUNNING")
-
-    def _start(self, microvm_id: str, launch: Launch) -> None:
+    def start(self, microvm_id: str, launch: Launch) -> None:
+        """Have the engine start the container beside its keeper, and give its daemon the token."""
         options = launch.options
         image = options.image_identifier
         if not image:
@@ -11187,21 +11203,11 @@ class ContainerPlatform(MachinePlatform):
                 state = "SUSPENDED" if container.has_mark("suspended") else "RUNNING"
         return self.described(microvm_id, state)
 
-    def list(self, *, image_identifier: str | None = None, image_version: str | None = None) -> builtins.list[Microvm]:
-        """The containers of this state directory. None has a version."""
-        if image_version is not None:
-            return []
-        containers = [self.get(microvm_id) for microvm_id in self.recorded_ids()]
-        if image_identifier is None:
-            return containers
-        return [vm for vm in containers if image_identifier in (vm.image_arn, self.image_name(vm.image_arn))]
-
     def suspend(self, microvm_id: str) -> None:
         """Run the suspend hook, and freeze every process. Raises WindowClosedError if the container has ended."""
         with self._changing(microvm_id) as (container, state):
             if state == "RUNNING":
-                with contextlib.suppress(MicrovmError):
-                    self.call_hook(microvm_id, "suspend", {})
+                self.try_hook(microvm_id, "suspend")
             container.set_mark("suspended")  # first, so that no request is left waiting on a frozen daemon
             if state == "RUNNING":
                 try:
@@ -11217,8 +11223,7 @@ class ContainerPlatform(MachinePlatform):
                 container.engine.call("unpause", microvm_id, action=f"resume {microvm_id}")
             container.set_mark("suspended", False)
             if state == "SUSPENDED":
-                with contextlib.suppress(MicrovmError):
-                    self.call_hook(microvm_id, "resume", {})
+                self.try_hook(microvm_id, "resume")
             elif state == "STOPPED":
                 self._start_again(container, state)
 
@@ -11271,12 +11276,11 @@ class ContainerPlatform(MachinePlatform):
 class Backend:
     """An alternative to AWS. `name` is its flag, its value of $MICROVM_BACKEND and its platform's `place`.
 
-    `make` takes a region and a state directory. `has_id` says whether an id is its own, going by the text alone.
+    `make` is that platform's class, which takes a region and a state directory.
     """
 
     name: str
-    make: Callable[[Region | None, PathLike | None], MachinePlatform]
-    has_id: Callable[[str], bool]
+    make: type[MachinePlatform]
 
     def at(self, endpoint: str, state_dir: PathLike | None) -> Platform:
         """The platform of a VM whose folder is where its endpoint says. By default its records are there too."""
@@ -11289,10 +11293,7 @@ class Backend:
         return platform
 
 
-BACKENDS = (
-    Backend(LocalPlatform.place, LocalPlatform, is_local_id),
-    Backend(ContainerPlatform.place, ContainerPlatform, is_container_id),
-)
+BACKENDS = (Backend(LocalPlatform.place, LocalPlatform), Backend(ContainerPlatform.place, ContainerPlatform))
 
 
 def switched_backend(**switches: bool) -> Backend | None:
@@ -11313,7 +11314,7 @@ def default_backend() -> Backend | None:
 def place_of_id(microvm_id: str) -> str | None:
     """The place that a VM's id gives away. One from AWS gives none."""
     for backend in BACKENDS:
-        if backend.has_id(microvm_id):
+        if backend.make.has_id(microvm_id):
             return backend.name
     return None
 
@@ -17535,11 +17536,11 @@ def may_unignore(old: str | None, new: str | None) -> bool:
 _REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 
 
-def run_git(folder: str, *words: str, feed: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+def run_git(folder: str, *words: str) -> subprocess.CompletedProcess[bytes]:
     """Run the host's git in a folder, starting none of the repository's own programs. OSError if there is no git."""
     env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     argv = ["git", "-C", folder, "-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}", *words]
-    return subprocess.run(argv, input=feed, capture_output=True, env=env, check=False)
+    return run_to_end(argv, env)
 
 
 def file_stamp(path: str) -> tuple[int, ...] | None:

@@ -957,6 +957,11 @@ def test_a_piped_script_says_so_and_runs_no_daemon_from_the_current_folder(shell
     assert not (shell.folder / "ran").exists()
 
 
+def test_the_source_runs_where_python_gives_it_no_file_name(shell):
+    process = shell.spawn([sys.executable, "-c", "exec(open(0, 'rb').read())", "--version"])
+    assert microvm.__version__.encode() in finish(process, 0, (HERE / "microvm.py").read_bytes()).stdout
+
+
 # ── Exec ────────────────────────────────────────────────────────────────────────────────────────
 
 
@@ -5615,8 +5620,8 @@ def containers(engine, tmp_path):
     """A platform, whose containers end with the test."""
     platform = microvm.ContainerPlatform(None, tmp_path / "containers")
     yield platform
-    for microvm_id in platform.recorded_ids():
-        platform.terminate(microvm_id)
+    for folder in Path(platform.sandboxes_folder).glob("microvm-*"):
+        platform.terminate(folder.name)
 
 
 def launch_container(platform, image=TEST_IMAGE, **options):
@@ -5807,6 +5812,44 @@ def test_a_container_refuses_what_only_aws_has(tmp_path, option):
 def test_aws_refuses_a_launchs_own_memory(tmp_path):
     sandbox = microvm.Sandbox("us-east-1", state_dir=tmp_path)
     assert "size of its image" in str(raised(microvm.InvalidArgError, sandbox.run, memory_mib=512))
+
+
+@needs_engine
+def test_a_keeper_trusts_the_certificates_that_relative_paths_named_at_the_launch(containers, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SSL_CERT_DIR", "certificates")
+    sandbox, _ = launch_container(containers)
+    (pid,) = processes_with(containers.folder_of(sandbox.microvm_id))
+    assert f"SSL_CERT_DIR={tmp_path}/certificates" in Path(f"/proc/{pid}/environ").read_text().split("\0")
+
+
+@needs_engine
+def test_a_piped_script_starts_no_keeper_with_the_current_folders_daemon(containers, shell):
+    sandbox, _ = launch_container(containers)
+    sandbox.keep()
+    kill_keeper(containers, sandbox.microvm_id)
+    plant(shell.folder, {"agentd.py": f"open({str(shell.folder / 'ran')!r}, 'w')"})
+    piped = shell.spawn([sys.executable, "-", "suspend", sandbox.microvm_id, "--state-dir", containers.root])
+    assert b"piped into Python" in finish(piped, 12, (HERE / "microvm.py").read_bytes()).stderr
+    assert not (shell.folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("local", marks=needs_namespaces), pytest.param("containers", marks=needs_engine)]
+)
+def test_repeats_of_a_launch_that_come_at_once_reach_one_vm(request, shell, backend):
+    options = {"client_token": microvm.fresh_id(), "agent_token": "fixed"}
+    if backend == "local":
+        platform = microvm.LocalPlatform()
+    else:
+        platform = request.getfixturevalue("containers")
+        options["image_identifier"] = platform.resolve_image(TEST_IMAGE)
+    with contextlib.ExitStack() as stack, concurrent.futures.ThreadPoolExecutor() as pool:
+        sandboxes = [stack.enter_context(microvm.Sandbox(platform)) for _ in range(3)]
+        sessions = list(pool.map(lambda sandbox: sandbox.run(**options), sandboxes))
+        for session in sessions:
+            session.run_sync("echo here >>/tmp/marks", shell=True)
+        assert sessions[0].download_file("/tmp/marks") == b"here\n" * 3
 
 
 # ── Local gateways ──────────────────────────────────────────────────────────────────────────────
@@ -11533,6 +11576,17 @@ def test_a_program_that_is_interrupted_twice_in_an_awaited_launch_leaves_no_vm(a
 def test_a_program_that_ends_during_an_awaited_teardown_stays_until_it_is_done(aws):
     aws.cli.spawn([sys.executable, "-c", ASYNC_ABANDONED_TEARDOWN, aws.image]).communicate(timeout=PATIENCE)
     assert (len(aws.vms), aws.billing(), aws.ledger()) == (1, [], [])
+
+
+@in_a_loop
+async def test_a_cancel_kills_an_engines_command_that_does_not_answer(tmp_path, monkeypatch):
+    sleep = unique_sleep()
+    plant(tmp_path, {"engine": f"#!/bin/sh\nexec {sleep}\n"})
+    (tmp_path / "engine").chmod(0o755)
+    monkeypatch.setenv("MICROVM_ENGINE", str(tmp_path / "engine"))
+    listing = microvm.ContainerPlatform(None, tmp_path).list_images_async()
+    await cancel_when(lambda: processes_with(sleep, whole=True), listing)
+    await asyncio.to_thread(wait_for_no_process, sleep)
 
 
 # ── Long waits ──────────────────────────────────────────────────────────────────────────────────
