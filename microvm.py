@@ -28561,18 +28561,22 @@ class Rule:
 
     wants_others: ClassVar[bool]
     verb: ClassVar[str]
+    only_warns: ClassVar[bool] = False
 
     def __init__(self, subject: object, *others: object) -> None:
         self.subject = subject
         self.others = others
 
-    def enforce(self, flags: Mapping[Any, Flag], typed: Mapping[Any, object]) -> None:
-        """Raise InvalidArgError if the typed rows break it. `flags` has the flag of each row."""
+    def enforce(self, flags: Mapping[Any, Flag], typed: Mapping[Any, object], warn: Callable[[str], object]) -> None:
+        """Raise InvalidArgError, or warn, if the typed rows break it. `flags` has the flag of each row."""
         if self.subject not in typed:
             return
         for other in self.others:
             if (other in typed) != self.wants_others:
-                raise InvalidArgError(f"{flags[self.subject].spelling} {self.verb} {flags[other].spelling}")
+                breach = f"{flags[self.subject].spelling} {self.verb} {flags[other].spelling}"
+                if not self.only_warns:
+                    raise InvalidArgError(breach)
+                warn(breach)
 
 
 class Needs(Rule):
@@ -28587,6 +28591,20 @@ class Excludes(Rule):
 
     wants_others = False
     verb = "cannot be used with"
+
+
+class IdleWithout(Needs):
+    """The same as `Needs`, but only a warning, for a flag that scripts written for upstream may pass regardless."""
+
+    verb = "does nothing without"
+    only_warns = True
+
+
+class IdleWith(Excludes):
+    """The same for `Excludes`."""
+
+    verb = "does nothing with"
+    only_warns = True
 
 
 # ── Shared flags ──────────────────────────────────────────────────────────────────────────────────
@@ -28911,7 +28929,7 @@ class Command:
         trailing = [flag.synopsis for flag in shown if flag.is_trailing]
         return " ".join(["microvm", self.name, *leading, "[options]", *trailing])
 
-    def parse(self, words: Sequence[str]) -> object:
+    def parse(self, words: Sequence[str], warn: Callable[[str], object]) -> object:
         """The arguments record for the words after the command's name. Raises InvalidArgError; --help exits."""
         collected = self._collect(words)
         flags: dict[object, Flag] = {}
@@ -28921,7 +28939,7 @@ class Command:
             if collected[flag.name] is not None:
                 typed.update(dict.fromkeys(flag.rows, flag.read(collected[flag.name])))
         for rule in (*self.rules, *SHARED_RULES):
-            rule.enforce(flags, typed)
+            rule.enforce(flags, typed, warn)
         return _filled(Group(self.arguments), typed)
 
     def _collect(self, words: Sequence[str]) -> Json:
@@ -29748,6 +29766,7 @@ EXEC_COMMAND = Command(
         Excludes(ExecArguments.complete, ExecArguments.poll, *options_of(WaitFlags).values()),
         Needs(ExecArguments.client_grace, ExecArguments.complete, ExecOptions.timeout_sec),
         Needs(ExecArguments.from_offset, ExecArguments.stream),
+        IdleWith(WaitFlags.timeout, ExecArguments.poll, WaitFlags.detach),
     ],
     alternate=Alternate("--stream", "microvm.exec.stream", ExecStreamData, "one JSON event a line, then the envelope"),
     usage_tip="quote the command as one argument or put it after --, and name the VM with --name",
@@ -29823,6 +29842,7 @@ AGENT_PROMPT_COMMAND = Command(
     rules=[
         Excludes(AgentPromptArguments.execution_timeout, ExecOptions.timeout_sec),
         Excludes(WaitFlags.detach, WaitFlags.kill_on_timeout),
+        IdleWith(_PromptWaitFlags.timeout, WaitFlags.detach),
     ],
 )
 
@@ -31133,6 +31153,8 @@ def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
     platform = chosen_platform(arguments.place, console)
     options = replace(arguments.image, **given(arguments.aws_image.options_for(platform)))
     recipe = recipe_from(platform, arguments.recipe, options, arguments.daemon, console)
+    if arguments.account.execution_role_arn:
+        console.warn("--execution-role-arn does nothing in a build: give it to `run`")
     sandbox = Sandbox(platform)
     name = arguments.image_name
     action = "building"
@@ -33472,7 +33494,16 @@ def _terminate(arguments: TerminateArguments, console: Console) -> Reply[Termina
 
 
 TERMINATE_COMMAND = Command(
-    "terminate", _terminate, TerminateArguments, TerminateData, "End a VM and free its name.", "microvm.teardown"
+    "terminate",
+    _terminate,
+    TerminateArguments,
+    TerminateData,
+    "End a VM and free its name.",
+    "microvm.teardown",
+    rules=[
+        IdleWithout(TerminateArguments.image_identifier, TerminateArguments.delete_image),
+        IdleWithout(TerminateArguments.image_name, TerminateArguments.delete_image),
+    ],
 )
 
 
@@ -33691,7 +33722,12 @@ LS_COMMAND = Command(
     LsData,
     "List what was made from here and not seen deleted.",
     "microvm.runs",
-    rules=[Needs(LsArguments.prune, LsArguments.remote), Excludes(LsArguments.watch, LsArguments.remote)],
+    rules=[
+        Needs(LsArguments.prune, LsArguments.remote),
+        Excludes(LsArguments.watch, LsArguments.remote),
+        IdleWithout(LsArguments.interval_sec, LsArguments.watch),
+        IdleWithout(LsArguments.max_refreshes, LsArguments.watch),
+    ],
 )
 
 
@@ -34249,6 +34285,7 @@ COST_COMMAND = Command(
     rules=[
         Needs(CostArguments.max_cost, CostArguments.on_breach),
         Needs(CostArguments.on_breach, CostArguments.max_cost),
+        IdleWithout(CostArguments.hold_sec, CostArguments.compare),
     ],
 )
 
@@ -34658,7 +34695,7 @@ def _dispatch(words: Sequence[str], console: Console) -> int:
         return 0
 
     command = _find_command(name)
-    arguments = command.parse(rest)
+    arguments = command.parse(rest, console.warn)
     console.catch_signals()
     reply = command.handler(arguments, console)
     console.shielded = True

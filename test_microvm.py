@@ -900,6 +900,22 @@ def test_a_full_stdout_is_reported(vm):
         assert b"stdout" in finish(vm.cli.start("exec", "echo lost", stdout=full), 16).stderr
 
 
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("cost --hold-sec 5", "--hold-sec does nothing without --compare"),
+        ("ls --interval-sec 5", "--interval-sec does nothing without --watch"),
+        ("ls --max-refreshes 5", "--max-refreshes does nothing without --watch"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_draws_a_warning(shell, line, said):
+    assert said in shell(*line.split()).stderr.decode()
+
+
+def test_a_wait_for_a_detached_command_draws_a_warning(vm):
+    assert b"--timeout does nothing with --detach" in vm.cli("exec", "--detach", "--timeout", 5, "true").stderr
+
+
 # ── Argv ────────────────────────────────────────────────────────────────────────────────────────
 
 UNREAD_WORDS = ["a b", "$HOME", "*", "it's", "; true", "", "--json", "--help", "--", "--name=other"]
