@@ -25,9 +25,10 @@ The gateway, which runs outside a local sandbox or a container, and inside a VM
 
 The way through S3, for bodies that would wait on the platform's proxy
     Bulk pieces     pieces of a large body, fetched from S3 or stored there by the client's presigned URLs
-    Held pieces     a reply that outruns the proxy, whose pieces wait here for the client to claim them through S3
+    Held pieces     a reply that outruns the proxy, whose pieces wait here for the client to claim them
 
 The daemon
+    Bodies          JSON, queries and gzip, each within bounds
     Requests        one HTTP exchange: query, body, reply
     Spool           a command's output, in memory and then on disk
     Processes       finding and stopping all that a command started
@@ -35,6 +36,7 @@ The daemon
     Accounts        users, groups and a child's environment
     Default user    whom a request that names no user is for, and the record of an image's USER
     Privileges      powering the guest off, and the capabilities that commands go without
+    Launches        a start request, checked and resolved into a child that can be spawned
     Execs           a command from start to ack, and the table of them
     Exec output     JSON, SSE and raw-frame views of a spool
     Lifecycle       bootstrap, the hook log, hook handlers, identity repair
@@ -48,7 +50,10 @@ The daemon
     Uploads         bodies that arrive in retryable pieces
     Terminal        a shell on a PTY
     User workers    a process of its own for each file request that names a user
-    Routes          handlers, and the one table behind dispatch, auth and the schema
+    VM handlers     the daemon's state, and the routes for hooks, health, tunnels, terminals and keys
+    Exec handlers   the routes for commands
+    File handlers   the routes for files, trees, pieces and syncs
+    Routes          the one table behind dispatch, auth and the schema
     Server          socketserver glue, and the daemon's start and stop
     Bridge          in a container, the way from an engine's `exec -i` to the daemon, and back to the gateway
     Local gateway   the process that runs a local sandbox's gateway, outside it
@@ -1827,7 +1832,8 @@ class _Flow:
 
     def advance(self) -> tuple[socket.socket, int] | None:
         """Move one piece. Returns the socket and the event to wait for, if it cannot."""
-        end, event = (self.sink, selectors.EVENT_WRITE) if self.held else (self.source, selectors.EVENT_READ)
+        end = self.sink if self.held else self.source
+        event = selectors.EVENT_WRITE if self.held else selectors.EVENT_READ
         try:
             if self.held:
                 self.held = self.held[self.sink.send(self.held) :]
@@ -2402,7 +2408,8 @@ class _S3Connections:
             except (OSError, UnicodeError) as error:
                 outcome.append(str(error))
                 return
-            outcome.append(wire := HttpWire(sock, _S3Limits()))
+            wire = HttpWire(sock, _S3Limits())
+            outcome.append(wire)
             if outcome[0] is not wire:  # S3 was only slow
                 sock.close()
                 self.rests_until = 0.0
@@ -2518,7 +2525,6 @@ def store_piece(url: str, data: bytes) -> None:
 # an estimate of when the proxy will have passed what it was given. Until then, more of the body gathers in a backlog,
 # which goes round the proxy if it has grown large enough, and through it if not.
 
-_PART_HEAD = struct.Struct("!BI")  # kind and length
 _BYTES_PART, _NOTICE_PART = range(2)
 _PROXY_BYTES_PER_SEC = 4_000_000  # for a VM of the default size
 _PROXY_LEAD_SECS = 0.005  # it is given more this long before it would run dry
@@ -2719,7 +2725,7 @@ class PieceSender:
         return data
 
     def _send_part(self, kind: int, payload: bytes) -> None:
-        self._send(_PART_HEAD.pack(kind, len(payload)) + payload)
+        self._send(FRAME.pack(kind, len(payload)) + payload)
 
     def _send_bytes(self, size: int) -> None:
         if data := self._take(size):
@@ -2730,7 +2736,8 @@ class PieceSender:
         """Hold the start of the backlog as a piece, and give notice of it. If that cannot be, send it as it is."""
         began = CLOCK.awake
         while not self.held.wait_for_turn(0.5):
-            self._check_wait(waited := CLOCK.awake - began)
+            waited = CLOCK.awake - began
+            self._check_wait(waited)
             if waited > _FIRST_CLAIM_SECS and not self.held.was_claimed:
                 self.held.is_refused = True
         if self.held.is_refused or not (HeldPieces.have_room() and self._may_hold()):
@@ -2743,17 +2750,11 @@ class PieceSender:
         self._busy_until = max(self._busy_until, time.monotonic() + _DETOUR_SECS)
 
 
-# ── Requests ────────────────────────────────────────────────────────────────────────────────────
+# ── Bodies ──────────────────────────────────────────────────────────────────────────────────────
 
-VERSION_HEADER = "microvms-agentd-version"
-JSON_TYPE, BYTES_TYPE, TEXT_TYPE = "application/json", "application/octet-stream", "text/plain; charset=utf-8"
 GZIP_MEMBERS = "gzip-members"
 MAX_GZIP_MEMBER = MIB
 MAX_STREAM_RATIO = 4
-
-
-class Hangup(Exception):
-    """The peer is gone, so there is nobody to answer."""
 
 
 def parse_json(data: bytes | bytearray) -> Json:
@@ -2897,6 +2898,16 @@ def batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
     yield b"".join(batch)
 
 
+# ── Requests ────────────────────────────────────────────────────────────────────────────────────
+
+VERSION_HEADER = "microvms-agentd-version"
+JSON_TYPE, BYTES_TYPE, TEXT_TYPE = "application/json", "application/octet-stream", "text/plain; charset=utf-8"
+
+
+class Hangup(Exception):
+    """The peer is gone, so there is nobody to answer."""
+
+
 class Peer:
     """One connection. Its socket blocks; the reactor cuts it once `deadline` passes."""
 
@@ -2947,7 +2958,7 @@ class Peer:
 class Request:
     """A parsed request head, its unread body, and the means to answer it once."""
 
-    is_users = False  # whether this process acts as a user that the request names
+    acts_as_user = False  # whether this process acts as a user that the request names
 
     def __init__(self, peer: Peer, method: str, target: str, version: str, headers: dict[str, str]) -> None:
         self.peer = peer
@@ -3964,7 +3975,10 @@ class Environment:
 
     def compose(self, account: Account, extra: Mapping[str, str], image: bool, login: bool) -> dict[str, str]:
         """A child's variables. Later ones win: a login's, the image's, the account's, the launch's, `extra`."""
-        inherited = {**(self.login if login else {}), **(self.image if image else {}), **account.env}
+        inherited = dict(self.login) if login else {}
+        if image:
+            inherited |= self.image
+        inherited |= account.env
         if inherited.get("PATH", "").startswith("~/"):  # a local sandbox's begins in the home of whoever runs
             home = account.env.get("HOME") or inherited.get("HOME", "")
             inherited["PATH"] = home.rstrip("/") + inherited["PATH"][1:]
@@ -4178,7 +4192,7 @@ def _narrow_bounding_set() -> None:
             check_libc(c_library().prctl(_DROP_FROM_BOUNDING_SET, ctypes.c_ulong(capability), 0, 0, 0))
 
 
-# ── Execs ───────────────────────────────────────────────────────────────────────────────────────
+# ── Launches ────────────────────────────────────────────────────────────────────────────────────
 
 
 class Field(NamedTuple):
@@ -4359,6 +4373,9 @@ def plan_launch(spec: Json, environment: Environment) -> Launch:
         raise malformed("command is empty")
     found = None if "PATH" in env or "/" in argv[0] else environment.find(argv[0], env)
     return Launch(argv, env, spec["cwd"], account, found)
+
+
+# ── Execs ───────────────────────────────────────────────────────────────────────────────────────
 
 
 class Stdin:
@@ -5480,7 +5497,7 @@ def send_file(request: Request, fd: int, offset: int) -> None:
     if offset:
         os.lseek(fd, offset, os.SEEK_SET)
     left = found.st_size - offset
-    if left <= SMALL_FILE_BYTES or request.is_users:
+    if left <= SMALL_FILE_BYTES or request.acts_as_user:
         request.send(BYTES_TYPE, read_chunks(fd), headers)
     elif left > request.least_detour or (request.takes_gzip and compresses(fd, offset, found.st_size)):
         request.stream(BYTES_TYPE, read_chunks(fd), headers)
@@ -7254,7 +7271,7 @@ def _give_up_root(uid: int, gid: int, groups: list[int]) -> None:
 class WorkerRequest(Request):
     """In a worker, the one request, whose body and reply are frames on stdin."""
 
-    is_users = True
+    acts_as_user = True
 
     def __init__(self) -> None:
         peer = Peer(socket.socket(fileno=os.dup(0)), sys.stdin.buffer, "")
@@ -7297,7 +7314,7 @@ class WorkerRequest(Request):
         _send_worker_frame(self.peer.sock, _REFUSAL_FRAME, compact(fields))
 
 
-# ── Routes ──────────────────────────────────────────────────────────────────────────────────────
+# ── VM handlers ─────────────────────────────────────────────────────────────────────────────────
 
 
 class Daemon:
@@ -7369,6 +7386,80 @@ def health(daemon: Daemon, request: Request) -> None:
 def discovery(daemon: Daemon, request: Request) -> Json:
     """The image's default user, as it was set, or null."""
     return {"default_user": default_user().text}
+
+
+def relay_tcp(daemon: Daemon, request: Request) -> None:
+    """A WebSocket that carries one TCP connection to a port on the guest's loopback."""
+    request.text("port")  # which is required
+    port = request.number("port", high=65535)
+    verified = request.flag("identity")
+    half_close = request.flag("half_close")
+    tunnel = Tunnel(request.upgrade(), half_close)
+    try:
+        if not port:
+            raise Closed(4400, "port 0 cannot be dialled")
+        if verified:
+            if not daemon.lifecycle.keys:
+                raise Closed(4401, "this VM was launched without identity keys")
+            request.peer.allow(10)
+            try:
+                tunnel.verify(*daemon.lifecycle.keys, port)
+            except Closed as failure:
+                raise Closed(4403, f"the handshake failed: {failure.reason}") from failure
+            request.peer.allow(math.inf)
+        if tunnel.bridge(_dial_loopback(port)).code == 1006:
+            request.peer.cut()  # a silent peer would keep the reading thread, and so the connection
+    except Closed as refusal:
+        tunnel.socket.close(refusal.code, refusal.reason)
+
+
+def _dial_loopback(port: int) -> socket.socket:
+    """IPv4 first; a server told to listen on localhost may have taken ::1 alone."""
+    failures = []
+    for host in ("127.0.0.1", "::1"):
+        try:
+            connection = socket.create_connection((host, port), timeout=2)
+        except OSError as error:
+            failures.append(error)
+            continue
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+    raise Closed(4502, f"nothing answers on port {port} in the guest: {failures[0].strerror or 'timed out'}")
+
+
+def open_terminal(daemon: Daemon, request: Request) -> None:
+    """A WebSocket that carries an interactive shell on a PTY."""
+    query = request.query
+    columns = request.number("cols", 80, high=65535)
+    rows = request.number("rows", 24, high=65535)
+    spec = own_start(
+        shell=query.get("shell") or daemon.environment.find("bash", {}) or True,
+        env={"TERM": query.get("term", "xterm-256color")},
+        login=True,
+        inherit_image_env=True,
+        **{name: query.get(name) for name in ("user", "group", "cwd")},
+    )
+    launch = plan_launch(spec, daemon.environment)
+    shell = launch.argv[0]
+    launch.env.setdefault("SHELL", shell)
+    with contextlib.closing(Terminal(daemon.reactor, launch._replace(argv=[shell, "-i"]), columns, rows)) as terminal:
+        terminal.serve(request.upgrade())
+
+
+def bedrock_token(daemon: Daemon, request: Request) -> Json:
+    """Mint a Bedrock API key from the execution role's credentials."""
+    body = request.json() if request.unread else {}
+    seconds = body.get("ttl_seconds")
+    return guest_bedrock_token(body.get("region"), MAX_TOKEN_SECONDS if seconds is None else seconds)
+
+
+def hold_secrets(daemon: Daemon, request: Request) -> Json:
+    """Keep keys in memory, each behind a loopback port that leads to its origin, and set variables for commands."""
+    return {"secrets": daemon.secrets.update(request.json())}
+
+
+# ── Exec handlers ───────────────────────────────────────────────────────────────────────────────
 
 
 def start_exec(daemon: Daemon, request: Request) -> Json:
@@ -7463,7 +7554,13 @@ def write_stdin(daemon: Daemon, request: Request, exec_id: str) -> Json:
     fields = {} if raw else parse_json(body)
     if not (stdin := daemon.execs.get(exec_id).stdin):
         raise Refusal(409, "stdin_not_requested", "the command was started without stdin")
-    data, offset, eof = (body, request.number("offset"), request.flag("eof")) if raw else stdin_message(fields)
+    offset: int | None
+    if raw:
+        data = body
+        offset = request.number("offset")
+        eof = request.flag("eof")
+    else:
+        data, offset, eof = stdin_message(fields)
     if len(data) > limit:
         raise Refusal(413, "stdin_write_too_large", f"one write takes at most {limit} bytes")
     writer = request.query.get("writer", "")[:64]
@@ -7491,6 +7588,9 @@ def list_procs(daemon: Daemon, request: Request) -> Json:
     return {"procs": rows}
 
 
+# ── File handlers ───────────────────────────────────────────────────────────────────────────────
+
+
 def get_file(daemon: Daemon, request: Request) -> None:
     """Read a file, from a byte offset or between two lines."""
     path = request.text("path")
@@ -7515,7 +7615,7 @@ def put_file(daemon: Daemon, request: Request) -> None:
     path = request.text("path")
     mode = parse_mode(request.query.get("mode"))
     size = request.number("size", request.length)
-    if request.is_users:
+    if request.acts_as_user:
         daemon.uploads.receive(request, lambda: InPlaceSink(path, mode))
     else:
         daemon.uploads.receive(request, lambda: FileSink(path, mode, request.query.get("owner"), size))
@@ -7524,7 +7624,7 @@ def put_file(daemon: Daemon, request: Request) -> None:
 def folder_to_make(request: Request) -> str:
     """The request's path, once it is known to hold no link or folder that its user may not pass."""
     path = request.text("path")
-    if request.is_users:
+    if request.acts_as_user:
         stat_if_there(path)
     return path
 
@@ -7626,7 +7726,7 @@ def move_path(daemon: Daemon, request: Request) -> None:
     os.lstat(source)
     if os.path.lexists(target) and not overwrite:
         raise Refusal(409, "exists", f"{target} exists; pass overwrite=true to replace it")
-    make_folders(os.path.dirname(target), None if request.is_users else parse_owner("inherit", target))
+    make_folders(os.path.dirname(target), None if request.acts_as_user else parse_owner("inherit", target))
     try:
         os.rename(source, target)
     except OSError as error:
@@ -7679,75 +7779,7 @@ def changes(daemon: Daemon, request: Request) -> None:
     request.reply(200, json_object(answer.items()), JSON_TYPE)
 
 
-def relay_tcp(daemon: Daemon, request: Request) -> None:
-    """A WebSocket that carries one TCP connection to a port on the guest's loopback."""
-    request.text("port")  # which is required
-    port = request.number("port", high=65535)
-    verified = request.flag("identity")
-    half_close = request.flag("half_close")
-    tunnel = Tunnel(request.upgrade(), half_close)
-    try:
-        if not port:
-            raise Closed(4400, "port 0 cannot be dialled")
-        if verified:
-            if not daemon.lifecycle.keys:
-                raise Closed(4401, "this VM was launched without identity keys")
-            request.peer.allow(10)
-            try:
-                tunnel.verify(*daemon.lifecycle.keys, port)
-            except Closed as failure:
-                raise Closed(4403, f"the handshake failed: {failure.reason}") from failure
-            request.peer.allow(math.inf)
-        if tunnel.bridge(_dial_loopback(port)).code == 1006:
-            request.peer.cut()  # a silent peer would keep the reading thread, and so the connection
-    except Closed as refusal:
-        tunnel.socket.close(refusal.code, refusal.reason)
-
-
-def _dial_loopback(port: int) -> socket.socket:
-    """IPv4 first; a server told to listen on localhost may have taken ::1 alone."""
-    failures = []
-    for host in ("127.0.0.1", "::1"):
-        try:
-            connection = socket.create_connection((host, port), timeout=2)
-        except OSError as error:
-            failures.append(error)
-            continue
-        connection.settimeout(None)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return connection
-    raise Closed(4502, f"nothing answers on port {port} in the guest: {failures[0].strerror or 'timed out'}")
-
-
-def open_terminal(daemon: Daemon, request: Request) -> None:
-    """A WebSocket that carries an interactive shell on a PTY."""
-    query = request.query
-    columns = request.number("cols", 80, high=65535)
-    rows = request.number("rows", 24, high=65535)
-    spec = own_start(
-        shell=query.get("shell") or daemon.environment.find("bash", {}) or True,
-        env={"TERM": query.get("term", "xterm-256color")},
-        login=True,
-        inherit_image_env=True,
-        **{name: query.get(name) for name in ("user", "group", "cwd")},
-    )
-    launch = plan_launch(spec, daemon.environment)
-    shell = launch.argv[0]
-    launch.env.setdefault("SHELL", shell)
-    with contextlib.closing(Terminal(daemon.reactor, launch._replace(argv=[shell, "-i"]), columns, rows)) as terminal:
-        terminal.serve(request.upgrade())
-
-
-def bedrock_token(daemon: Daemon, request: Request) -> Json:
-    """Mint a Bedrock API key from the execution role's credentials."""
-    body = request.json() if request.unread else {}
-    seconds = body.get("ttl_seconds")
-    return guest_bedrock_token(body.get("region"), MAX_TOKEN_SECONDS if seconds is None else seconds)
-
-
-def hold_secrets(daemon: Daemon, request: Request) -> Json:
-    """Keep keys in memory, each behind a loopback port that leads to its origin, and set variables for commands."""
-    return {"secrets": daemon.secrets.update(request.json())}
+# ── Routes ──────────────────────────────────────────────────────────────────────────────────────
 
 
 def schema(daemon: Daemon, request: Request) -> Json:
@@ -7921,7 +7953,7 @@ def name_default_user(request: Request) -> None:
 
 def run_handler(daemon: Daemon, request: Request, route: Route, arguments: list[str]) -> None:
     """Answer a request that is authorized. A file request that names a user is passed to a worker."""
-    is_for_files = route.path.startswith("/v1/fs/") and not request.is_users
+    is_for_files = route.path.startswith("/v1/fs/") and not request.acts_as_user
     if is_for_files:
         name_default_user(request)
     if is_for_files and "user" in request.query:
@@ -8528,7 +8560,8 @@ def _folders_with_submounts() -> set[str]:
     return folders
 
 
-def _fd_path(fd: int) -> str:
+def fd_path(fd: int) -> str:
+    """A path to what a descriptor holds, which works whatever the root is."""
     return f"/proc/self/fd/{fd}"
 
 
@@ -8563,7 +8596,7 @@ class Borrower:
         """Mount what `fd` holds, whose real path is `host_path`, read-only on `target`."""
         make_mount_point(target, fd)
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
-            bind_read_only(_fd_path(fd), target)
+            bind_read_only(fd_path(fd), target)
         elif host_path in self._with_submounts:
             self._show_piecemeal(fd, host_path, target)
         else:
@@ -8575,7 +8608,7 @@ class Borrower:
         beneath = os.open(target, os.O_PATH)
         flags = MS_RDONLY | MS_NOSUID | MS_NODEV | (os.fstatvfs(fd).f_flag & MS_NOEXEC)
         try:
-            mount(target, flags, "overlay", f"lowerdir={_fd_path(fd)}:{_fd_path(beneath)}")
+            mount(target, flags, "overlay", f"lowerdir={fd_path(fd)}:{fd_path(beneath)}")
         except OSError as error:
             cause = f"no overlay can be mounted on {host_path} ({os.strerror(error.errno or 0)})"
             need = "that takes Linux 5.11, and a file system that overlayfs accepts"
@@ -8590,7 +8623,7 @@ class Borrower:
         """
         mount(target, MS_BIND | MS_REC, target)  # a mount of its own, to be made read-only
         with Ignoring(PermissionError):
-            for name in os.listdir(_fd_path(fd)):
+            for name in os.listdir(fd_path(fd)):
                 with Ignoring(OSError, RuntimeError):
                     self._show_entry(fd, name, os.path.join(host_path, name), os.path.join(target, name))
         make_read_only(target)
@@ -8763,7 +8796,7 @@ class SandboxRoot:
     def _show_hardware(self) -> None:
         for path, fd in self._hardware.items():
             make_mount_point(path, fd)
-            bind_read_only(f"/proc/self/fd/{fd}", path)
+            bind_read_only(fd_path(fd), path)
 
     def _borrow_from_host(self) -> None:
         for item, fd in self._borrowed:  # now, because one may lie within another, which will be read-only
