@@ -2970,6 +2970,16 @@ def _has_peer_left(sock: socket.socket) -> bool:
     return True
 
 
+def _abort(sock: socket.socket) -> None:
+    """Close a socket and drop what it has not yet sent, so that a request that was given up cannot land later."""
+    import struct
+
+    no_linger = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+    sock.close()
+
+
 class Pool:
     """Connections to one server, of which `keep` may stay idle, for `max_idle` seconds. Any thread may use it."""
 
@@ -3048,10 +3058,10 @@ class Pool:
             wire.limit(silence, deadline)
             return response
         except OSError as error:
-            wire.sock.close()
+            _abort(wire.sock)
             raise connection_lost(f"no answer from {self.host}: {error}") from error
         except BaseException:
-            wire.sock.close()
+            _abort(wire.sock)
             raise
 
 
@@ -6521,6 +6531,8 @@ _BULK_REST_SEC = 300  # for which no process tries a bucket again after it has f
 _LATE_WRITE_SEC = 1.0  # for a write that nobody saw end to land, so that it cannot come after its delete
 _PIECE_LIMITS = CallLimits(attempts=2, patience=1, silence=15)
 _SLOWEST_LINE_BYTES_PER_SEC = 50_000
+_SLOW_WAY_BYTES_PER_SEC = 1_000_000  # well below what the proxy passes
+_SLOW_WAY_MEMORY_SEC = 60
 _WINDOW_SEC = 4
 _FIRST_WINDOW_BYTES = 4 * MIB
 _LEAST_WINDOW_BYTES = MIB
@@ -6608,8 +6620,14 @@ class LineWindow:
     def __init__(self) -> None:
         self.size: float = _FIRST_WINDOW_BYTES  # no piece sets out while this many bytes are on their way
         self._bytes_on_way = 0
+        self._slow_at = -FOREVER
         self._waiting: list[object] = []
         self._changed = threading.Condition()
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether the proxy would do at least as well as this way lately did, be the cause the line or the bucket."""
+        return time.monotonic() - self._slow_at < _SLOW_WAY_MEMORY_SEC
 
     @contextlib.contextmanager
     def passing(self, size: int) -> Iterator[None]:
@@ -6627,8 +6645,11 @@ class LineWindow:
         began = time.monotonic()
         try:
             yield
-            rate = max(on_way_at_start, self._bytes_on_way) / max(time.monotonic() - began, 0.001)
+            seconds = max(time.monotonic() - began, 0.001)
+            rate = max(on_way_at_start, self._bytes_on_way) / seconds
             self.size = max(rate * _WINDOW_SEC, _LEAST_WINDOW_BYTES)
+            if seconds > _WINDOW_SEC and rate < _SLOW_WAY_BYTES_PER_SEC:
+                self._slow_at = time.monotonic()
         finally:
             with self._changed:
                 self._bytes_on_way -= size
@@ -6855,6 +6876,8 @@ class BulkStore(ForkAware):
     def get(self, item: BulkObject, size: int, sha256: str) -> bytes:
         """An object's content, which must have this size and this hash in hex. Little more than that is ever read."""
         with self._way_down.passing(size), self._using():
+            if self._way_down.is_slow:
+                raise BulkUnavailable(f"the bucket {self.bucket} is no quicker than the proxy")
             self._await_route()
             limits = replace(_PIECE_LIMITS, reply_bytes=max(size, MAX_HEAD_BYTES))  # a refusal needs room too
             content = self._call("GetObject", "GET", item, b"", limits)
@@ -15689,9 +15712,17 @@ def _read_content(data: Content) -> Iterator[bytes]:
             with open(data, "rb") as file:
                 yield from read_chunks(file, MIB)
         elif hasattr(data, "read"):
-            yield from cancellably(iter(lambda: data.read(MIB), b""))  # pyright: ignore[reportAttributeAccessIssue]
+            yield from _only_bytes(iter(lambda: data.read(MIB), b""))  # pyright: ignore[reportAttributeAccessIssue]
         else:
-            yield from cancellably(data)
+            yield from _only_bytes(data)
+
+
+def _only_bytes(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same chunks, refusing text. A text file never gives the b"" that would end its reading."""
+    for chunk in cancellably(chunks):
+        if isinstance(chunk, str):
+            raise WrongTypeError("data must give bytes, not str", 'open the file with "rb", or encode the text')
+        yield chunk
 
 
 def content_size(data: Content) -> int | None:

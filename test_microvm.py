@@ -12335,6 +12335,18 @@ def test_releasing_an_object_ends_its_write_and_deletes_what_landed(aws, open_st
     assert store.is_usable
 
 
+def test_a_request_that_was_given_up_does_not_go_on_arriving():
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # as on a slow line, most waits with the sender
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        origin = microvm.Origin(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        pool = microvm.Pool(origin.dial, origin.host, keep=0)
+        raised(microvm.RetryableError, pool.request, "PUT", "/", {}, bytes(64 * 1024), 0.2)
+        with listener.accept()[0] as connection, connection.makefile("rb") as request:
+            raised(ConnectionResetError, request.read)
+
+
 @pytest.mark.parametrize("ending", ["exit", "interrupt", "kill"])
 def test_objects_are_left_alone_while_their_process_lives_and_do_not_outlast_it_and_gc(aws, ending):
     process = aws.cli.spawn([sys.executable, "-c", STORING_SCRIPT])
@@ -13023,6 +13035,7 @@ def patient_store(aws, monkeypatch):
     monkeypatch.setattr(microvm, "_ROUTE_WAIT_SEC", PATIENCE)
     monkeypatch.setattr(microvm, "_LATE_WRITE_SEC", 0.2)
     monkeypatch.setattr(microvm, "_SLOW_BUCKET_GRACE_SEC", PATIENCE)
+    monkeypatch.setattr(microvm, "_SLOW_WAY_BYTES_PER_SEC", 0)
 
 
 @contextlib.contextmanager
@@ -13164,6 +13177,15 @@ def test_a_way_through_s3_that_fails_is_tried_once_and_cuts_nothing(aws, patient
         claims = len(aws.sent("/v1/pieces"))
         assert session.download_file(path, end_line=20_000) == b"".join(io.BytesIO(DOWN_NOISE).readlines()[:20_000])
         assert (len(aws.sent("/v1/pieces")), len(aws.sent("GET /v1/fs/file"))) == (claims, 2)
+
+
+def test_a_download_leaves_a_bucket_that_is_no_quicker_than_the_proxy(aws, patient_store, monkeypatch):
+    monkeypatch.setattr(microvm, "_WINDOW_SEC", 0)
+    monkeypatch.setattr(microvm, "_SLOW_WAY_BYTES_PER_SEC", microvm.FOREVER)
+    with vm_with_noise(aws, LONG_DOWN_NOISE) as (session, path):
+        assert session.download_file(path) == LONG_DOWN_NOISE
+        assert 0 < len(aws.sent("GetObject")) <= 4
+        assert len(aws.sent("GET /v1/fs/file")) == 1
 
 
 def test_an_altered_object_is_replaced_by_the_daemons_own_piece(aws, patient_store):
@@ -13592,6 +13614,28 @@ def test_a_fan_out_sends_the_same_content_once_for_hours_and_again_if_the_bucket
     outcomes = microvm.FanOut(items, parallel=1, image_identifier="img").run(work)
     assert [row.error or row.value for row in outcomes] == [[0, 1], [0, 0], [0, 0], [1, 0], [0, 1], [0, 0]]
     assert aws.billing() == ledgered(aws) == []
+
+
+def test_a_fan_out_keeps_to_the_bucket_when_its_credentials_are_replaced(aws_container, patient_store):
+    aws = aws_container
+
+    def work(session, _item):
+        expire_every_identity(aws)
+        assert upload_arrives(aws, session)
+        expire_every_identity(aws)
+        assert session.download_file(f"{aws.workspace}/file") == UP_NOISE
+        return session._transport.link.bulk.is_usable
+
+    outcomes = microvm.FanOut(range(3), parallel=1, image_identifier="img").run(work)
+    assert [row.error or row.value for row in outcomes] == [True] * 3
+    assert aws.billing() == ledgered(aws) == []
+
+
+def test_an_upload_of_text_is_refused(aws):
+    with vm_for_uploads(aws) as session:
+        for text in (io.StringIO("text"), io.StringIO(), ["text"]):
+            assert '"rb"' in raised(microvm.InvalidArgError, session.upload_file, f"{aws.workspace}/file", text).hint
+    assert not (aws.workspace / "file").exists()
 
 
 # ── Examples ────────────────────────────────────────────────────────────────────────────────────
