@@ -58,6 +58,7 @@ Platforms
     Launch options           `LaunchOptions`, and the secrets of one launch
     Bulk store               the user's bucket, as a way round the proxy for the pieces of a large body
     Platform                 the seam between backends; `Link`, and a VM's one state
+    Clearing up              deleting what a ledger names, and the images that an upgrade has replaced
     AWS requests             our options as AWS's JSON
     AWS control plane        the MicroVM operations
     AWS images               building and deleting one
@@ -136,7 +137,7 @@ Session
     Session                  the SDK's face on a running VM
 
 Sandbox
-    Clearing up              teardown and gc, also after a launch whose reply was lost
+    Garbage collection       what the ledgers say was left behind, on any backend
     Sandbox                  one VM's life
     Fan-out                  one VM for each item, many at once
 
@@ -5198,7 +5199,8 @@ class Recipe:
 
     `size`, `base`, `run_timeout` and `build_timeout` (in seconds) are the options with their defaults filled in.
     `dockerfile` is the text that will be built, and `warnings` say what was dropped from it, which files were left
-    out, and which secrets were not.
+    out, and which secrets were not. `origin` stands for the Dockerfile in `lineage`: it is the caller's own text, and
+    a caller who generates that text sets this to what it is generated from.
     """
 
     def __init__(self, options: ImageOptions) -> None:
@@ -5213,7 +5215,7 @@ class Recipe:
         self._has_our_daemon = options.binary is None and not os.environ.get("MICROVM_AGENTD")
         daemon = provision_agentd() if options.binary is None else bytes(options.binary)
         self._daemon = check_daemon(daemon, options.arch)
-        self._callers_dockerfile: str | None = None  # before the daemon is added
+        self.origin: str | None = None
         self._files: dict[str, str] = {}  # each path, by its name in the zip
         project = None
         if options.project_dir:
@@ -5246,7 +5248,7 @@ class Recipe:
         if options.install_git:
             raise InvalidArgError("install_git is for a generated Dockerfile", "install git in your own")
 
-        self._callers_dockerfile = text
+        self.origin = text
         task = Dockerfile(text, options.arch)
         check_from_platform(task, options.arch)
         text, dropped = add_daemon(task, options.port, preserve_user=options.preserve_user)
@@ -5300,7 +5302,7 @@ class Recipe:
     def lineage(self) -> str:
         """Like `digest`, but the same under every version of this tool: without our daemon and our Dockerfile lines."""
         options = self.options
-        choices = [self._callers_dockerfile, self.base.docker_ref, options.install_git, options.preserve_user]
+        choices = [self.origin, self.base.docker_ref, options.install_git, options.preserve_user]
         ours = ("Dockerfile", "agentd") if self._has_our_daemon else ("Dockerfile",)
         return self._hash_of(choices, leaving_out=ours)
 
@@ -7244,6 +7246,12 @@ class Link:
         return self.platform.state_of(self.microvm_id)
 
 
+def refuse_options(reasons: Mapping[str, str]) -> None:
+    """Raise InvalidArgError for the first of a platform's refusals, if it has any."""
+    for name, reason in reasons.items():
+        raise InvalidArgError(f"{name} cannot be used here: {reason}", option=name)
+
+
 class Platform:
     """Where VMs come from. This base is the direct backend: a daemon that someone else runs.
 
@@ -7348,8 +7356,7 @@ class Platform:
 
     def recipe(self, options: ImageOptions) -> Recipe:
         """What it would build from these options. Raises InvalidArgError for one that it cannot honour."""
-        for name, reason in self.build_refusals(options).items():
-            raise InvalidArgError(f"{name} cannot be used here: {reason}", option=name)
+        refuse_options(self.build_refusals(options))
         return Recipe(options)
 
     def build(self, recipe: Recipe, order: BuildOrder, ledger: Ledger) -> EnsuredImage:
@@ -7463,6 +7470,112 @@ class Platform:
     resume_async = async_twin(resume, finishes=True)
     terminate_async = async_twin(terminate, finishes=True)
     wait_for_state_async = async_twin(wait_for_state)
+
+
+# ── Clearing up ─────────────────────────────────────────────────────────────────────────────────
+# Every teardown, a sandbox's own or `gc`'s, is `clear_up` over a ledger. After a launch whose reply was lost, the
+# ledger names no VM yet. It has a receipt: what the platform wrote down before the launch, to find the VM by. On AWS
+# that is the request itself, which is sent again, and whose client token makes AWS answer with the same VM. If even
+# so the id cannot be learned, the launch stays in the ledger, is reported as undeleted, and `gc` asks again.
+
+
+def _require_owner(platform: Platform, ledger: Ledger) -> None:
+    """Finding nothing proves that it is gone only in the account that made it."""
+    if not platform.owns(ledger.image_identifier):
+        raise CredentialsError("this run was made in another AWS account", "use the credentials that made it")
+
+
+def _require_no_lease(platform: Platform, image_identifier: str) -> None:
+    if is_image_leased(platform.root, platform.place, platform.image_name(image_identifier)):
+        raise PreconditionError("a run that is still at work uses this image", "try again once it has ended")
+
+
+def _settle_launch(platform: Platform, ledger: Ledger) -> None:
+    """Put the id of its VM, or nothing if it made none, in the place of a launch that went unanswered."""
+    pending = ledger.of("launch")
+    if not (pending and ledger.receipt):
+        return
+    microvm_id = platform.find_launched(ledger.receipt, ledger.launch_age)
+    if microvm_id:
+        ledger.note(made=[microvm_id], gone=pending, microvmId=microvm_id)
+    else:
+        _require_owner(platform, ledger)
+        ledger.note(gone=pending)
+
+
+def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience: float) -> dict[str, MicrovmError]:
+    """Delete what the ledger names of these kinds, and return the failures, which stay in the ledger."""
+    failures: dict[str, MicrovmError] = {}
+    try:
+        _settle_launch(platform, ledger)
+    except MicrovmError as error:
+        failures = dict.fromkeys(ledger.of("launch"), error)
+    for item in ledger.of(*kinds):
+        kind = resource_kind(item)
+        is_still_in_use = any(resource_kind(failed) in (*VM_KINDS, "image") for failed in failures)
+        if kind == "launch" or (is_still_in_use and kind != "microvm"):
+            continue
+        try:
+            if kind == "image":
+                _require_no_lease(platform, item)
+            if not platform.delete(item, patience):
+                _require_owner(platform, ledger)
+        except MicrovmError as error:
+            failures[item] = error
+            continue
+        ledger.note(gone=[item])
+        if kind == "microvm":
+            forget_vm(platform.root, item)
+    return failures
+
+
+@contextlib.contextmanager
+def taken_over(ledger: Ledger) -> Iterator[Ledger | None]:
+    """A ledger as it is now, which nobody else works on during the block. None if somebody already does."""
+    if not ledger.lock.acquire():
+        yield None
+        return
+    try:
+        yield Ledger(ledger.root, "", ledger.path)
+    finally:
+        ledger.lock.release()
+
+
+def retire_predecessors(platform: Platform, successor: str, lineage: str | None) -> list[str]:
+    """Delete the shelf's images that differ from a new one by this tool's version alone, and return them.
+
+    They have its `Recipe.lineage`. One that is in use, or will not go, is marked. With None, only those are tried.
+    """
+    account = successor.removesuffix(platform.image_name(successor))
+    shelves = [shelf for shelf in Ledger.shelved(platform.root) if shelf.lineage and shelf.place == platform.place]
+    if lineage:
+        outdated = [shelf for shelf in shelves if shelf.lineage == lineage]
+    else:
+        outdated = [shelf for shelf in shelves if shelf.successor == successor]
+    retired = []
+    for shelf in outdated:
+        image = str(shelf.image_identifier)
+        if image != successor and image.startswith(account) and _retire(platform, shelf, successor):
+            retired.append(image)
+    return retired
+
+
+def _retire(platform: Platform, shelf: Ledger, successor: str) -> bool:
+    with taken_over(shelf) as current:
+        if not (current and current.lineage):
+            return False
+        current.note(successor=successor)
+        if _may_have_vms(platform, current):
+            return False
+        return not clear_up(platform, current, RESOURCE_KINDS, patience=0)
+
+
+def _may_have_vms(platform: Platform, shelf: Ledger) -> bool:
+    try:
+        vms = platform.list(image_identifier=shelf.image_identifier)
+    except MicrovmError as error:
+        return error.status != 404
+    return any(vm.state != "TERMINATED" for vm in vms)
 
 
 # ── AWS requests ────────────────────────────────────────────────────────────────────────────────
@@ -8219,6 +8332,12 @@ class _ProxyLink(Link):
             self.proxy_token = None
 
 
+def _is_launchable(described: Json, wanted: str | None) -> bool:
+    """Whether a launch that asks for this version of an image, or for none, could get the one that is described."""
+    is_ready = described.get("status") == "ACTIVE" and described.get("state") == "SUCCESSFUL"
+    return is_ready and wanted in (None, described.get("imageVersion"))
+
+
 def _warn_through_python(text: str) -> None:
     import warnings
 
@@ -8281,6 +8400,10 @@ class AwsPlatform(Platform):
         """Its own region."""
         return self.place
 
+    def report_to(self, on_output: Callable[[str], object], on_warning: Callable[[str], object]) -> None:
+        """Set `on_warning`. No build runs on this machine."""
+        self.on_warning = on_warning
+
     def setting(self, name: str, given: str | None = None) -> str | None:
         """The bucket, build_role_arn or execution_role_arn: `given`, else $MICROVM_<NAME>, else `setup`'s."""
         value = given or os.environ.get("MICROVM_" + name.upper())
@@ -8337,11 +8460,7 @@ class AwsPlatform(Platform):
             versions = self._api.image_versions(arn)
         if not versions:
             return is_new
-        for item in versions:
-            is_wanted = version in (None, item.get("imageVersion")) and item.get("status") == "ACTIVE"
-            if is_wanted and item.get("state") == "SUCCESSFUL":
-                return True
-        return False
+        return any(_is_launchable(item, version) for item in versions)
 
     def _run_microvm(self, request: Json) -> Microvm:
         def run() -> Json:
@@ -8575,9 +8694,9 @@ class AwsPlatform(Platform):
         return [identifier, LOG_GROUP_PREFIX + name]
 
     def image_size(self, identifier: str, version: str | None) -> SizeClass | None:
-        """The size of this version of an image, or of its latest, if AWS will say."""
+        """The size of this version of an image, or of the latest that can be launched, if AWS will say."""
         with contextlib.suppress(MicrovmError, LookupError, TypeError, ValueError):
-            chosen = [item for item in self._api.image_versions(identifier) if version in (None, item["imageVersion"])]
+            chosen = [item for item in self._api.image_versions(identifier) if _is_launchable(item, version)]
             latest = max(chosen, key=lambda item: item["createdAt"])
             return SizeClass(latest["resources"][0]["minimumMemoryInMiB"])
         return None
@@ -10302,12 +10421,14 @@ def _name_with_daemon(reference: str, preserve_user: bool) -> str:
 class ContainerImages:
     """The images that one engine has built for us. Any thread may use it.
 
-    `on_output` is given each line of a build or a pull as it comes, and `on_warning` each warning.
+    `on_output` is given each line of a build or a pull as it comes, and `on_warning` each warning. `on_daemon_added`
+    is given the identifier and the lineage of each image that `runnable` has just built.
     """
 
     def __init__(self, engine: Engine, state: str) -> None:
         self.on_output: Callable[[str], object] = do_nothing
         self.on_warning: Callable[[str], object] = lambda warning: log_build_warnings([warning])
+        self.on_daemon_added: Callable[[str, str], object] = do_nothing
         self._engine = engine
         self._state = state
         self._architecture: str | None = None
@@ -10339,9 +10460,8 @@ class ContainerImages:
         """Delete an image of ours, with some `patience` for its containers to go. False if there is none."""
         name = identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
         self._ready.pop(name, None)
-        if not self._own(name):
+        if not self._look_up_own(name):
             return False
-        self._ready.pop(name, None)
         backoff = Backoff(FOREVER, min(patience, 3), longest=1)  # a container that has ended is gone by then
         while True:
             answer = self._engine.ask("rmi", CONTAINER_IMAGE_PREFIX + name)
@@ -10368,11 +10488,16 @@ class ContainerImages:
 
     def _own(self, identifier: str) -> _EngineImage | None:
         name = identifier.removeprefix(CONTAINER_IMAGE_PREFIX)
-        if name not in self._ready and re.fullmatch(_OWN_IMAGE_NAME, name):
+        if name not in self._ready and (image := self._look_up_own(name)):
+            self._ready[name] = image
+        return self._ready.get(name)
+
+    def _look_up_own(self, name: str) -> _EngineImage | None:
+        if re.fullmatch(_OWN_IMAGE_NAME, name):
             for image in self._inspect(CONTAINER_IMAGE_PREFIX + name):
                 if image.own_name == name:
-                    self._ready[name] = image
-        return self._ready.get(name)
+                    return image
+        return None
 
     def _with_base(self, name: str, reference: str) -> tuple[_EngineImage | None, _EngineImage | None]:
         """Whatever has our tag for this name, and the image that it is built from, in one call."""
@@ -10421,7 +10546,8 @@ class ContainerImages:
             raise self._failure(f"the engine has no image {reference}, and cannot pull it", answer, usual_remedy)
         return pulled[0]
 
-    def _add_daemon(self, reference: str, base: _EngineImage, name: str, preserve_user: bool) -> None:
+    def _add_daemon(self, identifier: str, base: _EngineImage, name: str, preserve_user: bool) -> None:
+        reference = identifier
         if re.fullmatch(r"(sha256:)?[0-9a-f]+", reference) and base.id.startswith(reference.removeprefix("sha256:")):
             reference = next(iter([*base.tags, *base.digests]), reference)  # BuildKit takes no id in a FROM
         check_text("the image", reference, _IMAGE_REFERENCE, "a name such as python:3.12-slim")
@@ -10433,11 +10559,14 @@ class ContainerImages:
             if base.workdir == "/":  # so that commands start where a project is put, as in the default image
                 dockerfile += f"WORKDIR {WORKSPACE}\n"
             options = replace(options, dockerfile=dockerfile)
+        recipe = Recipe(options)
+        recipe.origin = f"the image {identifier}"  # as no Dockerfile reads, so it never replaces the image of one
         ledger = Ledger(self._state, "docker")
         try:
-            self._ensure(Recipe(options), BuildOrder(name, reuse=True), ledger, memory="")
-            if ledger.leaked:
-                ledger.shelve(ledger.leaked, kept=True)
+            if self._ensure(recipe, BuildOrder(name, reuse=True), ledger, memory=""):
+                lineage = recipe.lineage()
+                ledger.shelve(ledger.leaked, kept=True, lineage=lineage)
+                self.on_daemon_added(CONTAINER_IMAGE_PREFIX + name, lineage)
         finally:
             ledger.lock.release()
 
@@ -10479,8 +10608,7 @@ class ContainerImages:
         """
         _check_container_order(order)
         options = replace(recipe.options, arch=recipe.options.arch)  # which counts even if it was not given
-        for field, reason in self.refusals(options).items():
-            raise InvalidArgError(f"{field} cannot be used here: {reason}", option=field)
+        refuse_options(self.refusals(options))
         is_new = self._ensure(recipe, order, ledger, memory=str(recipe.size.baseline_mib))
         image = Image(CONTAINER_IMAGE_PREFIX + order.name, order.name, "CREATED", "", recipe.size, build_log_group="")
         return EnsuredImage(image, reused=not is_new, uploaded=False, artifact_uri="", warnings=recipe.warnings)
@@ -11085,6 +11213,7 @@ class ContainerPlatform(MachinePlatform):
         self.images = ContainerImages(self.engine, self.root)
         self.on_warning = self.images.on_warning
         self.images.on_warning = lambda warning: self.on_warning(warning)
+        self.images.on_daemon_added = self._retire_predecessors
         self.on_loopback = False
 
     def report_to(self, on_output: Callable[[str], object], on_warning: Callable[[str], object]) -> None:
@@ -11109,6 +11238,10 @@ class ContainerPlatform(MachinePlatform):
     def image_to_launch(self, identifier: str, options: LaunchOptions) -> str:
         """`resolve_image`, where an image that is given the daemon keeps its USER if the launch asks."""
         return self.images.runnable(identifier, options.preserve_user)
+
+    def _retire_predecessors(self, successor: str, lineage: str) -> None:
+        for image in retire_predecessors(self, successor, lineage):
+            self.images.on_output(f"deleted {self.image_name(image)}, which another version had built\n")
 
     def image_name(self, identifier: str) -> str:
         """The name within one of our tags."""
@@ -23084,114 +23217,9 @@ class Session(AsyncWith):
     open_socket_async = async_twin(open_socket)
 
 
-# ── Clearing up ─────────────────────────────────────────────────────────────────────────────────
-# Every teardown, a sandbox's own or `gc`'s, is `clear_up` over a ledger. After a launch whose reply was lost, the
-# ledger names no VM yet. It has a receipt: what the platform wrote down before the launch, to find the VM by. On AWS
-# that is the request itself, which is sent again, and whose client token makes AWS answer with the same VM. If even
-# so the id cannot be learned, the launch stays in the ledger, is reported as undeleted, and `gc` asks again.
+# ── Garbage collection ──────────────────────────────────────────────────────────────────────────
 
 _GC_PATIENCE_SEC = 60
-
-
-def _require_owner(platform: Platform, ledger: Ledger) -> None:
-    """Finding nothing proves that it is gone only in the account that made it."""
-    if not platform.owns(ledger.image_identifier):
-        raise CredentialsError("this run was made in another AWS account", "use the credentials that made it")
-
-
-def _require_no_lease(platform: Platform, image_identifier: str) -> None:
-    if is_image_leased(platform.root, platform.place, platform.image_name(image_identifier)):
-        raise PreconditionError("a run that is still at work uses this image", "try again once it has ended")
-
-
-def _settle_launch(platform: Platform, ledger: Ledger) -> None:
-    """Put the id of its VM, or nothing if it made none, in the place of a launch that went unanswered."""
-    pending = ledger.of("launch")
-    if not (pending and ledger.receipt):
-        return
-    microvm_id = platform.find_launched(ledger.receipt, ledger.launch_age)
-    if microvm_id:
-        ledger.note(made=[microvm_id], gone=pending, microvmId=microvm_id)
-    else:
-        _require_owner(platform, ledger)
-        ledger.note(gone=pending)
-
-
-def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience: float) -> dict[str, MicrovmError]:
-    """Delete what the ledger names of these kinds, and return the failures, which stay in the ledger."""
-    failures: dict[str, MicrovmError] = {}
-    try:
-        _settle_launch(platform, ledger)
-    except MicrovmError as error:
-        failures = dict.fromkeys(ledger.of("launch"), error)
-    for item in ledger.of(*kinds):
-        kind = resource_kind(item)
-        is_still_in_use = any(resource_kind(failed) in (*VM_KINDS, "image") for failed in failures)
-        if kind == "launch" or (is_still_in_use and kind != "microvm"):
-            continue
-        try:
-            if kind == "image":
-                _require_no_lease(platform, item)
-            if not platform.delete(item, patience):
-                _require_owner(platform, ledger)
-        except MicrovmError as error:
-            failures[item] = error
-            continue
-        ledger.note(gone=[item])
-        if kind == "microvm":
-            forget_vm(platform.root, item)
-    return failures
-
-
-@contextlib.contextmanager
-def _taken_over(ledger: Ledger) -> Iterator[Ledger | None]:
-    """A ledger as it is now, which nobody else works on during the block. None if somebody already does."""
-    if not ledger.lock.acquire():
-        yield None
-        return
-    try:
-        yield Ledger(ledger.root, "", ledger.path)
-    finally:
-        ledger.lock.release()
-
-
-def retire_predecessors(platform: Platform, ensured: EnsuredImage, recipe: Recipe) -> list[str]:
-    """Delete the shelf's images that differ from a new one by this tool's version alone, and return them.
-
-    One that is in use, or will not go, is marked, and tried again whenever the new one is ensured.
-    """
-    successor = ensured.image.identifier
-    account = successor.removesuffix(ensured.image.name)
-    shelves = [shelf for shelf in Ledger.shelved(platform.root) if shelf.lineage and shelf.place == platform.place]
-    if ensured.reused:
-        outdated = [shelf for shelf in shelves if shelf.successor == successor]
-    else:
-        lineage = recipe.lineage()
-        outdated = [shelf for shelf in shelves if shelf.lineage == lineage]
-    retired = []
-    for shelf in outdated:
-        image = str(shelf.image_identifier)
-        if image != successor and image.startswith(account) and _retire(platform, shelf, successor):
-            retired.append(image)
-    return retired
-
-
-def _retire(platform: Platform, shelf: Ledger, successor: str) -> bool:
-    with _taken_over(shelf) as current:
-        if not (current and current.lineage):
-            return False
-        current.note(successor=successor)
-        if _may_have_vms(platform, current):
-            return False
-        return not clear_up(platform, current, RESOURCE_KINDS, patience=0)
-
-
-def _may_have_vms(platform: Platform, shelf: Ledger) -> bool:
-    try:
-        vms = platform.list(image_identifier=shelf.image_identifier)
-    except MicrovmError as error:
-        return error.status != 404
-    return any(vm.state != "TERMINATED" for vm in vms)
 
 
 def collect_garbage(
@@ -23232,7 +23260,7 @@ def collect_garbage(
     for ledger in [*Ledger.read_all(root), *Ledger.shelved(root)]:
         if not (ledger.leaked and place in (None, ledger.place) and is_chosen(ledger)):
             continue
-        with _taken_over(ledger) as current:
+        with taken_over(ledger) as current:
             if current and is_chosen(current):  # it may have been kept meanwhile
                 items = current.of(*RESOURCE_KINDS)
                 failures = delete_all(current) if delete else {}
@@ -23628,13 +23656,15 @@ class Sandbox(ForkAware, AsyncWith):
                 shelf.note(lineage=None)
         return ensured
 
-    def share_image(self, recipe: Recipe, order: BuildOrder | None = None) -> EnsuredImage:
+    def share_image(
+        self, recipe: Recipe, order: BuildOrder | None = None, *, prefix: str = REUSED_IMAGE_PREFIX
+    ) -> EnsuredImage:
         """Find or build the image that every run with these inputs shares, named by their hash whatever `order` says.
 
         It stays until another version of this tool builds its successor. Nothing in this state directory deletes it
         before this sandbox is kept or terminated. A build that is cut short goes on, for the next run to wait for.
         """
-        name = recipe.name(REUSED_IMAGE_PREFIX)
+        name = recipe.name(prefix)
         order = replace(order or BuildOrder(name), name=name, reuse=True)
         spare_names = (f"{name}-{number}" for number in itertools.count(2))
         while True:
@@ -23647,7 +23677,8 @@ class Sandbox(ForkAware, AsyncWith):
                     raise
                 order = replace(order, name=next(spare_names))
         self._shelve_image(ensured, recipe.lineage)
-        return replace(ensured, retired=retire_predecessors(self.platform, ensured, recipe))
+        lineage = None if ensured.reused else recipe.lineage()
+        return replace(ensured, retired=retire_predecessors(self.platform, ensured.image.identifier, lineage))
 
     def _build_shared(self, recipe: Recipe, order: BuildOrder) -> EnsuredImage:
         self._leases[order.name] = image_lease(self.platform.root, self.platform.place, order.name, self.ledger.run_id)
@@ -23769,8 +23800,7 @@ class Sandbox(ForkAware, AsyncWith):
         self._plan_launch(options)
 
     def _plan_launch(self, options: LaunchOptions) -> Launch:
-        for name, reason in self.platform.refusals(options).items():
-            raise InvalidArgError(f"{name} cannot be used here: {reason}", option=name)
+        refuse_options(self.platform.refusals(options))
         launch = Launch(options)
         self.platform.receipt(launch)  # which checks the platform's own settings
         return launch
@@ -25224,6 +25254,19 @@ class AgentVm(AsyncWith):
             **given(self._image_options(binary, size, port)),
         )
 
+    def share_image(
+        self,
+        order: BuildOrder | None = None,
+        *,
+        binary: bytes | None = None,
+        size: SizeClass | None = None,
+        port: int = DEFAULT_PORT,
+    ) -> EnsuredImage:
+        """`ensure_image`, for an image that gives way to a later version's, as with `Sandbox.share_image`."""
+        recipe = self.sandbox.platform.recipe(self._image_options(binary, size, port))
+        recipe.origin = " ".join(f"{spec.agent}@{spec.cli_version or 'pinned'}" for spec in self.agents)
+        return self.sandbox.share_image(recipe, order, prefix=self._name_prefix)
+
     @takes(LaunchOptions)
     def launch(self, options: LaunchOptions) -> Session:
         """`Sandbox.run`, with what the agents need in order to run and to reach their provider.
@@ -25371,6 +25414,7 @@ class AgentVm(AsyncWith):
     build_artifact_async = async_twin(build_artifact)
     build_image_async = async_twin(build_image)
     ensure_image_async = async_twin(ensure_image)
+    share_image_async = async_twin(share_image)
     launch_async = async_twin(launch, finishes=True)
     install_access_async = async_twin(install_access)
     prompt_async = async_twin(prompt)
@@ -29246,7 +29290,6 @@ def chosen_platform(flags: PlaceFlags, console: Console) -> Platform:
 def aws_platform(flags: RegionFlags, console: Console) -> AwsPlatform:
     """AWS, in the region of the flags or the default one, with a warning if MicroVMs may not run there."""
     platform = AwsPlatform(flags.region or Region.default(), state_dir=flags.state_dir)
-    platform.on_warning = console.warn
     _listen_to(platform, console)
     _warn_of_unknown_region(platform, console)
     return platform
@@ -31000,6 +31043,12 @@ def slow_step(console: Console, platform: Platform, label: str) -> contextlib.Ab
     return contextlib.nullcontext()
 
 
+def mention_retired(console: Console, platform: Platform, ensured: EnsuredImage) -> None:
+    """Name each image that was deleted because this one takes its place."""
+    for image in ensured.retired:
+        console.say(f"deleted {platform.image_name(image)}, which another version had built")
+
+
 def note_launch(sandbox: Sandbox) -> History:
     """Open a new VM's history."""
     session = sandbox.require_session()
@@ -32477,8 +32526,7 @@ class _Run:
             raise
         if not ensured.reused:
             self._console.say(self._bill.keeping(ensured.image.identifier, recipe))
-        for image in ensured.retired:
-            self._console.say(f"deleted {self._plan.platform.image_name(image)}, which another version had built")
+        mention_retired(self._console, self._plan.platform, ensured)
         return ensured
 
     def _mention_unfinished(self, recipe: Recipe) -> None:
@@ -32862,14 +32910,15 @@ class _AgentUp:
 
     def _ensure_image(self, vm: AgentVm) -> None:
         arguments = self._arguments
+        order = build_order(None, RecipeFlags(), arguments.account)
         with self._console.step("finding or building the agents' image"):
-            ensured = vm.ensure_image(
-                binary=provision_agentd(binary=arguments.daemon),
+            ensured = vm.share_image(
+                order,
+                binary=provision_agentd(binary=arguments.daemon) if arguments.daemon else None,
                 size=SizeClass(arguments.size.memory),
                 port=arguments.launch.port,
-                build_role_arn=arguments.account.build_role_arn,
-                s3_bucket=arguments.account.bucket,
             )
+        mention_retired(self._console, vm.sandbox.platform, ensured)
         self._data.image_identifier = ensured.image.identifier
         self._data.image_name = ensured.image.name
         self._data.image_reused = ensured.reused

@@ -9470,6 +9470,29 @@ def test_a_container_run_retires_its_predecessor_and_keeps_nothing_with_no_cache
     assert [name in listed for name in names] == [False, True, False]
 
 
+@needs_engine
+def test_an_image_that_was_given_the_daemon_gives_way_to_the_next_versions(images, shell):
+    images.from_base(f"ENV MARK={microvm.fresh_id()}")
+    run = ["run", "--docker", "--image", images.theirs]
+    names = [shell.data(*run)["imageName"], shell.data(*run, "--preserve-user")["imageName"]]
+    done = another_version(shell)(*run, "--json")
+    assert f"deleted {names[0]}".encode() in done.stderr
+    names.append(json.loads(done.stdout)["data"]["imageName"])
+    listed = [image.name for image in images.list()]
+    assert [name in listed for name in names] == [False, True, True]
+
+
+def test_the_agents_image_gives_way_to_the_next_versions_but_not_to_another_agents(aws):
+    aws.fail_launch = True  # the image has no agent to answer
+    up = ["agent-up", "--vm-name", "box"]
+    for flags in [], ["--claude-version", "1.0.0"]:
+        aws.cli.refusal("ERR_LAUNCH_DIED", *up, *flags)
+    old, chosen = aws.built()
+    assert microvm.AgentVm().find_image() == old
+    assert b"another version" in another_version(aws.cli)(*up, status=None).stderr
+    assert (len(aws.built()), aws.built()[0]) == (2, chosen)
+
+
 # ── Dockerfiles ──────────────────────────────────────────────────────────────────────────────────
 
 
@@ -9935,6 +9958,15 @@ def test_a_daemons_report_says_where_it_came_from(tmp_path, monkeypatch):
     assert (by_env.data, by_env.source, by_env.supplied_by) == (b"first", "caller-supplied", "env")
     by_argument = microvm.provision_agentd_report(binary=tmp_path / "two")
     assert (by_argument.data, by_argument.supplied_by) == (b"second", "argument")
+
+
+def test_an_images_size_is_that_of_the_version_which_a_launch_would_get(aws, plane):
+    image = microvm.Sandbox().build_image(name="tools", size=microvm.SizeClass(1024)).identifier
+    later = {"status": "INACTIVE", "createdAt": time.time() + 60, "resources": [{"minimumMemoryInMiB": 4096}]}
+    aws.images[image]["laterVersions"] = {"2.0": later}
+    assert plane.image_size(image, None).baseline_mib == 1024
+    plane.set_image_version_status(image, "2.0", "ACTIVE")
+    assert plane.image_size(image, None).baseline_mib == 4096
 
 
 # ── Lifecycle ────────────────────────────────────────────────────────────────────────────────────
