@@ -118,6 +118,7 @@ Workspace
     Taking commits           the command that a pull prints
     Project                  a folder, scanned through a stat cache
     Baselines                what a folder and a VM last agreed on, and what is held home
+    Holds                    what stays home from every VM, since one of them changed the rules
     Writing files            changing a local folder, all or nothing
     Undo                     what each pull displaced, and putting it back
     Guest workspace          the VM's side: look, list, and write where nothing has changed
@@ -17369,6 +17370,11 @@ class Listing(dict[str, str]):
         return sorted([*changed, *(self.keys() - other.keys())])
 
 
+def with_parents(paths: Iterable[str]) -> set[str]:
+    """These paths, and every folder that one of them is in."""
+    return {name for path in paths for name in (*parent_names(path), path)}
+
+
 def folder_entry(mode: int) -> Entry:
     """The entry of a folder with this `st_mode`. Wherever it goes, its owner can still use it."""
     return Entry(FOLDER, "", upload_mode(mode) | 0o700)
@@ -18106,11 +18112,11 @@ class Selection:
         includes = " ".join([*self.include.globs, *self._file_include.globs])
         self._unwanted_results = {name for name in _RESULTS_FOLDERS if name not in includes}
         self._reads_ignore_files = not options.no_ignore
-        self._held = dict(held or {})
+        self.given_holds = self._held = held or {}
         if options.no_ignore:
             self._held = {path: reason for path, reason in self._held.items() if reason != IGNORED}
         self._ignore_texts = ignore_texts or {}
-        self._also_tracked = {name for path in also_tracked for name in (*parent_names(path), path)}
+        self._also_tracked = with_parents(also_tracked)
         self._scopes: dict[str, Scope] = {}
         self.folders_with_rules: set[str] = set()  # of those met so far, the ones whose rules are not their parent's
 
@@ -18131,7 +18137,7 @@ class Selection:
         if self._has_globs:
             if self.include.matches(path) and not scope.is_closed:
                 return None
-            if self._exclude.matches(path) or (scope.reason == EXCLUDED and self._is_under(self._exclude, path)):
+            if self._exclude.matches(path) or (scope.reason == EXCLUDED and self._is_in_excluded_folder(path)):
                 return EXCLUDED
             if self._file_include.matches(path) and not (path in self._held or scope.is_held or scope.is_closed):
                 return None
@@ -18169,18 +18175,28 @@ class Selection:
         return self.is_included(path) or scope.is_included_credential or self._is_tracked(scope, path)
 
     def bars_from_history(self, path: str) -> bool:
-        """Whether a history that has ever held this file must not be sent: it is excluded, or is a .env file."""
+        """Whether a history that has ever held this file must not be sent: it is excluded, or is a .env file.
+
+        What is held counts as it did before a VM changed the rules.
+        """
         is_barred = False
+        is_firmly_barred = False  # here or above, so that microvm.toml cannot include it
+        is_held = False
         for name in (*parent_names(path), path):
+            is_held = is_held or name in self._held
+            is_excluded = self._exclude.matches(name) or self._held.get(name) in (EXCLUDED, HELD)
+            is_firmly_barred = is_firmly_barred or is_excluded
             if self.include.matches(name):
                 is_barred = False
-            elif self._exclude.matches(name):
+            elif is_excluded:
                 is_barred = True
             elif self._file_include.matches(name):
-                is_barred = self._is_under(self._exclude, name)
+                is_barred = is_firmly_barred
             elif self._file_exclude.matches(name):
                 is_barred = True
-        return is_barred or (is_env_file(path.rpartition("/")[2]) and not self.is_included(path))
+        if is_barred or not is_env_file(path.rpartition("/")[2]):
+            return is_barred
+        return not (self.include.matches(path) or (self._file_include.matches(path) and not is_held))
 
     def may_hold_included(self, folder: str, reason: str) -> bool:
         """Whether to look for included paths in a folder that stays home for this reason."""
@@ -18190,9 +18206,8 @@ class Selection:
             return True
         return self.include.reaches_into(folder) or self._file_include.reaches_into(folder)
 
-    @staticmethod
-    def _is_under(globs: PathGlobs, path: str) -> bool:
-        return any(map(globs.matches, parent_names(path)))
+    def _is_in_excluded_folder(self, path: str) -> bool:
+        return any(map(self._exclude.matches, parent_names(path)))
 
     def _is_never_sent(self, scope: Scope, name: str, is_folder: bool) -> bool:
         if name == "target" and is_folder:
@@ -19485,6 +19500,11 @@ class Project:
         """Whether its history is to go to the VM too."""
         return bool(given(self.options).get("git", self.from_files.git))
 
+    def is_settings_file(self, path: str) -> bool:
+        """Whether the file at this path says what the next VM may have, and so is not a VM's to edit unasked."""
+        is_named_so = path.rpartition("/")[2].casefold() == CONFIG_FILE
+        return is_named_so or os.path.normpath(f"{self.root}/{path}") in self.config_files
+
     def check(self) -> None:
         """Raise whatever a sync to a new VM would, as far as that can be known without one. It scans the folder."""
         selection = Selection(self.root, self.options, self.from_files)
@@ -19725,43 +19745,62 @@ class VmExclusions:
         return globs
 
 
-class Holds:
-    """The paths of one folder that stayed home until a VM changed the rules, and why they did.
+# ── Holds ───────────────────────────────────────────────────────────────────────────────────────
+# A VM could fetch a file by editing .gitignore. So what stays home is held before a VM's rules can arrive: a pull, an
+# artifact and a commit all pass `Pairing.hold_before`. A plain download is judged once it is here, by
+# `Workspace.guarding_rules`, and rules that came by a way of the user's own by `Pairing.hold_what_the_vm_exposed`.
 
-    They stay home from every VM until they are included by name, so that no VM can fetch them by editing .gitignore.
+RULE_FILES = (IGNORE_FILE, CONFIG_FILE, *BUILD_MARKERS)
+
+
+def has_rule_files_name(path: str) -> bool:
+    """Whether a file with this name has a say in what stays home, whichever project it lies in."""
+    return os.path.basename(path).casefold() in map(str.casefold, RULE_FILES)
+
+
+class Holds:
+    """The held paths of one folder, and why each stayed home. A path is held until it is included by name.
+
+    Transfers with other VMs may change them at any time, so each call reads them anew.
     """
 
     def __init__(self, state: str, root: str) -> None:
+        self._state = state
         self._root = root
-        self._path = os.path.join(state, "holds", f"{folder_key(root)}.json")
-        self.reasons: dict[str, str] = (saved_json(self._path) or {}).get("held", {})
+        self._key = folder_key(root)
+        self._path = os.path.join(state, "holds", f"{self._key}.json")
 
-    def of_other_folders(self) -> dict[str, str]:
-        """The paths of this folder that are held for a folder above it or within it."""
+    def _own(self) -> dict[str, str]:
+        reasons: dict[str, str] = (saved_json(self._path) or {}).get("held", {})
+        return reasons
+
+    def reasons(self) -> dict[str, str]:
+        """All of them, with those that are held for a folder above this one or within it."""
         reasons = {}
         top = self._root.replace(os.sep, "/") + "/"
-        for file in json_files(os.path.dirname(self._path)):
-            saved = (saved_json(file) or {}) if file != self._path else {}
-            other = saved.get("folder", "").replace(os.sep, "/")
+        for file in sorted(json_files(os.path.dirname(self._path)), key=lambda file: file == self._path):  # ours last
+            saved = saved_json(file) or {}
+            folder = saved.get("folder", "").replace(os.sep, "/")
             for path, reason in saved.get("held", {}).items():
-                if f"{other}/{path}".startswith(top):
-                    reasons[f"{other}/{path}".removeprefix(top)] = reason
+                if f"{folder}/{path}".startswith(top):
+                    reasons[f"{folder}/{path}".removeprefix(top)] = reason
         return reasons
 
     def add(self, left_out: Mapping[str, str]) -> None:
         """Hold these too, and let go of any that no longer exist."""
-        kept = {path: reason for path, reason in self.reasons.items() if os.path.lexists(f"{self._root}/{path}")}
-        self._save({**left_out, **kept})
+        self._update(left_out, stays=lambda path: os.path.lexists(f"{self._root}/{path}"))
 
     def release(self, include: PathGlobs) -> None:
         """Let go of those that the user has included."""
-        if include:
-            self._save({path: reason for path, reason in self.reasons.items() if not include.matches(path)})
+        if include and any(map(include.matches, self._own())):
+            self._update({}, stays=lambda path: not include.matches(path))
 
-    def _save(self, reasons: dict[str, str]) -> None:
-        if reasons != self.reasons:
-            save_json(self._path, {"version": 1, "folder": self._root, "held": reasons}, indent=None)
-            self.reasons = reasons
+    def _update(self, added: Mapping[str, str], stays: Callable[[str], bool]) -> None:
+        with exclusively(self._state, f"holds-{self._key}"):
+            old = self._own()
+            new = {**added, **{path: reason for path, reason in old.items() if stays(path)}}
+            if new != old:
+                save_json(self._path, {"version": 1, "folder": self._root, "held": new}, indent=None)
 
 
 # ── Writing files ───────────────────────────────────────────────────────────────────────────────
@@ -20580,14 +20619,6 @@ def guest_workspace(
 # One folder and one VM, for the length of one transfer: what sync, pull and artifacts all start from.
 
 
-_RULE_FILES = (IGNORE_FILE, CONFIG_FILE, *BUILD_MARKERS)
-
-
-def has_rule_files_name(path: str) -> bool:
-    """Whether a file with this name has a say in what stays home, whichever project it lies in."""
-    return os.path.basename(path).casefold() in map(str.casefold, _RULE_FILES)
-
-
 def _settled(base: Entry | None, sent: Entry | None, found: Entry | None) -> Entry | None:
     """The baseline of a path at which a sync was cut short or refused, given what the VM has there now."""
     is_in_place = base and sent and base.kind == sent.kind != LINK
@@ -20611,23 +20642,22 @@ def _selection(
     project: Project,
     options: ProjectOptions,
     exclusions: VmExclusions,
-    holds: Holds,
     ignore_texts: Mapping[str, str | None] | None = None,
     also_tracked: Iterable[str] = (),
 ) -> Selection:
     root = project.root
     from_own_files = PathGlobs(project.from_files.exclude, root).for_any_folder()
     excludes = [glob for glob in exclusions.globs_for(root) if glob not in from_own_files]
-    state = os.path.realpath(state)
-    if state.startswith(root + os.sep):  # it holds every VM's token
-        excludes.append(state)
+    real_state = os.path.realpath(state)
+    if real_state.startswith(root + os.sep):  # it holds every VM's token
+        excludes.append(real_state)
     return Selection(
         root,
         options,
         project.from_files,
         vm_excludes=excludes,
         excludes_above=exclusions.by_folder(),
-        held=holds.of_other_folders() | holds.reasons,
+        held=Holds(state, root).reasons(),
         ignore_texts=ignore_texts,
         also_tracked=also_tracked,
     )
@@ -20637,7 +20667,7 @@ def selection_for_new_vm(state: str, project: Project) -> Selection:
     """Which paths would travel in a sync to a VM that has had none yet. It writes nothing."""
     exclusions = VmExclusions(state, fresh_id())
     exclusions.foresee(_excluded_by(project))
-    return _selection(state, project, project.options, exclusions, Holds(state, project.root))
+    return _selection(state, project, project.options, exclusions)
 
 
 class Pairing:
@@ -20673,11 +20703,31 @@ class Pairing:
         if for_pull and self.baseline.included:
             own = options.include or self.project.from_files.include
             options = replace(options, include=[*own, *self.baseline.included])
-        return _selection(self.state, self.project, options, self._exclusions, self.holds, ignore_texts, also_tracked)
+        return _selection(self.state, self.project, options, self._exclusions, ignore_texts, also_tracked)
 
-    def hold_what_stays_home(self) -> None:
-        """Before a VM's change to the rules can reach this folder, fix what stays home under the old ones."""
-        self.holds.add(self.project.scan(self.selection()).left_out)
+    def hold_before(self, paths: Sequence[str], *, are_committed: bool = False) -> None:
+        """Before a VM's changes at these paths can reach the folder, hold what stays home, if they might let it go.
+
+        A rule file might. So might a path that stays home, if they `are_committed`: git would come to track it.
+        """
+        has_rules = any(map(self.is_rule_file, paths))
+        if not (has_rules or are_committed):
+            return
+        left_out = self._left_out_of_a_plain_sync() | self.project.scan(self.selection()).left_out
+        if has_rules or not with_parents(paths).isdisjoint(left_out):
+            self.holds.add(left_out)
+
+    def _left_out_of_a_plain_sync(self) -> dict[str, str]:
+        """Flags that let more come home in this transfer are no consent to send more in the next."""
+        options = self.project.options
+        sent = [glob for glob in options.include if glob in self.baseline.included]
+        if len(sent) == len(options.include) and not (options.no_ignore or options.no_config):
+            return {}
+        with contextlib.suppress(SyncError, ConfigError):  # rules that cannot be read keep nothing home
+            plain = Project(self.root, options=replace(options, include=sent, no_ignore=False, no_config=False))
+            plain.cache = self.project.cache
+            return plain.scan(_selection(self.state, plain, plain.options, self._exclusions)).left_out
+        return {}
 
     @functools.cached_property
     def _named_rule_files(self) -> set[str]:
@@ -20699,7 +20749,7 @@ class Pairing:
         exposed = [path for path in exposed if not selection.include.matches(path)]
         if not exposed:
             return False
-        names = [name for name in _RULE_FILES if name != IGNORE_FILE or not self.project.options.no_ignore]
+        names = [name for name in RULE_FILES if name != IGNORE_FILE or not self.project.options.no_ignore]
         prefixes = {"", *(f"{folder}/" for path in exposed for folder in parent_names(path))}
         rule_files = [*self._named_rule_files, *(prefix + name for prefix in prefixes for name in names)]
         for path, found in self.look(rule_files).items():
@@ -20831,8 +20881,12 @@ class Sync:
         self._scan()
 
     def _scan(self) -> None:
-        self.selection = self._pairing.selection()
-        self._snapshot = self._pairing.project.scan(self.selection)
+        """Again if another VM's pull has made holds meanwhile, since its rules may have arrived too."""
+        while True:
+            self.selection = self._pairing.selection()
+            self._snapshot = self._pairing.project.scan(self.selection)
+            if self.selection.given_holds == self._pairing.holds.reasons():
+                return
 
     def has_work(self) -> bool:
         """Whether the folder has changed since the last sync. It asks the VM nothing."""
@@ -21222,17 +21276,23 @@ class Incoming:
         self._staging.fetch(path for path in ignore_files if is_a(self._theirs.entry(path), FILE))
         texts = {path: self._staged_text(path) for path in ignore_files}
         with local_files("read the project"):
-            loosened = [path for path in ignore_files if may_unignore(self._text_here(path), texts[path])]
-        removed_markers = [path for path in changed if path not in texts and not is_a(self._theirs.entry(path), FILE)]
-        other_rules = [path for path in changed if path not in texts and not path.endswith(BUILD_MARKERS)]
-        if loosened or removed_markers or other_rules:
-            pairing.hold_what_stays_home()
+            loosened = [path for path in changed if self._may_loosen(path, texts)]
+        pairing.hold_before(loosened)
         if texts:
             self._new_rules = pairing.selection(for_pull=True, ignore_texts=texts, also_tracked=self._committed)
             for path in texts:
                 self._new_rules.scope(path.rpartition("/")[0])
-        if loosened:  # the listing passed over what the old rules ignore
+        if texts.keys() & loosened:  # the listing passed over what the old rules ignore
             self._theirs = self._list()
+
+    def _may_loosen(self, rule_file: str, ignore_texts: Mapping[str, str | None]) -> bool:
+        """Whether the VM's version of it could let something go that stays home now."""
+        is_file = is_a(self._theirs.entry(rule_file), FILE)
+        if rule_file not in ignore_texts:
+            return not (is_file and rule_file.endswith(BUILD_MARKERS))
+        text = ignore_texts[rule_file]
+        is_unread = is_file and text is None
+        return is_unread or may_unignore(self._text_here(rule_file), text)
 
     def _staged_text(self, path: str) -> str | None:
         if self._staging.sizes.get(path, FOREVER) > _MAX_IGNORE_FILE_BYTES:
@@ -21256,11 +21316,9 @@ class Incoming:
             return self._old_rules.reason(path, is_folder)  # what stayed home here is not the VM's to replace
         return new_reason
 
-    def _is_settings_file(self, path: str) -> bool:
-        """The VM may not edit a file that says what the next VM may have."""
+    def _is_unasked_settings_file(self, path: str) -> bool:
         project = self._pairing.project
-        is_config = path.rpartition("/")[2].casefold() == CONFIG_FILE
-        if not (is_config or os.path.normpath(f"{project.root}/{path}") in project.config_files):
+        if not project.is_settings_file(path):
             return False
         return not PathGlobs(project.options.include, project.root, follows_links=False).matches(path)
 
@@ -21281,7 +21339,7 @@ class Incoming:
                 self.skipped.append(path)
                 continue
             reason = self._why_not(path, is_a(theirs or self._base.entry(path), FOLDER))
-            is_welcome = not (reason or self._is_settings_file(path)) and self._is_safe(path, theirs)
+            is_welcome = not (reason or self._is_unasked_settings_file(path)) and self._is_safe(path, theirs)
             if is_welcome or (self._takes_all and reason != IGNORED):
                 taken.append(path)
                 continue
@@ -21484,7 +21542,7 @@ class Artifacts:
             last = name.rpartition("/")[2]
             reason = self._selection.reason(name, is_folder=name != path)
             is_build_output = reason in (None, IGNORED) or (reason == REBUILT and last == "target")
-            if (reason != above and not is_build_output) or last.casefold() == CONFIG_FILE:
+            if (reason != above and not is_build_output) or self._pairing.project.is_settings_file(self._key(name)):
                 guarded.append(last)
             above = reason
         return all(any(name in glob for glob in self._globs) for name in guarded)
@@ -21520,8 +21578,7 @@ class Artifacts:
         writes = [step for step in steps if step.writes]
         writes += self._missing_folders(writes)
         travelling = [step for step in steps if not self._into and not self._selection.reason(step.path, False)]
-        if any(pairing.is_rule_file(step.path) for step in writes):
-            pairing.hold_what_stays_home()
+        pairing.hold_before([self._key(step.path) for step in writes])
         if any(step.found and step.writes for step in travelling):
             write_undoably(pairing.state, self._root, writes, self._staging.paths, self._baseline.agreed, note)
         elif writes:
@@ -21700,18 +21757,10 @@ class Workspace:
     def _fetch_commits(self, pairing: Pairing) -> Commits | None:
         if not pairing.baseline.history:
             return None
-
-        def hold_if_touched(paths: list[str]) -> None:
-            """Once the user takes the commits, git would track these paths, and they might be the rules."""
-            left_out = pairing.project.scan(pairing.selection()).left_out
-            names = {name for path in paths for name in (*parent_names(path), path)}
-            if any(map(pairing.is_rule_file, paths)) or not names.isdisjoint(left_out):
-                pairing.holds.add(left_out)
-
         label = NameRegistry(self._state).chosen_name(self._microvm_id) or self._microvm_id
         sent = from_json(SentHistory, pairing.baseline.history)
         git = GuestGit(self._commands, self._files, self.path)
-        return git.fetch(pairing.root, sent, label, hold_if_touched)
+        return git.fetch(pairing.root, sent, label, functools.partial(pairing.hold_before, are_committed=True))
 
     def diff(self, options: FolderOptions) -> PullReport:
         """What a pull would bring, with a patch of it."""
@@ -21732,12 +21781,8 @@ class Workspace:
             failure = None
             try:
                 commits = self._fetch_commits(pairing)
-            except (
-                ProtocolError,
-                PreconditionError,
-                SyncError,
-            ) as error:  # a broken repository must not cost the files
-                failure = error
+            except (InvalidArgError, ProtocolError, PreconditionError, SyncError) as error:
+                failure = error  # a broken repository, on either side, must not cost the files
             incoming = Incoming(pairing, staging, commits.paths if commits else ())
             incoming.refuse_conflicts(options.force)
             incoming.download()
@@ -21799,8 +21844,12 @@ class Workspace:
             yield
         finally:
             for root, reasons in before.items():
-                after = self._left_out(root)
-                Holds(self._state, root).add({name: why for name, why in reasons.items() if after.get(name) != why})
+                self._hold_what_was_let_go(root, reasons)
+
+    @cancel_spares("all")
+    def _hold_what_was_let_go(self, root: str, before: Mapping[str, str]) -> None:
+        after = self._left_out(root)
+        Holds(self._state, root).add({path: reason for path, reason in before.items() if after.get(path) != reason})
 
     def _synced_folders_around(self, path: str) -> list[str]:
         folders = [path]

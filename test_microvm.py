@@ -2894,6 +2894,7 @@ RULES_FROM_A_VM = {
     "negated": {".gitignore": HOME_RULES + "!notes\n!vault/\n"},
     "nested": {"src/.gitignore": "!notes\n"},
     "one line": {".gitignore": "notes\rvault/\n"},
+    "too long to judge": {"src/.gitignore": "!notes\n#" + "-" * MIB},
     "names": {"microvm.toml": 'include = ["notes", "vault", ".env", ".aws", "*.pem"]\n'},
     "inner paths": {"microvm.toml": 'include = ["vault/inner/token", ".aws/config"]\n'},
 }
@@ -2929,6 +2930,48 @@ def test_no_rule_that_the_vm_wrote_sends_what_stayed_home(vm, way, change):
         assert private_files_in(vm.workspace) == set()
     vm.session.sync_dir(vm.project, include=["/notes"])
     assert private_files_in(vm.workspace) == {"notes"}
+
+
+@pytest.mark.parametrize("options", [{"no_ignore": True}, {"include": ["notes", "vault"]}])
+def test_a_pull_that_asks_for_ignored_files_still_holds_those_that_are_here(vm, options):
+    vm.session.sync_dir(plant(vm.project, STAYING_HOME | {".gitignore": HOME_RULES}))
+    plant(vm.workspace, {".gitignore": "\n"})
+    vm.session.pull_dir(vm.project, **options)
+    vm.session.sync_dir(vm.project)
+    assert (tree(vm.project)[".gitignore"], private_files_in(vm.workspace)) == ("\n", set())
+
+
+def test_a_hold_that_another_pull_makes_during_a_sync_is_obeyed_and_kept(vm, monkeypatch, tmp_path):
+    vm.session.sync_dir(plant(vm.project, {".gitignore": "first\n", "first": "private", "src/.gitignore": "notes\n"}))
+    plant(vm.workspace, {".gitignore": "\n"})
+    vm.session.pull_dir(vm.project)
+    plant(vm.project, {"src/notes": "private"})
+    plant(vm.workspace, {"src/.gitignore": "\n"})
+    pulls = [lambda: vm.cli("pull", vm.project)]
+
+    class PulledInto(microvm.Project):
+        def scan(self, selection):
+            while pulls:
+                pulls.pop()()
+            return super().scan(selection)
+
+    other = tmp_path / "other"
+    monkeypatch.setenv("MICROVM_WORKSPACE", str(other))
+    vm.session.sync_dir(PulledInto(vm.project, include=["first"]))
+    assert private_files_in(other) == {"first"}
+    vm.session.sync_dir(vm.project)
+    assert private_files_in(other) == {"first"}
+
+
+@needs_tomllib
+def test_a_file_that_config_names_is_an_artifact_only_if_a_glob_spells_it(vm):
+    project = microvm.Project(
+        vm.project, options=microvm.ProjectOptions(config=plant(vm.project, {"ci.toml": ""}) / "ci.toml")
+    )
+    vm.session.sync_dir(project)
+    plant(vm.workspace, {"ci.toml": 'allow = ["*"]', "out.toml": ""})
+    assert [file.path for file in vm.session.collect_artifacts(project, ["*.toml"])] == ["out.toml"]
+    assert [file.path for file in vm.session.collect_artifacts(project, ["ci.toml"])] == ["ci.toml"]
 
 
 @pytest.mark.parametrize("rules", ["\n", ".gitignore\n"])
@@ -6329,6 +6372,27 @@ def test_a_history_that_ever_held_what_must_stay_home_is_refused_until_that_is_i
     assert vm.sh("git log -1 --format=%s") == "removed\n"
 
 
+@needs_tomllib
+@pytest.mark.parametrize(
+    ("path", "rules"),
+    [("secrets/key", ""), ("secrets/key", 'include = ["secrets/key"]'), (".env", 'include = [".env"]')],
+)
+def test_no_rule_that_a_vm_wrote_sends_a_history_that_has_what_is_held(
+    vm, checkout, monkeypatch, tmp_path, path, rules
+):
+    checkout.commit({path: "secret", "microvm.toml": 'exclude = ["secrets"]'})
+    vm.session.sync_dir(checkout.root)
+    plant(vm.workspace, {"microvm.toml": f"git = true\n{rules}"})
+    checkout.pull(include=["microvm.toml"])
+    monkeypatch.setenv("MICROVM_WORKSPACE", str(tmp_path / "next"))
+    shutil.rmtree(vm.cli.state / "sync")  # as for another VM
+    session = microvm.Session.direct(vm.daemon.url, vm.daemon.token)
+    vm.cli.sessions.append(session)
+    assert raised(microvm.InvalidArgError, session.sync_dir, checkout.root).data["paths"] == [path]
+    session.sync_dir(checkout.root, include=[f"/{path}"])
+    assert git_in(tmp_path / "next", "show", f"HEAD:{path}").strip() == "secret"
+
+
 @pytest.mark.parametrize("merge", ["-s ours side", "--no-commit --no-ff side; echo 2 >.env; git add .env; git commit"])
 def test_a_file_that_only_a_merged_branch_or_a_merge_held_is_refused(checkout, merge):
     checkout.git("checkout", "-b", "side")
@@ -6547,6 +6611,14 @@ def test_a_vm_whose_repository_is_gone_still_gives_its_files(vm, checkout):
     checkout.send()
     vm.sh("echo 2 >b; rm -rf .git")
     assert (checkout.pull().commits, checkout.files()["b"]) == (None, "2\n")
+
+
+def test_a_folder_whose_repository_is_gone_still_gets_the_files(vm, checkout):
+    checkout.send()
+    vm.sh("echo 2 >b")
+    shutil.rmtree(checkout.root / ".git")
+    assert "the files were pulled" in str(raised(microvm.SyncError, checkout.pull))
+    assert checkout.files()["b"] == "2\n"
 
 
 def test_commits_on_another_branch_or_the_stash_are_warned_of_until_they_are_fetched(vm, checkout):
