@@ -9766,24 +9766,13 @@ class LocalGateway:
 
 
 def start_local_sandbox(
-    folder: str,
-    daemon: DaemonBytecode,
-    *,
-    egress: bool,
-    gateway: LocalGateway | None,
-    lifetime_sec: float | None,
-    state_folder: str,
-    private_folders: Sequence[str],
-    mounts: Sequence[str],
-    names_folder: str,
-    memory_bytes: int | None,
-    default_user: str | None,
+    platform: Platform, folder: str, options: LaunchOptions, daemon: DaemonBytecode, gateway: LocalGateway | None
 ) -> None:
-    """Start a sandbox with its two sockets in `folder`, and return once its daemon listens.
+    """Start a sandbox with its two sockets in `folder`, and return once it is whole and its daemon listens.
 
-    `HostView` says what it sees of this machine. With no lifetime it has no deadline.
-    It ends with this process, unless its supervisor is told to keep it or a record in `names_folder` names it.
+    `HostView` says what it sees of this machine. It ends with this process, unless it is kept or has a name.
     """
+    memory_bytes = SizeClass(options.memory_mib).peak_mib * MIB if options.memory_mib else None
     with contextlib.ExitStack() as stack:
         listen_fd = unix_listener(f"{folder}/agentd.sock")
         stack.callback(os.close, listen_fd)
@@ -9803,10 +9792,10 @@ def start_local_sandbox(
             "folder": folder,
             "listen_fd": listen_fd,
             "control_fd": control_fd,
-            "lifetime_sec": lifetime_sec,
+            "lifetime_sec": platform.max_age(options),
             "launcher_pid": os.getpid(),
-            "names_folder": names_folder,
-            "egress": egress,
+            "names_folder": NameRegistry(platform.root).directory,
+            "egress": options.egress,
             "lifeline_fd": lifeline_fd,
             "gateway_sockets": gateway.socket_count if gateway else 0,
             "view_fd": view_fd,
@@ -9820,8 +9809,8 @@ def start_local_sandbox(
         _send_to_helper(supervisor.stdin.fileno(), marshal.dumps(dict(plan)))
 
         # The supervisor loads and makes the namespaces meanwhile, and then the daemon loads as the rest is read.
-        host = HostView(state_folder, private_folders, mounts)
-        env = _daemon_env(listen_fd, host.search_path(), default_user)
+        host = HostView(platform.root, platform.private, options.mounts)
+        env = _daemon_env(listen_fd, host.search_path(), options.default_user)
         view: agentd.SandboxView = {"copied": host.copied_first(), "borrowed": host.borrowed(), "env": env}
         _send_to_helper(view_writer, marshal.dumps(dict(view)))
         _send_to_helper(supervisor.stdin.fileno(), marshal.dumps(host.copied_later()))
@@ -9885,29 +9874,12 @@ class LocalPlatform(MachinePlatform):
         folder = self.make_folder(microvm_id, options)
         daemon = DaemonBytecode(self.root)
         if not launch.gateway:
-            self._start_sandbox(folder, daemon, options, None)
+            start_local_sandbox(self, folder, options, daemon, None)
             return {}
         gateway = LocalGateway(launch.gateway, daemon, self.refusals_path(microvm_id), has_proxy=not options.egress)
         with contextlib.closing(gateway):
-            self._start_sandbox(folder, daemon, options, gateway)
+            start_local_sandbox(self, folder, options, daemon, gateway)
             return gateway.open()
-
-    def _start_sandbox(
-        self, folder: str, daemon: DaemonBytecode, options: LaunchOptions, gateway: LocalGateway | None
-    ) -> None:
-        start_local_sandbox(
-            folder,
-            daemon,
-            egress=options.egress,
-            gateway=gateway,
-            lifetime_sec=self.max_age(options),
-            state_folder=self.root,
-            private_folders=self.private,
-            mounts=options.mounts,
-            default_user=options.default_user,
-            names_folder=NameRegistry(self.root).directory,
-            memory_bytes=SizeClass(options.memory_mib).peak_mib << 20 if options.memory_mib else None,
-        )
 
     def set_kept(self, microvm_id: str, is_kept: bool) -> None:
         """Tell a sandbox's supervisor whether to let it outlive its launcher. One that has ended is fine."""
