@@ -18147,8 +18147,9 @@ class Selection:
         return self.is_included(path) or scope.is_included_credential or self._is_tracked(scope, path)
 
     def bars_from_history(self, path: str) -> bool:
-        """Whether a history that has ever held this file must not be sent: it is excluded, or is a .env file.
+        """Whether a history that has ever held this file must not be sent.
 
+        It must not if the file is excluded, is a .env file, or is a credential file that git no longer tracks.
         What is held counts as it did before a VM changed the rules.
         """
         is_barred = False
@@ -18166,9 +18167,17 @@ class Selection:
                 is_barred = is_firmly_barred
             elif self._file_exclude.matches(name):
                 is_barred = True
-        if is_barred or not is_env_file(path.rpartition("/")[2]):
-            return is_barred
-        return not (self.include.matches(path) or (self._file_include.matches(path) and not is_held))
+        if is_barred:
+            return True
+        if is_env_file(path.rpartition("/")[2]):
+            return not (self.include.matches(path) or (self._file_include.matches(path) and not is_held))
+        return self._has_credentials_name(path) and self.reason(path, is_folder=False) == CREDENTIAL
+
+    @staticmethod
+    def _has_credentials_name(path: str) -> bool:
+        """Whether it, or a folder above it, is named like one. It is far quicker than `reason`."""
+        names = (*parent_names(path), path)
+        return any(is_credential(name, name.rpartition("/")[2], is_folder=name != path) for name in names)
 
     def may_hold_included(self, folder: str, reason: str) -> bool:
         """Whether to look for included paths in a folder that stays home for this reason."""
@@ -20097,8 +20106,29 @@ def write_undoably(
     return kept
 
 
+def write_outputs(state: str, root: str, steps: Sequence[Step], contents: Mapping[str, str]) -> None:
+    """`FolderWriter.apply` for what is no file of the project, and so is not for `undo_pull`.
+
+    What it displaces may be the only copy, so it is kept. That has limits of its own, and so crowds out no pull.
+    """
+    writer = FolderWriter(state, root)
+    with local_files(f"write into {root}"):
+        os.makedirs(root, exist_ok=True)
+    with writer.opened():
+        kept = Kept.make(state, f"{root}\0outputs", _displaced_bytes(root, steps))
+        try:
+            writer.apply(steps, contents, kept.files)
+        except BaseException:
+            if _is_all_back(root, kept):
+                kept.discard()
+            raise
+        if not any(step.found for step in steps):
+            kept.discard()
+        discard_old_kept(state)
+
+
 def _is_all_back(root: str, kept: Kept) -> bool:
-    """Whether each file that a failed pull displaced is in its place again."""
+    """Whether each file that a failed write displaced is in its place again."""
     with contextlib.suppress(OSError, SyncError):
         displaced = {path: local_entry(f"{kept.files}/{path}") for path in local_names(kept.files)}
         files = [path for path in displaced if not is_a(displaced[path], FOLDER)]
@@ -21554,7 +21584,7 @@ class Artifacts:
         if any(step.found and step.writes for step in travelling):
             write_undoably(pairing.state, self._root, writes, self._staging.paths, self._baseline.agreed, note)
         elif writes:
-            self._write_outputs(writes)
+            write_outputs(pairing.state, self._root, writes, self._staging.paths)
         for step in steps:
             self._baseline.artifacts.put(self._key(step.path), step.source)
         for step in travelling:
@@ -21574,18 +21604,6 @@ class Artifacts:
             for path, entry in found.items()
             if entry and entry.kind == FOLDER and entry.mode is not None
         ]
-
-    def _write_outputs(self, writes: Sequence[Step]) -> None:
-        """These replace nothing but an earlier run's outputs, which are not worth keeping for an undo."""
-        writer = FolderWriter(self._pairing.state, self._root)
-        with local_files(f"write into {self._root}"):
-            os.makedirs(self._root, exist_ok=True)
-        with writer.opened():
-            kept = Kept.make(self._pairing.state, self._root, size=0)
-            try:
-                writer.apply(writes, self._staging.paths, kept.files)
-            finally:
-                kept.discard()
 
     def _save_aside(self, paths: Sequence[str]) -> SyncError:
         kept = Kept.make(self._pairing.state, self._pairing.root, sum(self._staging.sizes[path] for path in paths))
@@ -31916,6 +31934,7 @@ class Job:
 
 _A_GOOD_WHILE_SEC = 900
 _KEPT_STOP_PATIENCE_SEC = 2
+_NOTHING_PULLED = "no changes; an ignored path comes home only with --include, or as an artifact"
 
 
 class Keeper:
@@ -32107,7 +32126,7 @@ class Homecoming:
         def pull() -> None:
             report = self._job.session.pull_dir(project)
             self._job.data.pull = show_pull(self._console, report, self._folder, self._plan.platform.root)
-            self._console.say(f"pulled: {some_of([change.path for change in report.changes]) or 'no changes'}")
+            self._console.say(f"pulled: {some_of([change.path for change in report.changes]) or _NOTHING_PULLED}")
             has_commits_left = bool(report.commits and report.commits.left_behind)
             self._is_all_home = not (report.skipped or has_commits_left)
             if report.skipped:

@@ -3874,6 +3874,19 @@ def test_artifacts_replace_an_earlier_runs(vm, into):
         assert (vm.project / into / "out.log").read_text() == text
 
 
+def test_an_ignored_file_that_an_artifact_replaces_is_kept_and_crowds_out_no_pull(vm, monkeypatch):
+    monkeypatch.setattr(microvm, "MAX_KEPT_COUNT", 2)
+    synced_then_edited(vm, {".gitignore": "*.db\n", "a": "0", "local.db": "the only copy"}, "true")
+    for text in "12":
+        vm.sh(f"printf {text} | tee a local.db")
+        vm.session.pull_dir(vm.project)
+        vm.session.collect_artifacts(vm.project, ["*.db"])
+    kept = sorted(path.read_text() for path in vm.cli.state.glob("patches/*/files/local.db"))
+    assert kept == ["1", "the only copy"]
+    kept = sorted(path.read_text() for path in vm.cli.state.glob("patches/*/files/a"))
+    assert kept == ["0", "1"]
+
+
 @pytest.mark.parametrize("into", ["", "results"])
 def test_a_folder_made_for_an_artifact_has_the_mode_that_it_has_in_the_vm(vm, into):
     synced_then_edited(vm, {}, "mkdir -p out/keys; echo 1 >out/keys/a.log; chmod 750 out; chmod 700 out/keys")
@@ -6357,6 +6370,8 @@ def test_each_kind_of_checkout_goes_and_takes_a_commit_back(vm, checkout, kind):
         ("app/[id]/it's */.env.local", []),
         ("back\\slash/.env", []),
         ("tmp/.env", []),
+        ("deploy/id_rsa", []),
+        (".aws/credentials", []),
         ("secrets/key", ["--exclude", "secrets/"]),
         ("d/key.txt", ["--exclude", "*.txt"]),
     ],
@@ -6391,6 +6406,13 @@ def test_no_rule_that_a_vm_wrote_sends_a_history_that_has_what_is_held(
     assert raised(microvm.InvalidArgError, session.sync_dir, checkout.root).data["paths"] == [path]
     session.sync_dir(checkout.root, include=[f"/{path}"])
     assert git_in(tmp_path / "next", "show", f"HEAD:{path}").strip() == "secret"
+
+
+def test_a_credential_file_goes_in_the_history_only_while_git_tracks_it(vm, checkout):
+    checkout.commit({".npmrc": "token", "keys/test.p12": "a fixture"})
+    checkout.sh("git rm -q --cached .npmrc; echo .npmrc >>.git/info/exclude; git commit -qm untracked")
+    assert raised(microvm.InvalidArgError, checkout.send).data["paths"] == [".npmrc"]
+    assert tree(vm.workspace) == {}
 
 
 @pytest.mark.parametrize("merge", ["-s ours side", "--no-commit --no-ff side; echo 2 >.env; git add .env; git commit"])
@@ -11885,6 +11907,15 @@ def test_a_run_pull_that_times_out_brings_home_what_was_done(shell, work_folder)
     failure = shell.refusal("ERR_TIMEOUT", "run", work_folder, "--local", "--pull", "--timeout", 2, "--exec", script)
     assert "--timeout" in failure["suggestions"][0]
     assert (tree(work_folder), leftovers(shell.state)) == (AFTER_WORK, [])
+
+
+@needs_namespaces
+def test_a_run_pull_whose_work_is_all_ignored_says_how_to_bring_it_home(shell, work_folder):
+    plant(work_folder, {".gitignore": "out/\n"})
+    words = ["run", work_folder, "--local", "--pull", "--exec", "mkdir out; echo 1 >out/report"]
+    assert b"an ignored path comes home only with --include" in shell(*words).stderr
+    assert b"pulled: out" in shell(*words, "--include", "out").stderr
+    assert (work_folder / "out/report").read_text() == "1\n"
 
 
 @needs_namespaces
