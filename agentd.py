@@ -9462,6 +9462,24 @@ def restart_from_bytecode(code: types.CodeType) -> None:
         os.execv(sys.executable, [sys.executable, *flags, "-c", f"{load}; exec(marshal.loads(code))  # agentd.py"])
 
 
+def write_compiled(target: str) -> None:
+    """Write this program as a zip that starts without compiling. Another version of Python uses the source in it."""
+    import py_compile
+    import tempfile
+    import zipapp
+
+    with open(__file__, encoding="utf-8") as file:
+        interpreter = file.readline().removeprefix("#!").strip()
+    fresh = f"{target}.new"
+    with tempfile.TemporaryDirectory() as folder:
+        source = shutil.copyfile(__file__, f"{folder}/__main__.py")
+        undated = py_compile.PycInvalidationMode.UNCHECKED_HASH
+        py_compile.compile(source, f"{source}c", f"{target}/__main__.py", doraise=True, invalidation_mode=undated)
+        zipapp.create_archive(folder, fresh, interpreter)
+    os.chmod(fresh, 0o755)
+    os.replace(fresh, target)
+
+
 def _parse_command_line() -> Any:
     import argparse
 
@@ -9476,6 +9494,8 @@ def _parse_command_line() -> Any:
     mint.add_argument("--ttl-seconds", type=int, default=MAX_TOKEN_SECONDS, help="at most 43200, the default")
     bridge = commands.add_parser("bridge", help="carry connections from stdin and stdout; for `--docker`")
     bridge.add_argument("ports", nargs="*", type=int, help="loopback ports that lead to the host's gateway")
+    compiler = commands.add_parser("compile", help="write a copy that starts sooner with this Python; for `--docker`")
+    compiler.add_argument("target", help="the file to write, which may be this one")
     options = parser.parse_args()
     if bool(options.command) == (options.capture_image_user or options.seal_image_user):
         parser.error("give one command or option")
@@ -9490,6 +9510,8 @@ def _run_subcommand(options: Any) -> None:
     elif options.command == "bridge":
         SETTINGS.load(os.environ)
         serve_bridge(options.ports)
+    elif options.command == "compile":
+        write_compiled(options.target)
     else:
         print(guest_bedrock_token(options.region, options.ttl_seconds)["token"])
 

@@ -5169,6 +5169,7 @@ class ImageOptions:
 
 
 _DEFAULT_HOOK_SEC = 30
+_COMPILE_DAEMON = "RUN /agentd compile /agentd || true\n"  # a USER who may not write it is left with the source
 _DIGEST_DIGITS = 12
 _MAX_PREFIX_LENGTH = 51  # with a dash and the digest, the 64 characters of an image's name
 _ZIP_EPOCH = (1980, 1, 1, 0, 0, 0)
@@ -5283,9 +5284,9 @@ class Recipe:
             base=base, port=options.port, workdir=workdir, layers=layers, preserve_user=options.preserve_user
         )
 
-    def _members(self) -> Iterator[_ZipMember]:
+    def _members(self, last_step: str = "") -> Iterator[_ZipMember]:
         """What the zip holds, in order. Each one's content is open only until the next is asked for."""
-        yield _ZipMember("Dockerfile", FILE_MODE, io.BytesIO(self.dockerfile.encode()))
+        yield _ZipMember("Dockerfile", FILE_MODE, io.BytesIO((self.dockerfile + last_step).encode()))
         yield _ZipMember("agentd", PROGRAM_MODE, io.BytesIO(self._daemon))
         for name, path in cancellably(sorted(self._files.items())):
             if name.encode(errors="replace").decode() != name:
@@ -5349,9 +5350,13 @@ class Recipe:
                     packed.writelines(read_chunks(member.content))
 
     def write_tar(self, file: IO[bytes]) -> None:
-        """Write the same files as a tar, which is how a container engine takes them with their modes."""
+        """Write the same files as a tar, which is how a container engine takes them with their modes.
+
+        A last step compiles our daemon, which starts twice at each launch of a container. AWS restores a snapshot.
+        """
+        last_step = _COMPILE_DAEMON if self._has_our_daemon else ""
         with local_files("pack the build context"), tarfile.open(fileobj=file, mode="w") as archive:
-            for member in self._members():
+            for member in self._members(last_step):
                 info = tarfile.TarInfo(member.name)
                 info.type = tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.REGTYPE
                 info.mode = stat.S_IMODE(member.mode)

@@ -24,6 +24,7 @@ import tarfile
 import threading
 import time
 import types
+import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -369,6 +370,29 @@ def test_a_stop_signal_ends_the_commands_and_leaves_no_scratch_file(start_daemon
     assert daemon.process.wait(60) == 0
     assert os.listdir(daemon.spool) == os.listdir(daemon.folder) == []
     eventually(lambda: not agentd.find_process(group), "the command is gone")
+
+
+@pytest.mark.parametrize("is_for_this_python", [True, False])
+def test_a_daemon_that_compiled_itself_in_place_serves_with_any_python(tmp_path, is_for_this_python):
+    program = tmp_path / "agentd"
+    shutil.copy(agentd.__file__, program)
+    subprocess.run([sys.executable, program, "compile", program], check=True)
+    with zipfile.ZipFile(program) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    assert members["__main__.py"] == Path(agentd.__file__).read_bytes()
+    if is_for_this_python:
+        members["__main__.py"] = b"raise SystemExit('the source was compiled')"
+    else:
+        members["__main__.pyc"] = b"\0\0" + members["__main__.pyc"][2:]
+    with zipfile.ZipFile(program, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    daemon = conformance.Daemon(program, wrapper=[sys.executable])
+    try:
+        daemon.bootstrap()
+        assert daemon.run(["echo", "served"])["stdout"] == "served\n"
+    finally:
+        daemon.stop()
 
 
 # ── Limits ──────────────────────────────────────────────────────────────────────────────────────

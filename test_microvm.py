@@ -5675,6 +5675,23 @@ def test_a_build_flag_that_the_engine_cannot_honour_is_refused_by_name(images, s
         assert refusal["error"].startswith(flag)
 
 
+@needs_engine
+def test_the_daemon_in_an_image_is_compiled_unless_the_last_user_may_not_write_it(engine, images):
+    is_compiled = "python3 -m zipfile -l /agentd | grep -c __main__.pyc; /agentd --version"
+    version = f"agentd {microvm.__version__}\n"
+    images.from_base("ENV FLAVOUR=compiled")
+    assert in_image(engine, images.runnable(images.theirs), is_compiled) == f"1\n{version}"
+
+    text = microvm.wrap_dockerfile(f"FROM {TEST_IMAGE}") + "USER 7"
+    recipe = microvm.Recipe(microvm.ImageOptions(dockerfile=text, arch=images.architecture))
+    with tempfile.TemporaryFile() as context:
+        recipe.write_tar(context)
+        context.seek(0)
+        built = engine.watch("build", "-t", images.theirs, "-", on_output=images.on_output, timeout=120, feed=context)
+    assert built.exit_code == 0
+    assert in_image(engine, images.theirs, is_compiled) == f"0\n{version}"
+
+
 # ── Containers ──────────────────────────────────────────────────────────────────────────────────
 
 CONTAINER_LAUNCHER = """
