@@ -17324,13 +17324,22 @@ class Entry:
 ENTRY_CODE = r"[0-7]{1,3}:[0-9a-f]{64}|d(:7[0-7]{2})?|l:[^\0]{1,4095}|\?"
 
 
+def code_of(entry: Entry | None) -> str | None:
+    """An entry's `code`, or None for none."""
+    return entry.code if entry else None
+
+
+def entry_of(code: str | None) -> Entry | None:
+    """The reverse of `code_of`."""
+    return Entry.parse(code) if code else None
+
+
 class Listing(dict[str, str]):
     """The entries of a tree, by path. They are held as codes, so that two large trees compare and load quickly."""
 
     def entry(self, path: str) -> Entry | None:
         """What is at a path, if anything is."""
-        code = self.get(path)
-        return Entry.parse(code) if code else None
+        return entry_of(self.get(path))
 
     def put(self, path: str, entry: Entry | None) -> None:
         """Set what is at a path. None removes it."""
@@ -17658,8 +17667,8 @@ class IgnoreFile:
             yield run.ignores, names, paths if run.has_paths else None
 
 
-def read_ignore_text(path: str) -> str | None:
-    """An ignore file's text, or None if there is no such file."""
+def read_git_text(path: str) -> str | None:
+    """The text of an ignore file, or of a small one in .git, or None if there is no such file."""
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read().removeprefix("\ufeff".encode()))
@@ -17731,7 +17740,7 @@ def _git_folder_of(top: str) -> str | None:
     """`.git` itself, or where it points in a worktree or a submodule. None if `top` is not a repository's."""
     path = os.path.join(top, ".git")
     if os.path.isfile(path):
-        pointer = read_ignore_text(path) or ""
+        pointer = read_git_text(path) or ""
         path = os.path.join(top, pointer.removeprefix("gitdir:").strip())
     return path if "\0" not in path and os.path.isfile(os.path.join(path, "HEAD")) else None
 
@@ -17769,7 +17778,7 @@ class Repository:
         """Where its config and its exclude file are, which all of its worktrees share."""
         if not self._git_folder:
             return None
-        pointer = read_ignore_text(os.path.join(self._git_folder, "commondir")) or ""
+        pointer = read_git_text(os.path.join(self._git_folder, "commondir")) or ""
         return os.path.join(self._git_folder, pointer.strip())
 
     @functools.cached_property
@@ -18278,7 +18287,7 @@ class Selection:
         above: list[tuple[IgnoreFile, str]] = [(rules.file, "") for rules in scope.rules]  # each with its own folder
         folder = ""
         for name in lead.split("/")[:-1]:
-            text = read_ignore_text(os.path.join(repository.top, folder, IGNORE_FILE))
+            text = read_git_text(os.path.join(repository.top, folder, IGNORE_FILE))
             above[:0] = [(rules.file, folder) for rules in self._read_rules(text, repository, 0)]
             scope.rules = [_Rules(file, 0, folder.removeprefix(home)) for file, home in above]
             scope.is_ignored = scope.is_ignored or self._is_ignored(scope, name, is_folder=True)
@@ -18301,7 +18310,7 @@ class Selection:
         return self._read_text(on_disk)
 
     def _read_text(self, path: str) -> str | None:
-        text = read_ignore_text(path) if self._reads_ignore_files else None
+        text = read_git_text(path) if self._reads_ignore_files else None
         if text and "\0" in text:
             message = f"{printable(path)} is not UTF-8 text, so it would keep nothing home"
             raise SyncError(message, "save it as UTF-8, or pass --no-ignore")
@@ -18439,6 +18448,18 @@ def _limited(process: subprocess.Popen[bytes]) -> Iterator[None]:
         has_ended.set()
 
 
+def _chunks_from(process: subprocess.Popen[bytes]) -> Iterator[bytes]:
+    """Its stdout. A cancel stops it even while it is silent, as git is for long over a large history."""
+    assert process.stdout
+    while True:
+        scope = current_scope()  # each time, since another thread may take over the reading
+        with scope.watching(process.terminate) if scope else contextlib.nullcontext():
+            chunk = process.stdout.read(CHUNK)
+        if not chunk:
+            return
+        yield chunk
+
+
 class HostGit:
     """Git in one repository, with `env` added. A failure is a SyncError with git's own words.
 
@@ -18466,7 +18487,7 @@ class HostGit:
                 try:
                     yield from self._output_of(process)
                 finally:
-                    process.kill()
+                    process.terminate()  # which, unlike a kill, lets git remove its lock files
             if process.returncode == 0 or (process.returncode == 1 and may_find_nothing):
                 return
             errors.seek(0)
@@ -18474,10 +18495,9 @@ class HostGit:
             raise SyncError(printable(f"`git {words[0]}` failed in {self.root}: {reason}"))
 
     def _output_of(self, process: subprocess.Popen[bytes]) -> Iterator[bytes]:
-        assert process.stdout
         counter = ByteCounter()
         with _limited(process) if self._is_wary else contextlib.nullcontext():
-            for chunk in counter.count(read_chunks(process.stdout)):
+            for chunk in counter.count(_chunks_from(process)):
                 if self._is_wary and counter.total > _WARY_OUTPUT_BYTES:
                     raise SyncError("they hold too many paths")
                 yield chunk
@@ -18654,7 +18674,7 @@ def checkout_settings(git: HostGit) -> list[str]:
 def shallow_commits(git: HostGit, commit: str) -> list[str]:
     """The commits at which a shallow clone cuts this history off, and none of another branch's."""
     with local_files("read the repository"):
-        cuts = (read_ignore_text(git.path("shallow")) or "").split()
+        cuts = (read_git_text(git.path("shallow")) or "").split()
     if not cuts:
         return []
     return sorted(set(cuts) & set(git.text("rev-list", "--max-parents=0", commit, "--").split()))
@@ -18927,7 +18947,7 @@ class _VmBranches:
         with contextlib.suppress(FileNotFoundError):
             folders += [item.path for item in os.scandir(os.path.join(shared, "worktrees"))]
         for folder, kind in itertools.product(folders, ("rebase-merge", "rebase-apply")):
-            refs.add((read_ignore_text(os.path.join(folder, kind, "head-name")) or "").strip())
+            refs.add((read_git_text(os.path.join(folder, kind, "head-name")) or "").strip())
         return refs
 
 
@@ -19035,8 +19055,9 @@ class GuestGit:
             touched = quarantine.git.paths_touched(commits.commit, "--not", *already_there)
             touched.update(quarantine.git.changes(commits.base, commits.commit))
         before_branch(sorted(touched))
-        quarantine.let_in()
-        return branches.put(commits.commit, kept)
+        with cancel_spares("all"):
+            quarantine.let_in()
+            return branches.put(commits.commit, kept)
 
     def _run(self, action: str, script: str, arguments: Sequence[str], output: IO[bytes], limit: int) -> None:
         """Run a script in the VM, and write at most `limit` bytes of its stdout to `output`."""
@@ -20067,14 +20088,6 @@ def _displaced_bytes(root: str, steps: Iterable[Step]) -> int:
     return total
 
 
-def _code_of(entry: Entry | None) -> str | None:
-    return entry.code if entry else None
-
-
-def _entry_of(code: str | None) -> Entry | None:
-    return Entry.parse(code) if code else None
-
-
 @record
 class UndoNote:
     """What an undo needs beside the files: which baseline the pull changed, and the run that it was part of."""
@@ -20088,25 +20101,22 @@ def write_undoably(
     state: str, root: str, steps: Sequence[Step], contents: Mapping[str, str], base: Listing, note: UndoNote
 ) -> Kept:
     """`FolderWriter.apply`, such that `undo_pull` can take it back. `base` is the baseline before it."""
+    rows = {
+        step.path: {
+            "before": code_of(step.found),
+            "after": code_of(step.wanted),
+            "baseBefore": base.get(step.path),
+            "baseAfter": code_of(step.source),
+        }
+        for step in steps
+    }
+    index = {"version": 1, "folder": root, **to_json(note), "paths": rows}
     writer = FolderWriter(state, root)
     with writer.opened():
         kept = Kept.make(state, root, _displaced_bytes(root, steps))
-        rows = {
-            step.path: {
-                "before": _code_of(step.found),
-                "after": _code_of(step.wanted),
-                "baseBefore": base.get(step.path),
-                "baseAfter": _code_of(step.source),
-            }
-            for step in steps
-        }
-        try:
-            save_json(kept.index, {"version": 1, "folder": root, **to_json(note), "paths": rows}, indent=None)
+        with _discarding_if_taken_back(root, kept):
+            save_json(kept.index, index, indent=None)
             writer.apply(steps, contents, kept.files)
-        except BaseException:
-            if _is_all_back(root, kept):
-                kept.discard()
-            raise
         discard_old_kept(state)
     return kept
 
@@ -20121,17 +20131,25 @@ def write_outputs(state: str, root: str, steps: Sequence[Step], contents: Mappin
         os.makedirs(root, exist_ok=True)
     with writer.opened():
         kept = Kept.make(state, f"{root}\0outputs", _displaced_bytes(root, steps))
-        try:
+        with _discarding_if_taken_back(root, kept):
             writer.apply(steps, contents, kept.files)
-        except BaseException:
-            if _is_all_back(root, kept):
-                kept.discard()
-            raise
         if not any(step.found for step in steps):
             kept.discard()
         discard_old_kept(state)
 
 
+@contextlib.contextmanager
+def _discarding_if_taken_back(root: str, kept: Kept) -> Iterator[None]:
+    """Around a write. If that fails, what it displaced is kept only if some of it is not in its place again."""
+    try:
+        yield
+    except BaseException:
+        if _is_all_back(root, kept):
+            kept.discard()
+        raise
+
+
+@cancel_spares("all")
 def _is_all_back(root: str, kept: Kept) -> bool:
     """Whether each file that a failed write displaced is in its place again."""
     with contextlib.suppress(OSError, SyncError):
@@ -20213,22 +20231,18 @@ class _Undo:
                 stuck.update(obstructed(self._root, [step for step in steps if step.path not in stuck]))
                 self.in_the_way = set(obstructed(self._root, steps).values())
             writes = [step for step in steps if step.writes and step.path not in stuck]
-            displaced = Kept.make(self._state, self._root, _displaced_bytes(self._root, writes))
             contents = {step.path: os.path.join(self.pull.files, step.path) for step in writes}
-            try:
+            displaced = Kept.make(self._state, self._root, _displaced_bytes(self._root, writes))
+            with _discarding_if_taken_back(self._root, displaced):
                 writer.apply(writes, contents, displaced.files)
-            except BaseException:
-                if _is_all_back(self._root, displaced):
-                    displaced.discard()
-                raise
             self._restore_baseline(baseline, self._rows.keys() - stuck)
             self._forget_all_but(stuck)
         self.stuck = stuck
         return UndoReport(changes_in(writes), displaced.files)
 
     def _step_back(self, path: str) -> Step:
-        before = _entry_of(self._rows[path]["before"])
-        after = _entry_of(self._rows[path]["after"])
+        before = entry_of(self._rows[path]["before"])
+        after = entry_of(self._rows[path]["after"])
         here = entry_here(self._root, path)
         needs_kept_file = is_a(before, FILE) and not same_content(before, after)
         if needs_kept_file and not os.path.lexists(os.path.join(self.pull.files, path)):
@@ -20241,7 +20255,7 @@ class _Undo:
             return  # the VM is gone
         for path in paths:
             if baseline.agreed.get(path) == self._rows[path]["baseAfter"]:
-                baseline.agreed.put(path, _entry_of(self._rows[path]["baseBefore"]))
+                baseline.agreed.put(path, entry_of(self._rows[path]["baseBefore"]))
         baseline.save(settles=False)
 
     def _forget_all_but(self, paths: set[str]) -> None:
@@ -20293,11 +20307,15 @@ class Sighting:
     entries: dict[str, Entry | None]
 
 
-def refused_write(paths: Sequence[str]) -> ProtocolError:
+def _refused_write(paths: Sequence[str]) -> ProtocolError:
     """The daemon's error for paths at which it did not find what was expected."""
     error = ProtocolError(f"these changed in the VM: {some_of(paths)}", conflicts=list(paths))
     error.slug = "sync_conflict"
     return error
+
+
+def _senseless_listing() -> ProtocolError:
+    return ProtocolError("the daemon described the workspace in a form that makes no sense")
 
 
 def _checked_codes(codes: object) -> dict[str, str]:
@@ -20306,7 +20324,7 @@ def _checked_codes(codes: object) -> dict[str, str]:
         len(path) < MAX_PATH and isinstance(code, str) and shape.fullmatch(code) for path, code in codes.items()
     )
     if not is_sound:
-        raise ProtocolError("the daemon described the workspace in a form that makes no sense")
+        raise _senseless_listing()
     assert isinstance(codes, dict)
     return codes
 
@@ -20335,7 +20353,7 @@ def _joined(folders: Mapping[str, Mapping[str, str]]) -> Listing:
         for name, code in folders.get(folder, {}).items():
             path = f"{folder}/{name}" if folder else name
             if not name or "/" in name or len(path) >= MAX_PATH or len(listing) > 2 * MAX_MEMBERS:
-                raise ProtocolError("the daemon described the workspace in a form that makes no sense")
+                raise _senseless_listing()
             listing[path] = code
             if code.startswith("d"):
                 pending.append(path)
@@ -20351,7 +20369,7 @@ def _with_folder_modes(listing: Listing, base: Listing) -> Listing:
 
 def wanted_by_plan(steps: Sequence[Step]) -> bytes:
     """The end of the line that opens a sync's body. Unlike its start, it is the same for every new VM."""
-    wanted = {step.path: step.wanted.code if step.wanted else None for step in steps}
+    wanted = {step.path: code_of(step.wanted) for step in steps}
     return b',"set":%b}\n' % json.dumps(wanted, separators=(",", ":")).encode()
 
 
@@ -20412,7 +20430,7 @@ class GuestWorkspace:
         path is not as its step found it. Some steps may have been done by then.
         """
         plan = {
-            "expect": {step.path: step.found.code if step.found else None for step in steps if not step.is_conflict},
+            "expect": {step.path: code_of(step.found) for step in steps if not step.is_conflict},
             "instance": instance,
             "sender": sender,
         }
@@ -20437,12 +20455,14 @@ class _PlainWorkspace(GuestWorkspace):
     """
 
     dates_edits = False
-    command_timeout = 60.0
-    _may_have_manifest = True
 
-    @property
-    def _shell(self) -> FileCommands:
-        return FileCommands(self._commands, self.path, self.command_timeout)
+    def __init__(
+        self, transport: Transport, dialect: Dialect, commands: Commands, files: Files, path: str, timeout: float
+    ) -> None:
+        super().__init__(transport, dialect, commands, files, path)
+        self.takes_ignore_rules = not dialect.has_sync_routes  # a listing by commands does, and an earlier daemon's not
+        self._shell = FileCommands(commands, path, timeout)
+        self._may_have_manifest = True
 
     @property
     def can_list(self) -> bool:
@@ -20490,7 +20510,7 @@ class _PlainWorkspace(GuestWorkspace):
 
     def _entries(self, paths: Sequence[str]) -> dict[str, Entry | None]:
         """Of these paths, and of their parents."""
-        names = sorted({name for path in paths for name in (*parent_names(path), path)})
+        names = sorted(with_parents(paths))
         kinds = dict(zip(names, self._shell.output(script_argv(_KIND_SCRIPT), names).decode(errors="replace")))
         for name in names:  # which come after their parents
             if kinds.get(name.rpartition("/")[0], "d") != "d":
@@ -20586,7 +20606,7 @@ class _PlainWorkspace(GuestWorkspace):
             and (not same_content(found[step.path], step.found) or (step.wanted and is_blocked(step.path)))
         ]
         if conflicts:
-            raise refused_write(conflicts)
+            raise _refused_write(conflicts)
 
     def _clear(self, steps: Sequence[Step], found: Mapping[str, Entry | None]) -> None:
         """Remove what is deleted, and what an archive's member could not replace."""
@@ -20606,7 +20626,7 @@ class _PlainWorkspace(GuestWorkspace):
         in_the_way = [step for step in steps if step.wanted and step.path in folders]
         still_there = self._entries([step.path for step in in_the_way])
         if conflicts := [step.path for step in in_the_way if still_there[step.path] and not step.is_conflict]:
-            raise refused_write(conflicts)
+            raise _refused_write(conflicts)
         self._shell.output(["rm", "-rf"], [step.path for step in in_the_way if still_there[step.path]])
 
 
@@ -20616,10 +20636,7 @@ def guest_workspace(
     """The workspace at `path`, driven as this daemon allows."""
     if dialect.checks_each_write:
         return GuestWorkspace(transport, dialect, commands, files, path)
-    plain = _PlainWorkspace(transport, dialect, commands, files, path)
-    plain.command_timeout = command_timeout
-    plain.takes_ignore_rules = not dialect.has_sync_routes  # a listing by commands does, and the earlier daemon's not
-    return plain
+    return _PlainWorkspace(transport, dialect, commands, files, path, command_timeout)
 
 
 # ── Pairing ─────────────────────────────────────────────────────────────────────────────────────
@@ -20773,10 +20790,9 @@ class Pairing:
         baseline = self.baseline
         sighting = self.guest.look(list(dict.fromkeys([*paths, *baseline.pending])), baseline.name)
         is_void = baseline.meet(sighting.instance)
-        sent = Listing(without_none(**baseline.pending))
         if not is_void:
-            for path in baseline.pending:
-                settled = _settled(baseline.agreed.entry(path), sent.entry(path), sighting.entries[path])
+            for path, sent in baseline.pending.items():
+                settled = _settled(baseline.agreed.entry(path), entry_of(sent), sighting.entries[path])
                 baseline.agreed.put(path, settled)
         if baseline.pending or is_void:
             baseline.save()
@@ -20969,7 +20985,7 @@ class Sync:
         guest = self._pairing.guest
         writes = [step for step in steps if step.writes]
         if writes:
-            baseline.intend({step.path: step.source.code if step.source else None for step in writes})
+            baseline.intend({step.path: code_of(step.source) for step in writes})
         with_content = [step.path for step in writes if step.needs_content]
         sent = _SentFiles(writes, baseline, dates_edits=not guest.dates_edits)
         archive = pack_tar(self._pairing.root, with_content, sent) if with_content else ()
@@ -21304,12 +21320,12 @@ class Incoming:
     def _staged_text(self, path: str) -> str | None:
         if self._staging.sizes.get(path, FOREVER) > _MAX_IGNORE_FILE_BYTES:
             return None
-        return read_ignore_text(self._staging.paths[path])
+        return read_git_text(self._staging.paths[path])
 
     def _text_here(self, path: str) -> str | None:
         if not is_a(entry_here(self._pairing.root, path), FILE):
             return None
-        return read_ignore_text(f"{self._pairing.root}/{path}")
+        return read_git_text(f"{self._pairing.root}/{path}")
 
     # What may come home
 

@@ -11595,6 +11595,44 @@ async def test_a_cancelled_download_closes_its_connection_and_keeps_the_old_file
 
 
 @on_both_daemons
+@needs_git
+@pytest.mark.parametrize("verb", ["ls-files", "rev-list", "pack-objects"])
+@in_a_loop
+async def test_a_cancelled_sync_stops_the_hosts_git_and_can_be_repeated(vm, checkout, monkeypatch, tmp_path, verb):
+    command = unique_sleep()
+    script = f'#!/bin/sh\ncase "$*" in *" {verb} "*) exec {command} ;; esac\nexec {shutil.which("git")} "$@"\n'
+    (plant(tmp_path / "bin", {"git": script}) / "git").chmod(0o755)
+    plant(checkout.root, {"ignored.log": ""})
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+        sync = vm.session.sync_dir_async(checkout.root, git=True)
+        await cancel_when(lambda: processes_with(command, whole=True), sync)
+        wait_for_no_process(command)
+    checkout.send()
+    assert vm.sh("git status --porcelain; git log --format=%s") == "second\nfirst\n"
+
+
+@in_a_loop
+async def test_a_pull_that_is_cancelled_while_it_writes_is_finished_and_can_be_undone(vm, monkeypatch):
+    vm.session.sync_dir(plant(vm.project, {"a": "1", "b": "1", "gone": "1"}))
+    vm.sh("printf 2 >a; printf 2 >b; rm gone")
+    unlink = os.unlink
+    is_deleting = threading.Event()
+
+    def unlink_once_cancelled(path, **options):
+        if str(path).endswith("project/gone"):
+            is_deleting.set()
+            eventually(lambda: threads_in("clear_up"), "the pull is cancelled")
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", unlink_once_cancelled)
+    await cancel_when(is_deleting.is_set, vm.session.pull_dir_async(vm.project))
+    assert vm.session.sync_dir(vm.project).unchanged
+    assert tree(vm.project) == {"a": "2", "b": "2"}
+    microvm.undo_pull(vm.project)
+    assert tree(vm.project) == {"a": "1", "b": "1", "gone": "1"}
+
+
 @in_a_loop
 async def test_a_cancelled_upload_reads_no_more_and_keeps_the_old_file(vm):
     plant(vm.workspace, {"big": "old"})
