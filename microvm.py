@@ -112,12 +112,12 @@ Workspace
     Repositories             a repository's tracked files and settings
     Project options          include, exclude and git, as flags and in microvm.toml
     Selection                the table of which paths travel and which stay home
-    Host git                 running it, and what a history must not hold
-    Sending history          one branch as a repository of its own
+    Host git                 running it, to read and write history
+    Sending history          what a history must not hold, and what goes with it
     Guest git                that repository in the VM, and fetching its commits
     Taking commits           the command that a pull prints
     Project                  a folder, scanned through a stat cache
-    Baselines                what a folder and a VM last agreed on, and what is held home
+    Baselines                what a folder and a VM last agreed on, and what was excluded
     Holds                    what stays home from every VM, since one of them changed the rules
     Writing files            changing a local folder, all or nothing
     Undo                     what each pull displaced, and putting it back
