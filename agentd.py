@@ -1249,8 +1249,8 @@ class TarParser:
             elif at == len(data):
                 break
             piece = data[at : at + self.left]
-            at = at + len(piece)
-            self.left = self.left - len(piece)
+            at += len(piece)
+            self.left -= len(piece)
             yield self.member, piece, not self.left
         self.pending = b"" if self.ended else data[at:]
 
@@ -1284,8 +1284,8 @@ class TarParser:
             raise malformed(f"not a tar archive, or a damaged one: {error}") from error
         self.member = member
         self.padding = -member.size % 512
-        self.headers = self.headers + 1
-        self.total = self.total + member.size
+        self.headers += 1
+        self.total += member.size
         if self.total > SETTINGS.max_tar_bytes or self.headers > 4 * SETTINGS.max_tar_members:
             raise Refusal(413, "too_large", f"the archive is over {SETTINGS.max_tar_bytes} bytes, or all headers")
         return end
@@ -6847,9 +6847,9 @@ class Upload:
     def _feed(self, sink: Sink, chunks: Iterable[bytes], offset: int) -> None:
         for chunk in chunks:
             fresh = chunk[self.taken - offset :]
-            offset = offset + len(chunk)
+            offset += len(chunk)
             sink.feed(fresh)
-            self.taken = self.taken + len(fresh)
+            self.taken += len(fresh)
             self.touched = CLOCK.awake
 
     def fail(self, refusal: Refusal) -> None:

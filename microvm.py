@@ -33481,7 +33481,7 @@ class WaitArguments:
 
     vm: Option[str | None] = Positional(_VM_HELP, "MICROVM_ID", optional=True)
     state: Option[str] = Option("RUNNING", "The state", choices=("RUNNING", "SUSPENDED", "TERMINATED"))
-    timeout: Option[float] = Option(300, _STATE_TIMEOUT_HELP, check_seconds)
+    timeout: Option[float] = Option(STATE_WAIT_SEC, _STATE_TIMEOUT_HELP, check_seconds)
     flags: Group[VmFlags] = Group(VmFlags)
 
 
@@ -33570,7 +33570,9 @@ class TerminateArguments:
 
     vm: Option[str] = Positional(_VM_HELP, "MICROVM_ID")
     wait: Option[bool] = Option(False, "Return only once it is TERMINATED")
-    wait_sec: Option[float | None] = Option(None, "The same, but give up after this long, not 300 s", check_seconds)
+    wait_sec: Option[float | None] = Option(
+        None, f"The same, but give up after this long, not {STATE_WAIT_SEC} s", check_seconds
+    )
     delete_image: Option[bool] = Option(False, "Delete its image too; `gc` deletes the build log")
     image_identifier: Option[str | None] = Option(None, "The image, if the ledger does not name it", value="ARN")
     image_name: Option[str | None] = Option(
@@ -33622,7 +33624,7 @@ def _terminate(arguments: TerminateArguments, console: Console) -> Reply[Termina
             raise refusal
         console.shielded = False  # only a wait is left, which the user may cut short
         if waits:
-            _see_it_end(sandbox, arguments.wait_sec or 300)
+            _see_it_end(sandbox, arguments.wait_sec or STATE_WAIT_SEC)
 
     for item, error in sandbox.errors.items():
         console.warn(f"could not delete {item}, which may still bill: {error}")
