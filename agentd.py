@@ -4453,7 +4453,7 @@ class Ends:
         self.size = size
         self.room = {STDOUT: size, STDERR: size}
         self.tails = {STDOUT: bytearray(), STDERR: bytearray()}
-        self.skipped = 0
+        self.skipped = {STDOUT: 0, STDERR: 0}
 
     def add(self, stream: int, data: bytes) -> bytes:
         """Take what the command wrote, and return the part that may pass now."""
@@ -4463,7 +4463,7 @@ class Ends:
         tail += data[len(head) :]
         excess = max(len(tail) - self.size, 0)
         del tail[:excess]
-        self.skipped += excess
+        self.skipped[stream] += excess
         return head
 
 
@@ -4701,15 +4701,16 @@ class Exec:
             self.spool.append(stream, data)
             self.changed.notify_all()
 
-    def _keep_tails(self) -> int:
-        """Add to the spool what `ends` held back, and return how many bytes it skipped."""
+    def _keep_tails(self) -> Json:
+        """Add to the spool what `ends` held back, and return what the outcome is to say of any skipped bytes."""
         ends = self.ends
         self.ends = None
         if not ends:
-            return 0
+            return {}
         for stream, tail in ends.tails.items():
             self.spool.append(stream, bytes(tail))
-        return ends.skipped
+        skipped = sum(ends.skipped.values())
+        return {"skipped": skipped, "skipped_stderr": ends.skipped[STDERR], "truncated": True} if skipped else {}
 
     def _expired(self) -> None:
         with self.changed:
@@ -4751,7 +4752,7 @@ class Exec:
                 self.reactor.after(self.linger, self._linger_over)
             return
         self.reactor.alarms.pop(self._linger_over, None)
-        skipped = self._keep_tails()
+        skipped_fields = self._keep_tails()
         self.spool.finish()
         if self.stdin:
             self.stdin.end()
@@ -4762,8 +4763,7 @@ class Exec:
             "truncated": self.spool.lost or max(self.spool.totals.values()) > SETTINGS.max_output_bytes,
             "writers_may_be_alive": bool(self.pipes),
         }
-        if skipped:
-            self.outcome.update(skipped=skipped, truncated=True)
+        self.outcome.update(skipped_fields)
         self.on_finish(self)
         self.changed.notify_all()
 

@@ -12819,6 +12819,7 @@ class Exit:
     truncated: bool = False
     writers_may_be_alive: bool = False
     skipped: int = 0  # bytes that the VM did not keep, because of `max_output`; no offset counts them
+    skipped_stderr: int = 0  # how many of those were stderr's
 
     kind: ClassVar[Literal["exit"]] = "exit"
 
@@ -12954,6 +12955,9 @@ class Excerpt:
         if isinstance(event, Gap):
             self._head_bytes = 0
             self._lost += event.size
+        if isinstance(event, Exit):
+            self._sizes["stdout"] += event.skipped - event.skipped_stderr
+            self._sizes["stderr"] += event.skipped_stderr
         if not isinstance(event, OutputChunk):
             return
         self._sizes[event.stream] += len(event.data)
@@ -13229,13 +13233,19 @@ class RunOptions(CommandLine, ExecOptions):
 
 
 @option_record
-class ResultOptions(RunOptions):
-    """What the calls that run a command to its end take."""
+class PrepareOptions(RunOptions):
+    """What `Session.prepare` takes."""
 
-    input: Option[bytes | str | None] = Option(None, "Its whole stdin, which it need not read", input_bytes, flag=None)
     max_output: Option[int | None] = Option(
         None, "Keep this many bytes of each stream: half its start, half its end", whole(0, 2**63 - 1), flag=None
     )
+
+
+@option_record
+class ResultOptions(PrepareOptions):
+    """What the calls that run a command to its end take."""
+
+    input: Option[bytes | str | None] = Option(None, "Its whole stdin, which it need not read", input_bytes, flag=None)
 
 
 @option_record
@@ -14201,12 +14211,14 @@ class Dialect:
             return {}
         return {"input_b64": base64.b64encode(data).decode()}
 
-    def max_output_fields(self, max_output: int) -> Json:
+    def max_output_fields(self, max_output: int | None) -> Json:
         """What to add to a start request so that the VM skips the middle of each stream, if it can.
 
         It keeps a little more than is wanted, so that a stream is cut here in the same way as one that came whole.
         """
-        return {"keep_ends": max_output // 2 + 1} if self._has("ends") else {}
+        if max_output is None or not self._has("ends"):
+            return {}
+        return {"keep_ends": max_output // 2 + 1}
 
     def _require_power_off(self) -> None:
         if self._health_header("microvm-poweroff-on-exit") != "1":
@@ -15486,9 +15498,9 @@ class Commands:
             self._transport.call("POST", _START_ROUTE, body=request)
         return self.handle(request["exec_id"])
 
-    def prepare(self, options: RunOptions) -> ExecHandle:
+    def prepare(self, options: RunOptions, max_output: int | None = None) -> ExecHandle:
         """A command that starts when its handle is first followed, which saves a round trip; or now, if it must."""
-        handle = self._unstarted(self._request(options))
+        handle = self._unstarted(self._request(options) | self._dialect.max_output_fields(max_output), max_output)
         if options.stdin or not self._dialect.starts_with_stream:  # stdin may be written before the first read
             handle.start()
         return handle
@@ -15533,7 +15545,7 @@ class Commands:
         If its output `is_heard` as it comes, the VM sends all of it, whatever `max_output` is.
         """
         request = self._request(options)
-        if options.max_output is not None and not is_heard:
+        if not is_heard:
             request |= self._dialect.max_output_fields(options.max_output)
         to_feed = self._put_input_in(request, options)
         handle = self._unstarted(request, options.max_output)
@@ -22902,10 +22914,13 @@ class Session(AsyncWith):
         """
         return self._commands.start(self._with_home_expanded(options))
 
-    @takes(RunOptions)
-    def prepare(self, options: RunOptions) -> ExecHandle:
-        """Like `run`, for a handle that is followed at once: the command may start only then, to save a round trip."""
-        return self._commands.prepare(self._with_home_expanded(options))
+    @takes(PrepareOptions)
+    def prepare(self, options: PrepareOptions) -> ExecHandle:
+        """Like `run`, for a handle that is followed at once: the command may start only then, to save a round trip.
+
+        With `max_output`, the VM may leave the middle of each stream out of the events too.
+        """
+        return self._commands.prepare(self._with_home_expanded(options), options.max_output)
 
     @takes(RunSyncOptions)
     def run_sync(self, options: RunSyncOptions) -> ExecResult:
@@ -27021,6 +27036,7 @@ def _log_events(platform: AwsPlatform, group: str, since: float | None, may_be_a
 
 _MAX_SCRIPT_ARGUMENT = 25_000  # characters that are sure to fit in one argument of a program
 _MAX_SHELL_STATE_BYTES = 256 * KIB  # so that a program can always be started with it
+_MAX_FETCHED_OUTPUT_BYTES = 64 * KIB  # of each stream, which is more than an answer shows
 _SHELLS_OWN_VARIABLES = r"_|SHLVL|PWD|__microvm_\w+"
 _FIND_SHELL_SCRIPT = r"""mkdir -p -- "$1"
 printf '%s\0' "$(command -v bash || echo /bin/sh)"
@@ -27058,7 +27074,7 @@ def _plain_folder(path: str) -> str:
 
 @record
 class ShellTurn:
-    """A command that has started, and what it started from."""
+    """A command, and what it starts from."""
 
     handle: ExecHandle
     folder: str
@@ -27083,7 +27099,10 @@ class LastingShell:
         self._variables = self._first_variables  # replaced, and never changed in place
 
     def start(self, command: str, folder: str | None, timeout: float | None, *, background: bool) -> ShellTurn:
-        """Start a script, by default in the current folder. Unless it is in the `background`, `finish` must follow."""
+        """Start a script, by default in the current folder.
+
+        Unless it is in the `background`, it is only prepared: follow it while `entering` its folder, then `finish`.
+        """
         with self._lock:
             folder = folder or self.folder
             variables = self._variables
@@ -27092,17 +27111,26 @@ class LastingShell:
         argv = self._argv(command, variables, ending)
         env = dict(variables.items() - self._first_variables.items())
         env["PWD"] = folder  # or a shell would resolve the links in it
-        begin = self._session.run if background else self._session.prepare
+        with self.entering(folder):
+            if background:
+                handle = self._session.run(argv, cwd=folder, env=env, timeout_sec=timeout)
+            else:
+                handle = self._session.prepare(
+                    argv, cwd=folder, env=env, timeout_sec=timeout, max_output=_MAX_FETCHED_OUTPUT_BYTES
+                )
+        return ShellTurn(handle, folder, variables, state_file)
+
+    @contextlib.contextmanager
+    def entering(self, folder: str) -> Iterator[None]:
+        """For a block in which a command may start in a folder. If that is the current one and is gone, leave it."""
         try:
-            handle = begin(argv, cwd=folder, env=env, timeout_sec=timeout)
-            handle.start()
-        except ProtocolError:
-            if folder != self.folder or self._can_enter(folder):
+            yield
+        except ProtocolError as error:
+            if error.slug != "spawn_failed" or folder != self.folder or self._can_enter(folder):
                 raise
             self._return_to_workspace()
             message = f"nothing ran, as {folder} is gone; the current folder is now {self.folder}"
             raise InvalidArgError(message) from None
-        return ShellTurn(handle, folder, variables, state_file)
 
     def _argv(self, command: str, variables: Mapping[str, str], ending: str) -> list[str]:
         pieces = [command[at : at + _MAX_SCRIPT_ARGUMENT] for at in range(0, len(command), _MAX_SCRIPT_ARGUMENT)]
@@ -27148,6 +27176,12 @@ _LEAST_JOB_READ_SEC = 0.5  # for the output that is there already to arrive
 _JOB_TURN_SEC = 1.0  # in which another read that does not wait is over
 
 
+def _start_and_kill(command: ExecHandle) -> None:
+    """Its start may be on its way, and a kill alone could overtake that. A repeated start runs nothing twice."""
+    command.start()
+    command.kill()
+
+
 class McpCall:
     """One call of a tool. One thread runs it, and any other may cancel it."""
 
@@ -27159,16 +27193,16 @@ class McpCall:
         self._command: ExecHandle | None = None
 
     def own(self, command: ExecHandle) -> None:
-        """Have a command that has just started end with this call, even if that was cancelled meanwhile."""
+        """Have a command that is started or prepared end with this call, even if that was cancelled meanwhile."""
         self._command = command
         if self.is_cancelled:
-            command.kill()
+            _start_and_kill(command)
 
     def cancel(self) -> None:
         """Stop the call, whether or not its command has started. The kill is awaited only briefly."""
         self.is_cancelled = True
         if self._command:
-            killing = Task(self._command.kill)
+            killing = Task(functools.partial(_start_and_kill, self._command))
             killing.abandon(report_bug)
             killing.wait(0.3)
 
@@ -27189,11 +27223,14 @@ class ToolOutput:
     def __init__(self) -> None:
         # A third for the start, which the two streams share, and a third for the end of each.
         self._excerpt = Excerpt(head_bytes=MAX_TOOL_ANSWER_BYTES // 3, tail_bytes=MAX_TOOL_ANSWER_BYTES // 3)
+        self._has_skipped = False
 
     def add(self, event: ExecEvent) -> None:
         """Take the next event. A character that is not yet whole waits for the handle's next chunk."""
         if isinstance(event, OutputChunk):
             event = OutputChunk(event.stream, event.offset, event.text_bytes)
+        if isinstance(event, Exit):
+            self._has_skipped = event.skipped > 0
         self._excerpt.add(event)
 
     def answer(self, result: ExecResult | None, notes: Sequence[str] = ()) -> ToolAnswer:
@@ -27204,6 +27241,8 @@ class ToolOutput:
         if stderr := self._text("stderr"):
             lines.append("[stderr]")
             lines.append(stderr.removesuffix("\n"))
+        if result and self._has_skipped:
+            result = replace(result, truncated=False)  # the text says so, where the bytes were
         status = [f"exit code {result.posix_exit_code}", *result.notes] if result else ["still running"]
         lines.extend(f"[{note}]" for note in [*status, *notes])
         return ToolAnswer("\n".join(lines), failed=bool(result and not result.ok))
@@ -27304,7 +27343,7 @@ class Workbench:
 
 
 def follow_for_call(call: McpCall, handle: ExecHandle, timeout: float, output: ToolOutput | None = None) -> ExecResult:
-    """See out a started command, which ends with the call. Without an `output`, the result holds its streams."""
+    """See out a command, which ends with the call. Without an `output`, the result holds its streams."""
     call.own(handle)
     patience = min(timeout + _EXEC_GRACE_SEC, MAX_NUMBER)
     with handle.discard_on(TimeoutError, RetryableError, ProtocolError):  # no tool can come back for it
@@ -27333,7 +27372,8 @@ def exec_tool(
     folder_before = shell.folder
     turn = shell.start(command, folder, timeout, background=False)
     output = ToolOutput()
-    result = follow_for_call(call, turn.handle, timeout, output)
+    with shell.entering(turn.folder):
+        result = follow_for_call(call, turn.handle, timeout, output)
     notes = []
     try:
         shell.finish(turn, keep=not (result.timed_out or call.is_cancelled))
@@ -27543,7 +27583,6 @@ class _Search:
         seconds = max(self._deadline - time.monotonic(), 0.01)
         argv = script_argv(script, *arguments)
         handle = self._session.prepare(argv, cwd=self._folder, env={"LC_ALL": locale}, timeout_sec=seconds)
-        handle.start()
         result = follow_for_call(self._call, handle, seconds)
         if result.timed_out:
             self._is_late = True

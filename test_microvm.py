@@ -475,7 +475,8 @@ class FaultyLink:
 
     def __init__(self, serve, daemon, marker, times=1, silent=False):
         self.daemon, self.marker, self.left, self.silent = daemon, marker, times, silent
-        self.url = f"http://127.0.0.1:{serve(self.carry)}"
+        self.port = serve(self.carry)
+        self.url = f"http://127.0.0.1:{self.port}"
         self.flags = ["--endpoint", self.url, "--agent-token", daemon.token]
 
     def carry(self, near):
@@ -1433,7 +1434,8 @@ def test_ctrl_c_in_run_sync_stops_a_command_whose_id_nobody_has(vm):
 
 
 def test_mcp_stops_and_releases_a_command_whose_stream_it_cannot_read(vm, serve):
-    url = relay_url(serve, vm.daemon, lambda request: re.sub(rb"(/stream\S*offset=)0", rb"\1x", request))
+    cutting = FaultyLink(serve, vm.daemon, b"marker")
+    url = relay_url(serve, cutting, lambda request: re.sub(rb"(/stream\S*offset=)0", rb"\1x", request))
     with microvm.Session.direct(url, vm.daemon.token) as session:
         session.health()  # so that the record has its features
         microvm.NameRegistry().put(session.name_record("refusing"))
@@ -1441,7 +1443,7 @@ def test_mcp_stops_and_releases_a_command_whose_stream_it_cannot_read(vm, serve)
     tool, sleep = McpClient(vm.cli).tool, unique_sleep()
     tool("list_files")  # the first call runs a command of its own
     earlier = {group.exec_id for group in vm.session.procs()}
-    assert "offset" in tool("exec", fails=True, command=sleep)
+    assert "offset" in tool("exec", fails=True, command=f"echo marker; {sleep}")
     [exec_id] = {group.exec_id for group in vm.session.procs()} - earlier
     wait_for_phase(vm.session.exec(exec_id), "acked")
     wait_for_no_process(sleep)
@@ -5598,6 +5600,7 @@ def test_any_image_gets_the_daemon_once_and_again_when_it_changes(engine, images
         (ours,) = set(pool.map(images.runnable, [images.theirs] * 3))
     assert len([line for line in images.output if "COPY agentd" in line]) == 1
     assert in_image(engine, ours, "echo $FLAVOUR $PWD $(id -u); test -x /agentd") == "old /srv 0\n"
+    assert "__main__.pyc" in in_image(engine, ours, "python3 -m zipfile -l /agentd")
     assert 'ENTRYPOINT ["/bin/false"] is dropped' in images.warnings[0] and "USER 7 is" in "".join(images.warnings)
     assert [ledger.leaked for ledger in microvm.Ledger.shelved(str(shell.state))] == [[ours]]
     assert images.size(ours) is None and ours in [image.image_arn for image in images.list()]
@@ -5676,12 +5679,7 @@ def test_a_build_flag_that_the_engine_cannot_honour_is_refused_by_name(images, s
 
 
 @needs_engine
-def test_the_daemon_in_an_image_is_compiled_unless_the_last_user_may_not_write_it(engine, images):
-    is_compiled = "python3 -m zipfile -l /agentd | grep -c __main__.pyc; /agentd --version"
-    version = f"agentd {microvm.__version__}\n"
-    images.from_base("ENV FLAVOUR=compiled")
-    assert in_image(engine, images.runnable(images.theirs), is_compiled) == f"1\n{version}"
-
+def test_the_daemon_stays_as_source_if_the_last_user_may_not_write_it(engine, images):
     text = microvm.wrap_dockerfile(f"FROM {TEST_IMAGE}") + "USER 7"
     recipe = microvm.Recipe(microvm.ImageOptions(dockerfile=text, arch=images.architecture))
     with tempfile.TemporaryFile() as context:
@@ -5689,7 +5687,7 @@ def test_the_daemon_in_an_image_is_compiled_unless_the_last_user_may_not_write_i
         context.seek(0)
         built = engine.watch("build", "-t", images.theirs, "-", on_output=images.on_output, timeout=120, feed=context)
     assert built.exit_code == 0
-    assert in_image(engine, images.theirs, is_compiled) == f"0\n{version}"
+    assert in_image(engine, images.theirs, "tail -n 1 /agentd").strip() == "sys.exit(main())"
 
 
 # ── Containers ──────────────────────────────────────────────────────────────────────────────────
@@ -7809,6 +7807,38 @@ def test_an_mcp_search_is_bounded_and_reaches_the_last_of_many_files(vm, box):
     for answer in (box("search", text="hay"), box("search", text="straw"), box("search", name="n")):
         assert (len(answer) < 25_000, answer.endswith("narrow the search]")) == (True, True)
     assert box("search", text="needle") == "z:1:needle"
+
+
+def box_behind_relay(vm, serve, on_request):
+    session = microvm.Session.direct(relay_url(serve, vm.daemon, on_request), vm.daemon.token)
+    vm.cli.sessions.append(session)
+    return ToolBox(types.SimpleNamespace(session=session))
+
+
+def test_an_mcp_command_is_two_requests_and_the_middle_of_each_stream_stays_in_the_vm(vm, serve):
+    sent = bytearray()
+    box = box_behind_relay(vm, serve, lambda request: sent.extend(request) or request)
+    box.sh("true")
+    sent.clear()
+    said = box.sh("head -c 3000000 /dev/zero | tr '\\0' o; head -c 2000000 /dev/zero | tr '\\0' e >&2")
+    assert (sent.count(b"POST /v1/"), sent.count(b"/stream")) == (2, 0)
+    exec_id = re.search(rb'"exec_id":"(.+?)"', sent)[1].decode()
+    assert list(vm.session.exec(exec_id).stream())[-1].offset < 200_000
+    for text, letter, size in zip(said.split("\n[stderr]\n"), "oe", (3_000_000, 2_000_000)):
+        head, cut, tail = re.fullmatch(rf"({letter}*)\n\[\.\.\. (\d+) bytes cut.*\n({letter}+)", text).groups()
+        assert len(head + tail) + int(cut) == size
+
+
+def test_a_cancel_that_overtakes_the_start_of_an_mcp_command_still_ends_it(vm, serve):
+    call = microvm.McpCall(1, "exec", {"command": "exec sleep 1000"})
+
+    def cancel_first(request):
+        if b"sleep 1000" in request and not call.is_cancelled:
+            call.cancel()
+        return request
+
+    answer = box_behind_relay(vm, serve, cancel_first).tools.run(call)
+    assert answer["content"][0]["text"] in ("[exit code 143]", "[exit code 137]")  # a shell may miss an early SIGTERM
 
 
 # ── Container commands ──────────────────────────────────────────────────────────────────────────
