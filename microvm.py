@@ -10668,7 +10668,8 @@ class ContainerImages:
 # in agentd.py. What it goes by is in files and locks, so if it dies, the next command starts another. Containers
 # outlive upgrades of the client, so those files must keep their meaning.
 
-_SCRIPT_CODE = None if globals().get("__spec__") else sys._getframe().f_code  # Python caches none of a script
+_OWN_CACHE = getattr(globals().get("__spec__"), "cached", None) or ""  # a script or a read-only folder has none
+_UNCACHED_CODE = None if os.path.exists(_OWN_CACHE) else sys._getframe().f_code  # or a keeper would compile it again
 _KEEPER_CHECK_SEC = 0.2
 _KEEPER_INSPECT_SEC = 10  # between two looks at a container to which no bridge is open
 _KEEPER_HANDOVER_SEC = 30  # for the last keeper to finish
@@ -11031,7 +11032,7 @@ def starting_keeper(container: ContainerRecord) -> Iterator[None]:
     daemon_path()  # which refuses a piped client: its keeper would take the current folder's agentd.py
     process = subprocess.Popen(
         python_helper_argv(_KEEPER_PROGRAM, OWN_FILE, container.folder),
-        stdin=subprocess.PIPE if _SCRIPT_CODE else subprocess.DEVNULL,
+        stdin=subprocess.PIPE if _UNCACHED_CODE else subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         cwd=os.path.abspath(os.sep),
@@ -11042,7 +11043,7 @@ def starting_keeper(container: ContainerRecord) -> Iterator[None]:
     Task(process.wait, background=True).abandon(report_bug)
     if process.stdin:
         with contextlib.suppress(OSError), process.stdin:  # its output says why
-            process.stdin.write(marshal.dumps(_SCRIPT_CODE))
+            process.stdin.write(marshal.dumps(_UNCACHED_CODE))
     assert process.stdout
     with process.stdout:
         yield
