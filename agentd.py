@@ -4423,7 +4423,7 @@ class Stdin:
         while rest:
             try:
                 written = os.write(self.fd, rest)
-                self.taken[writer] = self.taken[writer] + written
+                self.taken[writer] += written
                 rest = rest[written:]
             except BrokenPipeError:
                 self.ended = True

@@ -52,12 +52,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Deal the tests out in turn. Those that use the engine go to one share, since they look at all that it holds."""
+    """Deal the tests out in turn. The last share is for those that use an engine, which look at all that it holds."""
     share, shares = map(int, config.getoption("share").split("/"))
+    other_shares = max(shares - 1, 1) if TEST_IMAGE else shares
     own = []
     for position, item in enumerate(items):
         uses_engine = needs_engine.mark in item.iter_markers()
-        if share == (1 if uses_engine else position % shares + 1):
+        if share == (shares if uses_engine else position % other_shares + 1):
             own.append(item)
     items[:] = own
 
