@@ -85,7 +85,7 @@ Daemon client
     Compression              replies that are checked, and giving it up where a proxy alters them
     Waiting line             throttled requests, which try again as connections come free
     Transport                requests to one daemon, and when each is retried
-    Replies through the bucket  a large reply's pieces, claimed from the daemon, fetched from S3 and put back in order
+    Bulk downloads           a large reply's pieces, claimed from the daemon, fetched from S3 and put back in order
     Keep-awake               polling while nobody waits
     Exec output              events and results
     Output parsers           raw frames and server-sent events
@@ -12292,7 +12292,7 @@ def _close_tended() -> None:
         transport.close()
 
 
-# ── Replies through the bucket ──────────────────────────────────────────────────────────────────
+# ── Bulk downloads ──────────────────────────────────────────────────────────────────────────────
 # Such a reply is a row of parts: bytes of its body, and notices that each stand for a piece which the daemon holds.
 # A notice gives only a size and a hash, so the daemon never names an object. We claim the piece with a URL, and the
 # daemon stores it there or answers with the piece itself. Any other failure is a cut, which callers resume from.
