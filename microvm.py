@@ -196,7 +196,6 @@ CLI
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import gc
 import itertools
@@ -207,6 +206,9 @@ import sys
 import threading
 import time
 from _weakrefset import WeakSet  # which `threading` has loaded already, unlike `weakref`
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import cached_property, partial
+from time import monotonic
 
 WAS_COLLECTING = gc.isenabled()
 gc.disable()  # until the end of this file: loading it makes many objects and no garbage
@@ -807,7 +809,7 @@ def check_whole(name: str, value: Any, low: int, high: int) -> int:
 
 def whole(low: int, high: int = 2**31 - 1) -> Callable[[str, Any], int]:
     """`check_whole` with its bounds, for an option's row."""
-    return functools.partial(check_whole, low=low, high=high)
+    return partial(check_whole, low=low, high=high)
 
 
 def check_port(name: str, value: Any) -> int:
@@ -1000,10 +1002,10 @@ class CancelScope:
         with self._lock:
             self.cancelled.set()
             for wake in self._wakers:
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     wake()
 
-    @contextlib.contextmanager
+    @contextmanager
     def watching(self, wake: Callable[[], object]) -> Iterator[None]:
         """Have a cancel during the block call `wake`, which ends the block's wait, and then raise Cancelled."""
         with self._lock:
@@ -1023,7 +1025,7 @@ class _ThreadState(threading.local):
 
 
 _THIS_THREAD = _ThreadState()
-_UNWATCHED = contextlib.nullcontext()
+_UNWATCHED = nullcontext()
 
 
 def current_scope() -> CancelScope | None:
@@ -1051,7 +1053,7 @@ def cancellably(items: Iterable[T]) -> Iterator[T]:
         yield item
 
 
-@contextlib.contextmanager
+@contextmanager
 def cancel_spares(what: Literal["all", "requests", "nothing"]) -> Iterator[None]:
     """Put off a cancel until after the block. With "requests", it still ends a pause between two of them."""
     before = _THIS_THREAD.spared
@@ -1069,12 +1071,12 @@ def undo_if_cancelled(undo: Callable[[], object]) -> None:
         scope.undos.append(undo)
 
 
-def cancellable_io(sock: socket.socket) -> contextlib.AbstractContextManager[None]:
+def cancellable_io(sock: socket.socket) -> AbstractContextManager[None]:
     """For a block that waits on a socket. After Cancelled, the socket is good only for closing."""
     scope = _THIS_THREAD.scope
     if scope and _THIS_THREAD.spared == "nothing":
         # A TLS socket's own `shutdown` would drop its encryption.
-        return scope.watching(functools.partial(socket.socket.shutdown, sock, socket.SHUT_RDWR))
+        return scope.watching(partial(socket.socket.shutdown, sock, socket.SHUT_RDWR))
     return _UNWATCHED
 
 
@@ -1092,11 +1094,11 @@ def polls(seconds: float, pause: float, longest: float | None = None, growth: fl
 
     With `longest`, each pause is `growth` times the one before, up to that.
     """
-    deadline = time.monotonic() + seconds
+    deadline = monotonic() + seconds
     if longest is None:
         longest = pause
     yield
-    while (left := deadline - time.monotonic()) > 0:
+    while (left := deadline - monotonic()) > 0:
         cancellable_sleep(min(pause, longest, left))
         pause = min(pause * growth, longest)
         yield
@@ -1104,10 +1106,10 @@ def polls(seconds: float, pause: float, longest: float | None = None, growth: fl
 
 def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) -> bool:
     """Call `wait`, such as an event's, for a short time at a go. True once it succeeds, and False after `seconds`."""
-    deadline = time.monotonic() + seconds
+    deadline = monotonic() + seconds
     step = _CANCEL_POLL_SEC if current_scope() else _INTERRUPT_POLL_SEC
-    while not wait(max(min(step, deadline - time.monotonic()), 0)):
-        if time.monotonic() >= deadline:
+    while not wait(max(min(step, deadline - monotonic()), 0)):
+        if monotonic() >= deadline:
             return False
         check_cancelled()
     return True
@@ -1116,7 +1118,7 @@ def cancellable_wait(wait: Callable[[float], object], seconds: float = FOREVER) 
 def wait_until(changed: threading.Condition, is_done: Callable[[], object], seconds: float = FOREVER) -> bool:
     """`changed.wait_for`, which a cancel ends. It takes the condition's lock, which the caller may hold already."""
     with changed:
-        return cancellable_wait(functools.partial(changed.wait_for, is_done), seconds)
+        return cancellable_wait(partial(changed.wait_for, is_done), seconds)
 
 
 def wait_for_event(event: threading.Event, seconds: float) -> None:
@@ -1133,12 +1135,12 @@ def cancellable_acquire(lock: threading.Lock | threading.Semaphore) -> None:
     cancellable_wait(lambda seconds: lock.acquire(timeout=seconds))
 
 
-def cancellable_lock(lock: threading.Lock | threading.Semaphore) -> contextlib.AbstractContextManager[object]:
+def cancellable_lock(lock: threading.Lock | threading.Semaphore) -> AbstractContextManager[object]:
     """`with lock`, for one that may be held for long."""
     if not current_scope() and os.name != "nt":
         return lock  # a lock's own `with` has no moment at which Ctrl-C could leave it held
     cancellable_acquire(lock)
-    releasing = contextlib.ExitStack()
+    releasing = ExitStack()
     releasing.callback(lock.release)
     return releasing
 
@@ -1234,7 +1236,7 @@ def scratch_beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".microvm-{fresh_id()}.part")
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing(path: str, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only if the block succeeds."""
     scratch = scratch_beside(path)
@@ -1258,11 +1260,11 @@ def remove_file(path: str) -> bool:
 
 def remove_flat_folder(folder: str) -> None:
     """Remove a folder that holds only files, as far as that is possible."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for _ in range(3):  # a last writer may make its file, and then rename it, between a listing and the removal
             for name in os.listdir(folder):
                 remove_file(os.path.join(folder, name))
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.rmdir(folder)
                 return
 
@@ -1272,7 +1274,7 @@ def is_within(path: str, folders: Iterable[str]) -> bool:
     return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
 
 
-@contextlib.contextmanager
+@contextmanager
 def local_files(action: str) -> Iterator[None]:
     """Turn an OSError in the block into a SyncError that reads "cannot ACTION: cause"."""
     try:
@@ -1318,7 +1320,7 @@ def _renew_cached_property_locks() -> None:
     """Before Python 3.12, each `cached_property` has one lock for all its instances."""
     classes = [value for value in globals().values() if type(value) is type]
     for member in [member for each in classes for member in vars(each).values()]:
-        if type(member) is functools.cached_property and hasattr(member, "lock"):
+        if type(member) is cached_property and hasattr(member, "lock"):
             vars(member)["lock"] = threading.RLock()
 
 
@@ -1328,7 +1330,7 @@ def _leave_the_parent() -> None:
         if lock.locked():
             lock.release()
     for sock in list(_SOCKETS):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             sock.close()
     for owner in list(_FORK_AWARE):
         owner.after_fork()
@@ -1497,7 +1499,7 @@ class _AwaitedCall:
         self._is_awaited = True
 
     def _tell_loop(self, call: Callable[..., object], *values: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(call, *values)
 
     def on_loop(self, callback: Callable[..., object]) -> Callable[..., None]:
@@ -1558,7 +1560,7 @@ class _AwaitedCall:
         def clear_up() -> None:
             task.wait(FOREVER)
             for undo in reversed(self._scope.undos):
-                with contextlib.suppress(MicrovmError):
+                with suppress(MicrovmError):
                     undo()
 
         def announce_end() -> None:
@@ -1571,10 +1573,10 @@ class _AwaitedCall:
         return cleared_up
 
     async def _linger(self, cleared_up: asyncio.Future[None]) -> None:
-        deadline = time.monotonic() + _CANCEL_PATIENCE_SEC
-        while not cleared_up.done() and time.monotonic() < deadline:
-            with contextlib.suppress(asyncio.CancelledError):  # the first one is raised afterwards
-                await asyncio.wait([cleared_up], timeout=deadline - time.monotonic())
+        deadline = monotonic() + _CANCEL_PATIENCE_SEC
+        while not cleared_up.done() and monotonic() < deadline:
+            with suppress(asyncio.CancelledError):  # the first one is raised afterwards
+                await asyncio.wait([cleared_up], timeout=deadline - monotonic())
 
 
 async def await_call(work: Callable[[], T], *, finishes: bool = False) -> T:
@@ -1609,7 +1611,7 @@ def async_twin(blocking: Callable[P, T], *, finishes: bool = False) -> Callable[
         arguments = [*map(relayed, parameters, values), *values[len(parameters) :]]
         named = {parameter: relayed(parameter, value) for parameter, value in named.items()}
         target: Callable[..., T] = getattr(arguments.pop(0), name) if parameters[:1] == ("self",) else function
-        return await call.run(functools.partial(target, *arguments, **named))
+        return await call.run(partial(target, *arguments, **named))
 
     effect = "lets it finish" if finishes else "stops it"
     note = f"`{name}`, awaited. A cancel {effect}.\n\n        {function.__doc__}"
@@ -1631,7 +1633,7 @@ _ENTERED: list[tuple[int, AsyncWith]] = []  # each `async with` block that is no
 
 def _leave_open_blocks() -> None:
     """A second Ctrl-C ends the loop without resuming its tasks, so they never leave their blocks."""
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         for pid, owner in _ENTERED.copy():
             if pid == os.getpid():
                 _ENTERED.remove((pid, owner))
@@ -1794,14 +1796,14 @@ class Meter:
         self._path = path
         self._find_total = find_total
         self._followed: IO[bytes] | None = None
-        self._began = time.monotonic()
+        self._began = monotonic()
         self._marks = [(self._began, 0)]  # when `done` was seen to have changed, and to what
         self._ended = threading.Event()
         self._reporting: Task[None] | None = None
 
     def __enter__(self) -> Self:
         if self._listener:
-            self._reporting = Task(functools.partial(self._report, self._listener), background=True)
+            self._reporting = Task(partial(self._report, self._listener), background=True)
             self._reporting.abandon(report_bug)
         return self
 
@@ -1840,9 +1842,9 @@ class Meter:
 
     def _progress(self, transfer_id: int) -> Progress:
         if self._followed:
-            with contextlib.suppress(ValueError):  # it has been closed
+            with suppress(ValueError):  # it has been closed
                 self.done = self._followed.tell()
-        now, done = time.monotonic(), self.done
+        now, done = monotonic(), self.done
         total = None if self.total is None else max(self.total, done)  # a file may have grown
         return Progress(transfer_id, self._direction, self._path, done, total, now - self._began, self._rate(now, done))
 
@@ -2108,7 +2110,7 @@ def _sections_of_kind(kind: str, sections: Mapping[str, dict[str, str]]) -> dict
         if kind == "profile" and heading == "default":
             found[heading] = settings
         elif heading.startswith(kind):
-            with contextlib.suppress(ValueError):  # an open quote, or not two words
+            with suppress(ValueError):  # an open quote, or not two words
                 _, name = shlex.split(heading)
                 found[name] = settings
     return found
@@ -2233,7 +2235,7 @@ def check_shape(kind: str, value: Any) -> Any:
 def shaped(kind: str) -> Callable[[str, Any], str]:
     """The check, for an option's row, that its value has one of the `SHAPES`."""
     pattern, shape = SHAPES[kind]
-    return functools.partial(check_text, pattern=pattern, shape=shape)
+    return partial(check_text, pattern=pattern, shape=shape)
 
 
 def check_logging(group: str | None, stream: str | None) -> tuple[str | None, str | None]:
@@ -2308,7 +2310,7 @@ class Region:
         """$AWS_REGION, $AWS_DEFAULT_REGION, the profile's region, or us-east-1."""
         name = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         if not name:
-            with contextlib.suppress(CredentialsError):  # a broken file is reported by whatever needs its credentials
+            with suppress(CredentialsError):  # a broken file is reported by whatever needs its credentials
                 name = AwsConfig().setting("region")
         return Region(name or "us-east-1")
 
@@ -2555,7 +2557,7 @@ class Wire:
     def receive(self, size: int) -> bytes:
         """Wait for up to `size` new bytes; none means the end. Every read from the socket is made here."""
         if self.deadline != FOREVER:
-            left = self.deadline - time.monotonic()
+            left = self.deadline - monotonic()
             if left < self.silence:
                 if left <= 0:
                     raise socket.timeout("timed out")
@@ -2733,13 +2735,13 @@ class Response:
             yield chunk
             owed -= len(chunk)
             if owed <= 0:
-                self.wire.deadline = time.monotonic() + 2 * self.wire.silence
+                self.wire.deadline = monotonic() + 2 * self.wire.silence
                 owed = _STEADY_BYTES
 
     def read(self, limit: int = 64 * MIB) -> bytes:
         """The whole body, which may not trickle. Raises ProtocolError if it is over `limit` bytes."""
         body = bytearray()
-        with contextlib.closing(self):
+        with closing(self):
             for chunk in self.chunks(steady=True):
                 body += chunk
                 if len(body) > limit:
@@ -2786,7 +2788,7 @@ def _tls_context(bundle: str | None) -> ssl.SSLContext:
         raise PreconditionError(f"cannot load the CA bundle {bundle}: {error}", "fix or unset AWS_CA_BUNDLE") from error
 
 
-@contextlib.contextmanager
+@contextmanager
 def _socket_name(path: str) -> Iterator[str]:
     """A name for a Unix socket that is short enough for the kernel, however deep its folder is."""
     folder = os.open(os.path.dirname(path), os.O_RDONLY)
@@ -2803,11 +2805,11 @@ def unix_socket(path: str, seconds: float = _MAX_CONNECT_SEC) -> socket.socket:
     """A socket that is connected to this path within this time. The caller closes it."""
     if sys.platform == "win32":
         raise PreconditionError("Unix sockets are not available on this system")
-    with contextlib.ExitStack() as undo, _socket_name(path) as name:
+    with ExitStack() as undo, _socket_name(path) as name:
         sock = undo.enter_context(socket.socket(socket.AF_UNIX))
         sock.setblocking(False)  # or a listener that is frozen, with a full backlog, would hold us for ever
         for _ in polls(seconds, 0.001, longest=0.05):
-            with contextlib.suppress(BlockingIOError):
+            with suppress(BlockingIOError):
                 sock.connect(name)
                 sock.setblocking(True)
                 undo.pop_all()
@@ -2821,7 +2823,7 @@ def unix_listener(path: str) -> int:
         raise PreconditionError("Unix sockets are not available on this system")
     import _socket as sockets  # a local launch would wait for `socket` to load
 
-    with _socket_name(path) as name, contextlib.closing(sockets.socket(sockets.AF_UNIX)) as sock:
+    with _socket_name(path) as name, closing(sockets.socket(sockets.AF_UNIX)) as sock:
         sock.bind(name)
         sock.listen(_UNIX_BACKLOG)
         return sock.detach()
@@ -2831,7 +2833,7 @@ def _connect_tcp(address: tuple[str, int], seconds: float) -> socket.socket:
     """A connection, unless a cancel comes first, even during the look-up of the name."""
 
     def connect() -> socket.socket:
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             sock = undo.enter_context(socket.create_connection(address, seconds))
             check_cancelled()
             undo.pop_all()
@@ -2891,7 +2893,7 @@ class Origin:
         address = (self.name, self.port)
         if proxy:
             address = (proxy.hostname or "", proxy.port or 80)
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             sock = undo.enter_context(_connect_tcp(address, seconds))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if proxy:
@@ -2904,7 +2906,7 @@ class Origin:
             undo.pop_all()
         return sock
 
-    @functools.cached_property
+    @cached_property
     def _proxy(self) -> urls.SplitResult | None:
         """The proxy to go through, if any, as the first dial found it. Plain HTTP never uses one."""
         if not self.secure or not any(name.lower() == "https_proxy" for name in os.environ):
@@ -2914,7 +2916,7 @@ class Origin:
         url = request.getproxies().get("https")
         if not url or request.proxy_bypass(f"{self.name}:{self.port}"):
             return None
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             proxy = urls.urlsplit(url if "://" in url else f"http://{url}")
             if proxy.scheme == "http" and proxy.hostname and proxy.port != 0:  # reading the port checks it
                 return proxy
@@ -2977,7 +2979,7 @@ def _abort(sock: socket.socket) -> None:
     import struct
 
     no_linger = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
     sock.close()
 
@@ -3004,7 +3006,7 @@ class Pool:
                 wire = self.idle.pop() if self.idle else None
             if not wire:
                 return Wire(self.dial(seconds))
-            is_recent = time.monotonic() - wire.idle_since < self.max_idle
+            is_recent = monotonic() - wire.idle_since < self.max_idle
             is_open = wire.sock.fileno() >= 0  # a fork closes the child's copy
             if is_recent and is_open and not _has_peer_left(wire.sock):
                 return wire
@@ -3012,7 +3014,7 @@ class Pool:
 
     def release(self, wire: Wire) -> None:
         """Take back a connection that is between requests. If there are then too many, the oldest is closed."""
-        wire.idle_since = time.monotonic()
+        wire.idle_since = monotonic()
         with self._lock:
             self.idle.append(wire)
             if len(self.idle) <= self.keep:
@@ -3022,7 +3024,7 @@ class Pool:
 
     def sweep(self, everything: bool = False) -> None:
         """Close the connections that have been idle too long, or with `everything` all the idle ones."""
-        cutoff = FOREVER if everything else time.monotonic() - self.max_idle
+        cutoff = FOREVER if everything else monotonic() - self.max_idle
         with self._lock:
             stale = [wire for wire in self.idle if wire.idle_since < cutoff]
             self.idle = [wire for wire in self.idle if wire.idle_since >= cutoff]
@@ -3053,9 +3055,9 @@ class Pool:
         wire = self.take(silence)
         try:
             wire.limit(silence, deadline)
-            with contextlib.suppress(ConnectionError):  # a refusal may have come before the body was read
+            with suppress(ConnectionError):  # a refusal may have come before the body was read
                 _write_request(wire, head, body)
-            wire.deadline = min(deadline, time.monotonic() + 2 * silence)  # so that the reply's head cannot trickle
+            wire.deadline = min(deadline, monotonic() + 2 * silence)  # so that the reply's head cannot trickle
             response = Response(wire, method, self.release)
             wire.limit(silence, deadline)
             return response
@@ -3125,14 +3127,14 @@ class Backoff:
 
     def restart_clock(self) -> None:
         """Count `elapsed` from now. The counts of attempts stay."""
-        self.began = time.monotonic()
+        self.began = monotonic()
 
     @property
     def elapsed(self) -> float:
         """Seconds since the first failure or `restart_clock`, and 0 before either."""
         if not self.began:
             return 0.0
-        return time.monotonic() - self.began
+        return monotonic() - self.began
 
     def pause(
         self, error: MicrovmError, deadline: float = FOREVER, line: Callable[[float, float], object] | None = None
@@ -3159,11 +3161,11 @@ class Backoff:
         doubled = _PAUSE_UNIT_SEC * 2 ** min(self.count, _MAX_DOUBLINGS)
         jitter = 0.5 + os.urandom(1)[0] / 512  # from a half to one
         wait = min(doubled, self.longest) * jitter
-        wait = max(min(wait, deadline - time.monotonic()), 0)
+        wait = max(min(wait, deadline - monotonic()), 0)
         if line and error.throttled:
-            joined_at = time.monotonic()
+            joined_at = monotonic()
             line(wait, min(deadline, self.began + self.seconds))
-            wait = time.monotonic() - joined_at
+            wait = monotonic() - joined_at
         else:
             cancellable_sleep(wait)
         self.slept += wait
@@ -3653,7 +3655,7 @@ def aws_pages(fetch: Callable[[str | None], Json], key: str) -> Iterator[Json]:
         seen.add(str(token))
 
 
-@contextlib.contextmanager
+@contextmanager
 def unless_absent() -> Iterator[None]:
     """End the block quietly if AWS says that there is no such thing: deleting what is gone has succeeded."""
     try:
@@ -3685,7 +3687,7 @@ def parse_expiry(text: object) -> float:
     # Python 3.9 reads neither a zone's name nor every length of fraction.
     plain = re.sub(r"(Z|UTC)$", "+00:00", str(text))
     plain = re.sub(r"\.\d+", "", plain)
-    with contextlib.suppress(ValueError):
+    with suppress(ValueError):
         moment = datetime.datetime.fromisoformat(plain)
         if not moment.tzinfo:
             moment = moment.replace(tzinfo=datetime.timezone.utc)
@@ -3869,7 +3871,7 @@ def _sso_token(aws: AwsClient, cache_key: str) -> str:
     expires_at = time.time() + conform(fresh.get("expiresIn"), "int", "expiresIn")
     cached |= without_none(accessToken=fresh.get("accessToken"), refreshToken=fresh.get("refreshToken"))
     cached["expiresAt"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(expires_at))
-    with contextlib.suppress(OSError), replacing(path, 0o600) as file:  # the token is good even if it cannot be kept
+    with suppress(OSError), replacing(path, 0o600) as file:  # the token is good even if it cannot be kept
         file.write(json.dumps(cached).encode())
     return str(cached["accessToken"])
 
@@ -4153,7 +4155,7 @@ class Instruction:
 
     def json_operands(self) -> list[str] | None:
         """What follows the flags, if that is written as a JSON list."""
-        with contextlib.suppress(ValueError, RecursionError):
+        with suppress(ValueError, RecursionError):
             words = json.loads(self._after_flags())
             if isinstance(words, list):
                 return [str(word) for word in words]
@@ -5545,7 +5547,7 @@ class FileLock(ForkAware):
 
     def _attempt(self) -> bool:
         file = open(self.path, "ab", buffering=0)  # noqa: SIM115
-        with contextlib.suppress(BlockingIOError, PermissionError, FileNotFoundError):
+        with suppress(BlockingIOError, PermissionError, FileNotFoundError):
             if sys.platform == "win32":
                 import msvcrt
 
@@ -5569,7 +5571,7 @@ class FileLock(ForkAware):
             self._file.close()
             self._file = None
 
-    @contextlib.contextmanager
+    @contextmanager
     def holding(self, patience: float, busy: MicrovmError) -> Iterator[None]:
         """Hold it during the block. Raises `busy` if another still has it after `patience` seconds."""
         if not self.acquire(patience):
@@ -5590,7 +5592,7 @@ class FileLock(ForkAware):
 
 def is_any_lock_taken(root: str, prefix: str) -> bool:
     """Whether anyone holds a lock whose name starts so."""
-    with contextlib.suppress(OSError, PreconditionError):
+    with suppress(OSError, PreconditionError):
         names = os.listdir(os.path.join(root, "locks"))
         return any(FileLock(root, name).is_taken() for name in names if name.startswith(prefix))
     return False
@@ -5813,7 +5815,7 @@ class Ledger:
 
     def note(self, made: Sequence[str] = (), gone: Sequence[str] = (), **fields: object) -> None:
         """Record what exists now, and what no longer does. A failure to write never stops a teardown."""
-        with contextlib.suppress(PreconditionError):
+        with suppress(PreconditionError):
             self._write(made, gone, fields)
 
     def _write(self, made: Sequence[str], gone: Sequence[str], fields: Json) -> None:
@@ -5842,7 +5844,7 @@ class Ledger:
 
     def shelve(self, items: Sequence[str], kept: bool, lineage: str | None = None) -> None:
         """Move parts of its image to the shelf, which `gc` reads and `ls` does not call a leak."""
-        with contextlib.suppress(PreconditionError):
+        with suppress(PreconditionError):
             identifier, name = self.image_identifier, self.image_name
             shelf = self.shelf(identifier, name)
             shelf.intend(items, imageIdentifier=identifier, imageName=name, kept=kept, lineage=lineage, successor=None)
@@ -5857,7 +5859,7 @@ class Ledger:
 
     def in_use(self) -> bool:
         """Whether another process, or another object in this one, is still at work on this run."""
-        with contextlib.suppress(PreconditionError):
+        with suppress(PreconditionError):
             return self.lock.is_taken()
         return False
 
@@ -6009,7 +6011,7 @@ class NameRegistry:
         """Every record that can be read, by name."""
         records = []
         for path in json_files(self.directory):
-            with contextlib.suppress(MicrovmError):
+            with suppress(MicrovmError):
                 records.append(self.require(os.path.basename(path).removesuffix(".json")))
         return records
 
@@ -6060,7 +6062,7 @@ class NameRegistry:
 
     def refresh(self, record: NameRecord) -> None:
         """Save what a session learned, unless the name has gone or moved meanwhile."""
-        with contextlib.suppress(MicrovmError), self.claim(record.name, record.microvm_id):
+        with suppress(MicrovmError), self.claim(record.name, record.microvm_id):
             if os.path.exists(self.path(record.name)):
                 self.put(record)
 
@@ -6068,7 +6070,7 @@ class NameRegistry:
         """Forget a name, and say whether there was one. Its VM runs on."""
         path = self.path(name)
         lock = self._lock(name)
-        with contextlib.suppress(PreconditionError):
+        with suppress(PreconditionError):
             lock.acquire(patience=1)
         removed = remove_file(path)
         lock.release()
@@ -6079,7 +6081,7 @@ class NameRegistry:
         names = [found.name for found in self.list() if found.microvm_id == microvm_id]
         return [name for name in names if self.delete(name)]
 
-    @contextlib.contextmanager
+    @contextmanager
     def claim(self, name: str, microvm_id: str | None = None) -> Iterator[None]:
         """Hold a name that is free, or is this VM's, so that two launches cannot both take it."""
         path = self.path(name)
@@ -6117,7 +6119,7 @@ class History:
 
     def append(self, event: str, **fields: object) -> None:
         """Add an event, numbered and dated. Failing to write fails nothing."""
-        with contextlib.suppress(OSError, PreconditionError):
+        with suppress(OSError, PreconditionError):
             os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
             self._lock.acquire(patience=2)
             with open(self.path, "a+b") as file:
@@ -6609,7 +6611,7 @@ class BulkObject:
         self.writing = threading.Lock()
         self.scope = CancelScope()  # which its release cancels, to cut short a `Task` that writes it
 
-    @contextlib.contextmanager
+    @contextmanager
     def being_written(self) -> Iterator[None]:
         """Note that it may come to exist. Its deletion waits for the block. Raises BulkUnavailable once released."""
         with self.writing:
@@ -6635,9 +6637,9 @@ class LineWindow:
     @property
     def is_slow(self) -> bool:
         """Whether the proxy would do at least as well as this way lately did, be the cause the line or the bucket."""
-        return time.monotonic() - self._slow_at < _SLOW_WAY_MEMORY_SEC
+        return monotonic() - self._slow_at < _SLOW_WAY_MEMORY_SEC
 
-    @contextlib.contextmanager
+    @contextmanager
     def passing(self, size: int) -> Iterator[None]:
         """Wait for a turn to move a piece in the block, whose duration then sets the window's size."""
         turn = object()
@@ -6650,14 +6652,14 @@ class LineWindow:
                 self._changed.notify_all()
             self._bytes_on_way += size
             on_way_at_start = self._bytes_on_way
-        began = time.monotonic()
+        began = monotonic()
         try:
             yield
-            seconds = max(time.monotonic() - began, 0.001)
+            seconds = max(monotonic() - began, 0.001)
             rate = max(on_way_at_start, self._bytes_on_way) / seconds
             self.size = max(rate * _WINDOW_SEC, _LEAST_WINDOW_BYTES)
             if seconds > _WINDOW_SEC and rate < _SLOW_WAY_BYTES_PER_SEC:
-                self._slow_at = time.monotonic()
+                self._slow_at = monotonic()
         finally:
             with self._changed:
                 self._bytes_on_way -= size
@@ -6708,7 +6710,7 @@ class BulkStore(ForkAware):
 
     # Whether it works
 
-    @functools.cached_property
+    @cached_property
     def _rests_until(self) -> float | None:
         """A Unix time; or 0 if this machine reached S3 when it last tried, and None if it has never tried."""
         until = (saved_json(self._rest_path) or {}).get("until")
@@ -6722,7 +6724,7 @@ class BulkStore(ForkAware):
 
     def _rest_until(self, moment: float) -> None:
         self._rests_until = moment
-        with contextlib.suppress(PreconditionError):
+        with suppress(PreconditionError):
             save_json(self._rest_path, {"until": moment})
 
     def _rest(self) -> None:
@@ -6743,7 +6745,7 @@ class BulkStore(ForkAware):
             raise self._erase_failure
         self._rest_until(0.0)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _using(self) -> Iterator[None]:
         """Any failure in the block is a BulkUnavailable. One that the next piece would meet too rests the store."""
         if not self.is_usable:
@@ -6761,7 +6763,7 @@ class BulkStore(ForkAware):
     @property
     def is_warm(self) -> bool:
         """Whether connections were opened so lately that they should still be there. It calls nothing."""
-        return self._has_route and time.monotonic() - self._warmed_at < _BULK_IDLE_SEC
+        return self._has_route and monotonic() - self._warmed_at < _BULK_IDLE_SEC
 
     def warm(self) -> None:
         """Open connections in the background, for pieces that are about to move."""
@@ -6773,9 +6775,9 @@ class BulkStore(ForkAware):
             except MicrovmError:  # which the first piece meets again, and reports
                 return
             pool.sweep()
-            self._warmed_at = time.monotonic()
+            self._warmed_at = monotonic()
             for _ in range(BULK_CONNECTIONS - len(pool.idle)):
-                Task(functools.partial(self._dial, pool), background=True).abandon(report_bug)
+                Task(partial(self._dial, pool), background=True).abandon(report_bug)
                 self._dials += 1
             self._note_work()
 
@@ -6800,7 +6802,7 @@ class BulkStore(ForkAware):
         self._changed.notify_all()
 
     def _await_dials(self) -> None:
-        wait_until(self._changed, lambda: not self._dials, self._warmed_at + _ROUTE_WAIT_SEC - time.monotonic())
+        wait_until(self._changed, lambda: not self._dials, self._warmed_at + _ROUTE_WAIT_SEC - monotonic())
 
     def _await_route(self) -> None:
         """Wait for the connections that are being opened. If S3 has never answered, a second is all that it gets."""
@@ -6902,7 +6904,7 @@ class BulkStore(ForkAware):
     @property
     def origin(self) -> str | None:
         """A URL of the server that the others lead to, which grants nothing; None if the bucket is of no use."""
-        with contextlib.suppress(BulkUnavailable), self._using():
+        with suppress(BulkUnavailable), self._using():
             return self._connect().bucket_origin(self.bucket)
         return None
 
@@ -6926,10 +6928,10 @@ class BulkStore(ForkAware):
         with self._changed:
             for item in list(items):
                 if item in self._live and item.released_at is None:
-                    item.released_at = time.monotonic()
+                    item.released_at = monotonic()
                     item.scope.cancel()
                     self._doomed.append(item)
-            with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit, so `settle` does it all
+            with suppress(RuntimeError):  # Python starts no thread during its exit, so `settle` does it all
                 for _ in range(min(len(self._doomed), BULK_CONNECTIONS - self._erasers)):
                     Task(self._erase_doomed, background=True).abandon(report_bug)
                     self._erasers += 1
@@ -6971,7 +6973,7 @@ class BulkStore(ForkAware):
             if not item.may_exist:
                 return
         if not (item.was_seen or item.was_given_up):
-            time.sleep(max((item.released_at or 0) + _LATE_WRITE_SEC - time.monotonic(), 0))
+            time.sleep(max((item.released_at or 0) + _LATE_WRITE_SEC - monotonic(), 0))
         wait_until(self._changed, lambda: self._has_route or not self._dials, _ERASE_LIMITS.silence)
         if self._dials and not self._has_route:  # each attempt would wait that long for each of S3's addresses
             raise connection_lost("S3 does not answer")
@@ -7161,7 +7163,7 @@ class VmState:
             if self._state == "TERMINATED" or (self._state == "TERMINATING" and state != "TERMINATED"):
                 return
             self._state = state
-            self._since = time.monotonic()
+            self._since = monotonic()
 
     def restore(self, state: str) -> None:
         """Take back our own TERMINATING, once the platform has refused to end the VM."""
@@ -7535,7 +7537,7 @@ def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience:
     return failures
 
 
-@contextlib.contextmanager
+@contextmanager
 def taken_over(ledger: Ledger) -> Iterator[Ledger | None]:
     """A ledger as it is now, which nobody else works on during the block. None if somebody already does."""
     if not ledger.lock.acquire():
@@ -7792,7 +7794,7 @@ class Newcomers:
         return self._still_new(saved_json(self._path) or {})
 
     def _share(self, made_at: Json) -> None:
-        with contextlib.suppress(PreconditionError):  # at worst, the next process is less patient
+        with suppress(PreconditionError):  # at worst, the next process is less patient
             if made_at:
                 save_json(self._path, made_at)
             else:
@@ -7812,7 +7814,7 @@ class MicrovmsApi:
 
     def call_on_vm(self, action: str, method: str, microvm_id: str, path: str = "", body: Json | None = None) -> Json:
         """The answer of an operation on one VM, which may be too new to be known. `path` is below the VM's own."""
-        call = functools.partial(self.call, action, method, "/microvms/{}" + path, microvm_id, body=body)
+        call = partial(self.call, action, method, "/microvms/{}" + path, microvm_id, body=body)
         return self.newcomers.until_visible(microvm_id, call)
 
     def items(self, action: str, path: str, *names: str, **query: object) -> Iterator[Json]:
@@ -7919,7 +7921,7 @@ def _request_deletion(api: MicrovmsApi, arn: str, name: str) -> None:
         with unless_absent():
             number = str(version.get("imageVersion"))
             api.call("DeleteMicrovmImageVersion", "DELETE", VERSION_PATH, arn, number)
-    delete = functools.partial(api.call, "DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn)
+    delete = partial(api.call, "DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn)
     answer = api.newcomers.until_visible(name, delete, deletes=True)
     if "FAILED" in str(answer.get("state")):
         raise PlatformError(f"AWS failed to delete {arn}")
@@ -8056,12 +8058,12 @@ class AwsBuild:
             self._started_at = answer["createdAt"]
 
     def _await_ready(self, wedge_after_sec: float) -> ImageSummary:
-        began = time.monotonic()
+        began = monotonic()
         seen_after = 0.0
         check_after = wedge_after_sec
         for _ in polls(self._order.timeout, 0.065, longest=3, growth=1.3):
             image = self._api.image(self._arn)
-            waited = time.monotonic() - began
+            waited = monotonic() - began
             if image and image.state in IMAGE_READY:
                 return image
             if image and "FAILED" in image.state:
@@ -8205,7 +8207,7 @@ class Sweep:
         self._delete_images(self._unused_images())
         self._update_records()
 
-    @contextlib.contextmanager
+    @contextmanager
     def _noting_failure(self, resource: str) -> Iterator[None]:
         try:
             yield
@@ -8218,11 +8220,11 @@ class Sweep:
             with self._noting_failure(microvm_id):
                 self._platform.delete(microvm_id, _SWEEP_REFUSAL_SEC)
                 ending.append(microvm_id)
-        deadline = time.monotonic() + _SWEEP_WAIT_SEC
+        deadline = monotonic() + _SWEEP_WAIT_SEC
         for microvm_id in ending:
             with self._noting_failure(microvm_id):
                 with unless_absent():
-                    timeout = max(deadline - time.monotonic(), 1)
+                    timeout = max(deadline - monotonic(), 1)
                     self._platform.wait_for_state(microvm_id, ["TERMINATED"], timeout=timeout)
                 self.report.microvms_terminated.append(microvm_id)
 
@@ -8242,10 +8244,10 @@ class Sweep:
                 self._platform.delete(arn, _SWEEP_REFUSAL_SEC)
                 going.append(arn)
         self.report.images_in_use = [arn for arn in self._doomed if arn not in going]
-        deadline = time.monotonic() + _SWEEP_WAIT_SEC
+        deadline = monotonic() + _SWEEP_WAIT_SEC
         for arn in going:
             with self._noting_failure(arn):
-                await_image_deletion(self._api, arn, deadline - time.monotonic())
+                await_image_deletion(self._api, arn, deadline - monotonic())
                 self.report.images_deleted.append(arn)
 
     def _update_records(self) -> None:
@@ -8285,7 +8287,7 @@ class _ProxyLink(Link):
     def __init__(self, platform: AwsPlatform, microvm_id: str, endpoint: str, port: int | None) -> None:
         super().__init__(platform, microvm_id, endpoint, port)
         self.mint_count = 0
-        self._mint = functools.partial(platform.proxy_token, microvm_id)
+        self._mint = partial(platform.proxy_token, microvm_id)
         self._store_in = platform.bulk_store
         self._minting = fork_safe(threading.Lock())
         self._ports = {self.port}  # which the token covers
@@ -8302,7 +8304,7 @@ class _ProxyLink(Link):
     def bulk(self) -> BulkStore | None:
         return self._bulk if is_bulk_allowed() else None
 
-    @functools.cached_property
+    @cached_property
     def _bulk(self) -> BulkStore | None:
         note = saved_json(_bucket_note_path(self.platform.root, self.microvm_id)) or {}
         return self._store_in(note.get("bucket"))
@@ -8384,7 +8386,7 @@ class AwsPlatform(Platform):
         self._retry = retry
         self._bulk_stores: dict[str, BulkStore] = {}  # by bucket
 
-    @functools.cached_property
+    @cached_property
     def aws(self) -> AwsClient:
         """Signed calls to any service of this region. The AWS files are first read here."""
         aws = connect_aws(self.region)
@@ -8392,11 +8394,11 @@ class AwsPlatform(Platform):
             aws.attempts, aws.patience = self._retry
         return aws
 
-    @functools.cached_property
+    @cached_property
     def _api(self) -> MicrovmsApi:
         return MicrovmsApi(self.aws, self.newcomers)
 
-    @functools.cached_property
+    @cached_property
     def account(self) -> str:
         """The id of the account that the credentials belong to."""
         return xml_value(self.aws.query("STS", "GetCallerIdentity"), "Account")
@@ -8462,7 +8464,7 @@ class AwsPlatform(Platform):
         """Whether an image that RunMicrovm does not find is there all the same, by AWS's listing or our own record."""
         is_new = self.image_name(arn) in self.newcomers
         versions = []
-        with contextlib.suppress(MicrovmError):
+        with suppress(MicrovmError):
             versions = self._api.image_versions(arn)
         if not versions:
             return is_new
@@ -8478,7 +8480,7 @@ class AwsPlatform(Platform):
         vm = from_json(Microvm, until_accepted(run, token_is_in_flight, patience=15))
         self.newcomers.add(vm.id, is_shared=False)  # its ledger tells other processes
         if self.bulk_bucket:
-            with contextlib.suppress(PreconditionError):
+            with suppress(PreconditionError):
                 save_json(_bucket_note_path(self.root, check_shape("MicroVM id", vm.id)), {"bucket": self.bulk_bucket})
         return vm
 
@@ -8701,7 +8703,7 @@ class AwsPlatform(Platform):
 
     def image_size(self, identifier: str, version: str | None) -> SizeClass | None:
         """The size of this version of an image, or of the latest that can be launched, if AWS will say."""
-        with contextlib.suppress(MicrovmError, LookupError, TypeError, ValueError):
+        with suppress(MicrovmError, LookupError, TypeError, ValueError):
             chosen = [item for item in self._api.image_versions(identifier) if _is_launchable(item, version)]
             latest = max(chosen, key=lambda item: item["createdAt"])
             return SizeClass(latest["resources"][0]["minimumMemoryInMiB"])
@@ -8750,7 +8752,7 @@ class AwsPlatform(Platform):
                 else:
                     self.newcomers.until_visible(bucket, lambda: self.aws.s3("DeleteObject", "DELETE", bucket, target))
             elif kind == "log-group":
-                delete_group = functools.partial(self.aws.logs, "DeleteLogGroup", logGroupName=identifier)
+                delete_group = partial(self.aws.logs, "DeleteLogGroup", logGroupName=identifier)
                 self.newcomers.until_visible(identifier, delete_group, deletes=True)
             else:
                 self.terminate(identifier)
@@ -9140,7 +9142,7 @@ class MachinePlatform(Platform):
 
     def try_hook(self, microvm_id: str, name: Literal["suspend", "resume"]) -> None:
         """Call a hook whose failure stops nothing."""
-        with contextlib.suppress(MicrovmError):
+        with suppress(MicrovmError):
             self.call_hook(microvm_id, name, {})
 
 
@@ -9171,7 +9173,7 @@ _NO_MOUNT_ON = ("/", "/etc", "/tmp", "/var", "/var/spool", "/usr", "/usr/bin", "
 
 
 def _listing(folder: str) -> Iterator[os.DirEntry[str]]:
-    with contextlib.suppress(OSError), os.scandir(folder) as items:
+    with suppress(OSError), os.scandir(folder) as items:
         yield from items
 
 
@@ -9185,7 +9187,7 @@ def _homes() -> set[str]:
     if sys.platform == "linux":
         import pwd
 
-        with contextlib.suppress(KeyError):
+        with suppress(KeyError):
             homes.add(pwd.getpwuid(os.geteuid()).pw_dir)
     return homes
 
@@ -9199,7 +9201,7 @@ def _credentials_in(home: str) -> list[str]:
 
 def _listing_by_descriptor(folder: str) -> Iterator[os.DirEntry[str]]:
     """Its entries have no folder in their `path`, so the kernel walks none for each `stat`."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         fd = os.open(f"{folder}/", os.O_RDONLY)  # the slash keeps it from opening anything else
         try:
             with os.scandir(fd) as items:
@@ -9311,7 +9313,7 @@ class HostView:
         """By real path, the content to show in place of each of these files that holds a secret."""
         cleaned = {}
         for path in settings:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 content = read_settings(path)
                 if (clean := cleaned_settings(path, content)) != content:
                     cleaned[os.path.realpath(path)] = clean
@@ -9430,11 +9432,11 @@ class _Controller:
             _set_in_cgroup(group, "pids.max", limit)
         elif self.is_unified:
             _set_in_cgroup(group, "memory.max", limit)
-            with contextlib.suppress(OSError):  # not every kernel counts swap
+            with suppress(OSError):  # not every kernel counts swap
                 _set_in_cgroup(group, "memory.swap.max", 0)
         else:
             _set_in_cgroup(group, "memory.limit_in_bytes", limit)
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 _set_in_cgroup(group, "memory.memsw.limit_in_bytes", limit)
 
 
@@ -9447,7 +9449,7 @@ def _sweep_cgroups(parent: str, prefix: str) -> None:
     """Remove the groups of sandboxes whose supervisor and record are both gone. The kernel keeps one that is in use."""
     for name in os.listdir(parent):
         if name.startswith(prefix):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 if os.stat(f"{parent}/{name}").st_mtime < time.time() - _CGROUP_JOINING_SEC:
                     os.rmdir(f"{parent}/{name}")
 
@@ -9507,7 +9509,7 @@ def make_local_limits(folder: str, memory_bytes: int | None) -> agentd.SandboxLi
             groups[controller] = f"{parent}/{name}"
         except OSError:
             if f"{parent}/{name}" not in groups.values():
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     os.rmdir(f"{parent}/{name}")
     if memory_bytes and memory not in groups:
         raise PreconditionError("--memory cannot bind: no control group could be made", "use --docker, or leave it out")
@@ -9522,11 +9524,11 @@ def make_local_limits(folder: str, memory_bytes: int | None) -> agentd.SandboxLi
 
 def remove_local_limits(folder: str) -> None:
     """Remove the control groups that the sandbox in `folder` has left, once its last processes are gone."""
-    deadline = time.monotonic() + _CGROUP_EMPTYING_SEC
+    deadline = monotonic() + _CGROUP_EMPTYING_SEC
     for group in (saved_json(f"{folder}/{_CGROUP_RECORD}") or {}).get("groups", []):
-        while kernel_setting(f"{group}/cgroup.procs") and time.monotonic() < deadline:
+        while kernel_setting(f"{group}/cgroup.procs") and monotonic() < deadline:
             time.sleep(0.01)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.rmdir(group)
 
 
@@ -9614,13 +9616,13 @@ def _is_own_cache(file: IO[bytes]) -> bool:
 def _compiled(source: bytes, name: str, state_folder: str) -> bytes:
     """The marshalled code of some source. A cache that is stale, damaged or not of our making is passed over."""
     path = os.path.join(state_folder, "bytecode", f"{name}.{sys.implementation.cache_tag}")
-    with contextlib.suppress(OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
+    with suppress(OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
         if _is_own_cache(file):
             code, version, cached_source = marshal.load(file)
             if version == sys.version and cached_source == source:
                 return bytes(code)
     code = marshal.dumps(compile(source, "/agentd", "exec", dont_inherit=True, optimize=0))
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         with replacing(path, _CACHE_MODE) as fresh:
             fresh.write(marshal.dumps((code, sys.version, source)))
@@ -9648,14 +9650,14 @@ class DaemonBytecode:
         blank_lines = b"\n" * before.count(b"\n")  # which keep a traceback's numbers true
         return _compiled(b"from __future__ import annotations" + blank_lines + part, "supervisor", self._state_folder)
 
-    @functools.cached_property
+    @cached_property
     def pyc(self) -> bytes:
         """All of it as a .pyc file: Python's own, if that is current."""
         from importlib import _bootstrap_external as importer  # importlib.util has the same, and is slow to import
 
         stamp = [0, int(self._facts.st_mtime), self._facts.st_size]
         header = importer.MAGIC_NUMBER + b"".join((number % 2**32).to_bytes(4, "little") for number in stamp)
-        with contextlib.suppress(OSError), open(importer.cache_from_source(self.path, optimization=""), "rb") as file:
+        with suppress(OSError), open(importer.cache_from_source(self.path, optimization=""), "rb") as file:
             if (cached := file.read()).startswith(header):
                 return cached
         return header + _compiled(self._source, "agentd", self._state_folder)
@@ -9722,7 +9724,7 @@ def _spawn_local_helper(role: str, function: str, code: bytes, inherited_fds: Se
     if sys.platform == "linux":
         import fcntl
 
-        with contextlib.suppress(OSError):  # with the room, we can work on while it starts
+        with suppress(OSError):  # with the room, we can work on while it starts
             fcntl.fcntl(helper.stdin, _F_SETPIPE_SZ, _HELPER_PIPE_BYTES)
     _send_to_helper(helper.stdin.fileno(), code)
     return helper
@@ -9730,7 +9732,7 @@ def _spawn_local_helper(role: str, function: str, code: bytes, inherited_fds: Se
 
 def _send_to_helper(pipe: int, message: bytes) -> None:
     unsent = memoryview(marshal.dumps(message))
-    with contextlib.suppress(BrokenPipeError):  # its output says why
+    with suppress(BrokenPipeError):  # its output says why
         while unsent:
             unsent = unsent[os.write(pipe, unsent) :]
 
@@ -9778,7 +9780,7 @@ def start_local_sandbox(
     `HostView` says what it sees of this machine. It ends with this process, unless it is kept or has a name.
     """
     memory_bytes = SizeClass(options.memory_mib).peak_mib * MIB if options.memory_mib else None
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         listen_fd = unix_listener(f"{folder}/agentd.sock")
         stack.callback(os.close, listen_fd)
         control_fd = unix_listener(f"{folder}/control.sock")
@@ -9882,7 +9884,7 @@ class LocalPlatform(MachinePlatform):
             start_local_sandbox(self, folder, options, daemon, None)
             return {}
         gateway = LocalGateway(launch.gateway, daemon, self.refusals_path(microvm_id), has_proxy=not options.egress)
-        with contextlib.closing(gateway):
+        with closing(gateway):
             start_local_sandbox(self, folder, options, daemon, gateway)
             return gateway.open()
 
@@ -10073,9 +10075,9 @@ class Engine:
             except OSError as error:
                 raise self._unrunnable(error) from error
             assert process.stdout
-            reader = Task(functools.partial(relay, process.stdout))
+            reader = Task(partial(relay, process.stdout))
             try:
-                if not cancellable_wait(functools.partial(_ends_within, process), timeout):
+                if not cancellable_wait(partial(_ends_within, process), timeout):
                     raise TimeoutError(f"`{self.name} {words[0]}` was stopped after {timeout:g} s")
             except BaseException:
                 reader.abandon(report_bug)
@@ -10118,7 +10120,7 @@ def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
 
 def _podman_step_runners(pid: int) -> Iterator[int]:
     """The descendants of a process that run a step of Podman's build. Only Linux shows any."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         with open(f"/proc/{pid}/cmdline", "rb") as file:
             if file.read().startswith(b"buildah-oci-runtime"):
                 yield pid
@@ -10133,7 +10135,7 @@ def _podman_step_runners(pid: int) -> Iterator[int]:
 def _stop_engine_command(process: subprocess.Popen[bytes]) -> None:
     """Ask first, so that it can remove what it had half made."""
     for runner in _podman_step_runners(process.pid):  # Podman itself would exit, and leave the step running
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.kill(runner, signal.SIGTERM)
         _ends_within(process, 5)
     process.terminate()
@@ -10230,7 +10232,7 @@ def _explain_lost_key(sock: socket.socket, name: str) -> None:
         f"On the host, run any `microvm exec` in this container with the same ${name} set.\n"
     )
     head = "HTTP/1.1 503 Service Unavailable\r\nContent-Type: text/plain\r\nConnection: close\r\n"
-    with sock, contextlib.suppress(OSError):
+    with sock, suppress(OSError):
         sock.settimeout(_LOST_KEY_DRAIN_SEC)
         sock.sendall(f"{head}Content-Length: {len(text)}\r\n\r\n{text}".encode())
         sock.shutdown(socket.SHUT_WR)
@@ -10241,7 +10243,7 @@ def _explain_lost_key(sock: socket.socket, name: str) -> None:
 def _served_by(serve: Callable[[socket.socket], object]) -> socket.socket:
     """A new connection, whose other end is served on a thread of its own."""
     near, far = socket.socketpair()
-    Task(functools.partial(serve, far)).abandon(report_bug)
+    Task(partial(serve, far)).abandon(report_bug)
     return near
 
 
@@ -10261,8 +10263,8 @@ class KeepersGateway:
         if self._recorded.proxy_port:
             servers[self._recorded.proxy_port] = self._serve_proxy
         for name, port in self._recorded.secret_ports.items():
-            servers[port] = functools.partial(self._serve_secret, name)
-        return {port: functools.partial(_served_by, serve) for port, serve in servers.items()}
+            servers[port] = partial(self._serve_secret, name)
+        return {port: partial(_served_by, serve) for port, serve in servers.items()}
 
     def receive_keys(self, sock: socket.socket) -> list[str]:
         """Take what `send_keys` sent, and return the names."""
@@ -10613,7 +10615,7 @@ class ContainerImages:
             try:
                 self._run_build(recipe, order, {**recipe.options.tags, **ours})
             except BaseException:
-                with contextlib.suppress(MicrovmError):
+                with suppress(MicrovmError):
                     if old or not self._own(name):
                         ledger.note(gone=[tag], imageIdentifier=None, imageName=None)
                 raise
@@ -10737,7 +10739,7 @@ class ContainerRecord:
         """The lock of its "launcher" or its "keeper", or that of a "change" of state or a "revival" of the keeper."""
         return FileLock(self.root, f"{self.name}.{holder}")
 
-    def holding(self, holder: str) -> contextlib.AbstractContextManager[None]:
+    def holding(self, holder: str) -> AbstractContextManager[None]:
         """Hold one of its locks, having waited for it."""
         busy = TimeoutError(f"another process is still busy with {self.name}", "try again")
         return self.lock(holder).holding(_KEEPER_HANDOVER_SEC, busy)
@@ -10753,7 +10755,7 @@ class ContainerRecord:
     def set_mark(self, mark: str, is_set: bool = True) -> None:
         """Set or clear a mark. A folder that is gone stays so."""
         if is_set:
-            with contextlib.suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):
                 open(f"{self.folder}/{mark}", "wb").close()
         else:
             remove_file(f"{self.folder}/{mark}")
@@ -10797,10 +10799,10 @@ class ContainerRecord:
 
 def _receive_door_key(sock: socket.socket, expected: str) -> None:
     """Raise an OSError unless this is what the other side sends first."""
-    deadline = time.monotonic() + _DOOR_KEY_SEC
+    deadline = monotonic() + _DOOR_KEY_SEC
     said = b""
     while len(said) < _DOOR_KEY_BYTES:
-        sock.settimeout(max(deadline - time.monotonic(), 0.001))
+        sock.settimeout(max(deadline - monotonic(), 0.001))
         more = sock.recv(_DOOR_KEY_BYTES - len(said))
         if not more:
             break
@@ -10854,7 +10856,7 @@ class KeeperDoor:
             return None
 
     def _dial_loopback(self, door: Json) -> socket.socket:
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             sock = undo.enter_context(socket.create_connection(("127.0.0.1", door["port"]), _DOOR_KEY_SEC))
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.sendall(bytes.fromhex(door["callerKey"]))
@@ -10902,7 +10904,7 @@ class _Bridge:
         self.close()
         self.streams.stop_writing()
         reason = complaint.result() or reason
-        with self._process, contextlib.suppress(OSError), replacing(f"{self._container.folder}/bridge.json") as file:
+        with self._process, suppress(OSError), replacing(f"{self._container.folder}/bridge.json") as file:
             file.write(json.dumps({"reason": reason}).encode())
         self._ended.set()
 
@@ -10939,7 +10941,7 @@ class _Keeper:
                 time.sleep(0.05)
                 continue
             if threading.active_count() < _MAX_KEEPER_THREADS:
-                Task(functools.partial(self._carry, sock)).abandon(report_bug)
+                Task(partial(self._carry, sock)).abandon(report_bug)
             else:
                 sock.close()
 
@@ -10962,22 +10964,22 @@ class _Keeper:
     def _keep_gateway_open(self) -> None:
         """A detached command needs the bridge although nobody calls from outside."""
         container = self._container
-        if not self._gateway.services() or time.monotonic() < self._next_unasked_bridge:
+        if not self._gateway.services() or monotonic() < self._next_unasked_bridge:
             return
         if container.has_mark("created") and not container.has_mark("suspended"):
-            self._next_unasked_bridge = time.monotonic() + _BRIDGE_RETRY_SEC
-            with contextlib.suppress(OSError, MicrovmError):  # the engine may come back
+            self._next_unasked_bridge = monotonic() + _BRIDGE_RETRY_SEC
+            with suppress(OSError, MicrovmError):  # the engine may come back
                 self._open_bridge()
 
     def watch(self) -> None:
         """Return once the container and its folder are gone. Raises if the engine cannot remove it."""
         container = self._container
-        next_look = time.monotonic() + _KEEPER_INSPECT_SEC
+        next_look = monotonic() + _KEEPER_INSPECT_SEC
         while container.exists and not container.is_overdue and not self._is_abandoned():
             is_bridged = self._bridge and not self._bridge.is_over
-            if self._bridge_ended.wait(_KEEPER_CHECK_SEC) or (not is_bridged and time.monotonic() > next_look):
+            if self._bridge_ended.wait(_KEEPER_CHECK_SEC) or (not is_bridged and monotonic() > next_look):
                 self._bridge_ended.clear()
-                next_look = time.monotonic() + _KEEPER_INSPECT_SEC
+                next_look = monotonic() + _KEEPER_INSPECT_SEC
                 if self._has_ended():
                     break
             if not is_bridged and self._state != "STOPPED":
@@ -10992,7 +10994,7 @@ class _Keeper:
 
     def _has_ended(self) -> bool:
         if self._container.has_mark("created"):
-            with contextlib.suppress(MicrovmError):  # an engine that does not answer may yet come back with it
+            with suppress(MicrovmError):  # an engine that does not answer may yet come back with it
                 self._state = self._container.ask_state()
         return self._state == "TERMINATED"
 
@@ -11012,12 +11014,12 @@ def keep_container(folder: str) -> None:
     """A keeper's whole life, as a process of its own. It prints one word once it listens, or else why it cannot."""
     container = ContainerRecord(folder)
     keeper = _Keeper(container)
-    with container.holding("keeper"), contextlib.closing(keeper):
+    with container.holding("keeper"), closing(keeper):
         for name in container.gateway.secret_ports:
             container.set_mark(lacking_mark(name))
         listener = container.door.listen(container.facts["onLoopback"])
-        Task(functools.partial(keeper.accept, listener)).abandon(report_bug)
-        with contextlib.suppress(OSError):  # whoever started it may have been killed
+        Task(partial(keeper.accept, listener)).abandon(report_bug)
+        with suppress(OSError):  # whoever started it may have been killed
             os.write(1, _KEEPER_LISTENS + b"\n")
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 1)
@@ -11026,7 +11028,7 @@ def keep_container(folder: str) -> None:
         keeper.watch()
 
 
-@contextlib.contextmanager
+@contextmanager
 def starting_keeper(container: ContainerRecord) -> Iterator[None]:
     """Start a container's keeper, which loads during the block and listens after it. Raises PreconditionError."""
     daemon_path()  # which refuses a piped client: its keeper would take the current folder's agentd.py
@@ -11042,7 +11044,7 @@ def starting_keeper(container: ContainerRecord) -> Iterator[None]:
     )
     Task(process.wait, background=True).abandon(report_bug)
     if process.stdin:
-        with contextlib.suppress(OSError), process.stdin:  # its output says why
+        with suppress(OSError), process.stdin:  # its output says why
             process.stdin.write(marshal.dumps(_UNCACHED_CODE))
     assert process.stdout
     with process.stdout:
@@ -11124,7 +11126,7 @@ def _dial_keeper(container: ContainerRecord) -> socket.socket | None:
                     pass
         sock = container.door.dial()
     if sock:
-        with contextlib.suppress(OSError):  # a keeper that is dying fails the request too
+        with suppress(OSError):  # a keeper that is dying fails the request too
             container.hand_over(container.gateway.own_keys())
     return sock
 
@@ -11378,7 +11380,7 @@ class ContainerPlatform(MachinePlatform):
         self.call_hook(name, "run", saved_json(f"{container.folder}/run-hook.json") or {})
         self.on_warning(f"{name} had been stopped, and was started again: it has its files, but its processes are gone")
 
-    @contextlib.contextmanager
+    @contextmanager
     def _changing(self, microvm_id: str) -> Iterator[tuple[ContainerRecord, str]]:
         """A living container and its state by the engine's word, for one change at a time."""
         container = self._record(microvm_id)
@@ -11839,7 +11841,7 @@ class Compression:
 
     def guard(self, response: Response) -> None:
         """Have the reply to an offer decoded. If it was altered, reading it fails as after a cut, and we give up."""
-        response.decode = functools.partial(self._decoded, response.headers)
+        response.decode = partial(self._decoded, response.headers)
 
     def _decoded(self, headers: Mapping[str, str], body: Iterator[bytes]) -> Iterator[bytes]:
         try:
@@ -11887,12 +11889,12 @@ class WaitingLine:
     def wait(self, seconds: float, deadline: float) -> None:
         """Return once called, or after `seconds`, or longer if others are ahead, but by the monotonic `deadline`."""
         place = self._own.place = _Place()
-        extra = min(len(self._places) * _SCOUT_GAP_SEC, deadline - time.monotonic() - seconds)
+        extra = min(len(self._places) * _SCOUT_GAP_SEC, deadline - monotonic() - seconds)
         try:
             self._places.append(place)
             wait_for_event(place.called, seconds + max(extra, 0))
         finally:
-            with contextlib.suppress(ValueError):  # it was called
+            with suppress(ValueError):  # it was called
                 self._places.remove(place)
 
     def note_success(self) -> None:
@@ -11908,7 +11910,7 @@ class WaitingLine:
         self._call_next(as_scout=False)
 
     def _call_next(self, as_scout: bool) -> None:
-        with contextlib.suppress(IndexError):
+        with suppress(IndexError):
             place = self._places.popleft()
             place.is_scout = as_scout
             place.called.set()
@@ -11956,7 +11958,7 @@ class Transport(ForkAware):
         self.idle_window = float(idle_window)
         self.compression = Compression(link.is_remote)
         self._pool = Pool(link.origin.dial, link.origin.host, keep=link.idle_connections, max_idle=30)
-        self._last_request_at = time.monotonic()
+        self._last_request_at = monotonic()
 
         self._start_with_no_work()
         self.watch_for_forks()
@@ -12026,7 +12028,7 @@ class Transport(ForkAware):
             fields["agentd-ack"] = " ".join(acks)
         target = request_target(path, query) if query else path
 
-        asked_at = time.monotonic()
+        asked_at = monotonic()
         self._last_request_at = asked_at
         silence = silence or self.request_timeout
         response = self._pool.request(method, link.origin.path + target, fields, body, silence, deadline)
@@ -12059,11 +12061,11 @@ class Transport(ForkAware):
         response.on_close.append(self._line.note_free_connection)
         return response
 
-    @contextlib.contextmanager
+    @contextmanager
     def holding_a_connection(self) -> Iterator[None]:
         """Have a connection ready for the request that follows the block. If none can be made, that request says so."""
-        with contextlib.ExitStack() as afterwards:
-            with contextlib.suppress(RetryableError):
+        with ExitStack() as afterwards:
+            with suppress(RetryableError):
                 afterwards.callback(self._pool.release, self._pool.take(self.request_timeout))
             yield
 
@@ -12202,7 +12204,7 @@ class Transport(ForkAware):
         with self._lock:
             self._acks = [exec_id for exec_id in self._acks if exec_id not in sent]
 
-    @contextlib.contextmanager
+    @contextmanager
     def awake(self) -> Iterator[None]:
         """Keep the VM from being suspended during the block. An open stream would not: only requests count."""
         waiter = object()
@@ -12218,7 +12220,7 @@ class Transport(ForkAware):
     def stay_awake(self, seconds: float) -> None:
         """Keep the VM from being suspended for this long from now, in place of any earlier such wish."""
         with self._lock:
-            self._awake_until = time.monotonic() + seconds
+            self._awake_until = monotonic() + seconds
         self._start_tending()
 
     def _start_tending(self) -> None:
@@ -12240,13 +12242,13 @@ class Transport(ForkAware):
             time.sleep(_TENDING_PAUSE_SEC)
             self._pool.sweep()
             with self._lock:
-                is_awaited = bool(self._waiters) or time.monotonic() < self._awake_until
+                is_awaited = bool(self._waiters) or monotonic() < self._awake_until
                 has_acks = self._acks_are_pressing and bool(self._acks)
                 if not (is_awaited or has_acks or self._pool.idle):
                     self._is_tending = False
                     _TENDED.discard(self)
                     return
-            quiet_sec = time.monotonic() - self._last_request_at
+            quiet_sec = monotonic() - self._last_request_at
             ack_is_due = has_acks and quiet_sec > _TENDING_PAUSE_SEC
             may_doze = is_awaited and self.link.needs_keep_awake
             poll_is_due = may_doze and quiet_sec > keep_awake_interval(self.idle_window)
@@ -12267,7 +12269,7 @@ class Transport(ForkAware):
             acks = self._acks
             self._acks = []
         if acks and self.vm_is_up:
-            with contextlib.suppress(MicrovmError, OSError):  # the output then stays in the VM
+            with suppress(MicrovmError, OSError):  # the output then stays in the VM
                 self._send_acks_unanswered(acks)
         self._pool.sweep(everything=True)
 
@@ -12316,7 +12318,7 @@ _CROWDED_REST_SEC = 10
 
 
 def _notice_from(payload: bytes) -> Fingerprint:
-    with contextlib.suppress(ProtocolError):
+    with suppress(ProtocolError):
         notice = from_json(Fingerprint, parse_json(payload))
         if notice.size in _NOTICED_SIZES:
             return notice
@@ -12382,7 +12384,7 @@ class Detours(ForkAware):
         response = request(headers={**headers, "agentd-accept-pieces": least})
         if "agentd-pieces" in response.headers:
             reply = _ReplyInPieces(self, store, response)
-            response.decode = functools.partial(reply.decoded, response.decode)
+            response.decode = partial(reply.decoded, response.decode)
             response.on_close.append(reply.close)
         return response
 
@@ -12390,7 +12392,7 @@ class Detours(ForkAware):
         """`send`, for a reply that is read without a pause, and so may wait for others like it to end."""
         if self.is_resting or not self._is_rationed:
             return self.send(request, {})
-        with contextlib.ExitStack() as slot:
+        with ExitStack() as slot:
             slot.enter_context(cancellable_lock(self._download_slots))
             response = self.send(request, {})
             if "agentd-pieces" in response.headers:
@@ -12399,16 +12401,16 @@ class Detours(ForkAware):
 
     @property
     def _is_rationed(self) -> bool:
-        return time.monotonic() - self.rationed_since < _RATIONING_SEC
+        return monotonic() - self.rationed_since < _RATIONING_SEC
 
     @property
     def is_resting(self) -> bool:
         """Whether replies keep to the proxy for now."""
-        return time.monotonic() < self._rests_until
+        return monotonic() < self._rests_until
 
     def rest(self, seconds: float = _DETOUR_REST_SEC) -> None:
         """Keep to the proxy for a while. A failure that will last is also remembered by the store or the daemon."""
-        self._rests_until = time.monotonic() + seconds
+        self._rests_until = monotonic() + seconds
 
     def note_success(self) -> None:
         """Hear that a reply with pieces came whole."""
@@ -12417,7 +12419,7 @@ class Detours(ForkAware):
     def note_no_connection(self, began: float) -> None:
         """Hear that the proxy had none for a claim, in a reply that `began` then. Fewer downloads may mend that."""
         if not self._is_rationed:
-            self.rationed_since = time.monotonic()
+            self.rationed_since = monotonic()
         elif began > self.rationed_since + _RATIONING_TRIAL_SEC:
             self.rest(_CROWDED_REST_SEC)
 
@@ -12439,7 +12441,7 @@ class _ReplyInPieces:
         self._transport = detours.transport
         self._store = store
         self._wire = response.wire
-        self._began = time.monotonic()
+        self._began = monotonic()
         self._id = response.headers["agentd-pieces"][:64]
         self._scope = CancelScope()  # not a call's, since a stream may be read by several in turn
         self._stirred = threading.Event()
@@ -12504,14 +12506,14 @@ class _ReplyInPieces:
                     yield b""
             elif self._ahead and (isinstance(self._ahead[0], bytes) or self._ahead[0].wait(0)):
                 yield from self._take_first()
-            elif not cancellable_wait(self._stirred.wait, self._wire.deadline - time.monotonic()):
+            elif not cancellable_wait(self._stirred.wait, self._wire.deadline - monotonic()):
                 raise socket.timeout("timed out")
 
     def _queue(self, part: bytes | Fingerprint) -> None:
         if isinstance(part, bytes):
             self._ahead.append(part)
             return
-        self._ahead.append(self._start(functools.partial(self._piece, self._noticed, part)))
+        self._ahead.append(self._start(partial(self._piece, self._noticed, part)))
         self._noticed += 1
 
     def _take_first(self) -> Iterator[bytes]:
@@ -12534,14 +12536,14 @@ class _ReplyInPieces:
         if not self._noticed:
             return
         self._scope.cancel()
-        deadline = time.monotonic() + 1
+        deadline = monotonic() + 1
         for task in (self._reading, *self._ahead):
             if isinstance(task, Task):
                 task.abandon(report_bug)
                 with cancel_spares("all"):
-                    task.wait(deadline - time.monotonic())
+                    task.wait(deadline - monotonic())
         self._ahead = []
-        with contextlib.suppress(RuntimeError):  # Python starts no thread during its exit
+        with suppress(RuntimeError):  # Python starts no thread during its exit
             self._transport.defer_ack(self._id)
 
     # On each piece's thread
@@ -12549,7 +12551,7 @@ class _ReplyInPieces:
     def _piece(self, number: int, notice: Fingerprint) -> bytes:
         try:
             if not self._detours.is_resting:
-                with contextlib.suppress(BulkUnavailable):
+                with suppress(BulkUnavailable):
                     return self._through_bucket(number, notice)
                 self._detours.rest()
             with self._claim_slot(number):
@@ -12576,7 +12578,7 @@ class _ReplyInPieces:
         finally:
             store.release([item])
 
-    @contextlib.contextmanager
+    @contextmanager
     def _claim_slot(self, number: int) -> Iterator[None]:
         """Pieces get theirs in order, since one that came late would hold up all those after it."""
         wait_until(self._turn_changed, lambda: self._next_turn >= number)
@@ -12655,9 +12657,9 @@ class HealthPoller:
 
     def run(self) -> KeepAwakeReport:
         """Poll on this thread, to the end."""
-        began = time.monotonic()
+        began = monotonic()
         end = self._poll_until(began + self._max_duration)
-        return KeepAwakeReport(end, self._polls, time.monotonic() - began, self._last_busy)
+        return KeepAwakeReport(end, self._polls, monotonic() - began, self._last_busy)
 
     def _poll_until(self, deadline: float) -> str:
         """Poll, and at last say why no more."""
@@ -12668,7 +12670,7 @@ class HealthPoller:
                 self._last_busy = health.busy
                 if self._while_busy and not health.busy:
                     return "idle"
-            left = max(deadline - time.monotonic(), 0)
+            left = max(deadline - monotonic(), 0)
             pause = self.interval if health else min(self.interval, _PAUSE_AFTER_FAILED_POLL_SEC)
             if self.stopping.wait(min(pause, left)):
                 return "stopped"
@@ -12881,12 +12883,12 @@ class ExecResult:
         self.truncated = True
         self._cut_cause = cause
 
-    @functools.cached_property
+    @cached_property
     def stdout(self) -> str:
         """`stdout_bytes` as UTF-8, with U+FFFD for any that are not."""
         return self.stdout_bytes.decode(errors="replace")
 
-    @functools.cached_property
+    @cached_property
     def stderr(self) -> str:
         """`stderr_bytes` as UTF-8, with U+FFFD for any that are not."""
         return self.stderr_bytes.decode(errors="replace")
@@ -13442,7 +13444,7 @@ def compressed_parts(chunks: Iterable[bytes]) -> Iterator[Part]:
         if len(batch) < _BATCH_BYTES:
             last = _compressed_batch(batch)
         else:
-            tasks.append(Task(functools.partial(_compressed_batch, batch)))
+            tasks.append(Task(partial(_compressed_batch, batch)))
         if len(tasks) > most_threads:
             yield from tasks.pop(0).result()
     for task in tasks:
@@ -13653,7 +13655,7 @@ class Parcel:
         self._item = store.reserve()
         self._stored: Fingerprint | None = None
         # Not in its maker's scope, since other calls may wait for it too.
-        self._task = Task(functools.partial(self._put, pack), scope=self._item.scope, on_end=on_end)
+        self._task = Task(partial(self._put, pack), scope=self._item.scope, on_end=on_end)
         self._task.abandon(report_bug)
 
     def _put(self, pack: Callable[[], list[bytes]]) -> None:
@@ -13717,7 +13719,7 @@ class SharedParcels(ForkAware):
         """The size from which a body is shared. It is infinite while nobody holds them."""
         return min(self._holders, default=FOREVER)
 
-    @contextlib.contextmanager
+    @contextmanager
     def holding(self, least_bytes: float = FOREVER) -> Iterator[None]:
         """Keep the parcels during a block, and share each body of this size. The last to leave releases them."""
         holders = self._holders
@@ -13748,14 +13750,14 @@ class SharedParcels(ForkAware):
         """
         digest = sha256_hex(run)
         cancellable_acquire(room)
-        with contextlib.ExitStack() as unless_new, self._lock:
+        with ExitStack() as unless_new, self._lock:
             unless_new.callback(room.release)
             parcel = self._by_content.get(digest)
             if parcel and not parcel.has_failed and time.time() - parcel.made_at < _SHARED_LIFE_SEC:
                 return parcel
             if not self._holders or self._total_bytes > _MOST_SHARED_BYTES:
                 return None
-            parcel = Parcel(self._store, functools.partial(gzip_members, run), room.release)
+            parcel = Parcel(self._store, partial(gzip_members, run), room.release)
             unless_new.pop_all()
             self._all.append(parcel)
             if digest not in self._by_content:
@@ -13868,7 +13870,7 @@ class BulkUpload:
 
     def _own_parcel(self, pack: Callable[[], list[bytes]]) -> Parcel | None:
         cancellable_acquire(self._lanes)
-        with self._lock, contextlib.suppress(BulkUnavailable):
+        with self._lock, suppress(BulkUnavailable):
             if self._uses_bucket:
                 self._own.add(parcel := Parcel(self._store, pack, self._lanes.release))
                 return parcel
@@ -13891,14 +13893,14 @@ class BulkUpload:
     def _shared_loads(self, chunks: Iterator[bytes]) -> Iterator[_Load]:
         opening = next(chunks)
         preface = opening if isinstance(opening, Preface) else b""
-        yield _Load(0, len(preface), True, functools.partial(gzip_members, preface))
+        yield _Load(0, len(preface), True, partial(gzip_members, preface))
         runs = content_runs(chunks if preface else itertools.chain([opening], chunks))
         offset = len(preface)
         run = next(runs, b"")
         while True:
-            load = _Load(offset, offset + len(run), True, functools.partial(gzip_members, run))
+            load = _Load(offset, offset + len(run), True, partial(gzip_members, run))
             if self._uses_bucket:
-                with contextlib.suppress(BulkUnavailable):
+                with suppress(BulkUnavailable):
                     load.parcel = self._shared.parcel_of(run, self._lanes) or self._own_parcel(load.pack)
             if not load.parcel:
                 load.pack = load.pack().copy  # here, while the piece before it travels
@@ -13920,11 +13922,11 @@ class BulkUpload:
 
     def _send_loads(self, loads: Iterator[_Load]) -> Json:
         self._upload.s3_origin = self._store.origin
-        making = Task(functools.partial(self._make, loads), on_end=lambda: self._made.put(None))
+        making = Task(partial(self._make, loads), on_end=lambda: self._made.put(None))
         try:
             while True:
-                self._wait_for(functools.partial(self._take_what_is_made, making))
-                self._wait_for(functools.partial(self._is_ready, self._in_hand[0]))
+                self._wait_for(partial(self._take_what_is_made, making))
+                self._wait_for(partial(self._is_ready, self._in_hand[0]))
                 self._take_what_is_made(making, 0)
                 sent, answer = self._send_some()
                 self._note_landed(sent)
@@ -13939,7 +13941,7 @@ class BulkUpload:
 
     def _take_what_is_made(self, making: Task[None], seconds: float) -> bool:
         """Whether a load is in hand, after this long at most. It raises what reading the body did."""
-        with contextlib.suppress(queue.Empty):
+        with suppress(queue.Empty):
             while load := self._made.get(timeout=0 if self._in_hand else seconds):
                 self._in_hand.append(load)
             making.result()
@@ -13958,9 +13960,9 @@ class BulkUpload:
             self._leave_the_bucket()
         if not (self._uses_bucket and load.parcel):
             return True
-        began = time.monotonic()
+        began = monotonic()
         is_ready = load.parcel.wait(seconds)
-        self._sec_waited += time.monotonic() - began
+        self._sec_waited += monotonic() - began
         return is_ready
 
     @property
@@ -13973,8 +13975,8 @@ class BulkUpload:
         """Send the first loads in hand in one request, and return them with its answer."""
         first = self._in_hand[0]
         if self._uses_bucket and first.parcel:
-            leaves_at = time.monotonic() + _LINGER_SEC
-            loads = self._leading(lambda load: bool(load.parcel and load.parcel.wait(leaves_at - time.monotonic())))
+            leaves_at = monotonic() + _LINGER_SEC
+            loads = self._leading(lambda load: bool(load.parcel and load.parcel.wait(leaves_at - monotonic())))
             answer = self._send_by_reference(loads)
             if answer is not None:
                 return loads, answer
@@ -14012,10 +14014,10 @@ class BulkUpload:
             if sum(map(len, parts)) >= COMPRESSED_PIECE_BYTES:
                 break
         piece = Piece(loads[0].offset, loads[-1].end, parts, loads[-1].has_more)
-        began = time.monotonic()
+        began = monotonic()
         answer = self._upload.send_piece(piece)
         if not piece.offset and parts:
-            self._proxy_sec_per_byte = max((time.monotonic() - began) / piece.wire_size, self._proxy_sec_per_byte)
+            self._proxy_sec_per_byte = max((monotonic() - began) / piece.wire_size, self._proxy_sec_per_byte)
         return loads, answer
 
     def _note_landed(self, loads: list[_Load]) -> None:
@@ -14262,11 +14264,11 @@ class Dialect:
         heartbeat_ms = min(max(int(silence * 333), 50), 15_000)  # three of them within the silence that we allow
         query = f"?heartbeat_ms={heartbeat_ms}&offset={offset}"
         headers = {"Accept": FRAMES_TYPE if is_sure else f"{FRAMES_TYPE}, text/event-stream"}
-        send = functools.partial(transport.send, silence=silence, deadline=deadline)
+        send = partial(transport.send, silence=silence, deadline=deadline)
         if start:
-            request = functools.partial(send, "POST", f"/v1/run{query}", body=start)
+            request = partial(send, "POST", f"/v1/run{query}", body=start)
         else:
-            request = functools.partial(send, "GET", f"{exec_route(exec_id)}/stream{query}")
+            request = partial(send, "GET", f"{exec_route(exec_id)}/stream{query}")
         if can_resume and self._may_have("bulk-down"):
             return self._detours.send(request, headers)
         return request(headers=headers)
@@ -14276,7 +14278,7 @@ class Dialect:
         if self._has("acks"):
             self._transport.defer_ack(exec_id)
             return
-        with contextlib.suppress(MicrovmError):
+        with suppress(MicrovmError):
             self._transport.call("POST", exec_route(exec_id) + "/ack")
 
     def ack_now(self, exec_id: str) -> None:
@@ -14301,7 +14303,7 @@ class Dialect:
             return self._upload(method, route, query, chunks, meter)
 
     def _upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes], meter: Meter) -> Json:
-        start = functools.partial(PiecewiseUpload, self._transport, method, route, query, meter.reach)
+        start = partial(PiecewiseUpload, self._transport, method, route, query, meter.reach)
         if self._has("bulk-up") and self._has("gzip-members"):
             size, chunks = peeked(chunks, len, LEAST_SHARED_BYTES)
             store = self._transport.link.bulk if size >= LEAST_SHARED_BYTES else None
@@ -14350,7 +14352,7 @@ class Dialect:
 
     def open_download(self, route: str, query: Json, accept: Sequence[str], limit: float = FOREVER) -> Response:
         """One attempt at a file or a folder, of which the caller reads no more than about `limit` bytes."""
-        request = functools.partial(self._transport.send, "GET", route, query, accept=accept)
+        request = partial(self._transport.send, "GET", route, query, accept=accept)
         return self._download(request) if limit > MIB else request()
 
     def _download(self, request: Callable[..., Response]) -> Response:
@@ -14364,7 +14366,7 @@ class Dialect:
         """One attempt at a tar of a folder: of its `selection` if the daemon can, or else of all."""
         if self._has("pack"):
             send = self._transport.send
-            return self._download(functools.partial(send, "POST", "/v1/fs/pack", query, selection, accept=accept))
+            return self._download(partial(send, "POST", "/v1/fs/pack", query, selection, accept=accept))
         return self.open_download("/v1/fs/tar", query, accept)
 
     @property
@@ -14601,13 +14603,13 @@ class Transcript:
         if self._on_event is do_nothing:  # so that an interrupt is never taken for its failure
             return
         for joined in self._joiner.join(event):
-            began = time.monotonic()
+            began = monotonic()
             try:
                 self._on_event(joined)
             except BaseException as error:
                 self.listener_failed = not isinstance(error, Cancelled)
                 raise
-            self.listener_seconds += time.monotonic() - began
+            self.listener_seconds += monotonic() - began
 
     def _release(self, events: Sequence[ExecEvent]) -> None:
         self._mender = None
@@ -14707,7 +14709,7 @@ class _ReadAhead:
         taken: list[bytes | None] = []
 
         def wait(seconds: float) -> bool:
-            with contextlib.suppress(queue.Empty):
+            with suppress(queue.Empty):
                 taken.append(self._queue.get(timeout=seconds))
             return bool(taken)
 
@@ -14804,7 +14806,7 @@ class ExecHandle:
         options = StreamOptions(
             offset=offset, reconnect=reconnect, max_reconnects=max_reconnects, idle_timeout=idle_timeout
         )
-        return ExecStream(functools.partial(self._stream, options, self._new_joiner(offset), error_on_gap))
+        return ExecStream(partial(self._stream, options, self._new_joiner(offset), error_on_gap))
 
     def _stream(
         self, options: StreamOptions, joiner: CharacterJoiner, error_on_gap: bool
@@ -14816,7 +14818,7 @@ class ExecHandle:
             silence=options.idle_timeout,
             ends_at_cut=not options.reconnect,
         )
-        with contextlib.closing(events):
+        with closing(events):
             for event in events:
                 if error_on_gap and isinstance(event, Gap):
                     raise _gap_error(event)
@@ -14856,7 +14858,7 @@ class ExecHandle:
                 except MicrovmError as error:
                     if error.retryable and ends_at_cut and response:
                         return
-                    if error.retryable and time.monotonic() >= deadline():
+                    if error.retryable and monotonic() >= deadline():
                         raise self._gave_up() from None
                     if error.retryable:
                         error.data["execId"] = self.exec_id  # by which to rejoin it, if this error is the last
@@ -14867,7 +14869,7 @@ class ExecHandle:
                     self._transport.recover(error, backoff, deadline(), through_suspend=has_started)
 
     def _open_stream(self, offset: int, silence: float | None, deadline: float, can_resume: bool) -> Response:
-        with cancel_spares("requests") if self._unsent_start else contextlib.nullcontext():
+        with cancel_spares("requests") if self._unsent_start else nullcontext():
             response = self._dialect.open_stream(
                 self.exec_id,
                 offset,
@@ -14922,15 +14924,15 @@ class ExecHandle:
             if transcript.listener_failed:
                 raise
             if kill_grace is None:
-                partial = transcript.take_result("running", self._dialect)
-                error.data["stdout"] = text_of_start(partial.stdout_bytes)
-                error.data["stderr"] = text_of_start(partial.stderr_bytes)
+                so_far = transcript.take_result("running", self._dialect)
+                error.data["stdout"] = text_of_start(so_far.stdout_bytes)
+                error.data["stderr"] = text_of_start(so_far.stderr_bytes)
                 error.data["nextOffset"] = transcript.heard_until
                 raise
         return self._kill_and_see_out(transcript, kill_grace, ack=ack, stop_on_error=stop_on_error)
 
     def _kill_and_see_out(self, transcript: Transcript, grace: float, *, ack: bool, stop_on_error: bool) -> ExecResult:
-        with contextlib.suppress(MicrovmError):  # it may end all the same
+        with suppress(MicrovmError):  # it may end all the same
             self.kill()
         try:
             result = self._see_out(transcript, grace, ack=ack, stop_on_error=stop_on_error)
@@ -14944,12 +14946,12 @@ class ExecHandle:
 
     def cut_off_after(self, seconds: float) -> None:
         """End any wait with TimeoutError this long from now, by the clock, even if only output is left to read."""
-        self._cutoff = time.monotonic() + seconds
+        self._cutoff = monotonic() + seconds
 
     @property
     def is_cut_off(self) -> bool:
         """Whether the time given to `cut_off_after` has passed."""
-        return time.monotonic() >= self._cutoff
+        return monotonic() >= self._cutoff
 
     def _new_transcript(
         self,
@@ -14976,7 +14978,7 @@ class ExecHandle:
 
     def _see_out(self, transcript: Transcript, seconds: float, *, ack: bool, stop_on_error: bool = True) -> ExecResult:
         try:
-            self._read_to_end(functools.partial(self._read_into, transcript), lambda: transcript.offset, seconds)
+            self._read_to_end(partial(self._read_into, transcript), lambda: transcript.offset, seconds)
             return self._conclude(transcript, ack=ack)
         except BaseException:
             if stop_on_error and transcript.listener_failed:
@@ -14985,12 +14987,12 @@ class ExecHandle:
 
     def _read_into(self, transcript: Transcript, seconds: float) -> None:
         """Read on until the Exit, or raise TimeoutError. The listener's time is not counted."""
-        end = time.monotonic() + seconds - transcript.listener_seconds
+        end = monotonic() + seconds - transcript.listener_seconds
 
         def deadline() -> float:
             return min(end + transcript.listener_seconds, self._cutoff)
 
-        with contextlib.closing(self._events(transcript.offset, deadline=deadline)) as events:
+        with closing(self._events(transcript.offset, deadline=deadline)) as events:
             for event in events:
                 transcript.add(event)
 
@@ -15022,10 +15024,10 @@ class ExecHandle:
         """Whether the daemon says so, in one brief attempt that fetches little of the output."""
         if not self._transport.vm_is_up:
             return False
-        deadline = time.monotonic() + min(_LAST_LOOK_SEC, self._transport.request_timeout)
+        deadline = monotonic() + min(_LAST_LOOK_SEC, self._transport.request_timeout)
         try:
             response = self._transport.send("GET", exec_route(self.exec_id), deadline=deadline)
-            with contextlib.closing(response.chunks()) as chunks:
+            with closing(response.chunks()) as chunks:
                 start = next(batched(chunks, _PHASE_WITHIN_BYTES), b"")
         except MicrovmError:
             return False
@@ -15066,7 +15068,7 @@ class ExecHandle:
 
     def _read_exited(self) -> ExecResult:
         transcript = self._new_transcript()
-        self._read_rest(functools.partial(self._read_into, transcript), lambda: transcript.offset)
+        self._read_rest(partial(self._read_into, transcript), lambda: transcript.offset)
         return self._conclude(transcript, ack=False)
 
     def ack(self) -> ExecResult:
@@ -15110,7 +15112,7 @@ class ExecHandle:
         if self._transport.vm_is_up:
             self._dialect.ack_now(self.exec_id)
 
-    @contextlib.contextmanager
+    @contextmanager
     def discard_on(self, *kinds: type[BaseException]) -> Iterator[None]:
         """Discard the command if the block raises one of these."""
         try:
@@ -15147,7 +15149,7 @@ class ExecHandle:
         if writer:
             with self._stdin_lock:
                 self._stdin = self._dialect.stdin_writer(self.exec_id, writer)
-        with contextlib.closing(_ReadAhead(chunks)) as source:
+        with closing(_ReadAhead(chunks)) as source:
             while not source.has_ended:
                 data = source.take()
                 try:
@@ -15214,7 +15216,7 @@ def _gap_error(gap: Gap) -> _GapError:
 
 def _events_in(response: Response, offset: int, backoff: Backoff, deadline: Callable[[], float]) -> Iterator[ExecEvent]:
     parser = parser_for(response, offset)
-    with contextlib.closing(response.chunks()) as chunks:
+    with closing(response.chunks()) as chunks:
         for chunk in chunks:
             for event in parser.feed(chunk):
                 if isinstance(event, Exit):
@@ -15227,8 +15229,8 @@ def _events_in(response: Response, offset: int, backoff: Backoff, deadline: Call
 
 def _read_end_marker(response: Response, chunks: Iterator[bytes]) -> None:
     """After the Exit only the body's end marker is left, and reading it saves the connection."""
-    response.wire.deadline = time.monotonic() + 0.25
-    with contextlib.suppress(MicrovmError):
+    response.wire.deadline = monotonic() + 0.25
+    with suppress(MicrovmError):
         for _ in itertools.islice(chunks, 8):
             pass
 
@@ -15342,7 +15344,7 @@ class _ProcessOutput(ForkAware):
             reconnects=reconnects,
             silence=self._options.idle_timeout,
         )
-        with contextlib.closing(events):
+        with closing(events):
             for event in events:
                 with self._changed:
                     self._add(event)
@@ -15379,7 +15381,7 @@ class _ProcessOutput(ForkAware):
         self._waiters += 1
         self._changed.notify_all()
         try:
-            seconds = deadline - time.monotonic()
+            seconds = deadline - monotonic()
             if not wait_until(self._changed, lambda: has_news() or self._exit or self._failure, seconds):
                 raise self._handle._gave_up()
         finally:
@@ -15395,7 +15397,7 @@ class _ProcessOutput(ForkAware):
             return backlog.take()
 
     def _await_exit(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+        deadline = monotonic() + seconds
         with self._changed:
             self._await(lambda: False, deadline)
             if self._failure:  # it may be an old one, or come from a limit that binds only the iterators
@@ -15449,8 +15451,8 @@ class ExecProcess:
         self._result: ExecResult | None = None
         self.exec_id = handle.exec_id
         self.gaps = self._output.gaps
-        self.stdout = ByteStream(functools.partial(self._claim.read, "stdout"))
-        self.stderr = ByteStream(functools.partial(self._claim.read, "stderr"))
+        self.stdout = ByteStream(partial(self._claim.read, "stdout"))
+        self.stderr = ByteStream(partial(self._claim.read, "stderr"))
 
     def __repr__(self) -> str:
         return f"ExecProcess({self.exec_id!r})"
@@ -15539,7 +15541,7 @@ class Commands:
                 error.hint = ""
             raise
 
-    @contextlib.contextmanager
+    @contextmanager
     def _prepared(self, options: ResultOptions, *, is_heard: bool = False) -> Iterator[ExecHandle]:
         """A command whose handle the caller never sees. An interrupt ends it, unless they know its id.
 
@@ -15853,7 +15855,7 @@ def content_size(data: Content) -> int | None:
     """How many bytes an upload has still to give, if that can be told without reading it."""
     if isinstance(data, (bytes, bytearray, memoryview)):
         return len(data)
-    with contextlib.suppress(OSError, ValueError):
+    with suppress(OSError, ValueError):
         if isinstance(data, os.PathLike):
             return os.path.getsize(data)
         is_plain = isinstance(getattr(data, "raw", data), io.FileIO)  # a wrapper's descriptor may hold other bytes
@@ -15929,7 +15931,7 @@ class _Download:
         may_be_compressed = bool(self._transport.compression.offer(self._accept))
         query = self._query | {"offset": offset or None}
         response = self._dialect.open_download(self._route, query, self._accept, self._limit)
-        with contextlib.closing(response):
+        with closing(response):
             if offset and response.headers.get("etag") != self._tag:
                 self._tag = None
                 raise connection_lost("the file changed during its download")
@@ -16038,7 +16040,7 @@ class Files:
             self._upload_step(_GIVE_STAGE_SCRIPT, [stage, owner, WORKSPACE if is_in_workspace else ""], user=0)
             self._upload_step(_PLACE_STAGED_SCRIPT, [f"{stage}/new", path, query.get("mode") or ""], user=None)
         finally:
-            with contextlib.suppress(MicrovmError):
+            with suppress(MicrovmError):
                 self._upload_step('rm -rf "$1"', [stage], user=0)
 
     def _upload_step(self, script: str, arguments: Sequence[str], user: int | None) -> str:
@@ -16353,7 +16355,7 @@ def pack_tar(root: str, names: Iterable[str], watcher: PackWatcher | None = None
     watcher = watcher or PackWatcher()
     with local_files("pack the upload"):
         for name in names:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 yield from _pack_member(f"{root}/{name}", name, watcher)
     yield bytes(2 * _TAR_BLOCK_BYTES)  # the end marker
 
@@ -16363,7 +16365,7 @@ def tar_size(root: str, names: Iterable[str]) -> int:
     blocks = 2
     for name in names:
         blocks += 1 if len(name) <= tarfile.LENGTH_NAME else 3
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             found = os.lstat(f"{root}/{name}")
             if stat.S_ISREG(found.st_mode):
                 blocks += -(-found.st_size // _TAR_BLOCK_BYTES)
@@ -16774,18 +16776,18 @@ class Trees:
 
         def read_again(name: str) -> Iterator[bytes]:
             response = self._transport.send("GET", FILE_ROUTE, self._files.path_query(f"{remote}/{name}"), accept=())
-            with contextlib.closing(response):
+            with closing(response):
                 yield from response.chunks(steady=True)
 
         def attempt(_: Backoff) -> T:
             nonlocal accept
             response = self._dialect.open_archive(query, selection, accept)
             meter.total = announced_size(response)
-            with contextlib.closing(response), contextlib.closing(response.chunks(steady=True)) as body:
+            with closing(response), closing(response.chunks(steady=True)) as body:
                 chunks = meter.count(body)
                 if "gzip" in accept and is_checked_only_at_end(response):
                     accept = ONLY_MEMBERS  # should this one be cut, or too large to stage
-                    with contextlib.closing(_once_whole(chunks)) as checked:
+                    with closing(_once_whole(chunks)) as checked:
                         return use(tar_members(checked, read_again))
                 return use(tar_members(chunks, read_again))
 
@@ -17786,7 +17788,7 @@ class Repository:
             return ""
         return os.path.relpath(folder, self.top).replace(os.sep, "/") + "/"
 
-    @functools.cached_property
+    @cached_property
     def _shared_folder(self) -> str | None:
         """Where its config and its exclude file are, which all of its worktrees share."""
         if not self._git_folder:
@@ -17794,7 +17796,7 @@ class Repository:
         pointer = read_git_text(os.path.join(self._git_folder, "commondir")) or ""
         return os.path.join(self._git_folder, pointer.strip())
 
-    @functools.cached_property
+    @cached_property
     def _settings(self) -> dict[str, str]:
         files = [
             os.environ.get("GIT_CONFIG_SYSTEM") or "/etc/gitconfig",
@@ -17824,7 +17826,7 @@ class Repository:
             paths.insert(0, os.path.join(self._shared_folder, "info", "exclude"))
         return list(filter(os.path.isfile, paths))  # git also goes on where it may not look, as in another user's home
 
-    @functools.cached_property
+    @cached_property
     def tracked(self) -> frozenset[str]:
         """Its tracked paths, and the folders that they are in. Without git on the host, none are known."""
         if not self._git_folder:
@@ -17988,7 +17990,7 @@ class PathGlobs:
     def _compile(globs: Sequence[str]) -> re.Pattern[str]:
         patterns = [re.escape(glob) for glob in globs]
         for glob in globs:
-            with contextlib.suppress(InvalidArgError):  # a path of this machine's need not be a glob at all
+            with suppress(InvalidArgError):  # a path of this machine's need not be a glob at all
                 patterns.append(f"(?:{glob_pattern(glob)})")
         folds_case = 0 if sys.platform == "linux" else re.IGNORECASE
         return re.compile("|".join(patterns) or "(?!)", re.DOTALL | folds_case)
@@ -18440,13 +18442,13 @@ def nul_joined(fields: Iterable[str]) -> bytes:
     return b"".join(os.fsencode(field) + b"\0" for field in fields)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _limited(process: subprocess.Popen[bytes]) -> Iterator[None]:
     """Bound a process's time, and on Linux its memory. The block owns a thread that watches the clock."""
     if sys.platform == "linux":
         import resource
 
-        with contextlib.suppress(OSError, ValueError):  # it has ended, or its limit is lower already
+        with suppress(OSError, ValueError):  # it has ended, or its limit is lower already
             resource.prlimit(process.pid, resource.RLIMIT_DATA, (_WARY_MEMORY_BYTES, _WARY_MEMORY_BYTES))
     has_ended = threading.Event()
 
@@ -18466,7 +18468,7 @@ def _chunks_from(process: subprocess.Popen[bytes]) -> Iterator[bytes]:
     assert process.stdout
     while True:
         scope = current_scope()  # each time, since another thread may take over the reading
-        with scope.watching(process.terminate) if scope else contextlib.nullcontext():
+        with scope.watching(process.terminate) if scope else nullcontext():
             chunk = process.stdout.read(CHUNK)
         if not chunk:
             return
@@ -18509,7 +18511,7 @@ class HostGit:
 
     def _output_of(self, process: subprocess.Popen[bytes]) -> Iterator[bytes]:
         counter = ByteCounter()
-        with _limited(process) if self._is_wary else contextlib.nullcontext():
+        with _limited(process) if self._is_wary else nullcontext():
             for chunk in counter.count(_chunks_from(process)):
                 if self._is_wary and counter.total > _WARY_OUTPUT_BYTES:
                     raise SyncError("they hold too many paths")
@@ -18553,7 +18555,7 @@ class HostGit:
             settings[name] = value
         return settings
 
-    @functools.cached_property
+    @cached_property
     def empty_tree(self) -> str:
         """The id of the tree that holds nothing, which every repository knows."""
         return self.text("hash-object", "-t", "tree", "--stdin")
@@ -18882,7 +18884,7 @@ class _Quarantine:
         """Remove whatever was not let in."""
         for folder, _, names in os.walk(self._folder):
             for name in names:
-                with contextlib.suppress(OSError):  # Windows removes no file that is read-only, as packs are
+                with suppress(OSError):  # Windows removes no file that is read-only, as packs are
                     os.chmod(os.path.join(folder, name), 0o600)
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -18957,7 +18959,7 @@ class _VmBranches:
         refs = {row.removeprefix("branch ") for row in rows if row.startswith("branch ")}
         shared = os.path.join(self._git.root, self._git.text("rev-parse", "--git-common-dir"))
         folders = [shared]
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             folders += [item.path for item in os.scandir(os.path.join(shared, "worktrees"))]
         for folder, kind in itertools.product(folders, ("rebase-merge", "rebase-apply")):
             refs.add((read_git_text(os.path.join(folder, kind, "head-name")) or "").strip())
@@ -19041,7 +19043,7 @@ class GuestGit:
             report = _read_report(output)
             commits = Commits("", "", 0, [], report.left_behind, base)
             if report.tip and report.tip != base:
-                with contextlib.closing(_Quarantine(git)) as quarantine:
+                with closing(_Quarantine(git)) as quarantine:
                     with _refusing_commits():
                         quarantine.receive(output, report.tip, known)
                         commits = _described(quarantine.git, commits, report.tip)
@@ -19113,7 +19115,7 @@ def _too_large(action: str, limit: int) -> SyncError:
     return SyncError(f"cannot {action} in the VM: it sends over {limit // MIB} MiB", hint)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _refusing_commits() -> Iterator[None]:
     try:
         yield
@@ -19581,7 +19583,7 @@ def folder_key(text: str) -> str:
     return sha256_hex(os.fsencode(text))[:16]
 
 
-def exclusively(state: str, name: str) -> contextlib.AbstractContextManager[None]:
+def exclusively(state: str, name: str) -> AbstractContextManager[None]:
     """Hold a lock of the state directory, waiting for any other process or thread that has it."""
     busy = RetryableError("another transfer of this folder has not ended", "run the command again")
     return FileLock(state, name).holding(_LOCK_PATIENCE_SEC, busy)
@@ -19620,7 +19622,7 @@ class Baseline:
         """Whether the two have ever agreed on anything."""
         return os.path.exists(self._path)
 
-    @contextlib.contextmanager
+    @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold its lock, having read whatever another process has saved since."""
         with exclusively(self._state, f"sync-{folder_key(self.name)}"):
@@ -19894,7 +19896,7 @@ class FolderWriter:
         self._journal = os.path.join(state, "patches", f"{folder_key(root)}.scratch")
         self._scratch: dict[str, str] = {}  # the new content that waits beside each path
 
-    @contextlib.contextmanager
+    @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold the folder's lock, having cleared up after any process that was killed in it."""
         with exclusively(self._state, f"folder-{folder_key(self.root)}"):
@@ -19915,7 +19917,7 @@ class FolderWriter:
         for path in journal.get("scratch", ()):
             remove_file(path)
         for name, mode in journal.get("gaps", {}).items():
-            with contextlib.suppress(OSError):  # as when there is no gap
+            with suppress(OSError):  # as when there is no gap
                 if not Destination(self.root).blocker(name):
                     os.mkdir(f"{self.root}/{name}", mode)
         remove_file(self._journal)
@@ -20026,7 +20028,7 @@ class FolderWriter:
             remove_file(scratch)
         for step in reversed(done):
             back = Step(step.path, step.found, found=step.wanted, wanted=step.found)
-            with contextlib.suppress(OSError, MicrovmError):
+            with suppress(OSError, MicrovmError):
                 self._place(back, {step.path: os.path.join(kept_in, step.path)})
                 self._do(back, keep_in=None)
 
@@ -20096,7 +20098,7 @@ def _displaced_bytes(root: str, steps: Iterable[Step]) -> int:
     total = 0
     for step in steps:
         if is_a(step.found, FILE) and not same_content(step.found, step.wanted):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 total += os.lstat(f"{root}/{step.path}").st_size
     return total
 
@@ -20151,7 +20153,7 @@ def write_outputs(state: str, root: str, steps: Sequence[Step], contents: Mappin
         discard_old_kept(state)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _discarding_if_taken_back(root: str, kept: Kept) -> Iterator[None]:
     """Around a write. If that fails, what it displaced is kept only if some of it is not in its place again."""
     try:
@@ -20165,7 +20167,7 @@ def _discarding_if_taken_back(root: str, kept: Kept) -> Iterator[None]:
 @cancel_spares("all")
 def _is_all_back(root: str, kept: Kept) -> bool:
     """Whether each file that a failed write displaced is in its place again."""
-    with contextlib.suppress(OSError, SyncError):
+    with suppress(OSError, SyncError):
         displaced = {path: local_entry(f"{kept.files}/{path}") for path in local_names(kept.files)}
         files = [path for path in displaced if not is_a(displaced[path], FOLDER)]
         return all(same_content(entry_here(root, path), displaced[path]) for path in files)
@@ -20404,7 +20406,7 @@ class GuestWorkspace:
         """Whether `listing` works in this VM."""
         return True
 
-    @contextlib.contextmanager
+    @contextmanager
     def holding(self, paths: Sequence[str]) -> Iterator[str]:
         """The folder in the VM whose archive is the cheapest way to these files, for the length of a `with` block."""
         yield self.path
@@ -20482,7 +20484,7 @@ class _PlainWorkspace(GuestWorkspace):
         """Upstream's daemon cannot, so the image must have the programs for it."""
         return self._dialect.has_sync_routes or FileCommands(self._commands, "/").are_available()
 
-    @contextlib.contextmanager
+    @contextmanager
     def holding(self, paths: Sequence[str]) -> Iterator[str]:
         """Upstream's daemon packs only whole folders, so the files are copied into one of their own."""
         if self._dialect.has_sync_routes:
@@ -20495,13 +20497,13 @@ class _PlainWorkspace(GuestWorkspace):
             shell.output(["cp", "-RP", "--preserve=mode", "--parents", "-t", folder], paths, may_be_gone=True)
             yield folder
         finally:
-            with contextlib.suppress(MicrovmError):
+            with suppress(MicrovmError):
                 shell.output(["rm", "-rf"], [folder])
 
     def _ask_earlier_daemon(self, skip: str) -> Json | None:
         """It lists how the workspace differs from a manifest there. With that removed, it lists everything."""
         if self._may_have_manifest:
-            with contextlib.suppress(ProtocolError):
+            with suppress(ProtocolError):
                 self._files.remove(f"{self.path}/{MANIFEST}")
             self._may_have_manifest = False
         return self._ask({"skip": skip})
@@ -20760,13 +20762,13 @@ class Pairing:
         sent = [glob for glob in options.include if glob in self.baseline.included]
         if len(sent) == len(options.include) and not (options.no_ignore or options.no_config):
             return {}
-        with contextlib.suppress(SyncError, ConfigError):  # rules that cannot be read keep nothing home
+        with suppress(SyncError, ConfigError):  # rules that cannot be read keep nothing home
             plain = Project(self.root, options=replace(options, include=sent, no_ignore=False, no_config=False))
             plain.cache = self.project.cache
             return plain.scan(_selection(self.state, plain, plain.options, self._exclusions)).left_out
         return {}
 
-    @functools.cached_property
+    @cached_property
     def _named_rule_files(self) -> set[str]:
         """The files that `--config` and git's settings name, of those that lie in the project."""
         paths = map(os.path.realpath, [*self.project.config_files, *Repository.around(self.root).exclude_files()])
@@ -21079,7 +21081,7 @@ class _EarlyUpload:
         self._state = state
         self._project = project
         self._packed = ByteCounter()
-        self._began = time.monotonic()
+        self._began = monotonic()
         self._scope = CancelScope()
         self._task = Task(lambda: shared.stage(self._first_bodies(), _LEAST_EARLY_BYTES), scope=self._scope)
         self._task.abandon(report_bug)  # what goes wrong here is left for the sync to meet and report
@@ -21101,7 +21103,7 @@ class _EarlyUpload:
     def _is_nearly_done(self) -> bool:
         done = self._packed.total
         left = self._project.byte_count - done
-        elapsed = time.monotonic() - self._began
+        elapsed = monotonic() - self._began
         return left <= _LEFT_AT_LAUNCH_BYTES or left * elapsed <= done * _LEFT_AT_LAUNCH_SEC
 
     def await_nearly_done(self, listener: Callable[[Progress], object] | None) -> None:
@@ -21118,7 +21120,7 @@ class _EarlyUpload:
 _EARLY_UPLOADS: dict[_EarlyUpload, Platform] = {}
 
 
-@contextlib.contextmanager
+@contextmanager
 def uploading_early(platform: Platform, project: Project) -> Iterator[None]:
     """During the block, put a project in the platform's bucket, if it has one, for the syncs that the block makes."""
     store = platform.bulk_store()
@@ -21391,7 +21393,7 @@ class Incoming:
         self.steps = [self._step(path) for path in taken]
         self._add_missing_folders()
 
-    @functools.cached_property
+    @cached_property
     def _spelling_counts(self) -> Mapping[str, int]:
         import collections
 
@@ -21731,7 +21733,7 @@ class Workspace:
     def _guest(self, command_timeout: float = 60) -> GuestWorkspace:
         return guest_workspace(self._transport, self._dialect, self._commands, self._files, self.path, command_timeout)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _paired(self, project: Project, command_timeout: float = 60) -> Iterator[Pairing]:
         path = self.path
         fresh = Baseline(self._state, self._microvm_id, path, project.root)
@@ -21784,7 +21786,7 @@ class Workspace:
         label = NameRegistry(self._state).chosen_name(self._microvm_id) or self._microvm_id
         sent = from_json(SentHistory, pairing.baseline.history)
         git = GuestGit(self._commands, self._files, self.path)
-        return git.fetch(pairing.root, sent, label, functools.partial(pairing.hold_before, are_committed=True))
+        return git.fetch(pairing.root, sent, label, partial(pairing.hold_before, are_committed=True))
 
     def diff(self, options: FolderOptions) -> PullReport:
         """What a pull would bring, with a patch of it."""
@@ -21858,7 +21860,7 @@ class Workspace:
                 file.write(patch.encode())
         return path
 
-    @contextlib.contextmanager
+    @contextmanager
     def guarding_rules(self, local: PathLike, is_folder: bool) -> Iterator[None]:
         """Around a plain download into a synced folder: hold home whatever the rules that arrive would let go."""
         path = os.path.realpath(local)
@@ -21883,7 +21885,7 @@ class Workspace:
 
     def _left_out(self, root: str) -> Mapping[str, str]:
         """Rules that cannot be read keep nothing home. It is for a sync to say what is wrong with them."""
-        with contextlib.suppress(SyncError, ConfigError), self._paired(Project(root)) as pairing:
+        with suppress(SyncError, ConfigError), self._paired(Project(root)) as pairing:
             return pairing.project.scan(pairing.selection()).left_out
         return {}
 
@@ -21932,7 +21934,7 @@ class Duplex(ForkAware):
         self._sock.setblocking(False)
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name in ("TCP_KEEPIDLE", "TCP_KEEPINTVL"):  # or a NAT forgets an idle shell
-            with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            with suppress(AttributeError, OSError):  # not every system has them
                 self._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_KEEPALIVE_SEC)
 
     def after_fork(self) -> None:
@@ -21942,16 +21944,16 @@ class Duplex(ForkAware):
 
     def _when_ready(self, call: Callable[[S], T], argument: S, *, write: bool) -> T:
         """Make a socket call under the lock, and do all waiting outside it."""
-        while time.monotonic() < self.deadline:
-            with self._lock, contextlib.suppress(BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        while monotonic() < self.deadline:
+            with self._lock, suppress(BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
                 if self._closed.is_set():
                     break
                 return call(argument)
-            with contextlib.suppress(ValueError):  # closed meanwhile
+            with suppress(ValueError):  # closed meanwhile
                 if write:  # which a cancel must not leave half done
                     socket_ready(self._sock, 0.5, write=True)
                 else:
-                    cancellable_wait(functools.partial(socket_ready, self._sock), 0.5)
+                    cancellable_wait(partial(socket_ready, self._sock), 0.5)
         raise ConnectionError("the connection is closed, or has gone silent")
 
     def recv(self, size: int) -> bytes:
@@ -21980,7 +21982,7 @@ class Duplex(ForkAware):
         return websocket
 
     def _keep_pinging(self, websocket: agentd.WebSocket) -> None:
-        with contextlib.suppress(agentd.Closed, OSError, ValueError):  # whoever reads it learns of its end
+        with suppress(agentd.Closed, OSError, ValueError):  # whoever reads it learns of its end
             while not self._closed.wait(PING_SEC):
                 # A peer whose output we are not taking could not answer a ping, and would stop reading until it had.
                 # A pong needs no answer (RFC 6455, 5.5.3).
@@ -22023,7 +22025,7 @@ def upgrade_to_websocket(
     return transport.retrying(attempt)
 
 
-@contextlib.contextmanager
+@contextmanager
 def guest_stream(
     transport: Transport, port: int, *, identity: TunnelIdentity | None = None, half_close: bool = False
 ) -> Iterator[agentd.Tunnel]:
@@ -22037,10 +22039,10 @@ def guest_stream(
         query["identity"] = True
     if half_close:
         query["half_close"] = True
-    with contextlib.closing(upgrade_to_websocket(transport, "/v1/tcp", query)) as connection:
+    with closing(upgrade_to_websocket(transport, "/v1/tcp", query)) as connection:
         stream = agentd.Tunnel(connection.websocket(), half_close)
         if identity:
-            connection.deadline = time.monotonic() + transport.request_timeout
+            connection.deadline = monotonic() + transport.request_timeout
             _shake_hands(stream, identity, port)
             connection.deadline = FOREVER
         yield stream
@@ -22061,7 +22063,7 @@ def _shake_hands(stream: agentd.Tunnel, identity: TunnelIdentity, port: int) -> 
 def prove_identity(transport: Transport, identity: TunnelIdentity) -> None:
     """Raise PreconditionError unless the daemon holds the key that this identity pins."""
     port = transport.link.port
-    with guest_stream(transport, port, identity=identity) as stream, contextlib.suppress(agentd.Closed):
+    with guest_stream(transport, port, identity=identity) as stream, suppress(agentd.Closed):
         stream.send(b"")  # the handshake was the proof, so this goodbye may fail
         stream.socket.close()
 
@@ -22175,7 +22177,7 @@ class Relay(AsyncWith):
         undo_if_cancelled(self.stop)
 
     def _run(self) -> None:
-        with contextlib.closing(self._carrier):
+        with closing(self._carrier):
             with self._listener:
                 accepted = 0
                 while accepted < self._limit and not self._stopping.is_set():
@@ -22259,7 +22261,7 @@ class Relay(AsyncWith):
 
     def _cut_connections(self) -> None:
         for local in self._open.copy():
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 local.shutdown(socket.SHUT_RDWR)
         self._acceptor.wait(0.5)
         self._open.clear()  # a thread that still waits for the VM is left to end by itself
@@ -22381,17 +22383,17 @@ def _next_request(client: Wire, stopping: threading.Event) -> _ForwardedRequest 
 def _refuse_request(client: Wire, status: int, phrase: str, reason: str) -> ConnectionFault:
     body = f"{reason}\n".encode()
     head = f"HTTP/1.1 {status} {phrase}\r\nContent-Type: text/plain\r\nConnection: close\r\n"
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         client.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
     return ConnectionFault("refused", status, reason)
 
 
 def _copy_until_closed(source: Wire, sink: Wire) -> None:
     """Copy one direction, and then shut the sink, which ends the other direction too."""
-    with contextlib.suppress(OSError, ValueError):  # either end may be closed under us
+    with suppress(OSError, ValueError):  # either end may be closed under us
         while data := source.read(CHUNK):
             sink.write(data)
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         sink.sock.shutdown(socket.SHUT_RDWR)
 
 
@@ -22420,7 +22422,7 @@ class _HttpCarrier(Carrier):
 
     def _dial(self, _seconds: float) -> socket.socket:
         """A new stream for the pool. The transport's own timeouts bound the wait."""
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             stream = undo.enter_context(guest_stream(self._transport, self._port))
             ours, theirs = map(unshared, socket.socketpair())
             cleanup = undo.pop_all()
@@ -22478,7 +22480,7 @@ class _HttpCarrier(Carrier):
 
     def _pass_reply(self, client: Wire, response: Response) -> bool:
         """Pass a reply on. True if the client's connection can take another request."""
-        with contextlib.closing(response), contextlib.suppress(OSError):
+        with closing(response), suppress(OSError):
             client.write(response.raw)
             if response.status == SWITCHING_PROTOCOLS:
                 self._carry_upgraded(client, response.wire)
@@ -22561,7 +22563,7 @@ class Terminal(AsyncWith):
             self._connection = _connect_to_platform_shell(transport)
             self._websocket = self._connection.websocket()
             self.resize(columns, rows)
-        self._staying_awake = contextlib.ExitStack()
+        self._staying_awake = ExitStack()
         self._staying_awake.enter_context(transport.awake())
         self._output = Stream(self._receive)
         undo_if_cancelled(self.close)
@@ -22590,12 +22592,12 @@ class Terminal(AsyncWith):
 
     def _take_notice(self, text: bytes) -> None:
         if not self.session_id:
-            with contextlib.suppress(ProtocolError):  # a notice that we cannot read is not for us
+            with suppress(ProtocolError):  # a notice that we cannot read is not for us
                 self.session_id = parse_json(text).get("session_id")
 
     def write(self, data: bytes) -> None:
         """Type these bytes. After the shell's end, which `read` reports, they are dropped."""
-        with contextlib.suppress(agentd.Closed):
+        with suppress(agentd.Closed):
             for start in range(0, len(data), _TERMINAL_MESSAGE_BYTES):
                 check_cancelled()
                 self._websocket.send(data[start : start + _TERMINAL_MESSAGE_BYTES])
@@ -22603,12 +22605,12 @@ class Terminal(AsyncWith):
     def resize(self, columns: int, rows: int) -> None:
         """Tell the shell its window's new size. After its end this does nothing."""
         notice = json.dumps({"type": "resize", "cols": columns, "rows": rows})
-        with contextlib.suppress(agentd.Closed):
+        with suppress(agentd.Closed):
             self._websocket.send(notice.encode(), agentd.TEXT)
 
     def close(self) -> None:
         """Hang up, waiting a second at most. Leaving a `with` block does the same."""
-        self._connection.deadline = time.monotonic() + 1
+        self._connection.deadline = monotonic() + 1
         self._websocket.close()
         self._connection.close()
         self._staying_awake.close()
@@ -22861,7 +22863,7 @@ class Session(AsyncWith):
         """Raise CredentialsError unless the daemon accepts the agent token. Nothing in the VM changes."""
         self._files.download_file("/dev/null")
 
-    def awake(self) -> contextlib.AbstractContextManager[None]:
+    def awake(self) -> AbstractContextManager[None]:
         """Keep the VM from being suspended during a `with` block. Calls that wait on the VM do so by themselves."""
         return self._transport.awake()
 
@@ -23313,7 +23315,7 @@ def collect_garbage(
     """
     root = state_root(state_dir)
     named = {record.microvm_id for record in NameRegistry(root).list()}
-    platform_at = functools.cache(functools.partial(platform_for, state_dir=root))
+    platform_at = functools.cache(partial(platform_for, state_dir=root))
 
     def is_chosen(ledger: Ledger) -> bool:
         has_vm = bool(ledger.of(*VM_KINDS))
@@ -23863,7 +23865,7 @@ class Sandbox(ForkAware, AsyncWith):
         """
         return self.launch(options)
 
-    def uploading(self, project: Project) -> contextlib.AbstractContextManager[None]:
+    def uploading(self, project: Project) -> AbstractContextManager[None]:
         """For a `with` block that builds, launches and then syncs this project: its upload begins at once.
 
         It goes into the bucket that is set now, until the block ends; with none, this does nothing. It never waits,
@@ -24006,13 +24008,13 @@ class Sandbox(ForkAware, AsyncWith):
     def wait_until_running(self, *, timeout: float | None = None) -> Session:
         """Wait until the daemon has its token. Raises LaunchDiedError if the VM ends first."""
         session = self.require_session()
-        began = time.monotonic()
+        began = monotonic()
         deadline = began + check_seconds("timeout", LaunchOptions().ready_timeout if timeout is None else timeout)
         next_look = began + 0.5
         session.link.is_starting = True  # as it may be for a VM that another process launched
         # The endpoint knows first, so it is asked as often as its quota allows; the platform now and then, for a death.
         while not self.was_terminated:
-            asked_at = time.monotonic()
+            asked_at = monotonic()
             health = session.probe(5)
             if health and health.bootstrapped:
                 self._state.become("RUNNING")
@@ -24027,7 +24029,7 @@ class Sandbox(ForkAware, AsyncWith):
                     message += f": {session.link.last_failure}"
                 raise TimeoutError(message, "check that the image's CMD is the daemon, and that --port is its port")
             interval = 0.04 if asked_at - began < 6 else 0.25
-            cancellable_sleep(max(asked_at + interval - time.monotonic(), 0))
+            cancellable_sleep(max(asked_at + interval - monotonic(), 0))
         raise InterruptedError("the sandbox was terminated during its launch")
 
     def _check_launch_lives(self) -> None:
@@ -24044,7 +24046,7 @@ class Sandbox(ForkAware, AsyncWith):
 
     def wait_for_state(self, state: str, timeout: float = STATE_WAIT_SEC) -> Microvm:
         """Wait until the platform gives this state; for RUNNING, until the daemon answers too, if it can be asked."""
-        deadline = time.monotonic() + check_seconds("timeout", timeout)
+        deadline = monotonic() + check_seconds("timeout", timeout)
         try:
             vm = self.platform.wait_for_state(self.require_id(), (state,), timeout=timeout)
         except MicrovmError as error:
@@ -24053,7 +24055,7 @@ class Sandbox(ForkAware, AsyncWith):
             vm = Microvm(self.require_id(), state)  # the platform has already forgotten it
         self._observe(vm)
         if state == "RUNNING" and self.session:
-            self.session.wait_until_ready(max(deadline - time.monotonic(), 0.1))
+            self.session.wait_until_ready(max(deadline - monotonic(), 0.1))
         return vm
 
     def suspend(self, timeout: float = STATE_WAIT_SEC) -> str:
@@ -24348,7 +24350,7 @@ class FanOut:
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._live: dict[Sandbox, ItemOutcome] = {}
-        self._last_running = time.monotonic()
+        self._last_running = monotonic()
 
     @property
     def outcomes(self) -> list[ItemOutcome]:
@@ -24374,7 +24376,7 @@ class FanOut:
 
         def hand_over(index: int) -> None:
             while not self._stopping.is_set():
-                with contextlib.suppress(queue.Full):
+                with suppress(queue.Full):
                     return ended.put(index, timeout=_HAND_OVER_POLL_SEC)
 
         with self._working(work, hand_over) as workers:
@@ -24396,7 +24398,7 @@ class FanOut:
         row.value = row.error = None
         return taken
 
-    @contextlib.contextmanager
+    @contextmanager
     def _working(
         self, work: Callable[[Session, Any], object], on_done: Callable[[int], object]
     ) -> Iterator[list[Task[None]]]:
@@ -24431,10 +24433,10 @@ class FanOut:
                 for worker in workers:
                     worker.abandon(report_bug)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _sharing_uploads(self) -> Iterator[None]:
         store = self.platform.bulk_store()
-        with contextlib.ExitStack() as sharing:
+        with ExitStack() as sharing:
             if store and len(self._outcomes) > 1:
                 sharing.callback(store.settle)
                 sharing.enter_context(SharedParcels.of(store).holding(LEAST_SHARED_BYTES))
@@ -24443,7 +24445,7 @@ class FanOut:
     def _end_all(self) -> None:
         with self._lock:
             self._stopping.set()
-            endings = [Task(functools.partial(self._end, *live)) for live in self._live.items()]
+            endings = [Task(partial(self._end, *live)) for live in self._live.items()]
         for ending in endings:
             ending.result()
 
@@ -24460,7 +24462,7 @@ class FanOut:
             is_quota_full = isinstance(error, PlatformError) and error.status == 402 and not outcome.microvm_id
             if not is_quota_full or self._stopping.is_set():
                 return
-            if time.monotonic() - self._last_running > self.quota_patience_sec:
+            if monotonic() - self._last_running > self.quota_patience_sec:
                 return
             assert isinstance(error, PlatformError)
             backoff.pause(error)
@@ -24471,7 +24473,7 @@ class FanOut:
                 return
             sandbox = Sandbox(self.platform)
             self._live[sandbox] = outcome
-        began = time.monotonic()
+        began = monotonic()
         try:
             outcome.value = work(sandbox.launch(self._launch), outcome.item)
             outcome.error = None
@@ -24480,10 +24482,10 @@ class FanOut:
         self._end(sandbox, outcome)
         with self._lock:
             if any(other.microvm_id for other in self._live):
-                self._last_running = time.monotonic()
+                self._last_running = monotonic()
             del self._live[sandbox]
         if sandbox.microvm_id:
-            outcome.running_seconds = time.monotonic() - began
+            outcome.running_seconds = monotonic() - began
 
     run_async = async_twin(run)
 
@@ -25019,7 +25021,7 @@ installed_agents_async = async_twin(installed_agents)
 
 def installed_bedrock_region(session: Session) -> Region | None:
     """The region of the token that `install_agent_access` last put in this VM, if it put one."""
-    with contextlib.suppress(ProtocolError, InvalidArgError):
+    with suppress(ProtocolError, InvalidArgError):
         if isinstance(name := parse_json(_read_marker(session)).get("region"), str):
             return Region(name)
     return None
@@ -25093,7 +25095,7 @@ def _find_host_program(name: str, first: Sequence[str] = ()) -> str | None:
 
 
 def _is_node_script(path: str) -> bool:
-    with contextlib.suppress(OSError), open(path, "rb") as file:
+    with suppress(OSError), open(path, "rb") as file:
         return re.match(rb"#!.*\bnode\b", file.readline(200)) is not None
     return False
 
@@ -26283,7 +26285,7 @@ def _owner_by_tags(document: bytes) -> _Owner:
     return "ours" if MADE_BY in xml_values(document, "Value") else "foreign"
 
 
-@contextlib.contextmanager
+@contextmanager
 def _unless_made(slug: str) -> Iterator[None]:
     """A create whose reply was lost finds its own work when it is repeated, and is refused with this slug."""
     try:
@@ -26421,12 +26423,12 @@ class AccountSetup:
         return saved_json(self._path) or {}
 
     def _call_role(self, action: str, name: str, **fields: object) -> bytes:
-        call = functools.partial(self._aws.query, "IAM", action, RoleName=name, **fields)
+        call = partial(self._aws.query, "IAM", action, RoleName=name, **fields)
         return self._newcomers.until_visible(name, call, deletes=action.startswith("Delete"))
 
     def _call_bucket(self, action: str, method: str, target: str, body: bytes = b"", **headers: str) -> bytes:
         """S3 refuses this call if the bucket is another account's."""
-        call = functools.partial(self._aws.s3, action, method, self.bucket, target, body, **self._owner, **headers)
+        call = partial(self._aws.s3, action, method, self.bucket, target, body, **self._owner, **headers)
         reply, _ = self._newcomers.until_visible(self.bucket, call, deletes=method == "DELETE")
         return reply
 
@@ -26497,7 +26499,7 @@ class AccountSetup:
             self._aws.s3("CreateBucket", "PUT", self.bucket, "/", body)
         self._newcomers.add(self.bucket)
 
-    @contextlib.contextmanager
+    @contextmanager
     def _finishing(self, name: str) -> Iterator[None]:
         """If the block fails, the next setup must not wait for the tags or the policy that it was to add."""
         try:
@@ -26630,7 +26632,7 @@ class AccountSetup:
                 continue
             target = "/" + url_quote(key, "/")
             with unless_absent():
-                head = functools.partial(self._aws.s3, "HeadObject", "HEAD", self.bucket, target)
+                head = partial(self._aws.s3, "HeadObject", "HEAD", self.bucket, target)
                 _, headers = self._newcomers.until_visible(self.bucket, head)
                 if headers.get("x-amz-meta-made-by") == MADE_BY:
                     self._call_bucket("DeleteObject", "DELETE", target)
@@ -27060,7 +27062,7 @@ def _lasting_variables(entries: Iterable[bytes]) -> dict[str, str]:
     """Those NAME=VALUE entries that the next shell can be given."""
     variables = {}
     for entry in entries:
-        with contextlib.suppress(UnicodeDecodeError):
+        with suppress(UnicodeDecodeError):
             name, _, value = entry.decode().partition("=")
             if name.isascii() and name.isidentifier() and not re.fullmatch(_SHELLS_OWN_VARIABLES, name):
                 variables[name] = value
@@ -27121,7 +27123,7 @@ class LastingShell:
                 )
         return ShellTurn(handle, folder, variables, state_file)
 
-    @contextlib.contextmanager
+    @contextmanager
     def entering(self, folder: str) -> Iterator[None]:
         """For a block in which a command may start in a folder. If that is the current one and is gone, leave it."""
         try:
@@ -27203,7 +27205,7 @@ class McpCall:
         """Stop the call, whether or not its command has started. The kill is awaited only briefly."""
         self.is_cancelled = True
         if self._command:
-            killing = Task(functools.partial(_start_and_kill, self._command))
+            killing = Task(partial(_start_and_kill, self._command))
             killing.abandon(report_bug)
             killing.wait(0.3)
 
@@ -27274,11 +27276,11 @@ class BackgroundJob:
 
     def read(self, seconds: float, call: McpCall) -> ToolAnswer:
         """Its status and the output that is new, once it ends or after `seconds`. A cancelled call takes nothing."""
-        deadline = time.monotonic() + seconds
+        deadline = monotonic() + seconds
         while not self._reading.acquire(timeout=_JOB_TURN_SEC):
             check_cancelled()
             is_leaving = self._reader and self._reader.is_cancelled
-            if call.is_cancelled or (time.monotonic() >= deadline and not is_leaving):
+            if call.is_cancelled or (monotonic() >= deadline and not is_leaving):
                 return ToolAnswer("[an earlier call still waits for this job, and will get its output]")
         try:
             self._reader = call
@@ -27291,14 +27293,14 @@ class BackgroundJob:
         offset = self._offset
         result = self._result
         while not (result or call.is_cancelled):
-            patience = min(max(deadline - time.monotonic(), _LEAST_JOB_READ_SEC), _JOB_READ_SEC)
+            patience = min(max(deadline - monotonic(), _LEAST_JOB_READ_SEC), _JOB_READ_SEC)
             try:
                 result = self._handle.follow(
                     output.add, timeout=patience, offset=offset, ack=False, keep_output=False, mend_gaps=False
                 )
             except TimeoutError as error:
                 offset = error.data["nextOffset"]
-            if time.monotonic() >= deadline:
+            if monotonic() >= deadline:
                 break
         if not call.is_cancelled:
             if result and not self._result:
@@ -27421,7 +27423,7 @@ def read_file_tool(
 ) -> ToolAnswer:
     """Some lines of a text file, or the whole of an image."""
     remote = bench.resolve(path)
-    read = functools.partial(bench.session.download_start, remote, user=bench.reader)
+    read = partial(bench.session.download_start, remote, user=bench.reader)
     data = read(MAX_TOOL_ANSWER_BYTES, start_line=start_line, end_line=end_line)
     shown = data
     notices = []
@@ -27577,11 +27579,11 @@ class _Search:
         self._session = bench.session
         self._folder = bench.shell.folder
         self._call = call
-        self._deadline = time.monotonic() + _SEARCH_SEC
+        self._deadline = monotonic() + _SEARCH_SEC
         self._is_late = False
 
     def _run(self, script: str, arguments: Sequence[str], locale: str = "C") -> bytes:
-        seconds = max(self._deadline - time.monotonic(), 0.01)
+        seconds = max(self._deadline - monotonic(), 0.01)
         argv = script_argv(script, *arguments)
         handle = self._session.prepare(argv, cwd=self._folder, env={"LC_ALL": locale}, timeout_sec=seconds)
         result = follow_for_call(self._call, handle, seconds)
@@ -27931,7 +27933,7 @@ class _Turn:
         self.call = call
         self.is_stateless = is_stateless
         self.is_read = is_read
-        self.came_at = time.monotonic()
+        self.came_at = monotonic()
         self.has_started = False
         self.wants_answer = True
 
@@ -27942,7 +27944,7 @@ class _Turn:
         changes = [turn for turn in earlier if not turn.is_read]
         if any(turn.call.name != "exec" for turn in changes):
             return False
-        return not changes or time.monotonic() - changes[0].came_at > _QUICK_COMMAND_SEC
+        return not changes or monotonic() - changes[0].came_at > _QUICK_COMMAND_SEC
 
 
 class _CallLine:
@@ -28106,7 +28108,7 @@ class McpServer:
             try:
                 outcome = self._outcome_of(turn)
                 if self._line.claim_answer(turn):
-                    with contextlib.suppress(KeyboardInterrupt, MicrovmError, OSError):  # the client has gone
+                    with suppress(KeyboardInterrupt, MicrovmError, OSError):  # the client has gone
                         self._send(turn.call.request_id, outcome)
             finally:
                 self._line.leave(turn)
@@ -28381,17 +28383,17 @@ class Console:
             self._write(STDERR, b"\r\x1b[K")
             self._shows_meter = False
 
-    @contextlib.contextmanager
+    @contextmanager
     def step(self, label: str) -> Iterator[None]:
         """Name a wait, and show the time elapsed while it lasts."""
-        began = time.monotonic()
+        began = monotonic()
         ended = threading.Event()
 
         def tick() -> None:
             show = self.meter if self.has_meter else self.say
             pause = 1 if self.has_meter else 10
             while not ended.wait(pause):
-                show(f"{label}: {time.monotonic() - began:.0f} s")
+                show(f"{label}: {monotonic() - began:.0f} s")
 
         self.say(label)
         ticker = Task(tick)
@@ -28415,8 +28417,8 @@ class Console:
     def _on_signal(self, number: int, _frame: object) -> None:
         if not self.signalled:
             self.signalled = number
-            self._first_signal_at = time.monotonic()
-        elif time.monotonic() - self._first_signal_at > _ABANDON_AFTER_SEC:  # the ledger is already on disk
+            self._first_signal_at = monotonic()
+        elif monotonic() - self._first_signal_at > _ABANDON_AFTER_SEC:  # the ledger is already on disk
             self.fail(
                 InterruptedError(
                     "the teardown was abandoned", "`microvm ls` shows what remains, and `microvm gc --yes` deletes it"
@@ -29087,7 +29089,7 @@ class Command:
         self.alternate = alternate
         self.usage_tip = usage_tip
 
-    @functools.cached_property
+    @cached_property
     def flags(self) -> list[Flag]:
         """Its parameters, without the global ones."""
         return flags_of(self.arguments)
@@ -29145,7 +29147,7 @@ class Command:
 
     def _parser(self) -> argparse.ArgumentParser:
         # The width is fixed, since asking the terminal would import shutil.
-        layout = functools.partial(argparse.HelpFormatter, max_help_position=34, width=110)
+        layout = partial(argparse.HelpFormatter, max_help_position=34, width=110)
         parser = argparse.ArgumentParser(
             f"microvm {self.name}", self.usage, self.summary, formatter_class=layout, allow_abbrev=False
         )
@@ -29454,7 +29456,7 @@ def addressed_session(address: AddressFlags, place: PlaceFlags) -> Session:
     return Session.attach(region, address.microvm_id, endpoint, token, port=address.port, state_dir=place.state_dir)
 
 
-@contextlib.contextmanager
+@contextmanager
 def attached(flags: VmFlags, console: Console) -> Iterator[Session]:
     """A session with the VM that the flags name. What it learns is kept in the name's record, for the next process."""
     address = flags.address
@@ -29638,7 +29640,7 @@ def follow_command(
     With `stream`, the daemon's own events go there, from its offset on, gaps included. If the wait fails, what
     becomes of the command is left to the caller.
     """
-    follow = functools.partial(handle.follow, timeout=timeout, ack=ack, kill_grace=kill_grace, stop_on_error=False)
+    follow = partial(handle.follow, timeout=timeout, ack=ack, kill_grace=kill_grace, stop_on_error=False)
     if stream:
         result = follow(stream.show, offset=stream.next_offset, keep_output=False, mend_gaps=False)
     elif console.json:
@@ -29776,7 +29778,7 @@ class _Attendant:
         self._wait = wait
         self._history = history_of(vm.place, session.microvm_id)
         self._notice = NetworkNotice(console, session)
-        self._pasteable = functools.partial(pasteable_for_vm, state_root(vm.place.state_dir), session, vm.name)
+        self._pasteable = partial(pasteable_for_vm, state_root(vm.place.state_dir), session, vm.name)
 
     def detach(self, command: str | Sequence[str]) -> ExecResult:
         """Start the command, and say how to read it."""
@@ -30414,7 +30416,7 @@ def _keepalive(arguments: KeepaliveArguments, console: Console) -> Reply[Keepali
             idle_window=arguments.idle_window,
             tolerated_errors=arguments.tolerated_errors,
         )
-        with contextlib.suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):
             console.say(f"keeping {session.microvm_id} awake; Ctrl-C stops")
             keeper.wait()
         report = keeper.stop()
@@ -30705,7 +30707,7 @@ class ShellData:
     close_reason: str
 
 
-@contextlib.contextmanager
+@contextmanager
 def _shell_session(vm: VmFlags, console: Console) -> Iterator[Session]:
     """As `attached`, but an id with no token will do: the platform's own shell takes AWS's token, not the daemon's."""
     if vm.address.microvm_id and not vm.name:
@@ -30727,7 +30729,7 @@ def _own_terminal_size() -> os.terminal_size:
     return shutil.get_terminal_size()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _raw_mode(terminal: Terminal) -> Iterator[None]:
     """Pass each key, and each change of size, straight to the VM's terminal, if we have one of our own."""
     if sys.platform == "win32" or not os.isatty(0):
@@ -30747,7 +30749,7 @@ def _raw_mode(terminal: Terminal) -> Iterator[None]:
         tty.setraw(0, termios.TCSANOW)
         yield
     finally:
-        with contextlib.suppress(termios.error):
+        with suppress(termios.error):
             termios.tcsetattr(0, termios.TCSADRAIN, saved)
 
 
@@ -30870,7 +30872,7 @@ def _sync(arguments: _SyncArguments, console: Console) -> Reply[_SyncData]:
         mention_left_out(console, first.left_out_reasons)
         reports = [first]
         if arguments.watch:
-            with contextlib.suppress(KeyboardInterrupt), session.awake():
+            with suppress(KeyboardInterrupt), session.awake():
                 console.say(f"synced {first.uploaded_members} paths; watching {arguments.folder}, Ctrl-C stops")
                 for report in _watch(console, session, project, arguments):
                     reports.append(report)
@@ -30904,7 +30906,7 @@ def _watch(console: Console, session: Session, project: Project, arguments: _Syn
     """
     last_complaint = ""
     while True:
-        began = time.monotonic()
+        began = monotonic()
         try:
             cache = project.cache
             project = project_from(arguments.filters, arguments.folder)  # its microvm.toml may exclude more by now
@@ -30919,7 +30921,7 @@ def _watch(console: Console, session: Session, project: Project, arguments: _Syn
             last_complaint = complaint
             time.sleep(1)
             continue
-        spent = time.monotonic() - began
+        spent = monotonic() - began
         time.sleep(max(_MIN_WATCH_PAUSE_SEC, min(4 * spent, _MAX_WATCH_PAUSE_SEC)))
 
 
@@ -31136,11 +31138,11 @@ def refuse_build_flags(platform: Platform, flags: Sequence[str]) -> None:
         raise InvalidArgError(message, platform.unsupported_hint)
 
 
-def slow_step(console: Console, platform: Platform, label: str) -> contextlib.AbstractContextManager[None]:
+def slow_step(console: Console, platform: Platform, label: str) -> AbstractContextManager[None]:
     """`console.step`, for a wait that is worth naming only where VMs are billed by the second."""
     if platform.rate_region:
         return console.step(label)
-    return contextlib.nullcontext()
+    return nullcontext()
 
 
 def mention_retired(console: Console, platform: Platform, ensured: EnsuredImage) -> None:
@@ -31232,7 +31234,7 @@ def warn_of_leaks(console: Console, root: str, leaked: Sequence[str]) -> None:
 
 def tear_down(console: Console, sandbox: Sandbox, delete_image: bool) -> list[str]:
     """Terminate a sandbox, note that in its history, and return what could not be deleted."""
-    with slow_step(console, sandbox.platform, "tearing down") if sandbox.leaked else contextlib.nullcontext():
+    with slow_step(console, sandbox.platform, "tearing down") if sandbox.leaked else nullcontext():
         report = sandbox.terminate(delete_image=delete_image)
     note_termination(sandbox, report)
     for failure in report.failures:
@@ -31894,9 +31896,9 @@ class Job:
     def upload(self) -> None:
         """Send the project, if there is one."""
         if self._plan.project:
-            began = time.monotonic()
+            began = monotonic()
             report = self.session.sync_dir(self._plan.project, full=True)
-            self._upload_seconds = time.monotonic() - began
+            self._upload_seconds = monotonic() - began
             self._plan.left_out.mention(report.left_out_reasons)
             self.data.sync = RunSyncData(self.session.workspace, report.uploaded_bytes, report.uploaded_members)
 
@@ -32002,7 +32004,7 @@ class Keeper:
     """Lets `run`'s VM outlive it, by request or for the sake of its work, and tells the user how to reach it."""
 
     def __init__(self, plan: RunPlan, console: Console, sandbox: Sandbox, data: RunData) -> None:
-        self.name_claim = contextlib.ExitStack()  # open from before anything bills, until the VM has the name
+        self.name_claim = ExitStack()  # open from before anything bills, until the VM has the name
         self._plan = plan
         self._console = console
         self._sandbox = sandbox
@@ -32240,13 +32242,13 @@ def item_folder(index: int) -> str:
     return f"{RESULTS_FOLDER}/{index + 1}"
 
 
-@contextlib.contextmanager
+@contextmanager
 def fresh_results(plan: RunPlan, console: Console) -> Iterator[None]:
     """Leave no item's folder in the project, and let no other run write one until the block ends.
 
     Raises PreconditionError if another run is doing so, and this one has artifacts too.
     """
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         if plan.folder:
             project = os.path.realpath(plan.folder)
             lock = FileLock(plan.platform.root, f"results-{folder_key(project)}")
@@ -32279,7 +32281,7 @@ def _set_results_aside(project: str, console: Console) -> None:
         if not numbered:
             return
         earlier = _own_folder(project, EARLIER_RESULTS_FOLDER)
-        with contextlib.suppress(FileExistsError):
+        with suppress(FileExistsError):
             os.mkdir(earlier)
             with open(os.path.join(earlier, IGNORE_FILE), "x") as file:
                 file.write("*\n")
@@ -32375,7 +32377,7 @@ class _ItemOutput:
         try:
             return handle.follow(self._add, timeout=timeout, keep_output=False)
         finally:
-            with contextlib.suppress(SyncError):  # then the last of it waits in memory
+            with suppress(SyncError):  # then the last of it waits in memory
                 self.stdout.flush()
                 self.stderr.flush()
 
@@ -32386,7 +32388,7 @@ class _ItemOutput:
 
     def show_and_discard(self, console: Console) -> None:
         """Print its exact bytes, and close its file."""
-        with contextlib.closing(self._file):
+        with closing(self._file):
             for fd, output in ((STDOUT, self.stdout), (STDERR, self.stderr)):
                 for chunk in output.chunks():
                     console.write(fd, chunk)
@@ -32522,7 +32524,7 @@ class _Run:
         self._sandbox = Sandbox(plan.platform)
         self._data = RunData(resolved_config=plan.resolved_config, config_path=plan.config_path)
         self._bill = _RunBill(plan, console)
-        self._early_upload = contextlib.ExitStack()
+        self._early_upload = ExitStack()
         self._keeper = Keeper(plan, console, self._sandbox, self._data)
         self._exit_code = 0
 
@@ -32551,13 +32553,13 @@ class _Run:
         """Add to an error the results so far, and how to reach a VM that stays."""
         data = self._data
         add_hint(error, self._keeper.conclude())
-        partial = without_none(imageIdentifier=data.image_identifier, endpoint=data.endpoint, vmName=data.vm_name)
-        partial |= without_none(results=data.results or None, pull=data.pull or None, patch=data.patch or None)
+        so_far = without_none(imageIdentifier=data.image_identifier, endpoint=data.endpoint, vmName=data.vm_name)
+        so_far |= without_none(results=data.results or None, pull=data.pull or None, patch=data.patch or None)
         if data.exec_exit_code is not None:
-            partial |= {"execExitCode": data.exec_exit_code, "stdout": data.stdout, "stderr": data.stderr}
+            so_far |= {"execExitCode": data.exec_exit_code, "stdout": data.stdout, "stderr": data.stderr}
         if data.kept:
-            partial |= {"agentToken": data.agent_token, "endsAt": data.ends_at}
-        error.data = partial | error.data
+            so_far |= {"agentToken": data.agent_token, "endsAt": data.ends_at}
+        error.data = so_far | error.data
         error.data["leaked"] += data.leaked
         is_hint_shown = not self._console.reader_left and (self._console.json or not self._console.dense)
         if (data.kept or data.patch) and not is_hint_shown:
@@ -32591,13 +32593,13 @@ class _Run:
         arguments = self._arguments
         platform = self._plan.platform
         if self._plan.recipe:
-            began = time.monotonic()
+            began = monotonic()
             ensured = self._build_image(self._plan.recipe)
             image = ensured.image.identifier
             self._data.image_reused = ensured.reused
             self._data.artifact_uri = ensured.artifact_uri or None
             if not ensured.reused:
-                self._data.build_seconds = round(time.monotonic() - began, 3)
+                self._data.build_seconds = round(monotonic() - began, 3)
             self._data.agentd = DaemonSource.of(arguments.settings.daemon)
         else:
             named = arguments.launch.image_identifier or str(platform.default_image)
@@ -32654,7 +32656,7 @@ class _Run:
 
     def _run_once(self, launch: LaunchOptions) -> None:
         await_early_uploads(self._plan.platform, launch)  # which the launch would do, but the VM's time is counted
-        began = time.monotonic()
+        began = monotonic()
         with slow_step(self._console, self._plan.platform, f"launching {self._data.image_name}"):
             session = self._launch(launch)
         history = note_launch(self._sandbox)
@@ -32668,16 +32670,16 @@ class _Run:
         self._early_upload.close()
         self._keeper.before_command()
         Homecoming(self._plan, self._console, job, self._keeper).see_through(lambda: self._follow(job, history))
-        with contextlib.suppress(MicrovmError):
+        with suppress(MicrovmError):
             if launch.wait and (health := session.probe(2)):
                 note_hooks(history, health)
-        self._data.running_seconds = round(time.monotonic() - began, 3)
+        self._data.running_seconds = round(monotonic() - began, 3)
 
     def _follow(self, job: Job, history: History) -> None:
         if self._arguments.settings.command is None:
             return
         notice = NetworkNotice(self._console, job.session)
-        result = notice.see_through(lambda: job.execute(functools.partial(follow_command, self._console), {}))
+        result = notice.see_through(lambda: job.execute(partial(follow_command, self._console), {}))
         note_exec(history, result)
         self._exit_code = exit_code_for(result)
 
@@ -32900,7 +32902,7 @@ class _AgentUp:
         address = AddressFlags(port=unused.pop("port", None))
         with attached(VmFlags(name=self._data.vm_name, address=address, place=place), self._console) as session:
             installed: list[AgentSpec] = []
-            with contextlib.suppress(PreconditionError):
+            with suppress(PreconditionError):
                 installed = installed_agents(session)
             specs = self._specs(installed) if installed else self._new_specs()
             if unused.get("secret") and session.platform.daemon_holds_secrets:
@@ -32996,7 +32998,7 @@ class _AgentUp:
         return replace(merged.arguments, long_lived=True)
 
     def _bring_up(self, vm: AgentVm, launch: LaunchOptions) -> None:
-        with vm.sandbox.uploading(self._project) if self._project else contextlib.nullcontext():
+        with vm.sandbox.uploading(self._project) if self._project else nullcontext():
             if vm.sandbox.platform.builds_images and not launch.image_identifier:
                 self._ensure_image(vm)
             with self._console.step("launching"):
@@ -33076,9 +33078,9 @@ def waking(session: Session) -> Callable[[], Session]:
 
     def connect() -> Session:
         nonlocal awake_until
-        if time.monotonic() > awake_until and session.platform.state_of(session.microvm_id) == "SUSPENDED":
+        if monotonic() > awake_until and session.platform.state_of(session.microvm_id) == "SUSPENDED":
             session.platform.resume(session.microvm_id)
-        awake_until = time.monotonic() + MCP_AWAKE_SEC
+        awake_until = monotonic() + MCP_AWAKE_SEC
         return session
 
     return connect
@@ -33167,7 +33169,7 @@ class ServedProject:
         if self._closed.is_set():
             raise InterruptedError("the server is stopping")
 
-    def _gate(self, patience: float) -> contextlib.AbstractContextManager[None]:
+    def _gate(self, patience: float) -> AbstractContextManager[None]:
         busy = RetryableError(f"another server is busy starting or leaving {self.name}")
         return FileLock(self._platform.root, f"{self.name}.gate").holding(patience, busy)
 
@@ -33331,7 +33333,7 @@ class _McpArguments:
 class _McpSandbox:
     """What a server serves. Making one launches nothing, and asks no VM anything."""
 
-    def __init__(self, arguments: _McpArguments, console: Console, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, arguments: _McpArguments, console: Console, cleanup: ExitStack) -> None:
         self.is_quiet = False  # whether every tool call has ended
         self._arguments = arguments
         self._console = console
@@ -33411,11 +33413,11 @@ def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:
     console.json = False  # stdout belongs to the protocol
     console.dense = False
     console.streamed = True
-    with contextlib.ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         sandbox = _McpSandbox(arguments, console, cleanup)
         tools = McpTools(sandbox.connect, sandbox.take_news)
-        server = McpServer(tools, functools.partial(console.write, STDOUT), sandbox.instructions)
-        with contextlib.suppress(KeyboardInterrupt):
+        server = McpServer(tools, partial(console.write, STDOUT), sandbox.instructions)
+        with suppress(KeyboardInterrupt):
             server.serve(sys.stdin.buffer)
         console.shielded = True
         sandbox.is_quiet = server.stop()
@@ -33461,7 +33463,7 @@ class StateData:
     endpoint: str
 
 
-@contextlib.contextmanager
+@contextmanager
 def _borrowed(name_or_id: str, place: PlaceFlags, console: Console) -> Iterator[Sandbox]:
     """The VM that the user named. Leaving the block closes our connections to it, and the VM lives on."""
     sandbox = found_sandbox(name_or_id, place, console)
@@ -33507,7 +33509,7 @@ def _resume(arguments: TransitionArguments, console: Console) -> Reply[StateData
         history = history_of(arguments.place, vm.id)
         history.append("resumed")
         if sandbox.session:
-            with contextlib.suppress(MicrovmError):  # the VM has resumed, whether or not its hooks can be read
+            with suppress(MicrovmError):  # the VM has resumed, whether or not its hooks can be read
                 note_hooks(history, sandbox.session.health())
     return _state_reply(vm)
 
@@ -33532,7 +33534,7 @@ class WaitData(StateData):
     from_: str
 
 
-@contextlib.contextmanager
+@contextmanager
 def _addressed(flags: VmFlags, console: Console) -> Iterator[Sandbox]:
     """`_borrowed`, for the VM at an address, or else with a name or only an id."""
     name_or_id = flags.name or flags.address.microvm_id
@@ -33547,11 +33549,11 @@ def _addressed(flags: VmFlags, console: Console) -> Iterator[Sandbox]:
 def _wait(arguments: WaitArguments, console: Console) -> Reply[WaitData]:
     flags = replace(arguments.flags, name=arguments.vm or arguments.flags.name)
     with _addressed(flags, console) as sandbox, console.step(f"waiting for {arguments.state}"):
-        deadline = time.monotonic() + arguments.timeout
+        deadline = monotonic() + arguments.timeout
         first_state = sandbox.describe().state
         if (first_state, arguments.state) == ("PENDING", "RUNNING") and sandbox.session:
             sandbox.wait_until_running(timeout=arguments.timeout)  # which tells why a launch died
-        vm = sandbox.wait_for_state(arguments.state, max(round(deadline - time.monotonic(), 1), 0.1))
+        vm = sandbox.wait_for_state(arguments.state, max(round(deadline - monotonic(), 1), 0.1))
     data = WaitData(vm.id, vm.state, vm.endpoint, first_state)
     return Reply(data, f"{vm.id} is {vm.state}", rows=[[vm.id, vm.state]])
 
@@ -34084,7 +34086,7 @@ def _parse_since(text: str) -> float:
     if age := re.fullmatch(r"(\d{1,9})([smhdw]?)", text):
         return time.time() - int(age[1]) * _SECONDS_PER_UNIT[age[2]]
     if text:
-        with contextlib.suppress(CredentialsError):  # how `parse_expiry` refuses a time
+        with suppress(CredentialsError):  # how `parse_expiry` refuses a time
             return parse_expiry(text)
     raise InvalidArgError(f"--since must be like 30m, 2h, 1d or 2027-01-02T09:00Z, not {text!r}")
 
@@ -34781,14 +34783,14 @@ def _command_section(command: Command, shared: Mapping[str, Sequence[Flag]]) -> 
             links.append(f"[{title.lower()}](#{anchor})")
     own_flags = [flag for flag in command.flags if linked_rows.isdisjoint(flag.rows)]
 
-    closing = []
+    ending = []
     if links:
-        closing.append(f"Also the {', '.join(links)}.")
+        ending.append(f"Also the {', '.join(links)}.")
     keys = ", ".join(f"`{key}`" for key in promised_keys(command.data))
     if keys:
-        closing.append(f"`{command.response_type}`: {keys}.")
+        ending.append(f"`{command.response_type}`: {keys}.")
     heading = [f"## {command.name}", "", command.summary, "", f"    {command.usage}", ""]
-    return [*heading, *_flag_table(own_flags), " ".join(closing), ""]
+    return [*heading, *_flag_table(own_flags), " ".join(ending), ""]
 
 
 def reference() -> str:
@@ -34882,7 +34884,7 @@ def _dispatch(words: Sequence[str], console: Console) -> int:
     console.catch_signals()
     reply = command.handler(arguments, console)
     console.shielded = True
-    with contextlib.suppress(OutputClosed):
+    with suppress(OutputClosed):
         console.succeed(command.type_of(reply), reply)
     return reply.exit_code
 
@@ -34899,7 +34901,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         failure = as_failure(error)
         failure.args = (_without_typed_secrets(str(failure), words),)
         if not console.reader_left:
-            with contextlib.suppress(OutputClosed, SyncError):
+            with suppress(OutputClosed, SyncError):
                 console.fail(failure)
         return failure.exit_code
 
@@ -34913,7 +34915,7 @@ def run_program() -> None:
     def leave() -> None:
         if status is None or FileLock.all_held:  # only Python's own exit would remove a lock's file
             return
-        with contextlib.suppress(OSError, ValueError):  # which Python then reports
+        with suppress(OSError, ValueError):  # which Python then reports
             for stream in filter(None, (sys.stdout, sys.stderr)):
                 stream.flush()
             os._exit(status)
