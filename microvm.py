@@ -15818,7 +15818,8 @@ if TYPE_CHECKING:
     Content = bytes | IO[bytes] | os.PathLike[str] | Iterable[bytes]
 
 
-def _content_chunks(data: Content) -> Iterable[bytes]:
+def content_chunks(data: Content) -> Iterable[bytes]:
+    """What a caller gave to upload, as chunks that are read when they are taken."""
     if isinstance(data, str):
         raise WrongTypeError("data must be bytes, a binary file or a pathlib.Path, not str")
     if isinstance(data, Measured):
@@ -15877,7 +15878,8 @@ def announced_size(response: Response, offset: int = 0) -> int | None:
     return None
 
 
-def _line_query(start_line: int | None, end_line: int | None) -> Json:
+def line_query(start_line: int | None, end_line: int | None) -> Json:
+    """The parameters that name a range of lines. Raises InvalidArgError unless it is one."""
     if start_line is not None:
         check_whole("start_line", start_line, 1, _LAST_LINE)
     if end_line is not None:
@@ -15900,48 +15902,39 @@ def _let_readers_execute(path: str) -> None:
     os.chmod(path, mode | (read_bits >> 2))
 
 
+@record
 class _Download:
     """What the attempts at one download share."""
 
-    def __init__(
-        self,
-        transport: Transport,
-        dialect: Dialect,
-        route: str,
-        query: Json,
-        file: IO[bytes],
-        limit: float,
-        accept: Sequence[str],
-    ) -> None:
-        self._transport = transport
-        self._dialect = dialect
-        self._route = route
-        self._query = query
-        self._file = file
-        self._limit = limit
-        self._accept = accept
-        self._tag: str | None = None  # names the version that the file holds a part of, if that can be continued
-        self._furthest = 0
-        self._looked_compressed = False
-        self.meter = Meter(transport.link.platform.on_progress, "download", query["path"])
+    transport: Transport
+    dialect: Dialect
+    route: str
+    query: Json
+    file: IO[bytes]
+    limit: float
+    accept: Sequence[str]
+    meter: Meter
+    tag: str | None = None  # names the version that the file holds a part of, if that can be continued
+    furthest: int = 0
+    looked_compressed: bool = False
 
     def attempt(self, backoff: Backoff) -> Mapping[str, str]:
         """Fill the file from where it can be continued, and return the reply's headers."""
-        offset = self._file.tell() if self._tag else 0
-        may_be_compressed = bool(self._transport.compression.offer(self._accept))
-        query = self._query | {"offset": offset or None}
-        response = self._dialect.open_download(self._route, query, self._accept, self._limit)
+        offset = self.file.tell() if self.tag else 0
+        may_be_compressed = bool(self.transport.compression.offer(self.accept))
+        query = self.query | {"offset": offset or None}
+        response = self.dialect.open_download(self.route, query, self.accept, self.limit)
         with closing(response):
-            if offset and response.headers.get("etag") != self._tag:
-                self._tag = None
+            if offset and response.headers.get("etag") != self.tag:
+                self.tag = None
                 raise connection_lost("the file changed during its download")
-            self._tag = self._dialect.download_tag(response)
-            if "gzip" in self._accept and is_checked_only_at_end(response):
-                self._tag = None  # a part of it proves nothing, so after a cut it starts again, plain
-                self._accept = ONLY_MEMBERS
+            self.tag = self.dialect.download_tag(response)
+            if "gzip" in self.accept and is_checked_only_at_end(response):
+                self.tag = None  # a part of it proves nothing, so after a cut it starts again, plain
+                self.accept = ONLY_MEMBERS
             self.meter.total = announced_size(response, offset)
-            self._file.seek(offset)
-            self._file.truncate(offset)
+            self.file.seek(offset)
+            self.file.truncate(offset)
             chunks: Iterator[bytes] = response.chunks(steady=True)
             if "agentd-encoding" not in response.headers:
                 chunks = self._unless_left_compressed(chunks, may_be_compressed)
@@ -15952,22 +15945,22 @@ class _Download:
         """A gzip file looks just like a reply that lost its header on the way. Asking for it plain tells which."""
         looks_compressed, chunks = sniff_gzip(chunks)
         if looks_compressed and may_be_compressed:
-            self._looked_compressed = True
-            self._accept = ()
+            self.looked_compressed = True
+            self.accept = ()
             raise connection_lost("the file may have come compressed")
-        if self._looked_compressed and not looks_compressed:
-            self._transport.compression.give_up("a file came compressed, and did not say so")
-        self._looked_compressed = False
+        if self.looked_compressed and not looks_compressed:
+            self.transport.compression.give_up("a file came compressed, and did not say so")
+        self.looked_compressed = False
         return chunks
 
     def _write(self, chunks: Iterable[bytes], offset: int, backoff: Backoff) -> None:
         for chunk in chunks:
-            offset += self._file.write(chunk)
+            offset += self.file.write(chunk)
             self.meter.reach(offset)
-            if offset > self._limit:
-                raise too_large(f"the download is over {self._limit} bytes", RAISE_MAX_BYTES)
-            if self._tag and offset >= self._furthest + PROGRESS_BYTES:
-                self._furthest = offset
+            if offset > self.limit:
+                raise too_large(f"the download is over {self.limit} bytes", RAISE_MAX_BYTES)
+            if self.tag and offset >= self.furthest + PROGRESS_BYTES:
+                self.furthest = offset
                 backoff.reset()
 
 
@@ -15984,6 +15977,7 @@ else
 fi"""
 
 
+@record
 class Files:
     """Single files and archives, to and from one VM. Any thread may use it.
 
@@ -15991,12 +15985,10 @@ class Files:
     PreconditionError.
     """
 
-    def __init__(self, transport: Transport, dialect: Dialect, commands: Commands, user: str | None = None) -> None:
-        self._transport = transport
-        self._dialect = dialect
-        self._commands = commands
-        self._by_commands = FileCommands(commands)
-        self._user = user
+    transport: Transport
+    dialect: Dialect
+    commands: Commands
+    user: str | None = None
 
     def as_user(self, user: int | str | None) -> Files:
         """The same calls, with a user's permissions. Raises PreconditionError if the daemon cannot do that."""
@@ -16004,27 +15996,27 @@ class Files:
             return self
         name = str(user) if type(user) is int else user
         name = check_text("user", name, r"[^:\0]+(:[^:\0]+)?", 'a name or a uid, or "user:group"')
-        self._dialect.require_file_users()
-        return Files(self._transport, self._dialect, self._commands, name)
+        self.dialect.require_file_users()
+        return replace(self, user=name)
 
     def path_query(self, path: str) -> Json:
         """The parameters that name a path, and whose permissions apply to it."""
-        return {"path": check_remote_path(path), "user": self._user}
+        return {"path": check_remote_path(path), "user": self.user}
 
     # Uploads
 
     @property
     def shares_uploads(self) -> bool:
         """Whether what was put in the bucket earlier, or for another VM, may spare an upload of the same bytes."""
-        store = self._transport.link.bulk
+        store = self.transport.link.bulk
         return bool(store and SharedParcels.of(store).least_bytes < FOREVER)
 
     def upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes]) -> Json:
         """Send a body of any size to a route that takes uploads, and return the daemon's answer."""
-        if query.get("owner") is None and self._dialect.uploads_past_default_user:
+        if query.get("owner") is None and self.dialect.uploads_past_default_user:
             self._upload_for_default_user(route, query, chunks)
             return {}
-        return self._dialect.upload(method, route, query, chunks)
+        return self.dialect.upload(method, route, query, chunks)
 
     def _upload_for_default_user(self, route: str, query: Json, chunks: Iterable[bytes]) -> None:
         """Put it in a private folder as root, and have that user copy it into place."""
@@ -16035,7 +16027,7 @@ class Files:
         owner = self._upload_step(_OWN_IDS_SCRIPT, [], user=None)
         self._upload_step('mkdir -m 700 "$1"', [stage], user=0)
         try:
-            self._dialect.upload("PUT", route, query | {"path": f"{stage}/new"}, chunks)
+            self.dialect.upload("PUT", route, query | {"path": f"{stage}/new"}, chunks)
             is_in_workspace = f"{posixpath.normpath(path)}/".startswith(f"{WORKSPACE}/")
             self._upload_step(_GIVE_STAGE_SCRIPT, [stage, owner, WORKSPACE if is_in_workspace else ""], user=0)
             self._upload_step(_PLACE_STAGED_SCRIPT, [f"{stage}/new", path, query.get("mode") or ""], user=None)
@@ -16045,28 +16037,23 @@ class Files:
 
     def _upload_step(self, script: str, arguments: Sequence[str], user: int | None) -> str:
         argv = ["/bin/sh", "-ec", script, "sh", *arguments]
-        result = self._commands.run_or_discard(RunSyncOptions(argv, user=user, env={"PATH": SYSTEM_PATH}))
+        result = self.commands.run_or_discard(RunSyncOptions(argv, user=user, env={"PATH": SYSTEM_PATH}))
         return require_success(result, "upload as the VM's default user").stdout.strip()
 
     def upload_query(self, path: str, owner: str | None = None) -> Json:
         """The parameters that say where an upload lands and who owns it: by default, whoever owns that folder."""
-        if self._user is None:
-            return self.path_query(path) | {"owner": self._dialect.upload_owner(owner)}
+        if self.user is None:
+            return self.path_query(path) | {"owner": self.dialect.upload_owner(owner)}
         if owner is not None:
             raise InvalidArgError("what a user makes is their own, so give `user` or `owner`, not both")
         return self.path_query(path)
 
-    def upload_file(self, path: str, data: Content, *, mode: str | None = None, owner: str | None = None) -> None:
+    def upload_file(self, path: str, data: Content, mode: str | None = None, owner: str | None = None) -> None:
         """Write a file whole or not at all, creating its parents. `mode` is octal text, `owner` "user[:group]"."""
         if mode is not None:
             check_text("the mode", mode, r"(0o)?0*[0-7]{1,4}", 'octal text such as "644"')
-        chunks = _content_chunks(data)
+        chunks = content_chunks(data)
         self.upload("PUT", FILE_ROUTE, self.upload_query(path, owner) | {"mode": mode}, chunks)
-
-    def upload_tar(self, remote: str, archive: Content, *, owner: str | None = None) -> None:
-        """Extract an uncompressed tar under `remote`."""
-        chunks = _content_chunks(archive)
-        self.upload("PUT", TAR_ROUTE, self.upload_query(remote, owner), chunks)
 
     # Downloads
 
@@ -16074,42 +16061,29 @@ class Files:
         self, route: str, query: Json, file: IO[bytes], limit: float = FOREVER, accept: Sequence[str] = ANY_COMPRESSION
     ) -> Mapping[str, str]:
         """Fill a seekable file, and return the reply's headers. After a cut, an unchanged file is continued."""
-        if route == TAR_ROUTE and self._transport.link.platform.on_progress:
+        if route == TAR_ROUTE and self.transport.link.platform.on_progress:
             query = query | {"sized": True}
-        download = _Download(self._transport, self._dialect, route, query, file, limit, accept)
-        with self._transport.awake(), download.meter:
-            return self._transport.retrying(download.attempt)
+        meter = Meter(self.transport.link.platform.on_progress, "download", query["path"])
+        download = _Download(self.transport, self.dialect, route, query, file, limit, accept, meter)
+        with self.transport.awake(), meter:
+            return self.transport.retrying(download.attempt)
 
     def _download_whole(self, route: str, query: Json, file: IO[bytes], max_bytes: int | None) -> Mapping[str, str]:
         """As `_download`, but a daemon that can tell that it would be too large sends none of it."""
         limit = byte_limit(max_bytes)
         if max_bytes != MAX_DOWNLOAD_BYTES:  # a plain download is the request that upstream's client makes
-            query = query | self._dialect.size_parameters(max_bytes)
+            query = query | self.dialect.size_parameters(max_bytes)
         return self._download(route, query, file, limit)
 
-    def download_file(
-        self,
-        path: str,
-        *,
-        start_line: int | None = None,
-        end_line: int | None = None,
-        max_bytes: int | None = MAX_DOWNLOAD_BYTES,
-    ) -> bytes:
-        """A file's bytes, or those of an inclusive range of its lines, counted from 1.
-
-        Past `max_bytes` it raises a ProtocolError whose `wire_kind` is TooLarge, and never returns a part.
-        """
+    def download_bytes(self, route: str, query: Json, max_bytes: int | None) -> bytes:
+        """A whole download, in memory."""
         buffer = io.BytesIO()
-        self._download_whole(FILE_ROUTE, self.path_query(path) | _line_query(start_line, end_line), buffer, max_bytes)
+        self._download_whole(route, query, buffer, max_bytes)
         return buffer.getvalue()
 
-    def download_start(
-        self, path: str, max_bytes: int, *, start_line: int | None = None, end_line: int | None = None
-    ) -> bytes:
-        """Like `download_file`, but it stops within a chunk past `max_bytes`. A longer result may not be the whole."""
-        check_offset("max_bytes", max_bytes)
+    def download_start(self, query: Json, max_bytes: int) -> bytes:
+        """A file's bytes, stopping within a chunk past `max_bytes`."""
         buffer = io.BytesIO()
-        query = self.path_query(path) | _line_query(start_line, end_line)
         try:
             self._download(FILE_ROUTE, query, buffer, max_bytes, ONLY_MEMBERS)
         except ProtocolError as error:
@@ -16117,28 +16091,8 @@ class Files:
                 raise
         return buffer.getvalue()
 
-    def download_tar(self, remote: str, *, max_bytes: int | None = MAX_DOWNLOAD_BYTES) -> bytes:
-        """A folder as an uncompressed tar."""
-        buffer = io.BytesIO()
-        self._download_whole(TAR_ROUTE, self.path_query(remote), buffer, max_bytes)
-        return buffer.getvalue()
-
-    def download_to(
-        self,
-        path: str,
-        local: PathLike,
-        *,
-        start_line: int | None = None,
-        end_line: int | None = None,
-        tar: bool = False,
-        max_bytes: int | None = None,
-    ) -> int:
-        """Stream a file, or with `tar` a folder's archive, to disk, and return its size.
-
-        An old file stays until the new one is whole, and passes on its mode.
-        """
-        route = TAR_ROUTE if tar else FILE_ROUTE
-        query = self.path_query(path) | _line_query(start_line, end_line)
+    def download_to(self, route: str, query: Json, local: PathLike, max_bytes: int | None) -> int:
+        """Stream a whole download to disk, and return its size."""
         with local_files(f"write {os.fspath(local)}"):
             if os.path.exists(local) and not os.path.isfile(local):
                 return self._download_into_special(route, query, local, max_bytes)
@@ -16167,27 +16121,27 @@ class Files:
 
     # Paths
 
-    def stat(self, path: str, *, follow_symlinks: bool = False) -> FileInfo:
+    def stat(self, path: str, follow_symlinks: bool) -> FileInfo:
         """What is at a path."""
-        if not self._dialect.has_file_routes:
-            for found in self._by_commands.describe([check_remote_path(path)], follow_symlinks).values():
+        if not self.dialect.has_file_routes:
+            for found in FileCommands(self.commands).describe([check_remote_path(path)], follow_symlinks).values():
                 return found
             raise ProtocolError(f"{path}: No such file or directory", wire_kind="NotFound").because("not_found")
         query = self.path_query(path) | {"follow": follow_symlinks}
-        return from_json(FileInfo, self._transport.call("GET", "/v1/fs/stat", query))
+        return from_json(FileInfo, self.transport.call("GET", "/v1/fs/stat", query))
 
     def file_exists(self, path: str) -> bool:
         """Whether a path leads to anything, a folder included. A dangling link does not."""
         try:
-            if self._dialect.has_file_routes:
+            if self.dialect.has_file_routes:
                 self.stat(path, follow_symlinks=True)
             else:
-                self.download_start(path, 0, end_line=1)
+                self.download_start(self.path_query(path) | line_query(None, 1), 0)
         except ProtocolError as error:
             if error.status == 404:
                 return False
-            if error.status in (400, 500) and not self._dialect.has_file_routes:  # a folder, or a path under a file
-                return self._by_commands.passes_test("-e", path)
+            if error.status in (400, 500) and not self.dialect.has_file_routes:  # a folder, or a path under a file
+                return FileCommands(self.commands).passes_test("-e", path)
             if error.slug == "bad_path":
                 return False
             raise
@@ -16195,8 +16149,8 @@ class Files:
 
     def is_dir(self, path: str) -> bool:
         """Whether a path leads to a folder."""
-        if not self._dialect.has_file_routes:
-            return self._by_commands.passes_test("-d", check_remote_path(path))
+        if not self.dialect.has_file_routes:
+            return FileCommands(self.commands).passes_test("-d", check_remote_path(path))
         try:
             return self.stat(path, follow_symlinks=True).type == "directory"
         except ProtocolError as error:
@@ -16206,31 +16160,20 @@ class Files:
 
     def list_dir(self, path: str) -> list[FileInfo]:
         """What a folder holds."""
-        if not self._dialect.has_file_routes:
-            paths = sorted(self._by_commands.children([check_remote_path(path)]))
+        if not self.dialect.has_file_routes:
+            paths = sorted(FileCommands(self.commands).children([check_remote_path(path)]))
             if not paths:
                 self.stat(path, follow_symlinks=True)  # which tells a missing folder from an empty one
-            return list(self._by_commands.describe(paths).values())
-        listing = self._transport.call("GET", "/v1/fs/list", self.path_query(path))
+            return list(FileCommands(self.commands).describe(paths).values())
+        listing = self.transport.call("GET", "/v1/fs/list", self.path_query(path))
         entries: list[FileInfo] = conform(listing.get("entries"), "list[FileInfo]", "entries")
         return entries
 
-    def make_dir(self, path: str, *, mode: str | None = None, owner: str | None = None) -> None:
-        """Make a folder and its parents. One that is there already is fine."""
-        self._dialect.require_file_routes("make folders")
-        self._transport.call("POST", "/v1/fs/mkdir", self.upload_query(path, owner) | {"mode": mode})
-
-    def move(self, source: str, target: str, *, overwrite: bool = False) -> None:
-        """Rename a file or a folder. Without `overwrite`, a target that exists is refused."""
-        self._dialect.require_file_routes("move files")
-        query = self.path_query(source) | {"to": check_remote_path(target), "overwrite": overwrite}
-        self._transport.call_until_done("POST", "/v1/fs/move", query, done_status=404)
-
-    def remove(self, path: str, *, recursive: bool = False) -> None:
+    def remove(self, path: str, recursive: bool = False) -> None:
         """Remove a file, a link or an empty folder; with `recursive`, a folder and all in it."""
-        self._dialect.require_file_routes("remove files")
+        self.dialect.require_file_routes("remove files")
         query = self.path_query(path) | {"recursive": recursive}
-        self._transport.call_until_done("POST", "/v1/fs/remove", query, done_status=404)
+        self.transport.call_until_done("POST", "/v1/fs/remove", query, done_status=404)
 
 
 # ── Local paths ─────────────────────────────────────────────────────────────────────────────────
@@ -16738,88 +16681,76 @@ def _once_whole(chunks: Iterable[bytes]) -> Generator[bytes, None, None]:
         yield from read_chunks(file)
 
 
-class Trees:
-    """Whole folders, to and from one VM. Any thread may use it."""
+def upload_tree(files: Files, local_dir: PathLike, remote: str, owner: str | None) -> int:
+    """Copy everything in a folder into `remote`, and return the archive's size."""
+    root = os.fspath(local_dir)
+    names = local_names(root)
+    query = files.upload_query(remote, owner) | files.dialect.project_parameters()
+    counter = ByteCounter()
+    archive = Measured(counter.count(pack_tar(root, names)), lambda: tar_size(root, names))
+    files.upload("PUT", TAR_ROUTE, query, archive)
+    return counter.total
 
-    def __init__(self, transport: Transport, dialect: Dialect, files: Files) -> None:
-        self._transport = transport
-        self._dialect = dialect
-        self._files = files
 
-    def as_user(self, user: int | str | None) -> Trees:
-        """The same calls, with a user's permissions: see `Files.as_user`."""
-        return Trees(self._transport, self._dialect, self._files.as_user(user))
+def read_archive(
+    files: Files, remote: str, selection: Json, use: Callable[[Members], T], max_bytes: int | None = None
+) -> T:
+    """Stream a folder's members to `use`, and return what that does. After a cut, it is called afresh.
 
-    def upload_dir(self, local_dir: PathLike, remote: str, *, owner: str | None = None) -> int:
-        """Copy everything in a folder into `remote`, and return the archive's size."""
-        root = os.fspath(local_dir)
-        names = local_names(root)
-        query = self._files.upload_query(remote, owner) | self._dialect.project_parameters()
-        counter = ByteCounter()
-        archive = Measured(counter.count(pack_tar(root, names)), lambda: tar_size(root, names))
-        self._files.upload("PUT", TAR_ROUTE, query, archive)
-        return counter.total
+    `selection` has `paths`, or patterns to `match` and `skip`. `use` may be given more than was selected.
+    A daemon that can tell that the files are over `max_bytes` refuses.
+    """
+    listener = files.transport.link.platform.on_progress
+    meter = Meter(listener, "download", remote)
+    query = files.path_query(remote) | files.dialect.size_parameters(max_bytes)
+    query["sized"] = True if listener else None
+    accept: Sequence[str] = ANY_COMPRESSION if max_bytes is None else ONLY_MEMBERS  # which is never staged
 
-    def read_archive(
-        self, remote: str, selection: Json, use: Callable[[Members], T], max_bytes: int | None = None
-    ) -> T:
-        """Stream a folder's members to `use`, and return what that does. After a cut, it is called afresh.
+    def read_again(name: str) -> Iterator[bytes]:
+        response = files.transport.send("GET", FILE_ROUTE, files.path_query(f"{remote}/{name}"), accept=())
+        with closing(response):
+            yield from response.chunks(steady=True)
 
-        `selection` has `paths`, or patterns to `match` and `skip`. `use` may be given more than was selected.
-        A daemon that can tell that the files are over `max_bytes` refuses.
-        """
-        listener = self._transport.link.platform.on_progress
-        meter = Meter(listener, "download", remote)
-        query = self._files.path_query(remote) | self._dialect.size_parameters(max_bytes)
-        query["sized"] = True if listener else None
-        accept: Sequence[str] = ANY_COMPRESSION if max_bytes is None else ONLY_MEMBERS  # which is never staged
+    def attempt(_: Backoff) -> T:
+        nonlocal accept
+        response = files.dialect.open_archive(query, selection, accept)
+        meter.total = announced_size(response)
+        with closing(response), closing(response.chunks(steady=True)) as body:
+            chunks = meter.count(body)
+            if "gzip" in accept and is_checked_only_at_end(response):
+                accept = ONLY_MEMBERS  # should this one be cut, or too large to stage
+                with closing(_once_whole(chunks)) as checked:
+                    return use(tar_members(checked, read_again))
+            return use(tar_members(chunks, read_again))
 
-        def read_again(name: str) -> Iterator[bytes]:
-            response = self._transport.send("GET", FILE_ROUTE, self._files.path_query(f"{remote}/{name}"), accept=())
-            with closing(response):
-                yield from response.chunks(steady=True)
+    with files.transport.awake(), meter:
+        return files.transport.retrying(attempt)
 
-        def attempt(_: Backoff) -> T:
-            nonlocal accept
-            response = self._dialect.open_archive(query, selection, accept)
-            meter.total = announced_size(response)
-            with closing(response), closing(response.chunks(steady=True)) as body:
-                chunks = meter.count(body)
-                if "gzip" in accept and is_checked_only_at_end(response):
-                    accept = ONLY_MEMBERS  # should this one be cut, or too large to stage
-                    with closing(_once_whole(chunks)) as checked:
-                        return use(tar_members(checked, read_again))
-                return use(tar_members(chunks, read_again))
 
-        with self._transport.awake(), meter:
-            return self._transport.retrying(attempt)
+def download_tree(
+    files: Files, remote: str, local_dir: PathLike, globs: Iterable[str] | None, max_bytes: int | None
+) -> list[DownloadedFile]:
+    """Bring home the regular files that `globs` match, or with None the whole tree.
 
-    def download_dir(
-        self, remote: str, local_dir: PathLike, globs: Iterable[str] | None = None, *, max_bytes: int | None = None
-    ) -> list[DownloadedFile]:
-        """Bring home the regular files that `globs` match, or with None the whole tree.
+    Nothing is written under .git or through a link, no link that leaves `local_dir` is made,
+    and an agent's credentials stay in the VM.
+    """
+    match = None if globs is None else any_glob(globs)
+    limit = byte_limit(max_bytes)
 
-        Nothing is written under .git or through a link, no link that leaves `local_dir` is made,
-        and an agent's credentials stay in the VM.
-        """
-        match = None if globs is None else any_glob(globs)
-        limit = byte_limit(max_bytes)
+    def unpack(members: Members) -> Unpacked:
+        os.makedirs(local_dir, exist_ok=True)
+        return Destination(os.path.realpath(local_dir)).unpack(_members_within(wanted_members(members, match), limit))
 
-        def unpack(members: Members) -> Unpacked:
-            os.makedirs(local_dir, exist_ok=True)
-            return Destination(os.path.realpath(local_dir)).unpack(
-                _members_within(wanted_members(members, match), limit)
-            )
-
-        selection = {"skip": ANY_GIT + "/.*"}  # .git itself still comes, so that the warning can name it
-        if match:
-            selection = {"match": match.pattern, "skip": ANY_GIT}
-        with local_files(f"write into {os.fspath(local_dir)}"):
-            unpacked = self.read_archive(remote, selection, unpack, max_bytes)
-        if unpacked.skipped:
-            names = some_of(unpacked.skipped)
-            self._transport.on_warning(f"not copied, being .git or a link that leaves the folder: {names}")
-        return unpacked.files
+    selection = {"skip": ANY_GIT + "/.*"}  # .git itself still comes, so that the warning can name it
+    if match:
+        selection = {"match": match.pattern, "skip": ANY_GIT}
+    with local_files(f"write into {os.fspath(local_dir)}"):
+        unpacked = read_archive(files, remote, selection, unpack, max_bytes)
+    if unpacked.skipped:
+        names = some_of(unpacked.skipped)
+        files.transport.on_warning(f"not copied, being .git or a link that leaves the folder: {names}")
+    return unpacked.files
 
 
 # ── Line matching ───────────────────────────────────────────────────────────────────────────────
@@ -18969,8 +18900,7 @@ class _VmBranches:
 class GuestGit:
     """The repository in one VM's workspace."""
 
-    def __init__(self, commands: Commands, files: Files, workspace: str) -> None:
-        self._commands = commands
+    def __init__(self, files: Files, workspace: str) -> None:
         self._files = files
         self._workspace = workspace.rstrip("/")
 
@@ -19082,14 +19012,17 @@ class GuestGit:
             if not isinstance(event, OutputChunk):
                 return
             if event.end > limit:
-                raise _too_large(action, limit)
+                hint = (
+                    "take large files out of its commits: `git reset --soft COMMIT` in the VM undoes those after COMMIT"
+                )
+                raise SyncError(f"cannot {action} in the VM: it sends over {limit // MIB} MiB", hint)
             if event.stream == "stdout":
                 output.write(event.data)
             else:
                 errors.add(event)
 
         def follow(options: RunOptions) -> ExecResult:
-            handle = self._commands.prepare(options)
+            handle = self._files.commands.prepare(options)
             with handle.discard_on(KeyboardInterrupt, TimeoutError):
                 return handle.follow(on_event, timeout=2 * _GUEST_GIT_SEC, keep_output=False, mend_gaps=False)
 
@@ -19108,11 +19041,6 @@ class GuestGit:
             reason = errors.tail("stderr").decode(errors="replace").strip() or f"status {result.posix_exit_code}"
             hint = "`df` and `git fsck` in the VM say whether its disk is full or its repository damaged"
             raise SyncError(f"cannot {action} in the VM: {printable(reason)}", hint)
-
-
-def _too_large(action: str, limit: int) -> SyncError:
-    hint = "take large files out of its commits: `git reset --soft COMMIT` in the VM undoes those after COMMIT"
-    return SyncError(f"cannot {action} in the VM: it sends over {limit // MIB} MiB", hint)
 
 
 @contextmanager
@@ -20335,13 +20263,15 @@ def _senseless_listing() -> ProtocolError:
 
 def _checked_codes(codes: object) -> dict[str, str]:
     shape = re.compile(ENTRY_CODE, re.DOTALL)
-    is_sound = isinstance(codes, dict) and all(
+    if isinstance(codes, dict) and all(
         len(path) < MAX_PATH and isinstance(code, str) and shape.fullmatch(code) for path, code in codes.items()
-    )
-    if not is_sound:
-        raise _senseless_listing()
-    assert isinstance(codes, dict)
-    return codes
+    ):
+        return codes
+    raise _senseless_listing()
+
+
+def _instance_in(answer: Json) -> str:
+    return str(conform(answer.get("instance"), "str", "instance"))
 
 
 def _by_folder(listing: Listing) -> dict[str, dict[str, str]]:
@@ -20394,11 +20324,8 @@ class GuestWorkspace:
     dates_edits = True  # whether a file that replaces another is dated on arrival, and so is newer than its builds
     takes_ignore_rules = True  # whether `skip` may tell folders by the slash after them
 
-    def __init__(self, transport: Transport, dialect: Dialect, commands: Commands, files: Files, path: str) -> None:
+    def __init__(self, files: Files, path: str) -> None:
         self.path = path
-        self._transport = transport
-        self._dialect = dialect
-        self._commands = commands
         self._files = files
 
     @property
@@ -20413,7 +20340,7 @@ class GuestWorkspace:
 
     def _ask(self, question: Json) -> Json | None:
         try:
-            return self._transport.call("POST", "/v1/sync/changes", {"path": self.path}, question)
+            return self._files.transport.call("POST", "/v1/sync/changes", {"path": self.path}, question)
         except ProtocolError as error:
             if error.status != 404:
                 raise
@@ -20425,7 +20352,7 @@ class GuestWorkspace:
         if answer is None:
             return Sighting(None, dict.fromkeys(paths))
         found = Listing(_checked_codes(without_none(**conform(answer.get("found"), "Json", "found"))))
-        return Sighting(conform(answer.get("instance"), "str", "instance"), {path: found.entry(path) for path in paths})
+        return Sighting(_instance_in(answer), {path: found.entry(path) for path in paths})
 
     def listing(self, base: Listing, skip: str, sender: str) -> tuple[str | None, Listing]:
         """The instance, and all that `skip` does not match. Only the folders that differ from `base` are sent."""
@@ -20436,7 +20363,7 @@ class GuestWorkspace:
             return None, Listing()
         for folder, codes in conform(answer.get("folders"), "Json", "folders").items():
             folders[folder] = _checked_codes(codes)
-        return conform(answer.get("instance"), "str", "instance"), _with_folder_modes(_joined(folders), base)
+        return _instance_in(answer), _with_folder_modes(_joined(folders), base)
 
     def write(self, steps: Sequence[Step], archive: Measured, instance: str | None, sender: str) -> str | None:
         """Do the steps, forcing those that are conflicts, and return the instance. `archive` has their new content.
@@ -20452,7 +20379,7 @@ class GuestWorkspace:
         line = [Preface(json.dumps(plan, separators=(",", ":")).encode().removesuffix(b"}")), wanted_by_plan(steps)]
         query = self._files.upload_query(self.path)
         answer = self._files.upload("POST", "/v1/sync", query, archive.after(line))
-        return str(conform(answer.get("instance"), "str", "instance"))
+        return _instance_in(answer)
 
 
 _KIND_SCRIPT = """for p do
@@ -20463,7 +20390,7 @@ done"""
 _INSTANCE_SCRIPT = '[ -d "$1" ] || exit 0; read -r s </proc/$PPID/stat; set -- ${s##*) }; echo "$PPID-${20}"'
 
 
-class _PlainWorkspace(GuestWorkspace):
+class PlainWorkspace(GuestWorkspace):
     """The same on upstream's daemon, or an earlier one of ours, by commands and plain uploads.
 
     A path is checked just before the writes, and not at the moment of its own. A look gives no modes.
@@ -20471,12 +20398,12 @@ class _PlainWorkspace(GuestWorkspace):
 
     dates_edits = False
 
-    def __init__(
-        self, transport: Transport, dialect: Dialect, commands: Commands, files: Files, path: str, timeout: float
-    ) -> None:
-        super().__init__(transport, dialect, commands, files, path)
-        self.takes_ignore_rules = not dialect.has_sync_routes  # a listing by commands does, and an earlier daemon's not
-        self._shell = FileCommands(commands, path, timeout)
+    def __init__(self, files: Files, path: str, timeout: float) -> None:
+        super().__init__(files, path)
+        self._commands = files.commands
+        self._dialect = files.dialect
+        self.takes_ignore_rules = not self._dialect.has_sync_routes  # an earlier daemon's listing does not
+        self._shell = FileCommands(self._commands, path, timeout)
         self._may_have_manifest = True
 
     @property
@@ -20511,7 +20438,7 @@ class _PlainWorkspace(GuestWorkspace):
     def _instance(self) -> str | None:
         if self._dialect.has_sync_routes:
             answer = self._ask_earlier_daemon(skip=".*")
-            return str(conform(answer.get("instance"), "str", "instance")) if answer else None
+            return _instance_in(answer) if answer else None
         argv = script_argv(_INSTANCE_SCRIPT, self.path)
         return self._commands.run_or_discard(RunSyncOptions(argv, cwd="/")).stdout.strip()[:64] or None
 
@@ -20550,7 +20477,7 @@ class _PlainWorkspace(GuestWorkspace):
         if answer.get("manifest"):
             raise RetryableError("another sync changed the workspace meanwhile", "run the command again")
         codes = _checked_codes(without_none(**conform(answer.get("changed"), "Json", "changed")))
-        return conform(answer.get("instance"), "str", "instance"), _with_folder_modes(Listing(codes), base)
+        return _instance_in(answer), _with_folder_modes(Listing(codes), base)
 
     def _list_by_commands(self, skip: str) -> tuple[str | None, Listing]:
         if not self.can_list:
@@ -20643,15 +20570,6 @@ class _PlainWorkspace(GuestWorkspace):
         if conflicts := [step.path for step in in_the_way if still_there[step.path] and not step.is_conflict]:
             raise _refused_write(conflicts)
         self._shell.output(["rm", "-rf"], [step.path for step in in_the_way if still_there[step.path]])
-
-
-def guest_workspace(
-    transport: Transport, dialect: Dialect, commands: Commands, files: Files, path: str, command_timeout: float
-) -> GuestWorkspace:
-    """The workspace at `path`, driven as this daemon allows."""
-    if dialect.checks_each_write:
-        return GuestWorkspace(transport, dialect, commands, files, path)
-    return _PlainWorkspace(transport, dialect, commands, files, path, command_timeout)
 
 
 # ── Pairing ─────────────────────────────────────────────────────────────────────────────────────
@@ -21164,23 +21082,20 @@ _OLD_AGENT_HOME = r"\.(claude|claude\.json.*|codex|npm|cache|config|local|bash_h
 class Staging:
     """Files from the VM, held in the state directory until they are used. Leaving a `with` block deletes them."""
 
-    def __init__(self, pairing: Pairing, trees: Trees) -> None:
+    def __init__(self, pairing: Pairing, files: Files) -> None:
         self.paths: dict[str, str] = {}  # where each is held, by its path in the workspace
         self.entries: dict[str, Entry] = {}
         self.sizes: dict[str, int] = {}
         self._guest = pairing.guest
-        self._trees = trees
+        self._files = files
         self._folder = pairing.baseline.staging_folder
         self._numbers = itertools.count()
 
     def __enter__(self) -> Self:
-        self._clear()
+        remove_flat_folder(self._folder)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._clear()
-
-    def _clear(self) -> None:
         remove_flat_folder(self._folder)
 
     def fetch(self, paths: Iterable[str]) -> None:
@@ -21204,7 +21119,7 @@ class Staging:
 
         with local_files("store the VM's files"):
             os.makedirs(self._folder, 0o700, exist_ok=True)
-            self._trees.read_archive(folder, selection, store)
+            read_archive(self._files, folder, selection, store)
 
     def _store(self, member: tarfile.TarInfo, content: Iterable[bytes]) -> None:
         path = os.path.join(self._folder, str(next(self._numbers)))
@@ -21709,14 +21624,10 @@ class Workspace:
     No file is written on either side but by `reconcile`'s rule, checked again at the moment of the write.
     """
 
-    def __init__(self, transport: Transport, dialect: Dialect, commands: Commands, files: Files, trees: Trees) -> None:
-        self._transport = transport
-        self._dialect = dialect
-        self._commands = commands
+    def __init__(self, files: Files) -> None:
         self._files = files
-        self._trees = trees
-        self._state = transport.link.platform.root
-        self._microvm_id = transport.link.microvm_id
+        self._state = files.transport.link.platform.root
+        self._microvm_id = files.transport.link.microvm_id
         self._baselines: dict[tuple[str, str], Baseline] = {}
         self._undo_group = fresh_id()  # a pull and the artifacts after it are undone together
 
@@ -21725,20 +21636,18 @@ class Workspace:
         """The workspace's path in the VM."""
         return os.environ.get("MICROVM_WORKSPACE") or WORKSPACE
 
-    @property
-    def can_pull(self) -> bool:
-        """Whether the VM can list the workspace."""
-        return self._guest().can_list
-
-    def _guest(self, command_timeout: float = 60) -> GuestWorkspace:
-        return guest_workspace(self._transport, self._dialect, self._commands, self._files, self.path, command_timeout)
+    def guest(self, command_timeout: float = 60) -> GuestWorkspace:
+        """The VM's side, driven as its daemon allows."""
+        if self._files.dialect.checks_each_write:
+            return GuestWorkspace(self._files, self.path)
+        return PlainWorkspace(self._files, self.path, command_timeout)
 
     @contextmanager
     def _paired(self, project: Project, command_timeout: float = 60) -> Iterator[Pairing]:
         path = self.path
         fresh = Baseline(self._state, self._microvm_id, path, project.root)
         baseline = self._baselines.setdefault((path, project.root), fresh)
-        guest = self._guest(command_timeout)
+        guest = self.guest(command_timeout)
         discard_abandoned_staging(self._state)
         with baseline.opened():
             FolderWriter(self._state, project.root).tidy()
@@ -21776,7 +21685,7 @@ class Workspace:
 
     def _send_history(self, pairing: Pairing, selection: Selection) -> None:
         pairing.settle()
-        git = GuestGit(self._commands, self._files, self.path)
+        git = GuestGit(self._files, self.path)
         pairing.baseline.history = to_json(git.send(pairing.root, selection))
         pairing.baseline.save()
 
@@ -21785,12 +21694,12 @@ class Workspace:
             return None
         label = NameRegistry(self._state).chosen_name(self._microvm_id) or self._microvm_id
         sent = from_json(SentHistory, pairing.baseline.history)
-        git = GuestGit(self._commands, self._files, self.path)
+        git = GuestGit(self._files, self.path)
         return git.fetch(pairing.root, sent, label, partial(pairing.hold_before, are_committed=True))
 
     def diff(self, options: FolderOptions) -> PullReport:
         """What a pull would bring, with a patch of it."""
-        with self._paired(_project_of(options)) as pairing, Staging(pairing, self._trees) as staging:
+        with self._paired(_project_of(options)) as pairing, Staging(pairing, self._files) as staging:
             pairing.remember_exclusions()
             incoming = Incoming(pairing, staging)
             incoming.download()
@@ -21800,7 +21709,7 @@ class Workspace:
 
     def pull(self, options: PullOptions) -> PullReport:
         """Apply the VM's changes to a folder, and fetch its commits."""
-        with self._paired(_project_of(options)) as pairing, Staging(pairing, self._trees) as staging:
+        with self._paired(_project_of(options)) as pairing, Staging(pairing, self._files) as staging:
             self._undo_group = fresh_id()
             pairing.remember_exclusions()
             commits = None
@@ -21839,7 +21748,7 @@ class Workspace:
         """Save all of the VM's work that is not home as a patch, and return its path; None if there is none."""
         path = os.path.join(self._state, "patches", f"{self._microvm_id}.patch")
         project = _project_of(FolderOptions(local_dir))
-        with self._paired(project) as pairing, Staging(pairing, self._trees) as staging:
+        with self._paired(project) as pairing, Staging(pairing, self._files) as staging:
             commits = self._fetch_commits(pairing)
             if commits and commits.left_behind:
                 raise SyncError(f"a patch cannot hold the commits on {some_of(commits.left_behind)}")
@@ -21891,14 +21800,16 @@ class Workspace:
 
     def collect_artifacts(self, local_dir: PathLike | Project, globs: Sequence[str], into: str) -> list[DownloadedFile]:
         """Bring home the new and changed files that match."""
-        with self._paired(_project_of(FolderOptions(local_dir))) as pairing, Staging(pairing, self._trees) as staging:
+        with self._paired(_project_of(FolderOptions(local_dir))) as pairing, Staging(pairing, self._files) as staging:
             artifacts = Artifacts(pairing, staging, globs, into)
             try:
                 return artifacts.collect(self._undo_note())
             finally:
                 if artifacts.skipped:
                     names = some_of(artifacts.skipped)
-                    self._transport.on_warning(f"not copied, being under .git, or under a link or a file here: {names}")
+                    self._files.transport.on_warning(
+                        f"not copied, being under .git, or under a link or a file here: {names}"
+                    )
 
 
 # ── WebSockets ──────────────────────────────────────────────────────────────────────────────────
@@ -22277,18 +22188,18 @@ class Relay(AsyncWith):
 # ── Tunnels ─────────────────────────────────────────────────────────────────────────────────────
 
 
+@record
 class _TcpCarrier(Carrier):
-    def __init__(self, transport: Transport, dialect: Dialect, port: int, identity: TunnelIdentity | None) -> None:
-        self._transport = transport
-        self._dialect = dialect
-        self._port = port
-        self._identity = identity
+    transport: Transport
+    dialect: Dialect
+    port: int
+    identity: TunnelIdentity | None
 
     def carry(self, local: socket.socket, stopping: threading.Event) -> ConnectionFault | None:
         """Pass bytes both ways until they end, holding the VM awake meanwhile."""
-        with self._transport.awake():
-            half_close = self._dialect.relays_half_close
-            with guest_stream(self._transport, self._port, identity=self._identity, half_close=half_close) as stream:
+        with self.transport.awake():
+            half_close = self.dialect.relays_half_close
+            with guest_stream(self.transport, self.port, identity=self.identity, half_close=half_close) as stream:
                 end = stream.bridge(local)
         return self._fault(stream, end)
 
@@ -22301,7 +22212,7 @@ class _TcpCarrier(Carrier):
             we_ended_it = stream.sent_end and end.code != CLOSE_DROPPED
             if not (stream.got_end or we_ended_it):
                 return ConnectionFault("truncated", end.code, "the connection ended before the VM's end of stream")
-        elif self._identity:
+        elif self.identity:
             return ConnectionFault("unproven", end.code, "this daemon does not mark the end of a stream")
         return None
 
@@ -22624,7 +22535,7 @@ class Terminal(AsyncWith):
 
 
 # ── Session ─────────────────────────────────────────────────────────────────────────────────────
-# The SDK's face on the daemon client. Each call is handed to the part that does the work.
+# The SDK's face on the daemon client. Any call that is more than one request is handed to the part that does it.
 
 _LONGEST_DEFAULT_POLL_SEC = 20
 
@@ -22662,8 +22573,7 @@ class Session(AsyncWith):
         self._dialect = Dialect(self._transport)
         self._commands = Commands(self._transport, self._dialect)
         self._files = Files(self._transport, self._dialect, self._commands)
-        self._trees = Trees(self._transport, self._dialect, self._files)
-        self._workspace = Workspace(self._transport, self._dialect, self._commands, self._files, self._trees)
+        self._workspace = Workspace(self._files)
 
     def __repr__(self) -> str:
         return f"Session({self.microvm_id!r}, {self.endpoint!r})"
@@ -22861,7 +22771,7 @@ class Session(AsyncWith):
 
     def check_token(self) -> None:
         """Raise CredentialsError unless the daemon accepts the agent token. Nothing in the VM changes."""
-        self._files.download_file("/dev/null")
+        self._files.download_bytes(FILE_ROUTE, {"path": "/dev/null"}, MAX_DOWNLOAD_BYTES)
 
     def awake(self) -> AbstractContextManager[None]:
         """Keep the VM from being suspended during a `with` block. Calls that wait on the VM do so by themselves."""
@@ -23002,21 +22912,23 @@ class Session(AsyncWith):
         written as a shell's `>` would: in place, once every byte has arrived.
         """
         path = self.expand_home(path, user=owner or user)
-        self._files.as_user(user).upload_file(path, data, mode=mode, owner=owner)
+        self._files.as_user(user).upload_file(path, data, mode, owner)
 
     def upload_tar(
         self, remote: str, archive: Content, *, owner: str | None = None, user: int | str | None = None
     ) -> None:
         """Extract an uncompressed tar under `remote`. It takes its data and `owner` as `upload_file` does."""
         remote = self.expand_home(remote, user=owner or user)
-        self._files.as_user(user).upload_tar(remote, archive, owner=owner)
+        files = self._files.as_user(user)
+        chunks = content_chunks(archive)
+        files.upload("PUT", TAR_ROUTE, files.upload_query(remote, owner), chunks)
 
     def upload_dir(
         self, local_dir: PathLike, remote: str, *, owner: str | None = None, user: int | str | None = None
     ) -> int:
         """Copy everything in a folder into `remote`, links as links, and return the archive's size."""
         remote = self.expand_home(remote, user=owner or user)
-        return self._trees.as_user(user).upload_dir(local_dir, remote, owner=owner)
+        return upload_tree(self._files.as_user(user), local_dir, remote, owner)
 
     def download_file(
         self,
@@ -23033,7 +22945,7 @@ class Session(AsyncWith):
         """
         path = self.expand_home(path, user=user)
         files = self._files.as_user(user)
-        return files.download_file(path, start_line=start_line, end_line=end_line, max_bytes=max_bytes)
+        return files.download_bytes(FILE_ROUTE, files.path_query(path) | line_query(start_line, end_line), max_bytes)
 
     def download_start(
         self,
@@ -23046,13 +22958,16 @@ class Session(AsyncWith):
     ) -> bytes:
         """Like `download_file`, but it stops soon after `max_bytes`. A result longer than that may not be the whole."""
         path = self.expand_home(path, user=user)
-        return self._files.as_user(user).download_start(path, max_bytes, start_line=start_line, end_line=end_line)
+        files = self._files.as_user(user)
+        check_offset("max_bytes", max_bytes)
+        return files.download_start(files.path_query(path) | line_query(start_line, end_line), max_bytes)
 
     def download_tar(
         self, remote: str, *, max_bytes: int | None = MAX_DOWNLOAD_BYTES, user: int | str | None = None
     ) -> bytes:
         """A folder as an uncompressed tar. `max_bytes` is as for `download_file`."""
-        return self._files.as_user(user).download_tar(self.expand_home(remote, user=user), max_bytes=max_bytes)
+        files = self._files.as_user(user)
+        return files.download_bytes(TAR_ROUTE, files.path_query(self.expand_home(remote, user=user)), max_bytes)
 
     def download_to(
         self,
@@ -23072,9 +22987,8 @@ class Session(AsyncWith):
         path = self.expand_home(path, user=user)
         files = self._files.as_user(user)
         with self._workspace.guarding_rules(local, is_folder=False):
-            return files.download_to(
-                path, local, start_line=start_line, end_line=end_line, tar=tar, max_bytes=max_bytes
-            )
+            query = files.path_query(path) | line_query(start_line, end_line)
+            return files.download_to(TAR_ROUTE if tar else FILE_ROUTE, query, local, max_bytes)
 
     def download_dir(
         self,
@@ -23092,11 +23006,11 @@ class Session(AsyncWith):
         """
         remote = self.expand_home(remote, user=user)
         with self._workspace.guarding_rules(local_dir, is_folder=True):
-            return self._trees.as_user(user).download_dir(remote, local_dir, globs, max_bytes=max_bytes)
+            return download_tree(self._files.as_user(user), remote, local_dir, globs, max_bytes)
 
     def stat(self, path: str, *, follow_symlinks: bool = False, user: int | str | None = None) -> FileInfo:
         """What is at a path. If nothing is, it raises a ProtocolError whose `wire_kind` is NotFound."""
-        return self._files.as_user(user).stat(self.expand_home(path, user=user), follow_symlinks=follow_symlinks)
+        return self._files.as_user(user).stat(self.expand_home(path, user=user), follow_symlinks)
 
     def file_exists(self, path: str, *, user: int | str | None = None) -> bool:
         """Whether a path leads to anything, a folder included. A dangling link does not."""
@@ -23114,17 +23028,23 @@ class Session(AsyncWith):
         self, path: str, *, mode: str | None = None, owner: str | None = None, user: int | str | None = None
     ) -> None:
         """Make a folder and its parents. One that is there already is fine. `mode` and `owner` are as for a file."""
-        self._files.as_user(user).make_dir(self.expand_home(path, user=owner or user), mode=mode, owner=owner)
+        files = self._files.as_user(user)
+        path = self.expand_home(path, user=owner or user)
+        self._dialect.require_file_routes("make folders")
+        self._transport.call("POST", "/v1/fs/mkdir", files.upload_query(path, owner) | {"mode": mode})
 
     def move(self, source: str, target: str, *, overwrite: bool = False, user: int | str | None = None) -> None:
         """Rename a file or a folder. Without `overwrite`, a target that exists is refused."""
         source = self.expand_home(source, user=user)
         target = self.expand_home(target, user=user)
-        self._files.as_user(user).move(source, target, overwrite=overwrite)
+        files = self._files.as_user(user)
+        self._dialect.require_file_routes("move files")
+        query = files.path_query(source) | {"to": check_remote_path(target), "overwrite": overwrite}
+        self._transport.call_until_done("POST", "/v1/fs/move", query, done_status=404)
 
     def remove(self, path: str, *, recursive: bool = False, user: int | str | None = None) -> None:
         """Remove a file, a link or an empty folder; with `recursive`, a folder and all in it."""
-        self._files.as_user(user).remove(self.expand_home(path, user=user), recursive=recursive)
+        self._files.as_user(user).remove(self.expand_home(path, user=user), recursive)
 
     # The workspace
 
@@ -23144,7 +23064,7 @@ class Session(AsyncWith):
     @property
     def can_pull(self) -> bool:
         """Whether `diff_dir` and `pull_dir` work. With upstream's daemon, the image must have GNU coreutils."""
-        return self._workspace.can_pull
+        return self._workspace.guest().can_list
 
     async def can_pull_async(self) -> bool:
         """`can_pull`, awaited, since finding out can take a request."""
