@@ -23593,7 +23593,9 @@ class Sandbox(ForkAware, AsyncWith):
     @staticmethod
     def from_session(session: Session) -> Sandbox:
         """Take over the VM that a session reaches. Makes no call."""
-        return Sandbox._around(session.platform, session.microvm_id, session)
+        sandbox = Sandbox._around(session.platform, session.microvm_id)
+        sandbox._hold(session)
+        return sandbox
 
     @staticmethod
     def find(name_or_id: str, *, region: Region | str | None = None, state_dir: PathLike | None = None) -> Sandbox:
@@ -23615,17 +23617,15 @@ class Sandbox(ForkAware, AsyncWith):
             place = ledger.place
         else:
             place = place_of_id(name_or_id) or str(region or Region.default())
-        return Sandbox._around(platform_for(place, name_or_id, registry.root), name_or_id, None)
+        return Sandbox._around(platform_for(place, name_or_id, registry.root), name_or_id)
 
     @staticmethod
-    def _around(platform: Platform, microvm_id: str, session: Session | None) -> Sandbox:
+    def _around(platform: Platform, microvm_id: str) -> Sandbox:
         sandbox = Sandbox(platform)
         sandbox.microvm_id = microvm_id
         sandbox.adopted = True
         sandbox.bootstrap_count = 1
         sandbox.ledger = Ledger.for_vm(platform.root, microvm_id) or sandbox.ledger
-        if session:
-            sandbox._hold(session)
         return sandbox
 
     def describe(self) -> Microvm:
@@ -24118,7 +24118,11 @@ class Sandbox(ForkAware, AsyncWith):
             is_accepted = self._clear_up(kinds, patience)
             failures = [f"{item}: {error}" for item, error in self.errors.items()]
             if is_accepted and wait_for_terminated:
-                failures += self._await_end(STATE_WAIT_SEC if wait_for_terminated is True else wait_for_terminated)
+                timeout = STATE_WAIT_SEC if wait_for_terminated is True else wait_for_terminated
+                try:
+                    self.wait_for_state("TERMINATED", timeout)
+                except MicrovmError as error:
+                    failures.append(str(error))
         report = TeardownReport(is_accepted, None, None, self.ledger.of(*kinds), failures)
         if self.microvm_id:
             report.lifecycle = self.lifecycle
@@ -24145,13 +24149,6 @@ class Sandbox(ForkAware, AsyncWith):
             return False
         self._state.become(self.platform.state_after_terminate)
         return True
-
-    def _await_end(self, timeout: float) -> list[str]:
-        try:
-            self.wait_for_state("TERMINATED", timeout)
-        except MicrovmError as error:
-            return [str(error)]
-        return []
 
     def __enter__(self) -> Self:
         self._entered_in_pid = os.getpid()
@@ -24342,7 +24339,11 @@ class FanOut:
                 on_done(index)
 
         workers: list[Task[None]] = []
-        with self._sharing_uploads():
+        store = self.platform.bulk_store()
+        with ExitStack() as sharing:
+            if store and count > 1:
+                sharing.callback(store.settle)
+                sharing.enter_context(SharedParcels.of(store).holding(LEAST_SHARED_BYTES))
             try:
                 for _ in range(min(self.parallel, count)):
                     workers.append(Task(take_items, background=True))
@@ -24352,15 +24353,6 @@ class FanOut:
                     self._end_all()
                 for worker in workers:
                     worker.abandon(report_bug)
-
-    @contextmanager
-    def _sharing_uploads(self) -> Iterator[None]:
-        store = self.platform.bulk_store()
-        with ExitStack() as sharing:
-            if store and len(self._outcomes) > 1:
-                sharing.callback(store.settle)
-                sharing.enter_context(SharedParcels.of(store).holding(LEAST_SHARED_BYTES))
-            yield
 
     def _end_all(self) -> None:
         with self._lock:
@@ -24379,12 +24371,10 @@ class FanOut:
         while True:
             self._attempt(outcome, work)
             error = outcome.error
-            is_quota_full = isinstance(error, PlatformError) and error.status == 402 and not outcome.microvm_id
-            if not is_quota_full or self._stopping.is_set():
+            if not isinstance(error, PlatformError) or error.status != 402 or outcome.microvm_id:  # no full quota
                 return
-            if monotonic() - self._last_running > self.quota_patience_sec:
+            if self._stopping.is_set() or monotonic() - self._last_running > self.quota_patience_sec:
                 return
-            assert isinstance(error, PlatformError)
             backoff.pause(error)
 
     def _attempt(self, outcome: ItemOutcome, work: Callable[[Session, Any], object]) -> None:
@@ -24883,15 +24873,6 @@ def check_agents_answer(session: Session, agents: Iterable[AgentSpec]) -> dict[s
     return answers
 
 
-def _warn_if_short_lived(session: Session, token: BearerToken) -> None:
-    minutes = round((token.expires_at - time.time()) / 60)
-    if minutes < _SHORT_TOKEN_MINUTES:
-        session.on_warning(
-            f"the Bedrock token lasts only {max(minutes, 0)} min, and never longer than your AWS credentials;"
-            " `agent-up` with the same name renews it for later prompts"
-        )
-
-
 def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: BearerToken | None) -> None:
     """Write the agents' credentials and settings in their home, and give the workspace to their user.
 
@@ -24910,8 +24891,11 @@ def install_agent_access(session: Session, agents: Iterable[AgentSpec], token: B
     for spec in specs:
         if script := spec.profile.first_use:
             require_success(_run_as_agent(session, with_agent_access(script)), "write the agents' first settings")
-    if token:
-        _warn_if_short_lived(session, token)
+    if token and (minutes := round((token.expires_at - time.time()) / 60)) < _SHORT_TOKEN_MINUTES:
+        session.on_warning(
+            f"the Bedrock token lasts only {max(minutes, 0)} min, and never longer than your AWS credentials;"
+            " `agent-up` with the same name renews it for later prompts"
+        )
 
 
 install_agent_access_async = async_twin(install_agent_access)
@@ -25805,20 +25789,6 @@ class _Bill:
         quantity = _decimal_text(used / per)
         self.items.append(LineItem(phase, line, quantity, BILLING_UNITS[line], amount, duration, note))
 
-    def add_build(self, took: Duration | None) -> None:
-        """Add an image's build, which has no published price."""
-        seconds = took.seconds if took else 0
-        item = LineItem(
-            phase="image-build",
-            line=None,
-            quantity=_decimal_text(_exact(seconds)),
-            unit="seconds",
-            amount=Amount(usd=None, unpriced=Unpriced(build_unpriced_reason())),
-            duration=took,
-            note="unknown, not zero",
-        )
-        self.items.append(item)
-
     def add_storage(self, phase: str, gb: decimal.Decimal, held: Duration) -> None:
         """Add the keeping of a snapshot."""
         note = f"{_decimal_text(gb)} GB for {held}"
@@ -25826,19 +25796,6 @@ class _Bill:
             note += "; a week is the least that is billed"
         seconds = _exact(max(held.seconds, MINIMUM_RETENTION_SEC))
         self.add(phase, "snapshot-storage", gb * seconds, note, held, per=SECONDS_PER_MONTH)
-
-    def add_running(self, size: SizeClass, running: Duration) -> None:
-        """Add the vCPUs and memory of a running VM, at its baseline."""
-        seconds = _exact(running.seconds)
-        note = f"the baseline for {running}"
-        self.add("running", "vcpu", _exact(size.baseline_vcpu) * seconds, note, running)
-        self.add("running", "memory", _exact(size.baseline_gb) * seconds, note, running)
-
-    def add_cycles(self, cycles: int, snapshot_gb: decimal.Decimal) -> None:
-        """Add the snapshot that each suspension writes, and that its resume reads."""
-        note = f"{cycles} x {_decimal_text(snapshot_gb)} GB"
-        self.add("suspend", "snapshot-write", snapshot_gb * cycles, note)
-        self.add("resume", "snapshot-read", snapshot_gb * cycles, note)
 
 
 def run_report(
@@ -25875,18 +25832,24 @@ def run_report(
 
     bill = _Bill(rates or RateTable())
     if image_build or image is not None:
-        bill.add_build(image_build)
+        took = _decimal_text(_exact(image_build.seconds if image_build else 0))
+        no_price = Amount(None, Unpriced(build_unpriced_reason()))
+        bill.items.append(LineItem("image-build", None, took, "seconds", no_price, image_build, "unknown, not zero"))
     if image is not None:
         bill.add_storage("image-storage", image, image_retained or Duration.projected(MINIMUM_RETENTION_SEC))
     if launched:
         read = snapshot if image is None else image
         bill.add("launch", "snapshot-read", read * launches, "read at launch")
     if running:
-        bill.add_running(size, running)
+        for line, baseline in (("vcpu", size.baseline_vcpu), ("memory", size.baseline_gb)):
+            bill.add(
+                "running", line, _exact(baseline) * _exact(running.seconds), f"the baseline for {running}", running
+            )
     if suspended:
         bill.add_storage("suspended", snapshot, suspended)
     if cycles:
-        bill.add_cycles(cycles, snapshot)
+        for phase, line in (("suspend", "snapshot-write"), ("resume", "snapshot-read")):
+            bill.add(phase, line, snapshot * cycles, f"{cycles} x {_decimal_text(snapshot)} GB")
     return CostReport(label or "run", size, bill.rates, bill.items)
 
 
@@ -26273,10 +26236,7 @@ class AccountSetup:
         self._bucket_arn = f"{self._arn}:s3:::{self.bucket}"
         self._bulk_arn = f"{self._bucket_arn}/{BULK_PREFIX}*"
         self._logs_arn = f"{self._arn}:logs:{region}:{self.account}:log-group:{LOG_GROUP_PREFIX}*"
-        self._role_policies = {
-            self.build_role: self._build_policy(allow_ecr),
-            self.execution_role: self._execution_policy(allow_bedrock),
-        }
+        self._role_policies = self._policies_by_role(allow_ecr, allow_bedrock)
 
     @property
     def build_role_arn(self) -> str:
@@ -26290,24 +26250,19 @@ class AccountSetup:
 
     # Policies
 
-    def _allow_logging(self) -> Json:
-        return _allow("logs", ["CreateLogGroup", "CreateLogStream", "PutLogEvents"], self._logs_arn)
-
-    def _build_policy(self, allow_ecr: bool) -> Json:
-        # A Dockerfile runs as this role, and must not read what is on its way to or from a VM.
+    def _policies_by_role(self, allow_ecr: bool, allow_bedrock: bool) -> dict[str, Json]:
+        write_logs = _allow("logs", ["CreateLogGroup", "CreateLogStream", "PutLogEvents"], self._logs_arn)
+        # A Dockerfile runs as the build role, and must not read what is on its way to or from a VM.
         no_transfers = _allow("s3", ["GetObject"], self._bulk_arn) | {"Effect": "Deny"}
-        statements = [_allow("s3", ["GetObject"], f"{self._bucket_arn}/*"), self._allow_logging(), no_transfers]
+        build = [_allow("s3", ["GetObject"], f"{self._bucket_arn}/*"), write_logs, no_transfers]
         if allow_ecr:
             repositories = f"{self._arn}:ecr:*:{self.account}:repository/*"
-            statements.append(_allow("ecr", ["GetAuthorizationToken"], "*"))
-            statements.append(_allow("ecr", ["BatchGetImage", "GetDownloadUrlForLayer"], repositories))
-        return _policy(*statements)
-
-    def _execution_policy(self, allow_bedrock: bool) -> Json:
-        statements = [self._allow_logging()]
+            build.append(_allow("ecr", ["GetAuthorizationToken"], "*"))
+            build.append(_allow("ecr", ["BatchGetImage", "GetDownloadUrlForLayer"], repositories))
+        execution = [write_logs]
         if allow_bedrock:
-            statements.append(_allow("bedrock", _BEDROCK_ACTIONS, "*"))
-        return _policy(*statements)
+            execution.append(_allow("bedrock", _BEDROCK_ACTIONS, "*"))
+        return {self.build_role: _policy(*build), self.execution_role: _policy(*execution)}
 
     def plan(self) -> SetupPlan:
         """What `create` would make, and the policies that its caller needs. It makes no call."""
@@ -26363,16 +26318,13 @@ class AccountSetup:
         # An untagged bucket is ours only if a setup was cut short just after making it.
         return "ours" if self._remembered().get("creating") == self.bucket else "foreign"
 
-    def _role_owner(self, name: str) -> _Owner:
-        with unless_absent():
-            return _owner_by_tags(self._call_role("GetRole", name))
-        return "absent"
-
     def _owners(self) -> dict[str, _Owner]:
         """Whose the bucket and each role are, by name."""
         owners: dict[str, _Owner] = {self.bucket: self._bucket_owner()}
         for name in self._role_policies:
-            owners[name] = self._role_owner(name)
+            owners[name] = "absent"
+            with unless_absent():
+                owners[name] = _owner_by_tags(self._call_role("GetRole", name))
         return owners
 
     # Making it
@@ -26398,7 +26350,8 @@ class AccountSetup:
         for name, policy in self._role_policies.items():
             if name in missing:
                 self._create_role(name)
-            self._put_role_policy(name, policy)
+            with self._finishing(name):
+                self._call_role("PutRolePolicy", name, PolicyName=_ROLE_POLICY_NAME, PolicyDocument=json.dumps(policy))
 
         settings = {
             "version": 1,
@@ -26429,10 +26382,6 @@ class AccountSetup:
             if isinstance(error, MicrovmError) and error.status == 404:
                 error.hint = f"AWS does not show {name} yet; run `microvm setup` again in a minute"
             raise
-
-    def _put_role_policy(self, name: str, policy: Json) -> None:
-        with self._finishing(name):
-            self._call_role("PutRolePolicy", name, PolicyName=_ROLE_POLICY_NAME, PolicyDocument=json.dumps(policy))
 
     def _tag_bucket(self) -> None:
         tags = f"<TagSet><Tag><Key>made-by</Key><Value>{MADE_BY}</Value></Tag></TagSet>"
@@ -26499,7 +26448,10 @@ class AccountSetup:
                 if name == self.bucket:
                     self._destroy_bucket()
                 else:
-                    self._destroy_role(name)
+                    with unless_absent():
+                        self._call_role("DeleteRolePolicy", name, PolicyName=_ROLE_POLICY_NAME)
+                    with unless_absent():
+                        self._call_role("DeleteRole", name)
             except PlatformError as error:
                 left.append(f"{name}: it holds something that this tool did not put there ({error})")
             else:
@@ -26527,12 +26479,6 @@ class AccountSetup:
             unlisted = [item for item in recorded if item not in states]
             found += [item for item in unlisted if resource_kind(item) == "log-group" or platform.may_be_unlisted(item)]
         return [BilledResource(resource_kind(item), item, item in recorded) for item in dict.fromkeys(found)]
-
-    def _destroy_role(self, name: str) -> None:
-        with unless_absent():
-            self._call_role("DeleteRolePolicy", name, PolicyName=_ROLE_POLICY_NAME)
-        with unless_absent():
-            self._call_role("DeleteRole", name)
 
     def _object_keys(self) -> Iterator[str]:
         token = None
@@ -26633,16 +26579,13 @@ def preflight(region: Region | str | AwsPlatform | None = None) -> PreflightRepo
         refused = PreflightCheck("region", ok=False, fatal=True, detail=str(error), remedy=error.hint)
         return PreflightReport(None, [refused, _skipped_check("credentials"), _skipped_check("service")])
 
-    def credentials_source() -> str:
-        return f"from {platform.aws.credentials().source}"
-
     def base_images() -> str:
         return ", ".join(str(base.get("imageArn")) for base in platform.managed_bases())
 
     known = PreflightCheck("region", ok=platform.region.is_measured, fatal=False, detail=platform.place)
     if not known.ok:
         known.remedy = "MicroVMs are not known to run there"
-    credentials = run_check("credentials", credentials_source)
+    credentials = run_check("credentials", lambda: f"from {platform.aws.credentials().source}")
     service = run_check("service", base_images, possible=credentials.ok)
     return PreflightReport(platform.place, [known, credentials, service])
 
@@ -26832,7 +26775,6 @@ def audit_ledger(platform: Platform, runs: Sequence[Ledger]) -> LedgerAudit:
     vms = platform.list()
     images = platform.list_images()
     states = {vm.id: vm.state for vm in vms} | {image.image_arn: image.state for image in images}
-    alive = {identifier for identifier, state in states.items() if state not in _GONE_STATES}
 
     verdicts = [
         RunVerdict(
@@ -26845,7 +26787,7 @@ def audit_ledger(platform: Platform, runs: Sequence[Ledger]) -> LedgerAudit:
         )
         for run in runs
     ]
-    unknown = set(alive)
+    unknown = {identifier for identifier, state in states.items() if state not in _GONE_STATES}
     for run in (*runs, *Ledger.shelved(platform.root)):
         unknown.difference_update(run.leaked, _vm_and_image(run))
     return LedgerAudit(
@@ -27172,12 +27114,10 @@ class ToolOutput:
 
     def _text(self, stream: str) -> str:
         excerpt = self._excerpt
-        dropped = excerpt.dropped(stream)
-        if not dropped:
-            return (excerpt.head(stream) + excerpt.tail(stream)).decode(errors="replace")
-        head = excerpt.head(stream).decode(errors="replace")
-        tail = excerpt.tail(stream).decode(errors="replace")
-        return f"{head}\n[... {dropped} bytes cut; redirect the output to a file and read parts of it ...]\n{tail}"
+        gap = ""
+        if dropped := excerpt.dropped(stream):
+            gap = f"\n[... {dropped} bytes cut; redirect the output to a file and read parts of it ...]\n"
+        return (excerpt.head(stream) + gap.encode() + excerpt.tail(stream)).decode(errors="replace")
 
 
 class BackgroundJob:
@@ -27759,16 +27699,13 @@ class McpTools:
             content.append({"type": "image", "data": data, "mimeType": answer.image_type})
         return {"content": content, "isError": answer.failed}
 
-    def _bench_in(self, session: Session) -> Workbench:
-        with cancellable_lock(self._lock):
-            if not self._bench or self._bench.session is not session:
-                self._bench = Workbench(session)
-            return self._bench
-
     def _run_in(self, session: Session, tool: _Tool, call: McpCall) -> ToolAnswer:
         try:
             session.stay_awake(MCP_AWAKE_SEC)
-            bench = self._bench_in(session)
+            with cancellable_lock(self._lock):
+                if not self._bench or self._bench.session is not session:
+                    self._bench = Workbench(session)
+                bench = self._bench
             if call.is_cancelled:
                 return ToolAnswer("cancelled", failed=True)
             return tool.run(bench, call, **call.arguments)
@@ -27791,6 +27728,7 @@ MCP_VERSIONS = (*_HANDSHAKE_VERSIONS, *_STATELESS_VERSIONS)
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 _CLIENT_CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 _SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
+_SERVER_INFO = {"name": "microvm", "version": __version__}
 _NOT_CACHEABLE = {"cacheScope": "private", "ttlMs": 0}
 
 _MAX_MCP_MESSAGE_BYTES = 32 * MIB
@@ -27812,16 +27750,6 @@ def _rpc_error(code: int, message: str) -> Json:
     return {"error": {"code": code, "message": message}}
 
 
-def _server_info() -> Json:
-    return {"name": "microvm", "version": __version__}
-
-
-def _handshake_version(wanted: object) -> str:
-    """Our newest that is no newer than the client's, or else our newest."""
-    usable = [version for version in _HANDSHAKE_VERSIONS if version <= str(wanted)]
-    return max(usable or _HANDSHAKE_VERSIONS)
-
-
 def _stateless_fault(meta: Json) -> Json | None:
     """The error for a request whose `_meta` does not do as the stateless versions ask."""
     version = meta.get(_VERSION_KEY)
@@ -27836,14 +27764,8 @@ def _stateless_fault(meta: Json) -> Json | None:
 
 def _rpc_result(result: Json, is_stateless: bool) -> Json:
     if is_stateless:
-        result = {**result, "resultType": "complete", "_meta": {_SERVER_INFO_KEY: _server_info()}}
+        result = {**result, "resultType": "complete", "_meta": {_SERVER_INFO_KEY: _SERVER_INFO}}
     return {"result": result}
-
-
-def _skip_rest_of_line(source: IO[bytes], start: bytes) -> None:
-    piece = start
-    while piece and not piece.endswith(b"\n"):
-        piece = source.readline(MIB)
 
 
 class _Turn:
@@ -27947,7 +27869,8 @@ class McpServer:
             Task(self._run_calls).abandon(report_bug)  # it may outlast us
         while line := source.readline(_MAX_MCP_MESSAGE_BYTES):
             if len(line) == _MAX_MCP_MESSAGE_BYTES:
-                _skip_rest_of_line(source, line)
+                while line and not line.endswith(b"\n"):  # skip the rest of it
+                    line = source.readline(MIB)
                 self._refuse(_INVALID_REQUEST, "the message is over 32 MiB")
             elif line.strip():
                 self._receive(line)
@@ -28004,8 +27927,9 @@ class McpServer:
         """The result of a method that needs no sandbox, or None if there is no such method."""
         caching = _NOT_CACHEABLE if is_stateless else {}
         if method == "initialize":
-            version = _handshake_version(params.get("protocolVersion"))
-            return {"protocolVersion": version, "serverInfo": _server_info(), **self._offer}
+            no_newer = [ours for ours in _HANDSHAKE_VERSIONS if ours <= str(params.get("protocolVersion"))]
+            version = max(no_newer or _HANDSHAKE_VERSIONS)
+            return {"protocolVersion": version, "serverInfo": _SERVER_INFO, **self._offer}
         if method == "server/discover":
             return {"supportedVersions": MCP_VERSIONS, **self._offer, **caching}
         if method == "tools/list":
