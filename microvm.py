@@ -603,14 +603,14 @@ def given(value: object) -> Json:
 
 if not TYPE_CHECKING:
 
-    class _DataclassFact:
-        """One of the attributes by which `dataclasses` knows its classes, made when someone first asks."""
+    class _ClassFact:
+        """A class attribute that is worked out only when someone asks for it."""
 
-        def __init__(self, name):
-            self._name = name
+        def __init__(self, find):
+            self._find = find
 
         def __get__(self, instance, cls):
-            return getattr(_as_dataclass(cls), self._name)
+            return self._find(cls)
 
     @functools.cache
     def _as_dataclass(cls):
@@ -676,12 +676,6 @@ if not TYPE_CHECKING:
 
         return initialize, positional
 
-    class _MatchArgs:
-        """A record class's `__match_args__`."""
-
-        def __get__(self, instance, cls):
-            return _constructor(cls)[1]
-
     def record(cls):
         """Give a class a constructor, equality and a repr from its annotations. A repr never shows a secret."""
 
@@ -694,9 +688,9 @@ if not TYPE_CHECKING:
         cls.__eq__ = _equals
         cls.__hash__ = _hash
         cls.__replace__ = replace
-        cls.__match_args__ = _MatchArgs()
-        cls.__dataclass_fields__ = _DataclassFact("__dataclass_fields__")
-        cls.__dataclass_params__ = _DataclassFact("__dataclass_params__")
+        cls.__match_args__ = _ClassFact(lambda owner: _constructor(owner)[1])
+        cls.__dataclass_fields__ = _ClassFact(lambda owner: _as_dataclass(owner).__dataclass_fields__)
+        cls.__dataclass_params__ = _ClassFact(lambda owner: _as_dataclass(owner).__dataclass_params__)
         return cls
 
 
@@ -1534,9 +1528,7 @@ class _AwaitedCall:
             with cancel_spares("all" if self._finishes else "nothing"):
                 return context.run(work)
 
-        def announce_end() -> None:
-            self._tell_loop(self._inbox.put_nowait, None)
-
+        announce_end = partial(self._tell_loop, self._inbox.put_nowait, None)
         task = Task(work_in_scope, background=True, delays_exit=self._finishes, on_end=announce_end)
         try:
             while answer := await self._inbox.get():
@@ -1563,11 +1555,8 @@ class _AwaitedCall:
                 with suppress(MicrovmError):
                     undo()
 
-        def announce_end() -> None:
-            self._tell_loop(cleared_up.set_result, None)
-
         if not sys.is_finalizing():  # when a forgotten coroutine is collected, and no thread could start
-            clearing = Task(clear_up, background=True, on_end=announce_end)
+            clearing = Task(clear_up, background=True, on_end=partial(self._tell_loop, cleared_up.set_result, None))
             clearing.abandon(report_bug)
             Task(lambda: clearing.wait(_EXIT_PATIENCE_SEC), background=True, delays_exit=True).abandon(report_bug)
         return cleared_up
@@ -3217,11 +3206,7 @@ def _canonical_request(method: str, target: str, headers: Mapping[str, str], dig
     path, _, query = target.partition("?")
     if service != "s3":
         path = url_quote(path, safe="/")  # every other service wants its path quoted a second time
-    pairs = []
-    for pair in query.split("&"):
-        if pair:
-            name, _, value = pair.partition("=")
-            pairs.append((name, value))
+    pairs = [pair.partition("=")[::2] for pair in query.split("&") if pair]
     sorted_query = "&".join(f"{name}={value}" for name, value in sorted(pairs))
     header_lines = "".join(f"{name}:{value}\n" for name, value in headers.items())
     return "\n".join([method, path, sorted_query, header_lines, ";".join(headers), digest])
@@ -3396,15 +3381,10 @@ def _aws_error(action: str, response: Response, body: bytes) -> MicrovmError:
     return error
 
 
-def _may_have_expired(refusal: MicrovmError, method: str) -> bool:
-    """Whether AWS calls the credentials expired. A reply to HEAD has no body to say so, only S3's status for it."""
-    return refusal.slug in EXPIRED_CODES or (method == "HEAD" and refusal.status == 400)
-
-
 @record
 class _Endpoint:
     pool: Pool
-    scheme: str
+    origin: str  # what every URL starts with
     path: str  # what every request's path starts with
 
 
@@ -3475,8 +3455,17 @@ class AwsClient:
 
         def send(credentials: Credentials | None) -> tuple[Response, bytes]:
             # Each attempt is signed afresh, since the time, the skew and the credentials all move.
-            signed = self._sign(service, method, target, unsigned, digest, credentials)
-            sent = {**signed, "User-Agent": f"microvm/{__version__}"}
+            sent = dict(unsigned)
+            signing_name = _SERVICES[service].signing_name
+            if credentials and signing_name:
+                sent["X-Amz-Date"] = self._timestamp()
+                sent["X-Amz-Security-Token"] = credentials.token
+                if service == "S3":
+                    sent["X-Amz-Content-Sha256"] = digest
+                sent = without_none(**sent)
+                region = self.region.partition.iam_region if service == "IAM" else self.region.name
+                sent["Authorization"] = sign_v4(method, target, sent, digest, credentials, region, signing_name)
+            sent["User-Agent"] = f"microvm/{__version__}"
             response = endpoint.pool.request(method, target, sent, body, silence=limits.silence)
             return response, response.read(limits.reply_bytes)
 
@@ -3514,7 +3503,9 @@ class AwsClient:
                     return content, response.headers
                 # A refusal: retry a throttle, a fault of AWS's own, or a signature that our clock spoiled.
                 error = _aws_error(action, response, content)
-                if renew and credentials and _may_have_expired(error, method):
+                # A reply to HEAD has no body to say that the credentials have expired, only S3's status for it.
+                may_have_expired = error.slug in EXPIRED_CODES or (method == "HEAD" and error.status == 400)
+                if renew and credentials and may_have_expired:
                     try:
                         has_others = renew(credentials)
                     except MicrovmError as failure:
@@ -3561,16 +3552,14 @@ class AwsClient:
     def presign(self, method: str, bucket: str, target: str, headers: Mapping[str, str], seconds: int) -> str:
         """A URL with which anyone can make one request of a bucket, with exactly these headers. It calls nothing."""
         endpoint = self._locate("S3", bucket)
-        host = endpoint.pool.host
-        signed = {"Host": host, **headers}
+        signed = {"Host": endpoint.pool.host, **headers}
         target = endpoint.path + target
         target = presign_s3(method, target, signed, self.credentials(), self.region.name, self._timestamp(), seconds)
-        return f"{endpoint.scheme}://{host}{target}"
+        return endpoint.origin + target
 
     def bucket_origin(self, bucket: str) -> str:
         """What each of a bucket's presigned URLs starts with, up to the first slash of its path."""
-        endpoint = self._locate("S3", bucket)
-        return f"{endpoint.scheme}://{endpoint.pool.host}/"
+        return self._locate("S3", bucket).origin + "/"
 
     def bucket_pool(self, bucket: str) -> Pool:
         """The connections that calls about a bucket use."""
@@ -3585,7 +3574,7 @@ class AwsClient:
             return self._endpoint_at(f"{bucket}.{self._host(service)}")
         endpoint = self._endpoint_at(configured or self._host(service))
         if bucket:
-            return _Endpoint(endpoint.pool, endpoint.scheme, f"{endpoint.path}/{bucket}")
+            return _Endpoint(endpoint.pool, endpoint.origin, f"{endpoint.path}/{bucket}")
         return endpoint
 
     def _host(self, service: str) -> str:
@@ -3601,25 +3590,9 @@ class AwsClient:
         if url not in self._endpoints:
             origin = Origin(url, self.config.ca_bundle)
             pool = Pool(origin.dial, origin.host, keep=16)
-            self._endpoints.setdefault(url, _Endpoint(pool, "https" if origin.secure else "http", origin.path))
+            scheme = "https" if origin.secure else "http"
+            self._endpoints.setdefault(url, _Endpoint(pool, f"{scheme}://{origin.host}", origin.path))
         return self._endpoints[url]
-
-    def _sign(
-        self, service: str, method: str, target: str, headers: Json, digest: str, credentials: Credentials | None
-    ) -> Json:
-        """These headers, with a signature if the call takes one."""
-        signing_name = _SERVICES[service].signing_name
-        if not credentials or not signing_name:
-            return headers
-        signed = without_none(**headers)
-        signed["X-Amz-Date"] = self._timestamp()
-        if credentials.token is not None:
-            signed["X-Amz-Security-Token"] = credentials.token
-        if service == "S3":
-            signed["X-Amz-Content-Sha256"] = digest
-        region = self.region.partition.iam_region if service == "IAM" else self.region.name
-        signed["Authorization"] = sign_v4(method, target, signed, digest, credentials, region, signing_name)
-        return signed
 
     def _correct_skew(self, refusal: Response, signed_with: float) -> bool:
         """Adopt AWS's clock, and say so, if a refusal shows that we signed with a time far from it.
@@ -3696,7 +3669,7 @@ def parse_expiry(text: object) -> float:
 
 
 def _checked_credentials(
-    source: str, *, key_id: object, secret: object, token: object, expiry: object = None
+    source: str, key_id: object, secret: object, token: object, expiry: object = None
 ) -> Credentials:
     """Credentials from whatever a provider gave. `expiry` is ISO 8601 text or, from SSO, Unix milliseconds."""
     if not (key_id and secret and isinstance(key_id, str) and isinstance(secret, str)):
@@ -3733,15 +3706,15 @@ def _fetch(url: str, method: str, headers: Json, seconds: float) -> tuple[int, b
 
 
 def _from_environment() -> Credentials | None:
-    key_id = os.environ.get("AWS_ACCESS_KEY_ID")
-    if not key_id:
+    read = os.environ.get
+    if not read("AWS_ACCESS_KEY_ID"):
         return None
     return _checked_credentials(
         "the environment",
-        key_id=key_id,
-        secret=os.environ.get("AWS_SECRET_ACCESS_KEY"),
-        token=os.environ.get("AWS_SECURITY_TOKEN") or os.environ.get("AWS_SESSION_TOKEN"),
-        expiry=os.environ.get("AWS_CREDENTIAL_EXPIRATION"),
+        key_id=read("AWS_ACCESS_KEY_ID"),
+        secret=read("AWS_SECRET_ACCESS_KEY"),
+        token=read("AWS_SECURITY_TOKEN") or read("AWS_SESSION_TOKEN"),
+        expiry=read("AWS_CREDENTIAL_EXPIRATION"),
     )
 
 
@@ -3847,13 +3820,7 @@ def _from_sso(config: AwsConfig, name: str) -> Credentials | None:
         message = f"the SSO login for the profile {name!r} is missing or has expired ({error}); run `aws sso login`"
         raise CredentialsError(message, f"run `aws sso login --profile {shlex.quote(name)}`") from error
     role = conform(reply.get("roleCredentials"), "Json", "roleCredentials")
-    return _checked_credentials(
-        "SSO",
-        key_id=role.get("accessKeyId"),
-        secret=role.get("secretAccessKey"),
-        token=role.get("sessionToken"),
-        expiry=role.get("expiration"),
-    )
+    return _checked_credentials("SSO", *map(role.get, ("accessKeyId", "secretAccessKey", "sessionToken", "expiration")))
 
 
 def _sso_token(aws: AwsClient, cache_key: str) -> str:
@@ -3951,13 +3918,8 @@ def _role_credentials(sts: AwsClient, action: str, role: str, session: str | Non
     """The credentials from one of STS's AssumeRole calls."""
     session = session or f"microvm-{int(time.time())}"
     reply = sts.query("STS", action, RoleArn=role, RoleSessionName=session, **fields)
-    return _checked_credentials(
-        f"the role {role}",
-        key_id=xml_value(reply, "AccessKeyId"),
-        secret=xml_value(reply, "SecretAccessKey"),
-        token=xml_value(reply, "SessionToken"),
-        expiry=xml_value(reply, "Expiration"),
-    )
+    parts = [xml_value(reply, tag) for tag in ("AccessKeyId", "SecretAccessKey", "SessionToken", "Expiration")]
+    return _checked_credentials(f"the role {role}", *parts)
 
 
 class CredentialChain:
@@ -3993,10 +3955,8 @@ class CredentialChain:
     def _keep(self, found: Credentials) -> Credentials:
         self._current = found
         life = found.expires_at - time.time()
-        if life == FOREVER:
-            self._refresh_at = time.time() + _LOOK_AGAIN_SEC
-        else:
-            self._refresh_at = time.time() + max(life - _REFRESH_AHEAD_SEC, life / 2)
+        wait = _LOOK_AGAIN_SEC if life == FOREVER else max(life - _REFRESH_AHEAD_SEC, life / 2)
+        self._refresh_at = time.time() + wait
         return found
 
     def _resolve(self) -> Credentials:
@@ -4193,7 +4153,11 @@ class Stage:
         """The variables that it sets, with no `$` expanded."""
         env: dict[str, str] = {}
         for instruction in self.every("ENV"):
-            env |= _env_settings(_instruction_words(instruction.arguments))
+            words = _instruction_words(instruction.arguments)
+            if words and "=" not in words[0]:  # `ENV A 1`
+                env[words[0]] = " ".join(words[1:])
+            else:  # `ENV A=1 B=2`
+                env.update(word.partition("=")[::2] for word in words)
         return env
 
     def entrypoint(self) -> str | None:
@@ -4209,17 +4173,6 @@ class Stage:
         return done + [Instruction.parse(trigger.arguments) for trigger in self.every("ONBUILD")]
 
 
-def _env_settings(words: Sequence[str]) -> dict[str, str]:
-    """What the words of `ENV A=1 B=2` or `ENV A 1` set."""
-    if words and "=" not in words[0]:
-        return {words[0]: " ".join(words[1:])}
-    settings = {}
-    for word in words:
-        name, _, value = word.partition("=")
-        settings[name] = value
-    return settings
-
-
 def _expand_build_variables(word: str, values: Mapping[str, str]) -> str:
     """A word with `$A`, `${A}`, `${A:-default}` and `${A:+other}` filled in. What is not known keeps its `$`."""
 
@@ -4230,11 +4183,7 @@ def _expand_build_variables(word: str, values: Mapping[str, str]) -> str:
             return found[0]
         value = values.get(name, "")
         is_set = bool(value) if colon else name in values
-        if operator == "-" and not is_set:
-            return other
-        if operator == "+" and is_set:
-            return other
-        return value
+        return other if operator == ("+" if is_set else "-") else value
 
     for _ in range(word.count("$")):  # each pass fills in the innermost
         word = re.sub(_BUILD_VARIABLE, value_of, word)
@@ -4254,22 +4203,8 @@ def _escape_character(lines: Sequence[str]) -> str:
     return "\\"
 
 
-@record
-class _Heredoc:
-    name: str
-    strips_tabs: bool
-
-    def skip(self, lines: Iterator[tuple[int, str]], opened_on: int) -> None:
-        for _, line in lines:
-            if self.name == (line.lstrip("\t") if self.strips_tabs else line):
-                return
-        name = printable(self.name)
-        message = f"the heredoc {name}, on line {opened_on} of the Dockerfile, never ends"
-        raise InvalidArgError(message, f"end it with a line that is exactly {name}, with no space before or after")
-
-
-def _heredocs_of(instruction: Instruction) -> Iterator[_Heredoc]:
-    """The heredocs that an instruction opens, in order. Only a word that starts with `<<` opens one."""
+def _skip_heredocs(instruction: Instruction, lines: Iterator[tuple[int, str]], opened_on: int) -> None:
+    """Read past the heredocs that an instruction opens. Only a word that starts with `<<` opens one."""
     if instruction.keyword == "ONBUILD":
         instruction = Instruction.parse(instruction.arguments)
     if instruction.keyword not in ("RUN", "COPY", "ADD") or "<<" not in instruction.arguments:
@@ -4279,8 +4214,12 @@ def _heredocs_of(instruction: Instruction) -> Iterator[_Heredoc]:
     for word in re.findall(_INSTRUCTION_WORD, instruction.arguments):
         if opener := re.fullmatch(_HEREDOC_WORD, word):
             names = _instruction_words(opener[2])
-            if len(names) == 1:
-                yield _Heredoc(names[0], strips_tabs=bool(opener[1]))
+            indent = "\t" if opener[1] else ""
+            if len(names) == 1 and names[0] not in (line.lstrip(indent) for _, line in lines):
+                name = printable(names[0])
+                message = f"the heredoc {name}, on line {opened_on} of the Dockerfile, never ends"
+                hint = f"end it with a line that is exactly {name}, with no space before or after"
+                raise InvalidArgError(message, hint)
 
 
 class Dockerfile:
@@ -4326,8 +4265,7 @@ class Dockerfile:
     @staticmethod
     def _finish(pieces: Mapping[int, str], lines: Iterator[tuple[int, str]]) -> Instruction:
         instruction = Instruction.parse("".join(pieces.values()))
-        for heredoc in _heredocs_of(instruction):
-            heredoc.skip(lines, opened_on=min(pieces) + 1)
+        _skip_heredocs(instruction, lines, opened_on=min(pieces) + 1)
         return instruction
 
     def _end_last_instruction(self, indexes: Sequence[int]) -> None:
@@ -4426,9 +4364,14 @@ class BaseImage:
         return BaseImage(docker_ref=Dockerfile(dockerfile).final.base)
 
 
-def _daemon_lines(port: int, workdir: str | None, layers: Sequence[str]) -> str:
-    """The end of a Dockerfile: copy the daemon in, add these layers, and run it."""
+def _daemon_lines(port: int, workdir: str | None, layers: Sequence[str], preserve_user: bool) -> str:
+    """The end of a Dockerfile: copy the daemon in, add these layers, and run it.
+
+    With `preserve_user`, whoever the USER is before them becomes the daemon's default user.
+    """
     lines = ["COPY agentd /agentd", "RUN chmod 0755 /agentd", *layers]
+    if preserve_user:
+        lines = [*_CAPTURE_USER.splitlines(), *lines, *_SEAL_USER]
     if workdir:
         check_text("the workdir", workdir, r"/[\w./@+-]*", "an absolute path of letters, digits and ./@+-_")
         lines += [f"RUN mkdir -p {workdir}", f"WORKDIR {workdir}"]
@@ -4442,11 +4385,6 @@ def _daemon_lines(port: int, workdir: str | None, layers: Sequence[str]) -> str:
         'CMD ["/agentd"]',
     ]
     return "\n".join(lines) + "\n"
-
-
-def _lines_preserving_user(port: int, workdir: str | None, layers: Sequence[str]) -> str:
-    """`_daemon_lines`, with whoever the USER is before them as the daemon's default user."""
-    return _CAPTURE_USER + _daemon_lines(port, workdir, [*layers, *_SEAL_USER])
 
 
 def sets_default_user(env: Mapping[str, str]) -> bool:
@@ -4469,8 +4407,7 @@ def default_dockerfile(
     check_text("the base image", base, r"\w[\w./:@-]*", "an image reference")
     reference, _, _digest = base.partition("@")
     install_python = _INSTALL_BASE_TOOLS if reference == BASE_REF else ENSURE_PYTHON
-    ending = _lines_preserving_user if preserve_user else _daemon_lines
-    return f"FROM {base}\n" + ending(port, workdir, [install_python, *layers])
+    return f"FROM {base}\n" + _daemon_lines(port, workdir, [install_python, *layers], preserve_user)
 
 
 def log_build_warnings(warnings: Iterable[str]) -> None:
@@ -4567,9 +4504,8 @@ def add_daemon(
     _check_has_shell(task.final)
     user = None if preserve_user or has_default_user else task.final.last("USER")
     warnings = dropped_settings("the Dockerfile", task.final.entrypoint(), user.arguments if user else None)
-    if preserve_user:
-        return task.text + _lines_preserving_user(port, workdir, [ENSURE_PYTHON]), warnings
-    return task.text + "USER root\n" + _daemon_lines(port, workdir, [ENSURE_PYTHON]), warnings
+    text = task.text if preserve_user else task.text + "USER root\n"
+    return text + _daemon_lines(port, workdir, [ENSURE_PYTHON], preserve_user), warnings
 
 
 def wrap_dockerfile(
@@ -4612,10 +4548,11 @@ def _has_slow_heartbeat(stage: Stage) -> bool:
     return bool(re.fullmatch(sixty_or_more, stage.env().get("AGENTD_SSE_KEEPALIVE_SECS", "")))
 
 
-def _daemon_faults(stage: Stage, port: int) -> list[str]:
-    """Why this stage's daemon would not be usable, each as the rest of a sentence that starts "the Dockerfile"."""
+def complete_dockerfile(dockerfile: Dockerfile, port: int, needs_python: bool) -> str:
+    """Refuse what would cost a failed build, and add what a Dockerfile written for upstream's daemon lacks."""
+    stage = dockerfile.final
     env = stage.env()
-    faults = []
+    faults = []  # why its daemon would not be usable
     if stage.last("CMD") is None:
         faults.append('needs CMD ["/agentd"]')
     if stage.entrypoint():
@@ -4624,13 +4561,6 @@ def _daemon_faults(stage: Stage, port: int) -> list[str]:
         faults.append(f"must set ENV AGENTD_PORT={port}, the port that AWS will call")
     if _has_slow_heartbeat(stage):
         faults.append(_SLOW_HEARTBEAT)
-    return faults
-
-
-def complete_dockerfile(dockerfile: Dockerfile, port: int, needs_python: bool) -> str:
-    """Refuse what would cost a failed build, and add what a Dockerfile written for upstream's daemon lacks."""
-    stage = dockerfile.final
-    faults = _daemon_faults(stage, port)
     if faults:
         hint = "start from `microvm dockerfile`, or take out the lines about agentd, and the daemon is added for you"
         raise InvalidArgError(f"the Dockerfile {'; and '.join(faults)}", hint)
@@ -4644,7 +4574,7 @@ def complete_dockerfile(dockerfile: Dockerfile, port: int, needs_python: bool) -
             text += f"{ENSURE_PYTHON}\n"
         else:
             text += f"USER root\n{ENSURE_PYTHON}\nUSER {user.arguments}\n"
-    if "AGENTD_BIND" not in stage.env():
+    if "AGENTD_BIND" not in env:
         text += "ENV AGENTD_BIND=0.0.0.0\n"
     return text
 
@@ -5179,23 +5109,11 @@ _ZIP_EPOCH_SEC = 315532800
 _ZIP_MADE_ON_UNIX = 3
 
 
-@record
-class _ZipMember:
-    name: str
-    mode: int
-    content: IO[bytes]
-
-
 def image_name_from(prefix: str, digest: str) -> str:
     """A valid image name: as much of `prefix` as one can hold, and the start of a digest."""
     stem = re.sub(r"[^A-Za-z0-9_-]+", "-", prefix).strip("-")
     stem = stem[:_MAX_PREFIX_LENGTH] or "microvm"
     return f"{stem}-{digest[:_DIGEST_DIGITS]}"
-
-
-def _is_python_script(daemon: bytes) -> bool:
-    first_line, _, _ = daemon[:80].partition(b"\n")
-    return b"python" in first_line
 
 
 class Recipe:
@@ -5233,7 +5151,8 @@ class Recipe:
             raise InvalidArgError(message)
         if options.inherit_workdir and not self.base.working_dir:
             check_has_workdir(dockerfile)
-        self.dockerfile = complete_dockerfile(dockerfile, options.port, needs_python=_is_python_script(self._daemon))
+        first_line = self._daemon[:80].partition(b"\n")[0]
+        self.dockerfile = complete_dockerfile(dockerfile, options.port, needs_python=b"python" in first_line)
 
     def _own_dockerfile(self) -> str | None:
         """The caller's or the context's Dockerfile, if there is one, with the daemon and the context's files added."""
@@ -5259,20 +5178,17 @@ class Recipe:
         self.warnings += dropped
         sources = task.context_sources()
         if options.context_dir:
-            self._add_context(options.context_dir, path, sources)
+            with local_files("read the build context"):
+                context = BuildContext(options.context_dir, path, sources)
+            if "agentd" in context.files or "agentd/" in context.files:
+                hint = f"rename it, or list it in {context.ignore_file_name}"
+                raise InvalidArgError("the build context has its own `agentd`", hint)
+            self._files = context.files | self._files  # a project's files win
+            self.warnings += context.warnings
         elif sources and not options.project_dir and not installs_daemon(task):
             hint = "give their folder to `microvm build --context DIR`, or as `context_dir` in the SDK"
             raise InvalidArgError(f"the Dockerfile copies files ({some_of(sources)}), and has no build context", hint)
         return text
-
-    def _add_context(self, folder: PathLike, dockerfile_path: PathLike | None, copied: Sequence[str]) -> None:
-        with local_files("read the build context"):
-            context = BuildContext(folder, dockerfile_path, copied)
-        if "agentd" in context.files or "agentd/" in context.files:
-            hint = f"rename it, or list it in {context.ignore_file_name}"
-            raise InvalidArgError("the build context has its own `agentd`", hint)
-        self._files = context.files | self._files  # a project's files win
-        self.warnings += context.warnings
 
     def _generated_dockerfile(self, project: ProjectKind | None) -> str:
         options = self.options
@@ -5286,18 +5202,18 @@ class Recipe:
             base=base, port=options.port, workdir=workdir, layers=layers, preserve_user=options.preserve_user
         )
 
-    def _members(self, last_step: str = "") -> Iterator[_ZipMember]:
-        """What the zip holds, in order. Each one's content is open only until the next is asked for."""
-        yield _ZipMember("Dockerfile", FILE_MODE, io.BytesIO((self.dockerfile + last_step).encode()))
-        yield _ZipMember("agentd", PROGRAM_MODE, io.BytesIO(self._daemon))
+    def _members(self, last_step: str = "") -> Iterator[tuple[str, int, IO[bytes]]]:
+        """The name, mode and content of all that the zip holds, in order. Each is open until the next is asked for."""
+        yield "Dockerfile", FILE_MODE, io.BytesIO((self.dockerfile + last_step).encode())
+        yield "agentd", PROGRAM_MODE, io.BytesIO(self._daemon)
         for name, path in cancellably(sorted(self._files.items())):
             if name.encode(errors="replace").decode() != name:
                 raise InvalidArgError(f"the name {printable(name)} is not UTF-8", "list it in .dockerignore")
             if name.endswith("/"):
-                yield _ZipMember(name, mode_in_image(path), io.BytesIO())
+                yield name, mode_in_image(path), io.BytesIO()
             else:
                 with open(path, "rb") as file:
-                    yield _ZipMember(name, mode_in_image(path), file)
+                    yield name, mode_in_image(path), file
 
     def digest(self) -> str:
         """Twelve hex digits that change with anything that changes the image, and with no tag or file's date."""
@@ -5326,8 +5242,9 @@ class Recipe:
             *choices,
         ]
         with local_files("read the build context"):
-            counted = (member for member in self._members() if member.name not in leaving_out)
-            members = [[member.name, member.mode, sha256_hex(member.content)] for member in counted]
+            members = [
+                [name, mode, sha256_hex(file)] for name, mode, file in self._members() if name not in leaving_out
+            ]
         return sha256_hex(json.dumps([settings, members]).encode())[:_DIGEST_DIGITS]
 
     def name(self, prefix: str) -> str:
@@ -5341,15 +5258,15 @@ class Recipe:
         import zipfile
 
         with local_files("pack the build context"), zipfile.ZipFile(file, "w") as archive:
-            for member in self._members():
-                info = zipfile.ZipInfo(member.name, _ZIP_EPOCH)
+            for name, mode, content in self._members():
+                info = zipfile.ZipInfo(name, _ZIP_EPOCH)
                 info.create_system = _ZIP_MADE_ON_UNIX
-                info.external_attr = member.mode << 16
+                info.external_attr = mode << 16
                 info.compress_type = zipfile.ZIP_DEFLATED
-                info.file_size = member.content.seek(0, os.SEEK_END)  # by which zipfile knows if it needs Zip64
-                member.content.seek(0)
+                info.file_size = content.seek(0, os.SEEK_END)  # by which zipfile knows if it needs Zip64
+                content.seek(0)
                 with archive.open(info, "w") as packed:
-                    packed.writelines(read_chunks(member.content))
+                    packed.writelines(read_chunks(content))
 
     def write_tar(self, file: IO[bytes]) -> None:
         """Write the same files as a tar, which is how a container engine takes them with their modes.
@@ -5358,14 +5275,14 @@ class Recipe:
         """
         last_step = _COMPILE_DAEMON if self._has_our_daemon else ""
         with local_files("pack the build context"), tarfile.open(fileobj=file, mode="w") as archive:
-            for member in self._members(last_step):
-                info = tarfile.TarInfo(member.name)
-                info.type = tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.REGTYPE
-                info.mode = stat.S_IMODE(member.mode)
+            for name, mode, content in self._members(last_step):
+                info = tarfile.TarInfo(name)
+                info.type = tarfile.DIRTYPE if stat.S_ISDIR(mode) else tarfile.REGTYPE
+                info.mode = stat.S_IMODE(mode)
                 info.mtime = _ZIP_EPOCH_SEC
-                info.size = member.content.seek(0, os.SEEK_END)
-                member.content.seek(0)
-                archive.addfile(info, member.content)
+                info.size = content.seek(0, os.SEEK_END)
+                content.seek(0)
+                archive.addfile(info, content)
 
 
 # ── Image versions ──────────────────────────────────────────────────────────────────────────────
@@ -5641,8 +5558,37 @@ def is_image_leased(root: str, place: str, image_name: str) -> bool:
     return is_any_lock_taken(root, os.path.basename(image_lease(root, place, image_name, run_id="").path))
 
 
+def _ledger_key(key: str, read: Callable[[Any], object] = lambda value: value) -> Any:
+    """A read-only property for one key of a ledger's file. `read` is given its value, or None if it is absent."""
+    return property(lambda ledger: read(ledger._fields.get(key)))
+
+
+def _saved_seconds(value: object) -> float | None:
+    return value if isinstance(value, (int, float)) and 0 <= value < _END_OF_TIME else None
+
+
 class Ledger:
     """What one run made and has not seen deleted. With `path` it is read from there, and otherwise it is new."""
+
+    place: str = _ledger_key("region")  # that of the platform that made it all
+    microvm_id: str | None = _ledger_key("microvmId")  # the run's VM, even after it has been deleted
+    image_identifier: str | None = _ledger_key("imageIdentifier")  # the image that the run built or launched
+    image_name: str | None = _ledger_key("imageName")  # that image's short name
+    is_kept: bool = _ledger_key("kept", bool)  # whether what it names is meant to stay
+    is_detached: bool = _ledger_key("detached", bool)  # whether its VM was handed to another process
+    is_transfer: bool = _ledger_key("isTransfer", bool)  # whether it is a `BulkStore`'s
+    is_unreadable: bool = _ledger_key("unreadable", bool)  # whether its file is damaged, so that it names nothing
+    receipt: Json | None = _ledger_key("launchRequest")  # the platform's, for a launch that has not been answered
+    # The `Recipe.lineage` of a shelved image that was kept unasked, and so may give way to a later version.
+    lineage: str | None = _ledger_key("lineage")
+    # The image that has taken the place of such a one, which was still in use then.
+    successor: str | None = _ledger_key("successor")
+    # The `Launch.fingerprint` of a launch that has its caller's own client token.
+    fingerprint: str | None = _ledger_key("launchFingerprint")
+    # The Unix time at which its VM reaches its maximum age, if it has one.
+    ends_at: float | None = _ledger_key("endsAt", _saved_seconds)
+    # How long its VM outlives its last request, where that can end it before its maximum age does.
+    idle_limit_sec: float | None = _ledger_key("idleLimitSec", _saved_seconds)
 
     def __init__(self, root: str, place: str, path: str | None = None) -> None:
         saved = saved_json(path) if path else None
@@ -5660,13 +5606,10 @@ class Ledger:
             "leaked": [],
             **(saved or {}),
         }
-        if saved == {} or not self._is_well_formed():
+        leaked = self._fields["leaked"]
+        is_well_formed = isinstance(leaked, list) and all(isinstance(item, str) for item in (*leaked, self.place))
+        if saved == {} or not is_well_formed:
             self._fields |= {"unreadable": True, "leaked": [], "region": ""}
-
-    def _is_well_formed(self) -> bool:
-        if not isinstance(self._fields["leaked"], list):
-            return False
-        return all(isinstance(item, str) for item in (*self.leaked, self.place))
 
     @staticmethod
     def read_all(root: str) -> list[Ledger]:
@@ -5700,92 +5643,15 @@ class Ledger:
         return list(self._fields["leaked"])
 
     @property
-    def place(self) -> str:
-        """The `place` of the platform that made it all."""
-        place: str = self._fields["region"]
-        return place
-
-    @property
-    def microvm_id(self) -> str | None:
-        """The run's VM, even after it has been deleted."""
-        return self._fields.get("microvmId")
-
-    @property
-    def image_identifier(self) -> str | None:
-        """The image that the run built or launched."""
-        return self._fields.get("imageIdentifier")
-
-    @property
-    def image_name(self) -> str | None:
-        """That image's short name."""
-        return self._fields.get("imageName")
-
-    @property
-    def is_kept(self) -> bool:
-        """Whether what it names is meant to stay."""
-        return bool(self._fields.get("kept"))
-
-    @property
-    def lineage(self) -> str | None:
-        """The `Recipe.lineage` of a shelved image that was kept unasked, and so may give way to a later version."""
-        return self._fields.get("lineage")
-
-    @property
-    def successor(self) -> str | None:
-        """The image that has taken the place of such a one, which was still in use then."""
-        return self._fields.get("successor")
-
-    @property
-    def is_detached(self) -> bool:
-        """Whether its VM was handed to another process."""
-        return bool(self._fields.get("detached"))
-
-    @property
-    def is_transfer(self) -> bool:
-        """Whether it is a `BulkStore`'s."""
-        return bool(self._fields.get("isTransfer"))
-
-    @property
-    def is_unreadable(self) -> bool:
-        """Whether its file is damaged, in which case it names nothing."""
-        return bool(self._fields.get("unreadable"))
-
-    @property
-    def receipt(self) -> Json | None:
-        """The platform's receipt for a launch that has not been answered."""
-        return self._fields.get("launchRequest")
-
-    @property
-    def fingerprint(self) -> str | None:
-        """The `Launch.fingerprint` of a launch that has its caller's own client token."""
-        return self._fields.get("launchFingerprint")
-
-    @property
     def launch_age(self) -> float:
         """Seconds since the launch was asked for."""
-        launched_at = self._seconds("launchedAt")
+        launched_at = _saved_seconds(self._fields.get("launchedAt"))
         return 0.0 if launched_at is None else time.time() - launched_at
 
     @property
     def knows_deadline(self) -> bool:
         """Whether `ends_at` can be believed. A ledger from an earlier release does not say when its VM ends."""
         return "endsAt" in self._fields
-
-    @property
-    def ends_at(self) -> float | None:
-        """The Unix time at which its VM reaches its maximum age, or None if it has none."""
-        return self._seconds("endsAt")
-
-    @property
-    def idle_limit_sec(self) -> float | None:
-        """How long its VM outlives its last request, where that can end it before its maximum age does."""
-        return self._seconds("idleLimitSec")
-
-    def _seconds(self, key: str) -> float | None:
-        value = self._fields.get(key)
-        if isinstance(value, (int, float)) and 0 <= value < _END_OF_TIME:
-            return value
-        return None
 
     @property
     def unpulled_folder(self) -> str | None:
@@ -6832,7 +6698,9 @@ class BulkStore(ForkAware):
 
     def _record_more_keys(self) -> None:
         if not self._ledger:
-            self._refuse_to_pile_up()
+            if any(ledger.shown().get("undeletableIn") == self.bucket for ledger in Ledger.read_all(self._root)):
+                self._is_stopped = True  # or objects would pile up
+                raise self._report_leftovers("an earlier transfer was not allowed to")
             self._ledger = Ledger(self._root, self._place)
         if self._gone_keys:
             self._ledger.note(gone=self._uris(self._gone_keys))
@@ -6840,12 +6708,6 @@ class BulkStore(ForkAware):
         keys = [BULK_PREFIX + os.urandom(16).hex() for _ in range(_KEYS_AT_ONCE)]
         self._ledger.intend(self._uris(keys), isTransfer=True)
         self._spare_keys = keys
-
-    def _refuse_to_pile_up(self) -> None:
-        for ledger in Ledger.read_all(self._root):
-            if ledger.shown().get("undeletableIn") == self.bucket:
-                self._is_stopped = True
-                raise self._report_leftovers("an earlier transfer was not allowed to")
 
     def _report_leftovers(self, why: object) -> BulkUnavailable:
         """Warn, once, of objects that stay in the bucket."""
@@ -7493,11 +7355,6 @@ def _require_owner(platform: Platform, ledger: Ledger) -> None:
         raise CredentialsError("this run was made in another AWS account", "use the credentials that made it")
 
 
-def _require_no_lease(platform: Platform, image_identifier: str) -> None:
-    if is_image_leased(platform.root, platform.place, platform.image_name(image_identifier)):
-        raise PreconditionError("a run that is still at work uses this image", "try again once it has ended")
-
-
 def _settle_launch(platform: Platform, ledger: Ledger) -> None:
     """Put the id of its VM, or nothing if it made none, in the place of a launch that went unanswered."""
     pending = ledger.of("launch")
@@ -7524,8 +7381,8 @@ def clear_up(platform: Platform, ledger: Ledger, kinds: Sequence[str], patience:
         if kind == "launch" or (is_still_in_use and kind != "microvm"):
             continue
         try:
-            if kind == "image":
-                _require_no_lease(platform, item)
+            if kind == "image" and is_image_leased(platform.root, platform.place, platform.image_name(item)):
+                raise PreconditionError("a run that is still at work uses this image", "try again once it has ended")
             if not platform.delete(item, patience):
                 _require_owner(platform, ledger)
         except MicrovmError as error:
@@ -7556,14 +7413,11 @@ def retire_predecessors(platform: Platform, successor: str, lineage: str | None)
     """
     account = successor.removesuffix(platform.image_name(successor))
     shelves = [shelf for shelf in Ledger.shelved(platform.root) if shelf.lineage and shelf.place == platform.place]
-    if lineage:
-        outdated = [shelf for shelf in shelves if shelf.lineage == lineage]
-    else:
-        outdated = [shelf for shelf in shelves if shelf.successor == successor]
     retired = []
-    for shelf in outdated:
+    for shelf in shelves:
+        is_outdated = shelf.lineage == lineage if lineage else shelf.successor == successor
         image = str(shelf.image_identifier)
-        if image != successor and image.startswith(account) and _retire(platform, shelf, successor):
+        if is_outdated and image != successor and image.startswith(account) and _retire(platform, shelf, successor):
             retired.append(image)
     return retired
 
@@ -7573,17 +7427,13 @@ def _retire(platform: Platform, shelf: Ledger, successor: str) -> bool:
         if not (current and current.lineage):
             return False
         current.note(successor=successor)
-        if _may_have_vms(platform, current):
-            return False
+        try:
+            if any(vm.state != "TERMINATED" for vm in platform.list(image_identifier=current.image_identifier)):
+                return False
+        except MicrovmError as error:
+            if error.status != 404:  # it may have VMs
+                return False
         return not clear_up(platform, current, RESOURCE_KINDS, patience=0)
-
-
-def _may_have_vms(platform: Platform, shelf: Ledger) -> bool:
-    try:
-        vms = platform.list(image_identifier=shelf.image_identifier)
-    except MicrovmError as error:
-        return error.status != 404
-    return any(vm.state != "TERMINATED" for vm in vms)
 
 
 # ── AWS requests ────────────────────────────────────────────────────────────────────────────────
@@ -7801,12 +7651,12 @@ class Newcomers:
                 remove_file(self._path)
 
 
+@record
 class MicrovmsApi:
     """The lambda-microvms service's operations. In a path, each `{}` takes one of `names`, quoted."""
 
-    def __init__(self, aws: AwsClient, newcomers: Newcomers) -> None:
-        self.aws = aws
-        self.newcomers = newcomers
+    aws: AwsClient
+    newcomers: Newcomers
 
     def call(self, action: str, method: str, path: str, *names: str, body: Json | None = None) -> Json:
         """One operation's answer."""
@@ -7898,33 +7748,27 @@ def delete_aws_image(api: MicrovmsApi, arn: str, patience: float, hurry: threadi
     backoff = Backoff(FOREVER, patience, longest=3)
     while True:
         try:
-            _request_deletion(api, arn, name)
+            versions = api.newcomers.until_visible(name, lambda: api.image_versions(arn))
+            for version in versions[1:]:  # the last one goes with the image
+                with unless_absent():
+                    api.call("DeleteMicrovmImageVersion", "DELETE", VERSION_PATH, arn, str(version.get("imageVersion")))
+            delete = partial(api.call, "DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn)
+            answer = api.newcomers.until_visible(name, delete, deletes=True)
+            if "FAILED" in str(answer.get("state")):
+                raise PlatformError(f"AWS failed to delete {arn}")
             return
         except PlatformError as error:
             if error.status not in (400, 409) or hurry.is_set():
                 raise
             image = api.image(arn)
-            if image and image.state == "DELETING":
-                return
-            if not image and name not in api.newcomers:
+            is_going = image.state == "DELETING" if image else name not in api.newcomers
+            if is_going:
                 return
             if image and image.state == "CREATING" and backoff.elapsed > 3:
                 raise PlatformError(f"{arn} cannot be deleted until its build ends") from error
-            if backoff.count == 4 and _has_live_vm(api, arn):
+            if backoff.count == 4 and any(vm.image_arn == arn and vm.state not in ENDED for vm in api.vms(arn, None)):
                 backoff.seconds = min(backoff.seconds, 15)  # it is in use, unless the listing lags
             backoff.pause(error)
-
-
-def _request_deletion(api: MicrovmsApi, arn: str, name: str) -> None:
-    versions = api.newcomers.until_visible(name, lambda: api.image_versions(arn))
-    for version in versions[1:]:  # the last one goes with the image
-        with unless_absent():
-            number = str(version.get("imageVersion"))
-            api.call("DeleteMicrovmImageVersion", "DELETE", VERSION_PATH, arn, number)
-    delete = partial(api.call, "DeleteMicrovmImage", "DELETE", "/microvm-images/{}", arn)
-    answer = api.newcomers.until_visible(name, delete, deletes=True)
-    if "FAILED" in str(answer.get("state")):
-        raise PlatformError(f"AWS failed to delete {arn}")
 
 
 def await_image_deletion(api: MicrovmsApi, arn: str, patience: float) -> None:
@@ -7933,10 +7777,6 @@ def await_image_deletion(api: MicrovmsApi, arn: str, patience: float) -> None:
     while image := api.image(arn):
         message = f"{arn} is not gone yet: it is {image.state}"
         backoff.pause(TimeoutError(message, "run the command again in a minute"))
-
-
-def _has_live_vm(api: MicrovmsApi, arn: str) -> bool:
-    return any(vm.image_arn == arn and vm.state not in ENDED for vm in api.vms(arn, None))
 
 
 class AwsBuild:
@@ -8042,8 +7882,7 @@ class AwsBuild:
                 self._api.newcomers.until_visible(bucket, put)
 
     def _request_build(self) -> None:
-        def create() -> Json:
-            return self._api.call("CreateMicrovmImage", "POST", "/microvm-images", body=self._request)
+        create = partial(self._api.call, "CreateMicrovmImage", "POST", "/microvm-images", body=self._request)
 
         def name_is_coming_free(error: MicrovmError) -> bool:
             if is_role_refusal(error):
@@ -8204,7 +8043,7 @@ class Sweep:
         """End the VMs and then delete the images, filling in `report`. One failure stops nothing else."""
         self.report.dry_run = False
         self._end_vms()
-        self._delete_images(self._unused_images())
+        self._delete_images()
         self._update_records()
 
     @contextmanager
@@ -8214,12 +8053,17 @@ class Sweep:
         except MicrovmError as error:
             self.report.failures.append(SweepFailure(resource, str(error)))
 
+    def _request_deletions(self, resources: Sequence[str]) -> list[str]:
+        """Ask for each to be deleted, and return those for which AWS agreed."""
+        going = []
+        for resource in resources:
+            with self._noting_failure(resource):
+                self._platform.delete(resource, _SWEEP_REFUSAL_SEC)
+                going.append(resource)
+        return going
+
     def _end_vms(self) -> None:
-        ending = []
-        for microvm_id in self.report.microvms_matched:
-            with self._noting_failure(microvm_id):
-                self._platform.delete(microvm_id, _SWEEP_REFUSAL_SEC)
-                ending.append(microvm_id)
+        ending = self._request_deletions(self.report.microvms_matched)
         deadline = monotonic() + _SWEEP_WAIT_SEC
         for microvm_id in ending:
             with self._noting_failure(microvm_id):
@@ -8237,12 +8081,8 @@ class Sweep:
             return [arn for arn in self._doomed if arn not in used]
         return []
 
-    def _delete_images(self, unused: Sequence[str]) -> None:
-        going = []
-        for arn in unused:
-            with self._noting_failure(arn):
-                self._platform.delete(arn, _SWEEP_REFUSAL_SEC)
-                going.append(arn)
+    def _delete_images(self) -> None:
+        going = self._request_deletions(self._unused_images())
         self.report.images_in_use = [arn for arn in self._doomed if arn not in going]
         deadline = monotonic() + _SWEEP_WAIT_SEC
         for arn in going:
@@ -8277,6 +8117,8 @@ def _bucket_note_path(root: str, microvm_id: str) -> str:
 class _ProxyLink(Link):
     """The way through AWS's endpoint proxy, which wants a token for each port, and drops a request now and then."""
 
+    is_remote = True
+    attempts = 30
     idle_connections = 4
     is_rationed = True
     needs_keep_awake = True
@@ -8291,14 +8133,6 @@ class _ProxyLink(Link):
         self._store_in = platform.bulk_store
         self._minting = fork_safe(threading.Lock())
         self._ports = {self.port}  # which the token covers
-
-    @property
-    def is_remote(self) -> bool:
-        return True
-
-    @property
-    def attempts(self) -> int:
-        return 30
 
     @property
     def bulk(self) -> BulkStore | None:
@@ -8448,7 +8282,13 @@ class AwsPlatform(Platform):
         def image_is_lagging(error: MicrovmError) -> bool:
             if error.status != 404 or is_role_refusal(error):
                 return False
-            return self._should_launch(request["imageIdentifier"], launch.options.image_version)
+            # It may be there all the same, by AWS's listing or our own record.
+            arn = request["imageIdentifier"]
+            is_new = self.image_name(arn) in self.newcomers
+            with suppress(MicrovmError):
+                if versions := self._api.image_versions(arn):
+                    return any(_is_launchable(item, launch.options.image_version) for item in versions)
+            return is_new
 
         try:
             return until_accepted(run, image_is_lagging, self.newcomers.lag_sec)
@@ -8460,19 +8300,8 @@ class AwsPlatform(Platform):
                 )
             raise
 
-    def _should_launch(self, arn: str, version: str | None) -> bool:
-        """Whether an image that RunMicrovm does not find is there all the same, by AWS's listing or our own record."""
-        is_new = self.image_name(arn) in self.newcomers
-        versions = []
-        with suppress(MicrovmError):
-            versions = self._api.image_versions(arn)
-        if not versions:
-            return is_new
-        return any(_is_launchable(item, version) for item in versions)
-
     def _run_microvm(self, request: Json) -> Microvm:
-        def run() -> Json:
-            return self._api.call("RunMicrovm", "POST", "/microvms", body=request)
+        run = partial(self._api.call, "RunMicrovm", "POST", "/microvms", body=request)
 
         def token_is_in_flight(error: MicrovmError) -> bool:
             return error.status == 409 and not is_role_refusal(error)
@@ -8551,9 +8380,7 @@ class AwsPlatform(Platform):
 
     def _change_state(self, microvm_id: str, verb: str) -> None:
         """The control plane lags the endpoint, and refuses a change while it still shows the last one."""
-
-        def request() -> Json:
-            return self._api.call_on_vm(f"{verb.title()}Microvm", "POST", microvm_id, f"/{verb}", {})
+        request = partial(self._api.call_on_vm, f"{verb.title()}Microvm", "POST", microvm_id, f"/{verb}", {})
 
         def is_passing(error: MicrovmError) -> bool:
             if not isinstance(error, PlatformError):
@@ -8590,10 +8417,10 @@ class AwsPlatform(Platform):
                 return image
         return None
 
-    def _about_image(self, identifier: str, call: Callable[[str], T]) -> T:
-        """Make a call with the ARN of an image, which may be too new to be known."""
+    def _about_image(self, identifier: str, call: Callable[..., T], *names: str) -> T:
+        """Make a call with the ARN of an image, which may be too new to be known, and then these names."""
         arn = self.resolve_image(identifier)
-        return self.newcomers.until_visible(self.image_name(arn), lambda: call(arn))
+        return self.newcomers.until_visible(self.image_name(arn), lambda: call(arn, *names))
 
     def list_image_versions(self, identifier: str) -> Sequence[ImageVersion]:
         """Every version of an image, given by name or ARN."""
@@ -8606,13 +8433,8 @@ class AwsPlatform(Platform):
         """
         check_choice("the status", status, VERSION_STATUSES)
         check_text("the version", version, *SHAPES["version"])
-
-        def update(arn: str) -> Json:
-            return self._api.call(
-                "UpdateMicrovmImageVersion", "PATCH", VERSION_PATH, arn, version, body={"status": status}
-            )
-
-        updated = image_version_from(self._about_image(identifier, update))
+        update = partial(self._api.call, "UpdateMicrovmImageVersion", "PATCH", VERSION_PATH, body={"status": status})
+        updated = image_version_from(self._about_image(identifier, update, version))
         if updated.status != status:
             message = f"AWS accepted the change, but version {version} is {printable(updated.status)}, not {status}"
             raise PlatformError(message, f"`microvm image-versions {identifier}` shows whether it has changed since")
@@ -8621,18 +8443,15 @@ class AwsPlatform(Platform):
     def list_image_builds(self, identifier: str, version: str) -> Sequence[ImageBuild]:
         """The builds of one version of an image: one for each generation of chip."""
         check_text("the version", version, *SHAPES["version"])
-        items = self._about_image(identifier, lambda arn: self._api.version_builds(arn, version))
+        items = self._about_image(identifier, self._api.version_builds, version)
         return [image_build_from(item) for item in items]
 
     def get_image_build(self, identifier: str, version: str, build_id: str) -> ImageBuild:
         """One build, with the sizes of its snapshots."""
         check_text("the version", version, *SHAPES["version"])
         check_text("the build's id", build_id, r"\S{1,2048}", "one that the version's builds are listed with")
-
-        def get(arn: str) -> Json:
-            return self._api.call("GetMicrovmImageBuild", "GET", VERSION_PATH + "/builds/{}", arn, version, build_id)
-
-        return image_build_from(self._about_image(identifier, get))
+        get = partial(self._api.call, "GetMicrovmImageBuild", "GET", VERSION_PATH + "/builds/{}")
+        return image_build_from(self._about_image(identifier, get, version, build_id))
 
     def sweep(self, prefix: str, *, keep: Iterable[str] | None = None, dry_run: bool | None = None) -> SweepReport:
         """Find this region's images whose names start with `prefix`, and with `dry_run=False` delete them.
