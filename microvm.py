@@ -27847,6 +27847,11 @@ def promised_keys(cls: type) -> list[str]:
     return [camel_case(name) for name in fields_of(cls) if getattr(cls, name, None) is not SOMETIMES]
 
 
+def copied_as(cls: type[T], source: object, **more: object) -> T:
+    """A reply's record, from `more` and for each other field the source's attribute of that name."""
+    return cls(**{name: getattr(source, name) for name in fields_of(cls) if name not in more}, **more)
+
+
 @record
 class Reply(Generic[T]):
     """What a handler returns. `data` is a record, whose fields are the keys of the envelope's data.
@@ -28124,10 +28129,9 @@ class Console:
             self.emit(_error_envelope(error))
         elif self.dense:
             self.print(f"{error.code}\t{printable(error, keep='')}", STDERR if self.streamed else STDOUT)
-        elif error.hint:
-            self._status(f"{error} ({error.code})\n  next: {error.hint}")
         else:
-            self._status(f"{error} ({error.code})")
+            step = f"\n  next: {error.hint}" if error.hint else ""
+            self._status(f"{error} ({error.code}){step}")
 
 
 def _error_envelope(error: MicrovmError) -> Json:
@@ -28634,7 +28638,7 @@ SHARED_RULES = (
 
 
 # ── Declaring a command ───────────────────────────────────────────────────────────────────────────
-# A command is a record of arguments, a record of data, a handler, and a row that joins them:
+# A command is a record of arguments, a record of data, and a handler whose annotations name the two:
 #
 #     @option_record
 #     class GreetArguments:
@@ -28648,12 +28652,8 @@ SHARED_RULES = (
 #         microvm_id: str
 #         echo: str = SOMETIMES
 #
+#     @Command("greet", "Greet someone.", "microvm.greeting", rules=[Excludes(GreetArguments.loudly, VmFlags.name)])
 #     def _greet(arguments: GreetArguments, console: Console) -> Reply[GreetData]: ...
-#
-#     GREET_COMMAND = Command(
-#         "greet", _greet, GreetArguments, GreetData, "Greet someone.", "microvm.greeting",
-#         rules=[Excludes(GreetArguments.loudly, VmFlags.name)],
-#     )
 #
 # The parser, the help, the manifest and the reference all come from that. A record is handed only the flags
 # that were typed, so `given` tells them from defaults. Rows that spell their flag alike share one flag.
@@ -28723,34 +28723,34 @@ def _help_headings() -> dict[Option[Any], str | None]:
     return {row: title for title, classes in records.items() for cls in classes for row in options_of(cls).values()}
 
 
+COMMAND_NAMED: dict[str, Command] = {}
+
+
+@record
 class Command:
-    """One command. `handler` gets an `arguments` record, and its reply holds a `data` record.
+    """One command, and the decorator of its handler. `usage_tip` leads the hint when a word is left over."""
 
-    `usage_tip` leads the hint when a word is left over.
-    """
+    name: str
+    summary: str
+    response_type: str
+    rules: Sequence[Rule] = ()
+    alternate: Alternate | None = None
+    usage_tip: str = ""
 
-    def __init__(
-        self,
-        name: str,
-        handler: Callable[[T, Console], Reply[R]],
-        arguments: type[T],
-        data: type[R],
-        summary: str,
-        response_type: str,
-        *,
-        rules: Sequence[Rule] = (),
-        alternate: Alternate | None = None,
-        usage_tip: str = "",
-    ) -> None:
-        self.name = name
-        self.handler: Callable[[Any, Console], Reply[Any]] = handler
-        self.arguments: type = arguments
-        self.data: type = data
-        self.summary = summary
-        self.response_type = response_type
-        self.rules = rules
-        self.alternate = alternate
-        self.usage_tip = usage_tip
+    def __call__(self, handler: Callable[[T, Console], R]) -> Callable[[T, Console], R]:
+        self.handler: Callable[..., Any] = handler
+        COMMAND_NAMED[self.name] = self
+        return handler
+
+    @property
+    def arguments(self) -> Any:
+        """The class of the record that its handler gets."""
+        return globals()[next(iter(self.handler.__annotations__.values()))]
+
+    @property
+    def data(self) -> Any:
+        """The class of the record in its handler's reply; of two replies, the first."""
+        return globals()[self.handler.__annotations__["return"].removeprefix("Reply[").partition("]")[0]]
 
     @cached_property
     def flags(self) -> list[Flag]:
@@ -29221,32 +29221,23 @@ class Echo:
     def show(self, event: OutputChunk | Gap | Exit) -> None:
         """Show one event of the stream."""
         if isinstance(event, OutputChunk):
-            self._show_output(event)
+            self.byte_count += len(event.data)
+            self.next_offset = event.offset + len(event.data)
+            if self._console.json:
+                self._emit_text(event)
+            else:
+                self._console.write(STDOUT if event.stream == "stdout" else STDERR, event.data)
         elif isinstance(event, Gap):
-            self._show_gap(event)
+            self.gap_count += 1
+            self.next_offset = event.end
+            if self._console.json:
+                self._emit({"event": "gap", "from": event.start, "to": event.end})
+            else:
+                self._console.warn(f"output bytes {event.start} to {event.end} are lost")
         else:
-            self._show_exit(event)
-
-    def _show_output(self, chunk: OutputChunk) -> None:
-        self.byte_count += len(chunk.data)
-        self.next_offset = chunk.offset + len(chunk.data)
-        if self._console.json:
-            self._emit_text(chunk)
-        else:
-            self._console.write(STDOUT if chunk.stream == "stdout" else STDERR, chunk.data)
-
-    def _show_gap(self, gap: Gap) -> None:
-        self.gap_count += 1
-        self.next_offset = gap.end
-        if self._console.json:
-            self._emit({"event": "gap", "from": gap.start, "to": gap.end})
-        else:
-            self._console.warn(f"output bytes {gap.start} to {gap.end} are lost")
-
-    def _show_exit(self, event: Exit) -> None:
-        self.next_offset = event.offset
-        if self._console.json:
-            self._emit({"event": "exit", **to_json(event)})
+            self.next_offset = event.offset
+            if self._console.json:
+                self._emit({"event": "exit", **to_json(event)})
 
     def _emit_text(self, chunk: OutputChunk) -> None:
         text = chunk.text()
@@ -29407,16 +29398,6 @@ class ExecStreamData(ExecOutcome):
     next_offset: int
 
 
-def _outcome_as(cls: type[T], result: ExecResult, **more: object) -> T:
-    """One of the records above, with the fields that they share taken from a result."""
-    shared = {name: getattr(result, name) for name in fields_of(ExecOutcome)}
-    return cls(**shared, **more)
-
-
-def _exec_data(result: ExecResult) -> ExecData:
-    return _outcome_as(ExecData, result, stdout=result.stdout, stderr=result.stderr)
-
-
 def _exec_reply(data: T, result: ExecResult) -> Reply[T]:
     """The reply for a command whose output has been shown."""
     return Reply(data, text="", exit_code=exit_code_for(result))
@@ -29544,8 +29525,26 @@ def _command_and_options(arguments: ExecArguments) -> tuple[str | Sequence[str] 
     return command, options
 
 
-def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
-    """Its data is an ExecData, or with --stream an ExecStreamData."""
+@Command(
+    "exec",
+    "Run a command in a running VM.",
+    "microvm.exec",
+    rules=[
+        Excludes(ExecArguments.poll, ExecArguments.command, ExecArguments.argv, ExecArguments.stream),
+        Excludes(ExecArguments.command, ExecArguments.argv),
+        Excludes(ExecArguments.poll, *options_of(ExecOptions).values()),
+        Excludes(ExecArguments.poll, WaitFlags.detach, WaitFlags.kill_on_timeout),
+        Excludes(WaitFlags.detach, ExecArguments.stream, WaitFlags.kill_on_timeout),
+        Excludes(ExecArguments.inherit_image_env, ExecArguments.poll, ExecOptions.inherit_image_env),
+        Excludes(ExecArguments.complete, ExecArguments.poll, *options_of(WaitFlags).values()),
+        Needs(ExecArguments.client_grace, ExecArguments.complete, ExecOptions.timeout_sec),
+        Needs(ExecArguments.from_offset, ExecArguments.stream),
+        IdleWith(WaitFlags.timeout, ExecArguments.poll, WaitFlags.detach),
+    ],
+    alternate=Alternate("--stream", "microvm.exec.stream", ExecStreamData, "one JSON event a line, then the envelope"),
+    usage_tip="quote the command as one argument or put it after --, and name the VM with --name",
+)
+def _exec(arguments: ExecArguments, console: Console) -> Reply[ExecData] | Reply[ExecStreamData]:
     if arguments.poll:
         return _poll(arguments.poll, arguments.vm, console)
     command, options = _command_and_options(arguments)
@@ -29555,13 +29554,13 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[Any]:
         attendant = _Attendant(console, session, arguments.vm, options, arguments.wait)
         if arguments.wait.detach and command is not None:
             result = attendant.detach(command)
-            return Reply(_exec_data(result), result.exec_id)
+            return Reply(copied_as(ExecData, result), result.exec_id)
         handle = attendant.prepare(command)
         stream = Echo(console, arguments.from_offset or 0) if arguments.stream else None
         result = attendant.see_through(handle, stream, arguments.client_grace if arguments.complete else None)
     if not stream:
-        return _exec_reply(_exec_data(result), result)
-    summary = _outcome_as(
+        return _exec_reply(copied_as(ExecData, result), result)
+    summary = copied_as(
         ExecStreamData,
         result,
         events=stream.event_count,
@@ -29585,31 +29584,7 @@ def _earlier_reply(console: Console, session: Session, result: ExecResult) -> Re
     """Show the result of a command that another process started, and return the reply."""
     show_result(console, result)
     mention_refused(console, session.refused_hosts())
-    return _exec_reply(_exec_data(result), result)
-
-
-EXEC_COMMAND = Command(
-    "exec",
-    _exec,
-    ExecArguments,
-    ExecData,
-    "Run a command in a running VM.",
-    "microvm.exec",
-    rules=[
-        Excludes(ExecArguments.poll, ExecArguments.command, ExecArguments.argv, ExecArguments.stream),
-        Excludes(ExecArguments.command, ExecArguments.argv),
-        Excludes(ExecArguments.poll, *options_of(ExecOptions).values()),
-        Excludes(ExecArguments.poll, WaitFlags.detach, WaitFlags.kill_on_timeout),
-        Excludes(WaitFlags.detach, ExecArguments.stream, WaitFlags.kill_on_timeout),
-        Excludes(ExecArguments.inherit_image_env, ExecArguments.poll, ExecOptions.inherit_image_env),
-        Excludes(ExecArguments.complete, ExecArguments.poll, *options_of(WaitFlags).values()),
-        Needs(ExecArguments.client_grace, ExecArguments.complete, ExecOptions.timeout_sec),
-        Needs(ExecArguments.from_offset, ExecArguments.stream),
-        IdleWith(WaitFlags.timeout, ExecArguments.poll, WaitFlags.detach),
-    ],
-    alternate=Alternate("--stream", "microvm.exec.stream", ExecStreamData, "one JSON event a line, then the envelope"),
-    usage_tip="quote the command as one argument or put it after --, and name the VM with --name",
-)
+    return _exec_reply(copied_as(ExecData, result), result)
 
 
 @option_record
@@ -29652,6 +29627,16 @@ class AgentPromptData(ExecData):
     model: str | None
 
 
+@Command(
+    "agent-prompt",
+    "Give an agent one task, and show its output as it comes.",
+    "microvm.agent.prompt",
+    rules=[
+        Excludes(AgentPromptArguments.execution_timeout, ExecOptions.timeout_sec),
+        Excludes(WaitFlags.detach, WaitFlags.kill_on_timeout),
+        IdleWith(_PromptWaitFlags.timeout, WaitFlags.detach),
+    ],
+)
 def _agent_prompt(arguments: AgentPromptArguments, console: Console) -> Reply[AgentPromptData]:
     AgentSpec("claude-code").command(arguments.task)  # refuses a bad task before any call
     options = agent_exec_options(arguments.options)
@@ -29665,25 +29650,10 @@ def _agent_prompt(arguments: AgentPromptArguments, console: Console) -> Reply[Ag
         command = spec.command(arguments.task, arguments.permission_mode)
         attendant = _Attendant(console, session, arguments.vm, options, wait)
         result = attendant.detach(command) if wait.detach else attendant.see_through(attendant.prepare(command))
-    data = AgentPromptData(**given(_exec_data(result)), agent=spec.agent, model=spec.model)
+    data = copied_as(AgentPromptData, result, agent=spec.agent, model=spec.model)
     if wait.detach:
         return Reply(data, result.exec_id)
     return _exec_reply(data, result)
-
-
-AGENT_PROMPT_COMMAND = Command(
-    "agent-prompt",
-    _agent_prompt,
-    AgentPromptArguments,
-    AgentPromptData,
-    "Give an agent one task, and show its output as it comes.",
-    "microvm.agent.prompt",
-    rules=[
-        Excludes(AgentPromptArguments.execution_timeout, ExecOptions.timeout_sec),
-        Excludes(WaitFlags.detach, WaitFlags.kill_on_timeout),
-        IdleWith(_PromptWaitFlags.timeout, WaitFlags.detach),
-    ],
-)
 
 
 @option_record
@@ -29694,15 +29664,11 @@ class ExecIdArguments:
     vm: Group[VmFlags] = Group(VmFlags)
 
 
+@Command("ack", "Print a finished command's output and release it.", "microvm.exec")
 def _ack(arguments: ExecIdArguments, console: Console) -> Reply[ExecData]:
     with attached(arguments.vm, console) as session:
         result = session.exec(arguments.exec_id).ack()
     return _earlier_reply(console, session, result)
-
-
-ACK_COMMAND = Command(
-    "ack", _ack, ExecIdArguments, ExecData, "Print a finished command's output and release it.", "microvm.exec"
-)
 
 
 @record
@@ -29714,21 +29680,12 @@ class KillData:
     killed: bool
 
 
+@Command("kill", "Stop a command and its descendants: SIGTERM, then SIGKILL after ten seconds.", "microvm.kill")
 def _kill(arguments: ExecIdArguments, console: Console) -> Reply[KillData]:
     with attached(arguments.vm, console) as session:
         killed = session.kill(arguments.exec_id)
     text = "stopped" if killed else "it had already ended"
     return Reply(KillData(session.microvm_id, arguments.exec_id, killed), text)
-
-
-KILL_COMMAND = Command(
-    "kill",
-    _kill,
-    ExecIdArguments,
-    KillData,
-    "Stop a command and its descendants: SIGTERM, then SIGKILL after ten seconds.",
-    "microvm.kill",
-)
 
 
 @option_record
@@ -29739,6 +29696,7 @@ class StdinArguments(ExecIdArguments):
     eof: Option[bool] = Option(False, "Then close it")
 
 
+@Command("stdin", "Write to the stdin of a command started with --stdin.", "microvm.stdin")
 def _stdin(arguments: StdinArguments, console: Console) -> Reply[StdinAck]:
     with attached(arguments.vm, console) as session:
         handle = session.exec(arguments.exec_id)
@@ -29751,11 +29709,6 @@ def _stdin(arguments: StdinArguments, console: Console) -> Reply[StdinAck]:
     return Reply(StdinAck(arguments.exec_id, written, arguments.eof))
 
 
-STDIN_COMMAND = Command(
-    "stdin", _stdin, StdinArguments, StdinAck, "Write to the stdin of a command started with --stdin.", "microvm.stdin"
-)
-
-
 @record
 class PsData:
     """The process group of each command."""
@@ -29764,16 +29717,12 @@ class PsData:
     procs: Sequence[ProcGroup]
 
 
+@Command("ps", "List each command, with the live pids of all it started.", "microvm.procs")
 def _ps(vm: VmFlags, console: Console) -> Reply[PsData]:
     with attached(vm, console) as session:
         groups = session.procs()
     rows = [[group.exec_id, group.pgid, group.child_exited, len(group.pids), group.started_at] for group in groups]
     return Reply(PsData(session.microvm_id, groups), format_table(rows, "EXEC PGID EXITED PIDS STARTED"), rows)
-
-
-PS_COMMAND = Command(
-    "ps", _ps, VmFlags, PsData, "List each command, with the live pids of all it started.", "microvm.procs"
-)
 
 
 # ── Copy command ────────────────────────────────────────────────────────────────────────────────
@@ -29912,6 +29861,15 @@ def _line_range(text: str | None) -> tuple[int | None, int | None]:
     return bounds[0], bounds[-1]
 
 
+@Command(
+    "cp",
+    "Copy a file or directory to or from a running VM, as `cp -r` would: SRC/. copies its contents.",
+    "microvm.copy",
+    rules=[
+        Excludes(CopyArguments.tar, CopyArguments.mode, CopyArguments.lines),
+        Excludes(CopyArguments.user, CopyArguments.owner),
+    ],
+)
 def _copy(arguments: CopyArguments, console: Console) -> Reply[CopyData]:
     is_upload = arguments.destination.startswith(_IN_VM)
     if is_upload == arguments.source.startswith(_IN_VM):
@@ -29931,27 +29889,11 @@ def _copy(arguments: CopyArguments, console: Console) -> Reply[CopyData]:
 
     with attached(arguments.vm, console) as session:
         remote = session.expand_home(remote, user=arguments.owner or arguments.user)
-        if is_upload:
-            data = _copy_in(arguments, console, session, remote)
-        else:
-            data = _copy_out(arguments, console, session, remote)
+        copy = _copy_in if is_upload else _copy_out
+        data = copy(arguments, console, session, remote)
     if data.local == "-":
         return Reply(data, text="")
-    return Reply(data, text="", rows=[[data.direction, data.bytes, data.local, data.remote, data.tar]])
-
-
-CP_COMMAND = Command(
-    "cp",
-    _copy,
-    CopyArguments,
-    CopyData,
-    "Copy a file or directory to or from a running VM, as `cp -r` would: SRC/. copies its contents.",
-    "microvm.copy",
-    rules=[
-        Excludes(CopyArguments.tar, CopyArguments.mode, CopyArguments.lines),
-        Excludes(CopyArguments.user, CopyArguments.owner),
-    ],
-)
+    return Reply(data, text="", rows=[list(given(data).values())])
 
 
 @option_record
@@ -29971,20 +29913,15 @@ class ExistsData:
     exists: bool
 
 
+@Command(
+    "exists",
+    "Say whether a path in a running VM leads to anything. It prints true or false, and either exits 0.",
+    "microvm.exists",
+)
 def _exists(arguments: ExistsArguments, console: Console) -> Reply[ExistsData]:
     with attached(arguments.vm, console) as session:
         exists = session.file_exists(arguments.path.removeprefix(_IN_VM))
     return Reply(ExistsData(session.microvm_id, arguments.path, exists), format_cell(exists))
-
-
-EXISTS_COMMAND = Command(
-    "exists",
-    _exists,
-    ExistsArguments,
-    ExistsData,
-    "Say whether a path in a running VM leads to anything. It prints true or false, and either exits 0.",
-    "microvm.exists",
-)
 
 
 # ── Connection commands ─────────────────────────────────────────────────────────────────────────
@@ -30009,36 +29946,19 @@ class HealthData:
     disk_under_pressure: bool | None
 
 
+@Command("health", "Ask the daemon for its state. Any request also resets the VM's idle timer.", "microvm.health")
 def _health(vm: VmFlags, console: Console) -> Reply[HealthData]:
     with attached(vm, console) as session:
         health = session.health()
     note_hooks(history_of(vm.place, session.microvm_id), health)
-    data = HealthData(
-        version=health.version,
-        bootstrapped=health.bootstrapped,
-        identity_degraded=health.identity_degraded,
-        identity_repaired=health.identity_repaired,
-        busy=health.busy,
-        execs=health.execs,
-        hooks=health.hooks,
-        hooks_dropped=health.hooks_dropped,
-        identity_steps=health.identity_steps,
-        image_env_keys=health.image_env_keys,
+    data = copied_as(
+        HealthData,
+        health,
         disk_available_bytes=health.available_bytes,
         disk_reserve_bytes=health.reserve_bytes,
         disk_under_pressure=health.under_pressure,
     )
     return Reply(data)
-
-
-HEALTH_COMMAND = Command(
-    "health",
-    _health,
-    VmFlags,
-    HealthData,
-    "Ask the daemon for its state. Any request also resets the VM's idle timer.",
-    "microvm.health",
-)
 
 
 @option_record
@@ -30070,6 +29990,7 @@ class KeepaliveData:
     idle_window_sec: float
 
 
+@Command("keepalive", "Keep a VM from being suspended while a detached command works.", "microvm.keepalive")
 def _keepalive(arguments: KeepaliveArguments, console: Console) -> Reply[KeepaliveData]:
     with attached(arguments.vm, console) as session:
         keeper = session.keep_awake(
@@ -30083,26 +30004,14 @@ def _keepalive(arguments: KeepaliveArguments, console: Console) -> Reply[Keepali
             console.say(f"keeping {session.microvm_id} awake; Ctrl-C stops")
             keeper.wait()
         report = keeper.stop()
-    data = KeepaliveData(
+    data = copied_as(
+        KeepaliveData,
+        report,
         microvm_id=session.microvm_id,
-        end=report.end,
-        polls=report.polls,
-        elapsed_sec=report.elapsed_sec,
-        last_busy=report.last_busy,
         interval_sec=keeper.interval,
         idle_window_sec=arguments.idle_window or session.idle_window,
     )
     return Reply(data)
-
-
-KEEPALIVE_COMMAND = Command(
-    "keepalive",
-    _keepalive,
-    KeepaliveArguments,
-    KeepaliveData,
-    "Keep a VM from being suspended while a detached command works.",
-    "microvm.keepalive",
-)
 
 
 @option_record
@@ -30173,6 +30082,22 @@ def _foreign_record(path: str, arguments: AttachArguments) -> NameRecord:
     return NameRecord.from_dict(fields)
 
 
+@Command(
+    "attach",
+    "Name a running VM that was launched elsewhere, once it accepts the token.",
+    "microvm.attach",
+    rules=[
+        Excludes(
+            AttachArguments.record_file,
+            AddressFlags.endpoint,
+            AddressFlags.agent_token,
+            AddressFlags.agent_token_file,
+            AddressFlags.microvm_id,
+        ),
+        Needs(AddressFlags.endpoint, AttachArguments.new_name),
+        _ONE_HOST_SEED,
+    ],
+)
 def _attach(arguments: AttachArguments, console: Console) -> Reply[AttachData]:
     state_dir = arguments.place.state_dir
     if arguments.record_file:
@@ -30192,37 +30117,8 @@ def _attach(arguments: AttachArguments, console: Console) -> Reply[AttachData]:
         replaced = registry.import_record(named, session, verify_identity=verify)
         session.platform.set_kept(session.microvm_id, True)
         registry.refresh(session.name_record(name))  # with the proxy token and the features that it has now learned
-    data = AttachData(
-        name=name,
-        microvm_id=named.microvm_id,
-        endpoint=named.endpoint,
-        region=named.region,
-        verified_identity=verify,
-        replaced=replaced,
-        state_path=registry.path(name),
-    )
+    data = copied_as(AttachData, named, verified_identity=verify, replaced=replaced, state_path=registry.path(name))
     return Reply(data, f"{name} is {named.microvm_id}")
-
-
-ATTACH_COMMAND = Command(
-    "attach",
-    _attach,
-    AttachArguments,
-    AttachData,
-    "Name a running VM that was launched elsewhere, once it accepts the token.",
-    "microvm.attach",
-    rules=[
-        Excludes(
-            AttachArguments.record_file,
-            AddressFlags.endpoint,
-            AddressFlags.agent_token,
-            AddressFlags.agent_token_file,
-            AddressFlags.microvm_id,
-        ),
-        Needs(AddressFlags.endpoint, AttachArguments.new_name),
-        _ONE_HOST_SEED,
-    ],
-)
 
 
 @option_record
@@ -30288,11 +30184,10 @@ def _serve(relay: Relay, session: Session, console: Console) -> Reply[RelayData]
     except KeyboardInterrupt:
         interrupted = True
         report = relay.stop(timeout=0)
-    data = RelayData(
+    data = copied_as(
+        RelayData,
+        relay,
         microvm_id=session.microvm_id,
-        local_port=relay.local_port,
-        local_address=relay.local_address,
-        guest_port=relay.guest_port,
         connections_served=report.served,
         connections_refused=report.refused,
         connections_truncated=report.truncated,
@@ -30305,6 +30200,9 @@ def _serve(relay: Relay, session: Session, console: Console) -> Reply[RelayData]
     return Reply(data, text, rows=[list(reply_json(data).values())])
 
 
+@Command(
+    "tunnel", "Serve a guest TCP port here, for clients such as psql or ssh.", "microvm.tunnel", rules=[_ONE_HOST_SEED]
+)
 def _tunnel(arguments: TunnelArguments, console: Console) -> Reply[RelayData]:
     with attached(arguments.vm, console) as session:
         _adopt_identity(arguments.identity, session)
@@ -30317,17 +30215,7 @@ def _tunnel(arguments: TunnelArguments, console: Console) -> Reply[RelayData]:
         return _serve(relay, session, console)
 
 
-TUNNEL_COMMAND = Command(
-    "tunnel",
-    _tunnel,
-    TunnelArguments,
-    RelayData,
-    "Serve a guest TCP port here, for clients such as psql or ssh.",
-    "microvm.tunnel",
-    rules=[_ONE_HOST_SEED],
-)
-
-
+@Command("port-forward", "Serve a guest's HTTP and WebSocket port here, for a browser.", "microvm.port-forward")
 def _port_forward(arguments: RelayArguments, console: Console) -> Reply[RelayData]:
     with attached(arguments.vm, console) as session:
         relay = session.port_forward(
@@ -30335,15 +30223,6 @@ def _port_forward(arguments: RelayArguments, console: Console) -> Reply[RelayDat
         )
         return _serve(relay, session, console)
 
-
-PORT_FORWARD_COMMAND = Command(
-    "port-forward",
-    _port_forward,
-    RelayArguments,
-    RelayData,
-    "Serve a guest's HTTP and WebSocket port here, for a browser.",
-    "microvm.port-forward",
-)
 
 _CLEAN_CLOSE_CODES = (1000, 1005)  # WebSocket's "normal" and "no status"
 _END_OF_INPUT = b"\x04"
@@ -30445,6 +30324,12 @@ def _open_terminal(session: Session, arguments: ShellArguments) -> Terminal:
     return open_agent_terminal(session, agent, columns, rows, cwd=arguments.cwd, term=term)
 
 
+@Command(
+    "shell",
+    "Open an interactive shell in a running VM; in one from `agent-up`, the agent's own interface.",
+    "microvm.shell",
+    usage_tip="name the VM with --name",
+)
 def _shell(arguments: ShellArguments, console: Console) -> Reply[ShellData]:
     if arguments.agent and (arguments.plain or arguments.user):
         raise InvalidArgError("--agent opens an agent as its own user, so it takes neither --plain nor --user")
@@ -30459,17 +30344,6 @@ def _shell(arguments: ShellArguments, console: Console) -> Reply[ShellData]:
         message = f"the shell's connection ended: {terminal.close_code} {printable(terminal.close_reason)}"
         raise RetryableError(message, "open it again")
     return Reply(ShellData(session.microvm_id, terminal.session_id, "exited", terminal.close_reason), text="")
-
-
-SHELL_COMMAND = Command(
-    "shell",
-    _shell,
-    ShellArguments,
-    ShellData,
-    "Open an interactive shell in a running VM; in one from `agent-up`, the agent's own interface.",
-    "microvm.shell",
-    usage_tip="name the VM with --name",
-)
 
 
 # ── Project commands ────────────────────────────────────────────────────────────────────────────
@@ -30528,6 +30402,12 @@ def mention_left_out(console: Console, reasons: Mapping[str, str] | None) -> Non
     console.say(f"left at home: {'; '.join(groups)}. --include sends one")
 
 
+@Command(
+    "sync",
+    "Upload what changed in a directory to the VM's /workspace.",
+    "microvm.sync",
+    rules=[Excludes(SyncFlags.dry_run, _SyncArguments.watch)],
+)
 def _sync(arguments: _SyncArguments, console: Console) -> Reply[_SyncData]:
     project = project_from(arguments.filters, arguments.folder)
     with attached(arguments.vm, console) as session:
@@ -30588,17 +30468,6 @@ def _watch(console: Console, session: Session, project: Project, arguments: _Syn
         time.sleep(max(_MIN_WATCH_PAUSE_SEC, min(4 * spent, _MAX_WATCH_PAUSE_SEC)))
 
 
-SYNC_COMMAND = Command(
-    "sync",
-    _sync,
-    _SyncArguments,
-    _SyncData,
-    "Upload what changed in a directory to the VM's /workspace.",
-    "microvm.sync",
-    rules=[Excludes(SyncFlags.dry_run, _SyncArguments.watch)],
-)
-
-
 @record
 class PulledData:
     """What a pull brought home, or would."""
@@ -30647,6 +30516,11 @@ def show_pull(console: Console, report: PullReport, folder: str, state_dir: str 
     return data
 
 
+@Command(
+    "diff",
+    "Show what changed in /workspace since the directory was uploaded, as a patch for git apply.",
+    "microvm.diff",
+)
 def _diff(arguments: _DiffArguments, console: Console) -> Reply[_DiffData]:
     with attached(arguments.vm, console) as session:
         report = session.diff_dir(project_from(arguments.filters, arguments.folder))
@@ -30657,22 +30531,18 @@ def _diff(arguments: _DiffArguments, console: Console) -> Reply[_DiffData]:
     return Reply(data, report.diff, _change_rows(report.changes))
 
 
-DIFF_COMMAND = Command(
-    "diff",
-    _diff,
-    _DiffArguments,
-    _DiffData,
-    "Show what changed in /workspace since the directory was uploaded, as a patch for git apply.",
-    "microvm.diff",
-)
-
-
 @option_record
 class _PullArguments(_DiffArguments):
     force: Option[bool] = Option(False, "Take the VM's side of a conflict; with --undo, replace later edits too")
     undo: Option[bool] = Option(False, "Take back the last pull into the directory instead; this needs no VM")
 
 
+@Command(
+    "pull",
+    "Apply what changed in /workspace to the directory. A file changed on both sides stops it.",
+    "microvm.pull",
+    rules=[Excludes(_PullArguments.undo, FilterOptions.include, FilterOptions.exclude, FilterOptions.no_ignore)],
+)
 def _pull(arguments: _PullArguments, console: Console) -> Reply[_PullData]:
     state_dir = arguments.vm.place.state_dir
     if arguments.undo:
@@ -30685,17 +30555,6 @@ def _pull(arguments: _PullArguments, console: Console) -> Reply[_PullData]:
         pulled = show_pull(console, report, arguments.folder, state_dir)
         data = _PullData(**given(pulled), microvm_id=session.microvm_id)
     return Reply(data, _change_text(data.changes), _change_rows(data.changes))
-
-
-PULL_COMMAND = Command(
-    "pull",
-    _pull,
-    _PullArguments,
-    _PullData,
-    "Apply what changed in /workspace to the directory. A file changed on both sides stops it.",
-    "microvm.pull",
-    rules=[Excludes(_PullArguments.undo, FilterOptions.include, FilterOptions.exclude, FilterOptions.no_ignore)],
-)
 
 
 # ── Launching from the CLI ──────────────────────────────────────────────────────────────────────
@@ -30994,6 +30853,15 @@ class _BuildData:
     agentd: DaemonSource
 
 
+@Command(
+    "build",
+    "Build an image and wait until it can launch.",
+    "microvm.image",
+    rules=[
+        Needs(_BuildArguments.force, _BuildArguments.reuse),
+        Excludes(_BuildArguments.s3_key_prefix, RecipeFlags.artifact_uri),
+    ],
+)
 def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
     platform = chosen_platform(arguments.place, console)
     options = replace(arguments.image, **given(arguments.aws_image.options_for(platform)))
@@ -31035,20 +30903,6 @@ def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
     return Reply(data, image.name, [[image.identifier, image.name]])
 
 
-BUILD_COMMAND = Command(
-    "build",
-    _build,
-    _BuildArguments,
-    _BuildData,
-    "Build an image and wait until it can launch.",
-    "microvm.image",
-    rules=[
-        Needs(_BuildArguments.force, _BuildArguments.reuse),
-        Excludes(_BuildArguments.s3_key_prefix, RecipeFlags.artifact_uri),
-    ],
-)
-
-
 # ── Image commands ──────────────────────────────────────────────────────────────────────────────
 # A reply holds each version and build as AWS describes it.
 
@@ -31083,20 +30937,11 @@ class _ImageVersionsData:
     versions: Sequence[Json]
 
 
+@Command("image-versions", "List an image's versions on AWS.", "microvm.image.versions")
 def _image_versions(arguments: _ImageVersionsArguments, console: Console) -> Reply[_ImageVersionsData]:
     platform, arn = _aws_image(arguments.image, arguments.place, console)
     versions = platform.list_image_versions(arn)
     return _versions_reply(_ImageVersionsData(arn, [version.raw for version in versions]), versions)
-
-
-IMAGE_VERSIONS_COMMAND = Command(
-    "image-versions",
-    _image_versions,
-    _ImageVersionsArguments,
-    _ImageVersionsData,
-    "List an image's versions on AWS.",
-    "microvm.image.versions",
-)
 
 
 @option_record
@@ -31115,20 +30960,11 @@ class _ImageStatusData:
     version: Json
 
 
+@Command("image-set-status", "Allow or stop launches of an image's version. Its VMs run on.", "microvm.image.status")
 def _image_set_status(arguments: _ImageStatusArguments, console: Console) -> Reply[_ImageStatusData]:
     platform, arn = _aws_image(arguments.image, arguments.place, console)
     version = platform.set_image_version_status(arn, arguments.version, arguments.status)
     return _versions_reply(_ImageStatusData(arn, version.image_version, version.status, version.raw), [version])
-
-
-IMAGE_SET_STATUS_COMMAND = Command(
-    "image-set-status",
-    _image_set_status,
-    _ImageStatusArguments,
-    _ImageStatusData,
-    "Allow or stop launches of an image's version. Its VMs run on.",
-    "microvm.image.status",
-)
 
 
 @option_record
@@ -31146,6 +30982,7 @@ class _ImageBuildsData:
     builds: Sequence[Json]
 
 
+@Command("image-builds", "List the builds of an image's version, and why any failed.", "microvm.image.builds")
 def _image_builds(arguments: _ImageBuildsArguments, console: Console) -> Reply[_ImageBuildsData]:
     platform, arn = _aws_image(arguments.image, arguments.place, console)
     if arguments.build_id is None:
@@ -31159,16 +30996,6 @@ def _image_builds(arguments: _ImageBuildsArguments, console: Console) -> Reply[_
         for name, size in (builds[0].raw.get("snapshotBuild") or {}).items():
             text += f"\n{format_cell(name)}: {format_cell(size)}"
     return Reply(_ImageBuildsData(arn, arguments.version, [build.raw for build in builds]), text, rows)
-
-
-IMAGE_BUILDS_COMMAND = Command(
-    "image-builds",
-    _image_builds,
-    _ImageBuildsArguments,
-    _ImageBuildsData,
-    "List the builds of an image's version, and why any failed.",
-    "microvm.image.builds",
-)
 
 
 # ── Run arguments ───────────────────────────────────────────────────────────────────────────────
@@ -31985,15 +31812,12 @@ class _RunBill:
             message = f"{request.spelling} asks for {request.memory} MiB, and the image has {size.baseline_mib} MiB"
             raise InvalidArgError(message, f"build one with `microvm build --memory {request.memory}`")
 
-    def _billed_size(self) -> SizeClass:
-        return self._learned_size() or SizeClass(self._plan.arguments.recipe.memory)
-
     def cost(self, runs: Sequence[RunData], build_seconds: float) -> Json | None:
         """The estimate for these VMs and a build, as JSON data."""
         region = self._plan.platform.rate_region
         if not region:
             return None
-        size = self._billed_size()
+        size = self._learned_size() or SizeClass(self._plan.arguments.recipe.memory)
         running_seconds = sum(run.running_seconds for run in runs)
         launches = len([run for run in runs if run.microvm_id])
         report = run_report(
@@ -32231,25 +32055,22 @@ class _Run:
     def _work(self) -> None:
         if self._plan.items is None:
             with self._early_upload:
-                self._begin_upload()
-                self._run_once(self._launch_options())
+                self._run_once(self._prepare_launch())
             return
         # The results are cleared first, since a failed build runs no item either.
         with fresh_results(self._plan, self._console), self._early_upload:
             if not self._plan.items:
                 self._data.results = []
                 return
-            self._begin_upload()
-            launch = self._launch_options()
+            launch = self._prepare_launch()
             items = _ItemRuns(self._plan, self._console, self._data, self._bill)
             items.execute(launch)
             self._exit_code = items.exit_code
 
-    def _begin_upload(self) -> None:
+    def _prepare_launch(self) -> LaunchOptions:
+        """Begin the upload, and meanwhile get the image."""
         if self._plan.project:
             self._early_upload.enter_context(self._sandbox.uploading(self._plan.project))
-
-    def _launch_options(self) -> LaunchOptions:
         return replace(self._plan.launch, image_identifier=self._find_or_build_image())
 
     def _find_or_build_image(self) -> str:
@@ -32347,15 +32168,8 @@ class _Run:
         self._exit_code = exit_code_for(result)
 
 
-def _run(arguments: RunArguments, console: Console) -> Reply[RunData]:
-    return _Run(RunPlan(arguments, console), console).execute()
-
-
-RUN_COMMAND = Command(
+@Command(
     "run",
-    _run,
-    RunArguments,
-    RunData,
     "Launch a VM, run a command in it, and tear it down. Without --image, the first run builds an image that stays.",
     "microvm.run",
     rules=[
@@ -32372,6 +32186,8 @@ RUN_COMMAND = Command(
     ],
     usage_tip='a command goes in --exec "COMMAND", or after --',
 )
+def _run(arguments: RunArguments, console: Console) -> Reply[RunData]:
+    return _Run(RunPlan(arguments, console), console).execute()
 
 
 @option_record
@@ -32382,6 +32198,11 @@ class _QuickstartArguments:
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
+@Command(
+    "quickstart",
+    "Launch the default image, run one command and tear down, to see that everything works.",
+    "microvm.run",
+)
 def _quickstart(arguments: _QuickstartArguments, console: Console) -> Reply[RunData]:
     as_run = RunArguments(
         settings=RunSettings(command=arguments.command),
@@ -32392,16 +32213,6 @@ def _quickstart(arguments: _QuickstartArguments, console: Console) -> Reply[RunD
         place=arguments.place,
     )
     return _run(as_run, console)
-
-
-QUICKSTART_COMMAND = Command(
-    "quickstart",
-    _quickstart,
-    _QuickstartArguments,
-    RunData,
-    "Launch the default image, run one command and tear down, to see that everything works.",
-    "microvm.run",
-)
 
 
 # ── Agent-up command ────────────────────────────────────────────────────────────────────────────
@@ -32467,13 +32278,6 @@ class _AgentData:
 
 
 @record
-class _AgentProjectData:
-    workdir: str
-    uploaded_bytes: int
-    uploaded_members: int
-
-
-@record
 class _AgentUpData:
     vm_name: str
     agentd: DaemonSource
@@ -32487,7 +32291,7 @@ class _AgentUpData:
     agents: Sequence[_AgentData] = ()
     credential_expires_at: int | None = None
     workdir: str = WORKSPACE
-    project: _AgentProjectData | None = None
+    project: RunSyncData | None = None
     egress_posture: str = ""
     ends_at: float | None = SOMETIMES
 
@@ -32696,32 +32500,24 @@ class _AgentUp:
         if self._project:
             sent = session.sync_dir(self._project, full=not data.vm_reused)
             self._left_out.mention(sent.left_out_reasons)
-            data.project = _AgentProjectData(WORKSPACE, sent.uploaded_bytes, sent.uploaded_members)
+            data.project = RunSyncData(WORKSPACE, sent.uploaded_bytes, sent.uploaded_members)
         install_agent_access(session, specs, token)
         data.microvm_id = session.microvm_id
         data.endpoint = session.endpoint
         data.agent_token = session.agent_token
-        data.agents = [
-            _AgentData(spec.agent, spec.model, spec.cli_version, spec.headless_command, answers[spec.agent])
-            for spec in specs
-        ]
+        data.agents = [copied_as(_AgentData, spec, reported_version=answers[spec.agent]) for spec in specs]
         data.credential_expires_at = int(token.expires_at) if token else None
         data.egress_posture = session.egress_posture
 
 
-def _agent_up(arguments: _AgentUpArguments, console: Console) -> Reply[_AgentUpData]:
-    return _AgentUp(arguments, console).execute()
-
-
-AGENT_UP_COMMAND = Command(
+@Command(
     "agent-up",
-    _agent_up,
-    _AgentUpArguments,
-    _AgentUpData,
     "Launch a named VM with coding agents, on a --secret key or Bedrock; for a known name, renew its access.",
     "microvm.agent",
     rules=[Excludes(_AgentSizeFlags.memory, SizeFlags.cpus, SizeFlags.memory_mib)],
 )
+def _agent_up(arguments: _AgentUpArguments, console: Console) -> Reply[_AgentUpData]:
+    return _AgentUp(arguments, console).execute()
 
 
 # ── MCP project ─────────────────────────────────────────────────────────────────────────────────
@@ -33072,6 +32868,18 @@ def _network_text(posture: str, allowed_hosts: Sequence[str]) -> str:
     )
 
 
+_LAUNCH_ONLY_ROWS = [_McpArguments.project, *(row for row in options_of(LaunchOptions).values() if row.name != "port")]
+
+
+@Command(
+    "mcp",
+    "Serve a sandbox to a coding agent, over the Model Context Protocol on stdin and stdout.",
+    "microvm.mcp",
+    rules=[
+        *(Excludes(row, VmFlags.name, AddressFlags.endpoint) for row in _LAUNCH_ONLY_ROWS),
+        *(Needs(row, _McpArguments.project) for row in options_of(ProjectOptions).values()),
+    ],
+)
 def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:
     console.json = False  # stdout belongs to the protocol
     console.dense = False
@@ -33085,21 +32893,6 @@ def _mcp(arguments: _McpArguments, console: Console) -> Reply[NoData]:
         console.shielded = True
         sandbox.is_quiet = server.stop()
     return Reply(NoData(), "")
-
-
-_LAUNCH_ONLY_ROWS = [_McpArguments.project, *(row for row in options_of(LaunchOptions).values() if row.name != "port")]
-MCP_COMMAND = Command(
-    "mcp",
-    _mcp,
-    _McpArguments,
-    NoData,
-    "Serve a sandbox to a coding agent, over the Model Context Protocol on stdin and stdout.",
-    "microvm.mcp",
-    rules=[
-        *(Excludes(row, VmFlags.name, AddressFlags.endpoint) for row in _LAUNCH_ONLY_ROWS),
-        *(Needs(row, _McpArguments.project) for row in options_of(ProjectOptions).values()),
-    ],
-)
 
 
 # ── Lifecycle commands ──────────────────────────────────────────────────────────────────────────
@@ -33141,29 +32934,21 @@ def _last_seen(sandbox: Sandbox) -> Microvm:
     return sandbox.description or sandbox.describe()
 
 
-def _state_reply(vm: Microvm) -> Reply[StateData]:
-    return Reply(StateData(vm.id, vm.state, vm.endpoint), f"{vm.id} is {vm.state}", rows=[[vm.id, vm.state]])
+def _state_reply(cls: type[T], vm: Microvm, **more: object) -> Reply[T]:
+    return Reply(copied_as(cls, vm, **more), f"{vm.id} is {vm.state}", rows=[[vm.id, vm.state]])
 
 
+@Command("suspend", "Freeze a VM, with its memory, processes and files.", "microvm.state")
 def _suspend(arguments: TransitionArguments, console: Console) -> Reply[StateData]:
     with _borrowed(arguments.vm, arguments.place, console) as sandbox, console.step("suspending"):
         sandbox.suspend(arguments.timeout)
     vm = _last_seen(sandbox)
     if vm.state == "SUSPENDED":
         history_of(arguments.place, vm.id).append("suspended")
-    return _state_reply(vm)
+    return _state_reply(StateData, vm)
 
 
-SUSPEND_COMMAND = Command(
-    "suspend",
-    _suspend,
-    TransitionArguments,
-    StateData,
-    "Freeze a VM, with its memory, processes and files.",
-    "microvm.state",
-)
-
-
+@Command("resume", "Wake a suspended VM.", "microvm.state")
 def _resume(arguments: TransitionArguments, console: Console) -> Reply[StateData]:
     with _borrowed(arguments.vm, arguments.place, console) as sandbox:
         with console.step("resuming"):
@@ -33174,10 +32959,7 @@ def _resume(arguments: TransitionArguments, console: Console) -> Reply[StateData
         if sandbox.session:
             with suppress(MicrovmError):  # the VM has resumed, whether or not its hooks can be read
                 note_hooks(history, sandbox.session.health())
-    return _state_reply(vm)
-
-
-RESUME_COMMAND = Command("resume", _resume, TransitionArguments, StateData, "Wake a suspended VM.", "microvm.state")
+    return _state_reply(StateData, vm)
 
 
 @option_record
@@ -33209,6 +32991,12 @@ def _addressed(flags: VmFlags, console: Console) -> Iterator[Sandbox]:
             yield Sandbox.from_session(session)
 
 
+@Command(
+    "wait",
+    "Wait until a VM reaches a state; for RUNNING, given its name or its token, until its daemon answers too.",
+    "microvm.wait",
+    rules=[Excludes(WaitArguments.vm, VmFlags.name, *options_of(AddressFlags).values())],
+)
 def _wait(arguments: WaitArguments, console: Console) -> Reply[WaitData]:
     flags = replace(arguments.flags, name=arguments.vm or arguments.flags.name)
     with _addressed(flags, console) as sandbox, console.step(f"waiting for {arguments.state}"):
@@ -33217,19 +33005,7 @@ def _wait(arguments: WaitArguments, console: Console) -> Reply[WaitData]:
         if (first_state, arguments.state) == ("PENDING", "RUNNING") and sandbox.session:
             sandbox.wait_until_running(timeout=arguments.timeout)  # which tells why a launch died
         vm = sandbox.wait_for_state(arguments.state, max(round(deadline - monotonic(), 1), 0.1))
-    data = WaitData(vm.id, vm.state, vm.endpoint, first_state)
-    return Reply(data, f"{vm.id} is {vm.state}", rows=[[vm.id, vm.state]])
-
-
-WAIT_COMMAND = Command(
-    "wait",
-    _wait,
-    WaitArguments,
-    WaitData,
-    "Wait until a VM reaches a state; for RUNNING, given its name or its token, until its daemon answers too.",
-    "microvm.wait",
-    rules=[Excludes(WaitArguments.vm, VmFlags.name, *options_of(AddressFlags).values())],
-)
+    return _state_reply(WaitData, vm, from_=first_state)
 
 
 @record
@@ -33244,29 +33020,24 @@ class AdoptData:
     idle_window_sec: int | None
 
 
+@Command(
+    "adopt",
+    "Describe a VM that another process launched, without waking it. `attach` gives it a name.",
+    "microvm.adopt",
+)
 def _adopt(flags: VmFlags, console: Console) -> Reply[AdoptData]:
     with attached(flags, console) as session:
         vm = Sandbox.from_session(session).describe()
     idle_window = None
     if vm.idle_policy and session.link.needs_keep_awake:
         idle_window = vm.idle_policy.max_idle_sec
-    data = AdoptData(vm.id, vm.state, vm.endpoint, vm.image_arn, vm.state_reason, idle_window)
+    data = copied_as(AdoptData, vm, idle_window_sec=idle_window)
     lines = [f"{vm.id} is {vm.state}", f"image: {vm.image_arn}", f"endpoint: {vm.endpoint}"]
     if vm.state_reason:
         lines.append(f"reason: {printable(vm.state_reason)}")
     if idle_window:
         lines.append(f"it is suspended after {idle_window} s without a request")
     return Reply(data, "\n".join(lines), rows=[[vm.id, vm.state, vm.endpoint]])
-
-
-ADOPT_COMMAND = Command(
-    "adopt",
-    _adopt,
-    VmFlags,
-    AdoptData,
-    "Describe a VM that another process launched, without waking it. `attach` gives it a name.",
-    "microvm.adopt",
-)
 
 
 @option_record
@@ -33307,6 +33078,15 @@ def _see_it_end(sandbox: Sandbox, timeout: float) -> None:
         raise
 
 
+@Command(
+    "terminate",
+    "End a VM and free its name.",
+    "microvm.teardown",
+    rules=[
+        IdleWithout(TerminateArguments.image_identifier, TerminateArguments.delete_image),
+        IdleWithout(TerminateArguments.image_name, TerminateArguments.delete_image),
+    ],
+)
 def _terminate(arguments: TerminateArguments, console: Console) -> Reply[TerminateData]:
     sandbox = found_sandbox(arguments.vm, arguments.place, console)
     microvm_id = str(sandbox.microvm_id)
@@ -33339,20 +33119,6 @@ def _terminate(arguments: TerminateArguments, console: Console) -> Reply[Termina
     state = "TERMINATED" if waits else sandbox.lifecycle
     data = TerminateData(microvm_id, image, leaked=report.undeleted, undeleted_log_groups=log_groups, state=state)
     return Reply(data, f"{microvm_id} is {state}", rows=[[microvm_id, state, *report.undeleted]])
-
-
-TERMINATE_COMMAND = Command(
-    "terminate",
-    _terminate,
-    TerminateArguments,
-    TerminateData,
-    "End a VM and free its name.",
-    "microvm.teardown",
-    rules=[
-        IdleWithout(TerminateArguments.image_identifier, TerminateArguments.delete_image),
-        IdleWithout(TerminateArguments.image_name, TerminateArguments.delete_image),
-    ],
-)
 
 
 # ── Record commands ─────────────────────────────────────────────────────────────────────────────
@@ -33389,6 +33155,7 @@ class NamesData:
     deleted: Sequence[str]
 
 
+@Command("names", "List named VMs, without their secrets.", "microvm.names")
 def _names(arguments: NamesArguments, console: Console) -> Reply[NamesData]:
     registry = NameRegistry(arguments.state.state_dir)
     deleted = []
@@ -33399,17 +33166,9 @@ def _names(arguments: NamesArguments, console: Console) -> Reply[NamesData]:
     if missing:
         raise PreconditionError(f"no VM is named {some_of(missing)} in {registry.directory}", deleted=deleted)
 
-    names = [
-        ShownName(named.name, named.microvm_id, named.endpoint, named.region, named.at, named.egress_posture)
-        for named in registry.list()
-    ]
+    names = [copied_as(ShownName, named) for named in registry.list()]
     rows = [[shown.name, shown.microvm_id, shown.region] for shown in names]
     return Reply(NamesData(names, deleted), format_table(rows, "NAME MICROVM REGION"), rows)
-
-
-NAMES_COMMAND = Command(
-    "names", _names, NamesArguments, NamesData, "List named VMs, without their secrets.", "microvm.names"
-)
 
 
 @option_record
@@ -33540,6 +33299,17 @@ def _watch_ledger(arguments: LsArguments, root: str, console: Console) -> WatchS
     return summary
 
 
+@Command(
+    "ls",
+    "List what was made from here and not seen deleted.",
+    "microvm.runs",
+    rules=[
+        Needs(LsArguments.prune, LsArguments.remote),
+        Excludes(LsArguments.watch, LsArguments.remote),
+        IdleWithout(LsArguments.interval_sec, LsArguments.watch),
+        IdleWithout(LsArguments.max_refreshes, LsArguments.watch),
+    ],
+)
 def _ls(arguments: LsArguments, console: Console) -> Reply[LsData]:
     root = state_root(arguments.place.state_dir)
     watch = None
@@ -33561,22 +33331,6 @@ def _ls(arguments: LsArguments, console: Console) -> Reply[LsData]:
         return Reply(data)
     rows = _ledger_rows(root, runs, audit)
     return Reply(data, _ledger_text(root, runs, rows, audit), rows)
-
-
-LS_COMMAND = Command(
-    "ls",
-    _ls,
-    LsArguments,
-    LsData,
-    "List what was made from here and not seen deleted.",
-    "microvm.runs",
-    rules=[
-        Needs(LsArguments.prune, LsArguments.remote),
-        Excludes(LsArguments.watch, LsArguments.remote),
-        IdleWithout(LsArguments.interval_sec, LsArguments.watch),
-        IdleWithout(LsArguments.max_refreshes, LsArguments.watch),
-    ],
-)
 
 
 @option_record
@@ -33618,22 +33372,16 @@ def _mention_kept(console: Console, root: str) -> None:
         console.say(f"kept, so left alone without --all: {some_of(kept, 3)}")
 
 
+@Command("gc", "List the VMs, images and logs that this tool left behind; with --yes, delete them.", "microvm.gc")
 def _gc(arguments: GcArguments, console: Console) -> Reply[GcData]:
-    def collect(delete: bool) -> list[Json]:
-        flags = arguments.place
-        backend = flags.backend()
-        place = backend.name if backend else flags.region
-        return collect_garbage(
-            flags.state_dir, delete=delete, everything=arguments.everything, place=place, image=arguments.image
+    flags = arguments.place
+    backend = flags.backend()
+    place = backend.name if backend else flags.region
+    with console.step("deleting") if arguments.yes else nullcontext():
+        resources = collect_garbage(
+            flags.state_dir, delete=arguments.yes, everything=arguments.everything, place=place, image=arguments.image
         )
-
-    leaked = []
-    if arguments.yes:
-        with console.step("deleting"):
-            resources = collect(delete=True)
-        leaked = [resource["identifier"] for resource in resources if not resource["deleted"]]
-    else:
-        resources = collect(delete=False)
+    leaked = [resource["identifier"] for resource in resources if arguments.yes and not resource["deleted"]]
     deleted = [resource["identifier"] for resource in resources if resource["deleted"]]
 
     rows = [[each["kind"], each["identifier"], each["region"], _garbage_status(each)] for each in resources]
@@ -33646,16 +33394,6 @@ def _gc(arguments: GcArguments, console: Console) -> Reply[GcData]:
         _mention_kept(console, state_root(arguments.place.state_dir))
     data = GcData(resources, dry_run=not arguments.yes, deleted=deleted, leaked=leaked)
     return Reply(data, text, rows, exit_code=PlatformError.exit_code if leaked else 0)
-
-
-GC_COMMAND = Command(
-    "gc",
-    _gc,
-    GcArguments,
-    GcData,
-    "List the VMs, images and logs that this tool left behind; with --yes, delete them.",
-    "microvm.gc",
-)
 
 
 @option_record
@@ -33679,6 +33417,7 @@ def _event_row(event: Json) -> list[object]:
     return [event.get("seq"), event.get("at"), event.get("event", "unreadable"), " ".join(details)]
 
 
+@Command("history", "Show what was asked of a VM and what came back.", "microvm.history")
 def _history(arguments: HistoryArguments, console: Console) -> Reply[HistoryData]:
     microvm_id = arguments.vm
     if not is_vm_id(arguments.vm):
@@ -33690,16 +33429,6 @@ def _history(arguments: HistoryArguments, console: Console) -> Reply[HistoryData
         console.warn(f"nothing is recorded for {microvm_id}; a name ends with its VM, so give a past VM's id")
     rows = [_event_row(event) for event in events]
     return Reply(HistoryData(microvm_id, events), format_table(rows, "SEQ AT EVENT DETAILS"), rows)
-
-
-HISTORY_COMMAND = Command(
-    "history",
-    _history,
-    HistoryArguments,
-    HistoryData,
-    "Show what was asked of a VM and what came back.",
-    "microvm.history",
-)
 
 
 # ── Account commands ────────────────────────────────────────────────────────────────────────────
@@ -33754,6 +33483,7 @@ def _parse_since(text: str) -> float:
     raise InvalidArgError(f"--since must be like 30m, 2h, 1d or 2027-01-02T09:00Z, not {text!r}")
 
 
+@Command("logs", "Print an image's build and VM logs from CloudWatch.", "microvm.logs")
 def _logs(arguments: LogsArguments, console: Console) -> Reply[LogsData]:
     if backend := arguments.place.backend() or default_backend():
         hint = "a build shows its output as it runs, and `microvm history VM` lists what a VM was asked"
@@ -33773,11 +33503,6 @@ def _logs(arguments: LogsArguments, console: Console) -> Reply[LogsData]:
             raise
     tail = f"aws logs tail {shlex.quote(group)} --since 1h --format short --region {platform.place}"
     return Reply(LogsData(group, lines, _BUILD_STREAMS, tail_command=tail, tail_requires="AWS CLI v2"), text="")
-
-
-LOGS_COMMAND = Command(
-    "logs", _logs, LogsArguments, LogsData, "Print an image's build and VM logs from CloudWatch.", "microvm.logs"
-)
 
 
 @option_record
@@ -33854,6 +33579,11 @@ def _creation_text(setup: AccountSetup, created: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
+@Command(
+    "setup",
+    "Create the private bucket and two roles that AWS needs, and remember them. Safe to repeat.",
+    "microvm.setup",
+)
 def _setup(arguments: SetupArguments, console: Console) -> Reply[SetupData]:
     platform = aws_platform(arguments.place, console)
     setup = AccountSetup(platform, allow_ecr=arguments.allow_ecr, allow_bedrock=arguments.allow_bedrock)
@@ -33871,33 +33601,18 @@ def _setup(arguments: SetupArguments, console: Console) -> Reply[SetupData]:
         with console.step(f"setting up account {setup.account} in {platform.place}"):
             created = setup.create()
         text = _creation_text(setup, created)
-    data = SetupData(
+    data = copied_as(
+        SetupData,
+        setup,
         region=platform.place,
-        account=setup.account,
-        bucket=setup.bucket,
-        build_role_arn=setup.build_role_arn,
-        execution_role_arn=setup.execution_role_arn,
         dry_run=arguments.dry_run,
         created=created,
         removed=removal.removed,
         left=removal.left,
         billing=removal.billing,
-        roles=plan.roles,
-        caller_policy=plan.caller_policy,
-        setup_policy=plan.setup_policy,
-        agent_policy=plan.agent_policy,
+        **given(plan),
     )
     return Reply(data, text)
-
-
-SETUP_COMMAND = Command(
-    "setup",
-    _setup,
-    SetupArguments,
-    SetupData,
-    "Create the private bucket and two roles that AWS needs, and remember them. Safe to repeat.",
-    "microvm.setup",
-)
 
 
 @option_record
@@ -33933,6 +33648,7 @@ def _check_row(check: PreflightCheck) -> list[str]:
     return [result, check.name, detail]
 
 
+@Command("doctor", "Check what the other commands need, and say what is wrong.", "microvm.doctor")
 def _doctor(arguments: DoctorArguments, console: Console) -> Reply[DoctorData]:
     settings: Json = {}
 
@@ -33961,16 +33677,6 @@ def _doctor(arguments: DoctorArguments, console: Console) -> Reply[DoctorData]:
     rows = [_check_row(check) for check in report.checks]
     exit_code = 0 if report.ok else PreconditionError.exit_code
     return Reply(DoctorData(report.checks, report.ok), format_table(rows, "RESULT CHECK DETAIL"), rows, exit_code)
-
-
-DOCTOR_COMMAND = Command(
-    "doctor",
-    _doctor,
-    DoctorArguments,
-    DoctorData,
-    "Check what the other commands need, and say what is wrong.",
-    "microvm.doctor",
-)
 
 
 # ── Posture command ─────────────────────────────────────────────────────────────────────────────
@@ -34006,6 +33712,11 @@ class PostureData:
     config_path: str | None
 
 
+@Command(
+    "egress-posture",
+    "Say how closed the network of a `run` with these flags would be, without launching anything.",
+    "microvm.egress-posture",
+)
 def _egress_posture(arguments: PostureArguments, console: Console) -> Reply[PostureData]:
     path = config_path(arguments.file)
     platform, merged = settle_run(RunArguments(launch=arguments.launch, place=arguments.place), path, console)
@@ -34015,16 +33726,6 @@ def _egress_posture(arguments: PostureArguments, console: Console) -> Reply[Post
     posture = platform.egress_posture(launch)
     data = PostureData(posture, _POSTURE_DETAILS[posture], platform.place, path)
     return Reply(data, f"{posture}: {data.detail}", rows=[[posture, platform.place]])
-
-
-EGRESS_POSTURE_COMMAND = Command(
-    "egress-posture",
-    _egress_posture,
-    PostureArguments,
-    PostureData,
-    "Say how closed the network of a `run` with these flags would be, without launching anything.",
-    "microvm.egress-posture",
-)
 
 
 # ── Reference commands ──────────────────────────────────────────────────────────────────────────
@@ -34098,6 +33799,16 @@ def _cost_rows(report: CostReport) -> list[list[str]]:
     return rows
 
 
+@Command(
+    "cost",
+    "Estimate what a run cost, or what a plan will.",
+    "microvm.cost",
+    rules=[
+        Needs(CostArguments.max_cost, CostArguments.on_breach),
+        Needs(CostArguments.on_breach, CostArguments.max_cost),
+        IdleWithout(CostArguments.hold_sec, CostArguments.compare),
+    ],
+)
 def _cost(arguments: CostArguments, console: Console) -> Reply[CostData]:
     report = _cost_report(arguments)
     data = CostData(report.to_dict())
@@ -34121,21 +33832,6 @@ def _cost(arguments: CostArguments, console: Console) -> Reply[CostData]:
         if budget.aborts:
             exit_code = PreconditionError.exit_code
     return Reply(data, "\n".join(texts), rows, exit_code)
-
-
-COST_COMMAND = Command(
-    "cost",
-    _cost,
-    CostArguments,
-    CostData,
-    "Estimate what a run cost, or what a plan will.",
-    "microvm.cost",
-    rules=[
-        Needs(CostArguments.max_cost, CostArguments.on_breach),
-        Needs(CostArguments.on_breach, CostArguments.max_cost),
-        IdleWithout(CostArguments.hold_sec, CostArguments.compare),
-    ],
-)
 
 
 @option_record
@@ -34187,6 +33883,22 @@ class DockerfileData:
     workdir: str | None
 
 
+@Command(
+    "dockerfile",
+    "Print a Dockerfile that runs the daemon.",
+    "microvm.dockerfile",
+    rules=[
+        Excludes(DockerfileArguments.wrap, DockerfileArguments.base),
+        Needs(DockerfileArguments.inherit_workdir, DockerfileArguments.wrap),
+        Excludes(
+            DockerfileArguments.agents,
+            DockerfileArguments.wrap,
+            DockerfileArguments.base,
+            DockerfileArguments.workdir,
+            DockerfileArguments.preserve_user,
+        ),
+    ],
+)
 def _dockerfile(arguments: DockerfileArguments, console: Console) -> Reply[DockerfileData]:
     if agents := arguments.agent_specs():
         text = agents_dockerfile(agents, arguments.port)
@@ -34210,27 +33922,6 @@ def _dockerfile(arguments: DockerfileArguments, console: Console) -> Reply[Docke
     return Reply(DockerfileData(text, BASE_IMAGE, base, arguments.port, workdir), text)
 
 
-DOCKERFILE_COMMAND = Command(
-    "dockerfile",
-    _dockerfile,
-    DockerfileArguments,
-    DockerfileData,
-    "Print a Dockerfile that runs the daemon.",
-    "microvm.dockerfile",
-    rules=[
-        Excludes(DockerfileArguments.wrap, DockerfileArguments.base),
-        Needs(DockerfileArguments.inherit_workdir, DockerfileArguments.wrap),
-        Excludes(
-            DockerfileArguments.agents,
-            DockerfileArguments.wrap,
-            DockerfileArguments.base,
-            DockerfileArguments.workdir,
-            DockerfileArguments.preserve_user,
-        ),
-    ],
-)
-
-
 @option_record
 class ConstantsArguments:
     """What `constants` takes."""
@@ -34245,6 +33936,7 @@ class ConstantsData:
     constants: Json
 
 
+@Command("constants", "Print the limits of AWS that this client checks.", "microvm.constants")
 def _constants(arguments: ConstantsArguments, console: Console) -> Reply[ConstantsData]:
     constants = {
         "apiVersion": API.removeprefix("/"),
@@ -34264,16 +33956,6 @@ def _constants(arguments: ConstantsArguments, console: Console) -> Reply[Constan
     if arguments.emit_json:
         console.json = False
     return Reply(ConstantsData(constants), json.dumps(constants, indent=2))
-
-
-CONSTANTS_COMMAND = Command(
-    "constants",
-    _constants,
-    ConstantsArguments,
-    ConstantsData,
-    "Print the limits of AWS that this client checks.",
-    "microvm.constants",
-)
 
 
 # ── Command table ───────────────────────────────────────────────────────────────────────────────
@@ -34346,6 +34028,7 @@ class ManifestData:
     conventions: Sequence[str]
 
 
+@Command("manifest", "Describe every command, flag and exit code, as JSON.", "microvm.manifest")
 def _manifest(arguments: ManifestArguments, console: Console) -> Reply[ManifestData]:
     data = ManifestData(
         api_version=ENVELOPE_VERSION,
@@ -34366,47 +34049,19 @@ def _manifest(arguments: ManifestArguments, console: Console) -> Reply[ManifestD
     return Reply(data, rows=rows)
 
 
-MANIFEST_COMMAND = Command(
-    "manifest",
-    _manifest,
-    ManifestArguments,
-    ManifestData,
-    "Describe every command, flag and exit code, as JSON.",
-    "microvm.manifest",
-)
-
+_NAMES_BY_TOPIC = {
+    "Launching": "run quickstart build",
+    "Commands in a VM": "exec ack kill ps stdin shell",
+    "Files": "cp exists sync diff pull",
+    "Ports": "tunnel port-forward",
+    "Coding agents": "agent-up agent-prompt mcp",
+    "A VM's life": "health keepalive suspend resume wait terminate attach adopt",
+    "Records and clearing up": "names ls gc history",
+    "Only on AWS": "logs image-versions image-set-status image-builds setup",
+    "Checks and reference": "doctor cost egress-posture dockerfile manifest constants",
+}
 _COMMANDS_BY_TOPIC = {
-    "Launching": [RUN_COMMAND, QUICKSTART_COMMAND, BUILD_COMMAND],
-    "Commands in a VM": [EXEC_COMMAND, ACK_COMMAND, KILL_COMMAND, PS_COMMAND, STDIN_COMMAND, SHELL_COMMAND],
-    "Files": [CP_COMMAND, EXISTS_COMMAND, SYNC_COMMAND, DIFF_COMMAND, PULL_COMMAND],
-    "Ports": [TUNNEL_COMMAND, PORT_FORWARD_COMMAND],
-    "Coding agents": [AGENT_UP_COMMAND, AGENT_PROMPT_COMMAND, MCP_COMMAND],
-    "A VM's life": [
-        HEALTH_COMMAND,
-        KEEPALIVE_COMMAND,
-        SUSPEND_COMMAND,
-        RESUME_COMMAND,
-        WAIT_COMMAND,
-        TERMINATE_COMMAND,
-        ATTACH_COMMAND,
-        ADOPT_COMMAND,
-    ],
-    "Records and clearing up": [NAMES_COMMAND, LS_COMMAND, GC_COMMAND, HISTORY_COMMAND],
-    "Only on AWS": [
-        LOGS_COMMAND,
-        IMAGE_VERSIONS_COMMAND,
-        IMAGE_SET_STATUS_COMMAND,
-        IMAGE_BUILDS_COMMAND,
-        SETUP_COMMAND,
-    ],
-    "Checks and reference": [
-        DOCTOR_COMMAND,
-        COST_COMMAND,
-        EGRESS_POSTURE_COMMAND,
-        DOCKERFILE_COMMAND,
-        MANIFEST_COMMAND,
-        CONSTANTS_COMMAND,
-    ],
+    topic: [COMMAND_NAMED[name] for name in names.split()] for topic, names in _NAMES_BY_TOPIC.items()
 }
 COMMANDS = [command for commands in _COMMANDS_BY_TOPIC.values() for command in commands]
 
@@ -34494,12 +34149,11 @@ def _overview() -> str:
 
 
 def _find_command(name: str) -> Command:
-    commands = {command.name: command for command in COMMANDS}
-    if name in commands:
-        return commands[name]
+    if name in COMMAND_NAMED:
+        return COMMAND_NAMED[name]
     import difflib
 
-    close = difflib.get_close_matches(name, commands, n=1)
+    close = difflib.get_close_matches(name, COMMAND_NAMED, n=1)
     hint = f"did you mean `microvm {close[0]}`?" if close else "`microvm --help` lists the commands"
     if not name:
         raise InvalidArgError("give a command", hint)
@@ -34545,7 +34199,7 @@ def _dispatch(words: Sequence[str], console: Console) -> int:
     command = _find_command(name)
     arguments = command.parse(rest, console.warn)
     console.catch_signals()
-    reply = command.handler(arguments, console)
+    reply: Reply[Any] = command.handler(arguments, console)
     console.shielded = True
     with suppress(OutputClosed):
         console.succeed(command.type_of(reply), reply)
