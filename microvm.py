@@ -8743,7 +8743,10 @@ class EtcListing:
             self.entries.append((item.path, stat.S_IFLNK))
             return
         facts = item.stat()
-        if not is_public(facts.st_mode) or self._is_credential(item):
+        if not is_public(facts.st_mode):
+            return
+        looks_secret = is_credential(item.path, item.name, item.is_dir())
+        if looks_secret and not (is_tool_settings(item.name) or is_within(item.path, _TRUST_STORES)):
             return
         if item.is_dir():
             self.entries.append((item.path, facts.st_mode))
@@ -8760,12 +8763,6 @@ class EtcListing:
         target = os.path.realpath(link)
         self.linked_settings.append(target)
         return not is_within(target, self._hidden)
-
-    @staticmethod
-    def _is_credential(item: os.DirEntry[str]) -> bool:
-        if not is_credential(item.path, item.name, item.is_dir()):
-            return False
-        return not (is_tool_settings(item.name) or is_within(item.path, _TRUST_STORES))
 
 
 # ── VMs on this machine ─────────────────────────────────────────────────────────────────────────
@@ -8831,10 +8828,9 @@ class MachinePlatform(Platform):
             refused["execution_role_arn"] = f"{self.noun} has no AWS role"
         if options.shell:
             refused["shell"] = f"{self.noun} has no AWS shell endpoint, and `microvm shell` needs none"
-        if options.log_group is not None:
-            refused["log_group"] = f"{self.noun} sends no log to CloudWatch"
-        if options.log_stream is not None:
-            refused["log_stream"] = f"{self.noun} sends no log to CloudWatch"
+        for field in ("log_group", "log_stream"):
+            if getattr(options, field) is not None:
+                refused[field] = f"{self.noun} sends no log to CloudWatch"
         return refused
 
     def egress_posture(self, options: LaunchOptions) -> str:
@@ -9192,7 +9188,7 @@ class HostView:
 # ── Local limits ────────────────────────────────────────────────────────────────────────────────
 
 _CGROUP_MOUNT = "/sys/fs/cgroup"
-_CGROUP_LIMIT_FILES = {"memory": ("memory.max", "memory.limit_in_bytes"), "pids": ("pids.max",)}
+_CGROUP_LIMIT_FILES = {"memory": ("memory.max", "memory.limit_in_bytes"), "pids": ("pids.max",)}  # v2, then v1
 _CGROUP_RECORD = "cgroups.json"  # in the sandbox's folder, for whoever clears up after a killed supervisor
 _CGROUP_JOINING_SEC = 60  # a control group that is older than this, and empty, is nobody's
 _CGROUP_EMPTYING_SEC = 5
@@ -9247,16 +9243,12 @@ class _Controller:
     def bind(self, group: str, limit: int) -> None:
         """Make the group if need be, and set its limit. Raises OSError."""
         os.makedirs(group, exist_ok=True)
-        if self.name == "pids":
-            _set_in_cgroup(group, "pids.max", limit)
-        elif self.is_unified:
-            _set_in_cgroup(group, "memory.max", limit)
+        files = _CGROUP_LIMIT_FILES[self.name]
+        _set_in_cgroup(group, files[0] if self.is_unified else files[-1], limit)
+        if self.name == "memory":
+            swap_setting = ("memory.swap.max", 0) if self.is_unified else ("memory.memsw.limit_in_bytes", limit)
             with suppress(OSError):  # not every kernel counts swap
-                _set_in_cgroup(group, "memory.swap.max", 0)
-        else:
-            _set_in_cgroup(group, "memory.limit_in_bytes", limit)
-            with suppress(OSError):
-                _set_in_cgroup(group, "memory.memsw.limit_in_bytes", limit)
+                _set_in_cgroup(group, *swap_setting)
 
 
 def _set_in_cgroup(group: str, file: str, value: int) -> None:
@@ -9688,24 +9680,22 @@ class LocalPlatform(MachinePlatform):
 
     def start(self, microvm_id: str, launch: Launch) -> None:
         """Make the sandbox, and give its daemon the token only once every guard is in place."""
-        payload = launch.payload_with(self._start_processes(microvm_id, launch))
+        options = launch.options
+        folder = self.make_folder(microvm_id, options)
+        daemon = DaemonBytecode(self.root)
+        variables = {}
+        if launch.gateway:
+            gateway = LocalGateway(launch.gateway, daemon, self.refusals_path(microvm_id), has_proxy=not options.egress)
+            with closing(gateway):
+                start_local_sandbox(self, folder, options, daemon, gateway)
+                variables = gateway.open()
+        else:
+            start_local_sandbox(self, folder, options, daemon, None)
+        payload = launch.payload_with(variables)
         try:
             self.call_hook(microvm_id, "run", {"microvmId": microvm_id, "runHookPayload": payload})
         except MicrovmError as error:
             raise local_launch_failure(str(error)) from error
-
-    def _start_processes(self, microvm_id: str, launch: Launch) -> dict[str, str]:
-        """Start the sandbox, and its gateway if it has one. Returns the variables that lead to that."""
-        options = launch.options
-        folder = self.make_folder(microvm_id, options)
-        daemon = DaemonBytecode(self.root)
-        if not launch.gateway:
-            start_local_sandbox(self, folder, options, daemon, None)
-            return {}
-        gateway = LocalGateway(launch.gateway, daemon, self.refusals_path(microvm_id), has_proxy=not options.egress)
-        with closing(gateway):
-            start_local_sandbox(self, folder, options, daemon, gateway)
-            return gateway.open()
 
     def set_kept(self, microvm_id: str, is_kept: bool) -> None:
         """Tell a sandbox's supervisor whether to let it outlive its launcher. One that has ended is fine."""
@@ -9801,25 +9791,19 @@ class Engine:
 
     def __init__(self, program: str | None = None) -> None:
         self._chosen = program or os.environ.get("MICROVM_ENGINE")
-        self._path: str | None = None
         self.env: Mapping[str, str] | None = None  # for `call` and `ask`, in place of this process's variables
-
-    @property
-    def program(self) -> str:
-        """The command's absolute path."""
-        if self._path is None:
-            self._path = os.path.abspath(self._find())
-        return self._path
 
     @property
     def name(self) -> str:
         """The command as a user would type it."""
         return self._chosen or os.path.splitext(os.path.basename(self.program))[0].lower()
 
-    def _find(self) -> str:
+    @cached_property
+    def program(self) -> str:
+        """The command's absolute path."""
         for candidate in [self._chosen] if self._chosen else _ENGINE_PROGRAMS:
             if path := shutil.which(candidate):
-                return path
+                return os.path.abspath(path)
         if self._chosen:
             hint = "install it, or set MICROVM_ENGINE to the name or the path of your docker or podman command"
             raise PreconditionError(f"the container engine {printable(self._chosen)} was not found", hint)
@@ -9857,7 +9841,11 @@ class Engine:
             done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
         )
         if answer.exit_code != 0:
-            self._check_reached(answer)
+            said = answer.complaint
+            if re.search(_ENGINE_SAYS_FORBIDDEN, said):
+                raise PreconditionError(f"this user may not use the container engine: {said}", _ENGINE_ACCESS_HINT)
+            if re.search(_ENGINE_SAYS_STOPPED, said):
+                raise PreconditionError(f"the container engine is not running: {said}", _ENGINE_START_HINT)
         return answer
 
     def watch(
@@ -9921,13 +9909,6 @@ class Engine:
         hint = "install the engine again, or set MICROVM_ENGINE to a working docker or podman command"
         return PreconditionError(f"cannot run {self.program}: {error.strerror}", hint)
 
-    def _check_reached(self, answer: EngineAnswer) -> None:
-        said = answer.complaint
-        if re.search(_ENGINE_SAYS_FORBIDDEN, said):
-            raise PreconditionError(f"this user may not use the container engine: {said}", _ENGINE_ACCESS_HINT)
-        if re.search(_ENGINE_SAYS_STOPPED, said):
-            raise PreconditionError(f"the container engine is not running: {said}", _ENGINE_START_HINT)
-
 
 def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
     try:
@@ -9985,9 +9966,6 @@ class _RecordedSecret:
     placeholder: str
     check: str
     port: int
-
-    def with_key(self, key: str) -> agentd.SecretPlan:
-        return {"name": self.name, "url": self.url, "value": key, "placeholder": self.placeholder}
 
 
 @record
@@ -10066,12 +10044,14 @@ def _served_by(serve: Callable[[socket.socket], object]) -> socket.socket:
     return near
 
 
+@record
 class KeepersGateway:
     """A container's gateway, as its keeper runs it. Any thread may use it."""
 
-    def __init__(self, recorded: GatewayRecord, refusals_path: str) -> None:
-        self._recorded = recorded
-        self._refusals_path = refusals_path
+    recorded: GatewayRecord
+    refusals_path: str
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._keys: dict[str, str] = {}
         self._gateway: agentd.Gateway | None = None
@@ -10079,9 +10059,9 @@ class KeepersGateway:
     def services(self) -> dict[int, Callable[[], socket.socket]]:
         """For each of its ports in the container, what connects to it."""
         servers: dict[int, Callable[[socket.socket], object]] = {}
-        if self._recorded.proxy_port:
-            servers[self._recorded.proxy_port] = self._serve_proxy
-        for name, port in self._recorded.secret_ports.items():
+        if self.recorded.proxy_port:
+            servers[self.recorded.proxy_port] = self._serve_proxy
+        for name, port in self.recorded.secret_ports.items():
             servers[port] = partial(self._serve_secret, name)
         return {port: partial(_served_by, serve) for port, serve in servers.items()}
 
@@ -10095,17 +10075,26 @@ class KeepersGateway:
         return list(keys)
 
     def _current(self) -> agentd.Gateway:
-        recorded = self._recorded
+        recorded = self.recorded
         with self._lock:
             if not self._gateway:
-                usable = [secret for secret in recorded.secrets if secret.name in self._keys]
+                secrets: list[agentd.SecretPlan] = [
+                    {
+                        "name": held.name,
+                        "url": held.url,
+                        "value": self._keys[held.name],
+                        "placeholder": held.placeholder,
+                    }
+                    for held in recorded.secrets
+                    if held.name in self._keys
+                ]
                 plan: agentd.GatewayPlan = {
                     "allow": list(recorded.allow),
                     "allow_public": list(recorded.allow_public),
-                    "secrets": [secret.with_key(self._keys[secret.name]) for secret in usable],
+                    "secrets": secrets,
                     "proxy_env": host_proxy_env(),
                 }
-                self._gateway = agentd.Gateway(plan, agentd.RefusalNotes(self._refusals_path).add)
+                self._gateway = agentd.Gateway(plan, agentd.RefusalNotes(self.refusals_path).add)
             return self._gateway
 
     def _serve_proxy(self, sock: socket.socket) -> None:
@@ -10200,14 +10189,6 @@ class _EngineImage:
     def is_older_than(self, base: _EngineImage | None) -> bool:
         """Whether it is known to be built from another image than the one that has its base's name now."""
         return base is not None and self.labels.get(_BASE_LABEL, "") not in ("", base.id)
-
-
-def _check_container_order(order: BuildOrder) -> None:
-    for field, spelling in _AWS_ORDER_FIELDS.items():
-        if getattr(order, field):
-            message = f"{spelling} cannot be used here: the container engine builds without AWS"
-            raise InvalidArgError(message, "leave it out")
-    check_text("the image's name", order.name, _OWN_IMAGE_NAME, "letters, digits, - and _, with no - at the start")
 
 
 def _name_with_daemon(reference: str, preserve_user: bool) -> str:
@@ -10405,7 +10386,11 @@ class ContainerImages:
 
         `reuse` takes one that has the name, unless the engine has a newer base for it. `force` uses no cached layer.
         """
-        _check_container_order(order)
+        for field, spelling in _AWS_ORDER_FIELDS.items():
+            if getattr(order, field):
+                message = f"{spelling} cannot be used here: the container engine builds without AWS"
+                raise InvalidArgError(message, "leave it out")
+        check_text("the image's name", order.name, _OWN_IMAGE_NAME, "letters, digits, - and _, with no - at the start")
         options = replace(recipe.options, arch=recipe.options.arch)  # which counts even if it was not given
         refuse_options(self.refusals(options))
         is_new = self._ensure(recipe, order, ledger, memory=str(recipe.size.baseline_mib))
@@ -10415,6 +10400,7 @@ class ContainerImages:
     def _ensure(self, recipe: Recipe, order: BuildOrder, ledger: Ledger, memory: str) -> bool:
         """Build it unless it can be reused, one process at a time, and say whether this call did."""
         name = order.name
+        tag = CONTAINER_IMAGE_PREFIX + name
         lock = FileLock(self._state, f"image-{name}")
         if not lock.acquire():
             self.on_output(f"waiting for another build of {name}\n")
@@ -10424,12 +10410,16 @@ class ContainerImages:
             self._ready.pop(name, None)
             old, base = self._with_base(name, Dockerfile(recipe.dockerfile, recipe.options.arch).final.base)
             if old:
-                self._check_replaceable(old, order)
+                if old.own_name != name:
+                    hint = f"build under another --name, or remove the tag with `{self._engine.name} rmi {tag}`"
+                    raise PreconditionError(f"{tag} is an image that microvm did not build", hint)
+                if not order.reuse:
+                    hint = "launch it with --image, or build with --reuse or another --name"
+                    raise PreconditionError(f"an image named {name} already exists", hint)
                 if not (order.force or old.is_older_than(base)):
                     self._ready[name] = old
                     return False
             ours = {_NAME_LABEL: name, _MEMORY_LABEL: memory, _BASE_LABEL: base.id if base else ""}
-            tag = CONTAINER_IMAGE_PREFIX + name
             ledger.intend([tag], imageIdentifier=tag, imageName=name)
             try:
                 self._run_build(recipe, order, {**recipe.options.tags, **ours})
@@ -10438,21 +10428,11 @@ class ContainerImages:
                     if old or not self._own(name):
                         ledger.note(gone=[tag], imageIdentifier=None, imageName=None)
                 raise
-            if old:
-                self._drop_if_nameless(old)
+            if old and any(not image.tags for image in self._inspect(old.id)):
+                self._engine.ask("rmi", old.id)  # which the engine refuses while a container uses it
             return True
         finally:
             lock.release()
-
-    def _check_replaceable(self, old: _EngineImage, order: BuildOrder) -> None:
-        name = order.name
-        if old.own_name != name:
-            tag = CONTAINER_IMAGE_PREFIX + name
-            hint = f"build under another --name, or remove the tag with `{self._engine.name} rmi {tag}`"
-            raise PreconditionError(f"{tag} is an image that microvm did not build", hint)
-        if not order.reuse:
-            hint = "launch it with --image, or build with --reuse or another --name"
-            raise PreconditionError(f"an image named {name} already exists", hint)
 
     def _run_build(self, recipe: Recipe, order: BuildOrder, labels: Mapping[str, str]) -> None:
         words = ["build", "--force-rm", "-f", "Dockerfile", "-t", CONTAINER_IMAGE_PREFIX + order.name]
@@ -10471,11 +10451,6 @@ class ContainerImages:
         if answer.exit_code != 0:
             remedy = "fix what the failed step says, and build again; the steps before it are cached"
             raise self._failure(f"the build of {order.name} failed", answer, remedy)
-
-    def _drop_if_nameless(self, replaced: _EngineImage) -> None:
-        """An image that a container still uses stays, since the engine refuses."""
-        if any(not image.tags for image in self._inspect(replaced.id)):
-            self._engine.ask("rmi", replaced.id)
 
     def _failure(self, summary: str, answer: EngineAnswer, usual_remedy: str) -> PlatformError:
         lines = answer.complaint.split("\n")
@@ -10670,18 +10645,16 @@ class KeeperDoor:
         try:
             if stat.S_ISSOCK(os.stat(self._path).st_mode):
                 return unix_socket(self._path)
-            return self._dial_loopback(saved_json(self._path) or {})
+            door = saved_json(self._path) or {}
+            with ExitStack() as undo:
+                sock = undo.enter_context(socket.create_connection(("127.0.0.1", door["port"]), _DOOR_KEY_SEC))
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                sock.sendall(bytes.fromhex(door["callerKey"]))
+                _receive_door_key(sock, door["keeperKey"])
+                undo.pop_all()
+            return sock
         except (FileNotFoundError, ConnectionError, socket.timeout, KeyError):
             return None
-
-    def _dial_loopback(self, door: Json) -> socket.socket:
-        with ExitStack() as undo:
-            sock = undo.enter_context(socket.create_connection(("127.0.0.1", door["port"]), _DOOR_KEY_SEC))
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            sock.sendall(bytes.fromhex(door["callerKey"]))
-            _receive_door_key(sock, door["keeperKey"])
-            undo.pop_all()
-        return sock
 
     @property
     def is_open(self) -> bool:
@@ -10749,7 +10722,6 @@ class _Keeper:
         self._bridge_ended = threading.Event()
         self._gateway = KeepersGateway(container.gateway, f"{container.folder}/refused")
         self._next_unasked_bridge = 0.0
-        self._state = "RUNNING"  # at the last look
 
     def accept(self, listener: socket.socket) -> None:
         """Take connections for ever."""
@@ -10793,35 +10765,29 @@ class _Keeper:
     def watch(self) -> None:
         """Return once the container and its folder are gone. Raises if the engine cannot remove it."""
         container = self._container
+        state = "RUNNING"  # at the last look
         next_look = monotonic() + _KEEPER_INSPECT_SEC
         while container.exists and not container.is_overdue and not self._is_abandoned():
             is_bridged = self._bridge and not self._bridge.is_over
             if self._bridge_ended.wait(_KEEPER_CHECK_SEC) or (not is_bridged and monotonic() > next_look):
                 self._bridge_ended.clear()
                 next_look = monotonic() + _KEEPER_INSPECT_SEC
-                if self._has_ended():
+                if container.has_mark("created"):
+                    with suppress(MicrovmError):  # an engine that does not answer may yet come back with it
+                        state = container.ask_state()
+                if state == "TERMINATED":
                     break
-            if not is_bridged and self._state != "STOPPED":
+            if not is_bridged and state != "STOPPED":
                 self._keep_gateway_open()
-        self._wait_for_creation()
+        for _ in polls(_CREATION_GRACE_SEC, _KEEPER_CHECK_SEC):
+            if not container.exists or container.has_mark("created") or container.ask_state() != "TERMINATED":
+                break
         container.remove()
 
     def _is_abandoned(self) -> bool:
         """Whether its launcher has died and left it neither kept nor named."""
         container = self._container
         return not (container.has_mark("kept") or container.is_held("launcher") or container.is_kept)
-
-    def _has_ended(self) -> bool:
-        if self._container.has_mark("created"):
-            with suppress(MicrovmError):  # an engine that does not answer may yet come back with it
-                self._state = self._container.ask_state()
-        return self._state == "TERMINATED"
-
-    def _wait_for_creation(self) -> None:
-        container = self._container
-        for _ in polls(_CREATION_GRACE_SEC, _KEEPER_CHECK_SEC):
-            if not container.exists or container.has_mark("created") or container.ask_state() != "TERMINATED":
-                return
 
     def close(self) -> None:
         """Leave no command of the engine's running."""
@@ -11450,28 +11416,6 @@ def _cause_of_refusal(response: Response, slug: str, detail: str, action: str) -
     return _SLUG_REASONS.get(slug) or _STATUS_REASONS.get(response.status), None
 
 
-def _refusal_by_daemon(status: int, slug: str, detail: str, action: str) -> MicrovmError:
-    meaning = _STATUS_MEANINGS.get(status, _STATUS_MEANINGS[400])
-    error_class = _SLUG_ERRORS.get(slug, meaning.error)
-    hint = meaning.hint
-    if slug == "spawn_failed" and re.match(r"cannot run '[^']* ", detail):
-        hint = "a command line in one string needs shell=True"
-    if slug == USER_REQUIRED:
-        hint = "pass --user 1000, or any user but root; --user root lets the command read the key"
-    message = detail or f"the daemon answered {action} with HTTP {status}"
-    return error_class(message, hint, wire_kind=meaning.wire_kind)
-
-
-def _refusal_on_the_way(status: int, detail: str, action: str, is_starting: bool) -> MicrovmError:
-    if is_starting or status in (401, 403, 408, 429) or status >= 500:
-        message = f"the endpoint answered {action} with HTTP {status}: {detail[:80]}"
-        error = RetryableError(message, wire_kind="ServerError")
-        error.maybe_done = status >= 500
-        return error
-    message = f"{action} got HTTP {status} from something that is not agentd"
-    return ProtocolError(message, "check the endpoint and --port")
-
-
 def daemon_error(response: Response, action: str, is_starting: bool = False) -> MicrovmError:
     """The error that an unsuccessful reply stands for. Its class says whether `Transport` tries again.
 
@@ -11488,11 +11432,23 @@ def daemon_error(response: Response, action: str, is_starting: bool = False) -> 
     slug = response.headers.get("agentd-error") or str(fields.get("error", ""))
 
     if VERSION_HEADER in response.headers:
-        error = _refusal_by_daemon(status, slug, detail, action)
+        meaning = _STATUS_MEANINGS.get(status, _STATUS_MEANINGS[400])
+        hint = meaning.hint
+        if slug == "spawn_failed" and re.match(r"cannot run '[^']* ", detail):
+            hint = "a command line in one string needs shell=True"
+        if slug == USER_REQUIRED:
+            hint = "pass --user 1000, or any user but root; --user root lets the command read the key"
+        message = detail or f"the daemon answered {action} with HTTP {status}"
+        error = _SLUG_ERRORS.get(slug, meaning.error)(message, hint, wire_kind=meaning.wire_kind)
         error.because(*_cause_of_refusal(response, slug, text, action))
-    else:
+    elif is_starting or status in (401, 403, 408, 429) or status >= 500:
         # A proxy's error page may quote the request's headers.
-        error = _refusal_on_the_way(status, without_secrets(detail), action, is_starting)
+        message = f"the endpoint answered {action} with HTTP {status}: {without_secrets(detail)[:80]}"
+        error = RetryableError(message, wire_kind="ServerError")
+        error.maybe_done = status >= 500
+    else:
+        message = f"{action} got HTTP {status} from something that is not agentd"
+        error = ProtocolError(message, "check the endpoint and --port")
     error.status = status
     error.slug = slug
     error.throttled = status == 429
@@ -11779,7 +11735,7 @@ class Transport(ForkAware):
         self._pool = Pool(link.origin.dial, link.origin.host, keep=link.idle_connections, max_idle=30)
         self._last_request_at = monotonic()
 
-        self._start_with_no_work()
+        self.after_fork()
         self.watch_for_forks()
 
     @property
@@ -11791,7 +11747,9 @@ class Transport(ForkAware):
     def on_warning(self, listener: Callable[[str], object]) -> None:
         self.compression.on_warning = listener
 
-    def _start_with_no_work(self) -> None:
+    def after_fork(self) -> None:
+        """The acks, the waits and the background thread are the parent's."""
+        _TENDED.discard(self)
         self._line = WaitingLine()
         self._lock = threading.Lock()  # over changes to all that follows
         self._acks: list[str] = []  # quoted ids of commands whose output the daemon may now release
@@ -11799,11 +11757,6 @@ class Transport(ForkAware):
         self._waiters: set[object] = set()
         self._awake_until = 0.0
         self._is_tending = False
-
-    def after_fork(self) -> None:
-        """The acks, the waits and the background thread are the parent's."""
-        self._start_with_no_work()
-        _TENDED.discard(self)
 
     @property
     def vm_is_up(self) -> bool:
@@ -11859,7 +11812,8 @@ class Transport(ForkAware):
             if path != "/v1/health":  # which is answered before the launch is complete
                 link.is_starting = False
             if acks:
-                self._forget_acks(acks)
+                with self._lock:
+                    self._acks = [exec_id for exec_id in self._acks if exec_id not in acks]
         elif self.features is None and response.status == 200 and path != "/v1/health" and not link.is_starting:
             self.features = ""  # a stand-in for a daemon, which does not name itself
         if path == "/v1/health" and response.status == 200 and (is_from_daemon or not link.is_starting):
@@ -11934,7 +11888,10 @@ class Transport(ForkAware):
         is_suspect = got_no_token or backoff.failures >= link.harmless_failures
         is_left_asleep = through_suspend and link.state.is_frozen  # checking could wake what this process suspended
         if is_suspect and not (link.state.has_ended or error.throttled or is_left_asleep):
-            state = self._check_on_vm()
+            state = link.check_on_silent_vm()
+            is_new = link.state.current == "PENDING"  # which a lagging control plane may not know of yet
+            if state in ENDED and not is_new:  # only an end is remembered, since anyone may undo a suspension
+                link.state.become(state)
 
         if state in ENDED:
             hint = "launch a new VM; `microvm terminate` frees its name"
@@ -11949,14 +11906,6 @@ class Transport(ForkAware):
             hint = f"wake it with `microvm resume {link.microvm_id}`"
             raise PreconditionError(f"{link.microvm_id} is suspended", hint, state=state) from error
         backoff.pause(error, deadline, self._line.wait)
-
-    def _check_on_vm(self) -> str:
-        """The platform's word on a silent VM. Only an end is remembered, since anyone may undo a suspension."""
-        state = self.link.check_on_silent_vm()
-        is_new = self.link.state.current == "PENDING"  # which a lagging control plane may not know of yet
-        if state in ENDED and not is_new:
-            self.link.state.become(state)
-        return state
 
     def retrying(self, attempt: Callable[[Backoff], T]) -> T:
         """Call `attempt` until it returns or `recover` gives up. One that makes progress may reset the backoff."""
@@ -12019,10 +11968,6 @@ class Transport(ForkAware):
             self._acks_are_pressing = True
         self._start_tending()
 
-    def _forget_acks(self, sent: Sequence[str]) -> None:
-        with self._lock:
-            self._acks = [exec_id for exec_id in self._acks if exec_id not in sent]
-
     @contextmanager
     def awake(self) -> Iterator[None]:
         """Keep the VM from being suspended during the block. An open stream would not: only requests count."""
@@ -12072,15 +12017,11 @@ class Transport(ForkAware):
             may_doze = is_awaited and self.link.needs_keep_awake
             poll_is_due = may_doze and quiet_sec > keep_awake_interval(self.idle_window)
             if (ack_is_due or poll_is_due) and self.vm_is_up:
-                self._poll_in_background()
-
-    def _poll_in_background(self) -> None:
-        """One attempt, which carries the acks. Whoever needs the VM learns of a fault from a request of their own."""
-        try:
-            self.health_once(5)
-        except MicrovmError:
-            with self._lock:
-                self._acks_are_pressing = False  # they wait for the next request, which costs only space in the VM
+                try:
+                    self.health_once(5)  # which carries the acks
+                except MicrovmError:  # whoever needs the VM learns of a fault from a request of their own
+                    with self._lock:
+                        self._acks_are_pressing = False  # they wait for the next request, at a cost of space in the VM
 
     def close(self) -> None:
         """Send any due acks, without waiting for an answer, and drop idle connections. It stays usable."""
@@ -12089,20 +12030,17 @@ class Transport(ForkAware):
             self._acks = []
         if acks and self.vm_is_up:
             with suppress(MicrovmError, OSError):  # the output then stays in the VM
-                self._send_acks_unanswered(acks)
+                link = self.link
+                headers = {
+                    "Host": link.origin.host,
+                    "Authorization": f"Bearer {self.agent_token}",
+                    **link.headers(link.port),
+                    "agentd-ack": " ".join(acks),
+                }
+                wire = self._pool.take(2)
+                with wire.sock:
+                    wire.write(request_head("GET", link.origin.path + "/v1/health", headers))
         self._pool.sweep(everything=True)
-
-    def _send_acks_unanswered(self, acks: Sequence[str]) -> None:
-        link = self.link
-        headers = {
-            "Host": link.origin.host,
-            "Authorization": f"Bearer {self.agent_token}",
-            **link.headers(link.port),
-            "agentd-ack": " ".join(acks),
-        }
-        wire = self._pool.take(2)
-        with wire.sock:
-            wire.write(request_head("GET", link.origin.path + "/v1/health", headers))
 
 
 _TENDED: set[Transport] = set()  # those whose background thread has work left, which an exit would cut short
@@ -12447,6 +12385,7 @@ class KeepAwakeReport:
 _PAUSE_AFTER_FAILED_POLL_SEC = 1
 
 
+@record
 class HealthPoller:
     """Polls a daemon's health until `stopping` is set, or its condition ends it.
 
@@ -12454,21 +12393,15 @@ class HealthPoller:
     a poll is retried like any request.
     """
 
-    def __init__(
-        self,
-        transport: Transport,
-        interval: float,
-        while_busy: bool,
-        max_duration: float,
-        tolerated_errors: int | None = None,
-    ) -> None:
-        if tolerated_errors is not None:
-            check_whole("tolerated_errors", tolerated_errors, 0, 2**32 - 1)
-        self._transport = transport
-        self.interval = interval
-        self._while_busy = while_busy
-        self._max_duration = max_duration
-        self._tolerated_errors = tolerated_errors
+    transport: Transport
+    interval: float
+    while_busy: bool
+    max_duration: float
+    tolerated_errors: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tolerated_errors is not None:
+            check_whole("tolerated_errors", self.tolerated_errors, 0, 2**32 - 1)
         self._errors_in_a_row = 0
         self._polls = 0
         self._last_busy: bool | None = None
@@ -12477,17 +12410,17 @@ class HealthPoller:
     def run(self) -> KeepAwakeReport:
         """Poll on this thread, to the end."""
         began = monotonic()
-        end = self._poll_until(began + self._max_duration)
+        end = self._poll_until(began + self.max_duration)
         return KeepAwakeReport(end, self._polls, monotonic() - began, self._last_busy)
 
     def _poll_until(self, deadline: float) -> str:
         """Poll, and at last say why no more."""
-        while self._transport.vm_is_up:
+        while self.transport.vm_is_up:
             health = self._poll()
             if health:
                 self._polls += 1
                 self._last_busy = health.busy
-                if self._while_busy and not health.busy:
+                if self.while_busy and not health.busy:
                     return "idle"
             left = max(deadline - monotonic(), 0)
             pause = self.interval if health else min(self.interval, _PAUSE_AFTER_FAILED_POLL_SEC)
@@ -12499,16 +12432,16 @@ class HealthPoller:
 
     def _poll(self) -> Health | None:
         """The daemon's health, or None after a failure that is tolerated."""
-        if self._tolerated_errors is None:
-            return self._transport.health()
+        if self.tolerated_errors is None:
+            return self.transport.health()
         try:
-            health = self._transport.health_once()
+            health = self.transport.health_once()
         except MicrovmError as error:
             self._errors_in_a_row += 1
-            if self._errors_in_a_row > self._tolerated_errors:
+            if self._errors_in_a_row > self.tolerated_errors:
                 used_up = Backoff(attempts=0, seconds=0)
-                used_up.failures = self._transport.link.harmless_failures
-                self._transport.recover(error, used_up)  # which raises it, or says that the VM has ended
+                used_up.failures = self.transport.link.harmless_failures
+                self.transport.recover(error, used_up)  # which raises it, or says that the VM has ended
             return None
         self._errors_in_a_row = 0
         return health
@@ -13289,6 +13222,7 @@ def pieces_of(parts: Iterable[Part], size_at: Callable[[int], int]) -> Iterator[
     yield Piece(offset, end, taken, has_more=False)
 
 
+@record
 class PiecewiseUpload:
     """One body on its way to a route, in an `encoding` that the daemon takes: MEMBERS, "gzip" or none.
 
@@ -13296,28 +13230,21 @@ class PiecewiseUpload:
     body the daemon has confirmed.
     """
 
-    def __init__(
-        self,
-        transport: Transport,
-        method: str,
-        route: str,
-        query: Json,
-        on_landed: Callable[[int], object],
-        encoding: str | None,
-    ) -> None:
-        self._transport = transport
-        self._compression = transport.compression
-        self._method = method
-        self._route = route
-        self._query = query
-        self._encoding = encoding
+    transport: Transport
+    method: str
+    route: str
+    query: Json
+    on_landed: Callable[[int], object]
+    encoding: str | None
+
+    def __post_init__(self) -> None:
+        self._compression = self.transport.compression
         self._id = fresh_id()
-        self.on_landed = on_landed
         self.s3_origin: str | None = None  # to which the next request has the daemon connect, ready for references
 
     def send(self, chunks: Iterable[bytes]) -> Json:
         """Return the daemon's last answer. This call owns a thread that prepares the next piece while one travels."""
-        if self._encoding:
+        if self.encoding:
             return self.send_parts(compressed_parts(chunks))
         parts = (Part(len(batch), batch) for batch in batched(chunks, _BATCH_BYTES))
         return self._send_all(pieces_of(parts, _plain_piece_size))
@@ -13342,14 +13269,14 @@ class PiecewiseUpload:
         return answer
 
     def _query_at(self, offset: int, has_more: bool) -> Json:
-        query = self._query | {"upload": self._id, "offset": offset, "more": has_more, "warm": self.s3_origin}
+        query = self.query | {"upload": self._id, "offset": offset, "more": has_more, "warm": self.s3_origin}
         self.s3_origin = None
         return query
 
     def send_references(self, offset: int, references: Sequence[Json], has_more: bool) -> Json:
         """Have the daemon fetch the gzip members that start at `offset`, and return its answer."""
         query = self._query_at(offset, has_more) | {"references": True}
-        return self._transport.call(self._method, self._route, query, {"pieces": references})
+        return self.transport.call(self.method, self.route, query, {"pieces": references})
 
     def _request(self, piece: Piece, encoding: str | None = None) -> Json:
         query = self._query_at(piece.offset, piece.has_more)
@@ -13358,15 +13285,20 @@ class PiecewiseUpload:
             query["encoding"] = MEMBERS
         elif encoding:
             headers["Content-Encoding"] = encoding
-        return self._transport.call(self._method, self._route, query, piece.parts, headers)
+        return self.transport.call(self.method, self.route, query, piece.parts, headers)
 
     def send_piece(self, piece: Piece) -> Json:
         """Send one piece, whose parts are gzip members if the upload has an encoding, and return the answer."""
-        if not (self._encoding and piece.parts):
+        if not (self.encoding and piece.parts):
             return self._request(piece)
-        if self._compression.is_on and self._encoding == MEMBERS:
-            return self._send_members(piece)
-        if self._compression.is_on and piece.saving >= _WORTH_A_REQUEST_BYTES and self._gzip_passes():
+        if self._compression.is_on and self.encoding == MEMBERS:
+            try:
+                return self._request(piece, MEMBERS)
+            except ProtocolError as error:
+                if error.slug != "body_altered" and not may_refuse_compression(error):
+                    raise
+                self._compression.give_up(error)
+        elif self._compression.is_on and piece.saving >= _WORTH_A_REQUEST_BYTES and self._gzip_passes():
             return self._send_gzip(piece)
         return self._send_inflated(piece)
 
@@ -13379,15 +13311,6 @@ class PiecewiseUpload:
             offset = end
         return answer
 
-    def _send_members(self, piece: Piece) -> Json:
-        try:
-            return self._request(piece, MEMBERS)
-        except ProtocolError as error:
-            if error.slug != "body_altered" and not may_refuse_compression(error):
-                raise
-            self._compression.give_up(error)
-        return self._send_inflated(piece)
-
     # A daemon without MEMBERS takes whatever comes without a Content-Encoding for the content itself.
 
     def _gzip_passes(self) -> bool:
@@ -13396,7 +13319,7 @@ class PiecewiseUpload:
             body = _gzip_member(b'{"paths": []}')
             headers = RAW_BYTES | {"Content-Encoding": "gzip"}
             try:
-                self._transport.send("POST", "/v1/fs/pack", {"path": "/"}, body, headers, accept=()).read()
+                self.transport.send("POST", "/v1/fs/pack", {"path": "/"}, body, headers, accept=()).read()
             except MicrovmError as error:
                 if error.status in ENCODING_REFUSALS:
                     self._compression.give_up(f"a trial request failed: {error}")
@@ -13529,8 +13452,7 @@ class SharedParcels(ForkAware):
         self._lock = threading.Lock()
         self._holders: list[float] = []  # the least size of a body that each wants shared
         self._all: list[Parcel] = []
-        self._by_content: dict[str, Parcel] = {}
-        self._total_bytes = 0
+        self._forget()
         self.uploads_begun = 0
 
     @property
@@ -13550,16 +13472,13 @@ class SharedParcels(ForkAware):
             with self._lock:
                 holders.remove(least_bytes)
                 if not self._holders:
-                    self._release_all()
-
-    def _release_all(self) -> None:
-        for parcel in self._all:
-            parcel.release()
-        self._all = []
-        self._forget()
+                    for parcel in self._all:
+                        parcel.release()
+                    self._all = []
+                    self._forget()
 
     def _forget(self) -> None:
-        self._by_content = {}
+        self._by_content: dict[str, Parcel] = {}
         self._total_bytes = 0
 
     def parcel_of(self, run: bytes, room: threading.Semaphore) -> Parcel | None:
@@ -13639,17 +13558,19 @@ class _Load:
     parcel: Parcel | None = None
 
 
+@record
 class BulkUpload:
     """One body on its way to a daemon that fetches pieces, through the bucket if that is quicker.
 
     `send` owns a thread that reads the body and starts the parcels.
     """
 
-    def __init__(self, transport: Transport, upload: PiecewiseUpload, store: BulkStore) -> None:
-        self._transport = transport
-        self._upload = upload
-        self._store = store
-        self._shared = SharedParcels.of(store)
+    transport: Transport
+    upload: PiecewiseUpload
+    store: BulkStore
+
+    def __post_init__(self) -> None:
+        self._shared = SharedParcels.of(self.store)
         self._made: queue.SimpleQueue[_Load | None] = queue.SimpleQueue()  # None once the thread has ended
         self._in_hand: list[_Load] = []  # taken from there, and not yet landed
         self._landed = 0
@@ -13674,10 +13595,10 @@ class BulkUpload:
                     return self._send_loads(self._shared_loads(chunks))
         share, parts = peeked(compressed_parts(chunks), self._share_of_enough, _WARMING_SHARE)
         if share >= _WARMING_SHARE:
-            self._store.warm()
+            self.store.warm()
         share, parts = peeked(parts, self._share_of_enough, 1)
         if share < 1:
-            return self._upload.send_parts(parts)
+            return self.upload.send_parts(parts)
         return self._send_loads(self._own_loads(parts))
 
     @staticmethod
@@ -13691,7 +13612,7 @@ class BulkUpload:
         cancellable_acquire(self._lanes)
         with self._lock, suppress(BulkUnavailable):
             if self._uses_bucket:
-                self._own.add(parcel := Parcel(self._store, pack, self._lanes.release))
+                self._own.add(parcel := Parcel(self.store, pack, self._lanes.release))
                 return parcel
         self._lanes.release()
         return None
@@ -13700,7 +13621,7 @@ class BulkUpload:
         """Small ones at first, so that a short body is spread over all the connections too; and on a slow line."""
         if not offset:
             return _FIRST_PIECE_BYTES
-        size = min(offset // 3, int(self._store.way_up.size / BULK_CONNECTIONS), COMPRESSED_PIECE_BYTES)
+        size = min(offset // 3, int(self.store.way_up.size / BULK_CONNECTIONS), COMPRESSED_PIECE_BYTES)
         return max(size, _LEAST_PARCEL_BYTES)
 
     def _own_loads(self, parts: Iterable[Part]) -> Iterator[_Load]:
@@ -13740,7 +13661,7 @@ class BulkUpload:
     # The caller's thread
 
     def _send_loads(self, loads: Iterator[_Load]) -> Json:
-        self._upload.s3_origin = self._store.origin
+        self.upload.s3_origin = self.store.origin
         making = Task(partial(self._make, loads), on_end=lambda: self._made.put(None))
         try:
             while True:
@@ -13769,10 +13690,10 @@ class BulkUpload:
     def _wait_for(self, is_ready: Callable[[float], bool]) -> None:
         """An empty piece now and then keeps the upload open and the VM awake, and tells whether it reaches S3."""
         while not cancellable_wait(is_ready, _SIGN_OF_LIFE_SEC):
-            self._upload.send_piece(Piece(self._landed, self._landed, [], has_more=True))
+            self.upload.send_piece(Piece(self._landed, self._landed, [], has_more=True))
 
     def _is_ready(self, load: _Load, seconds: float) -> bool:
-        if self._uses_bucket and self._transport.s3_is_unreachable:
+        if self._uses_bucket and self.transport.s3_is_unreachable:
             self._leave_the_bucket()
             self._shared.clear_the_line()
         elif self._is_bucket_slow:
@@ -13812,7 +13733,7 @@ class BulkUpload:
         """The daemon's answer, or None if these have to go through the proxy."""
         try:
             references = [load.parcel.reference() for load in loads if load.parcel]
-            return self._upload.send_references(loads[0].offset, references, loads[-1].has_more)
+            return self.upload.send_references(loads[0].offset, references, loads[-1].has_more)
         except BulkUnavailable:
             return None
         except ProtocolError as error:
@@ -13834,14 +13755,14 @@ class BulkUpload:
                 break
         piece = Piece(loads[0].offset, loads[-1].end, parts, loads[-1].has_more)
         began = monotonic()
-        answer = self._upload.send_piece(piece)
+        answer = self.upload.send_piece(piece)
         if not piece.offset and parts:
             self._proxy_sec_per_byte = max((monotonic() - began) / piece.wire_size, self._proxy_sec_per_byte)
         return loads, answer
 
     def _note_landed(self, loads: list[_Load]) -> None:
         self._landed = loads[-1].end
-        self._upload.on_landed(self._landed)
+        self.upload.on_landed(self._landed)
         del self._in_hand[: len(loads)]
         for load in loads:
             self._hands.release()
@@ -14017,8 +13938,11 @@ class Dialect:
 
     def extend_start_request(self, request: Json) -> Json:
         """A start request, with what only our daemon should be asked for. Refuses what this one would ignore."""
-        if request.get("poweroff_on_exit"):
-            self._require_power_off()
+        if request.get("poweroff_on_exit") and self._health_header("microvm-poweroff-on-exit") != "1":
+            hint = "terminate the VM instead; on AWS, build the image again with --repair-identity, for CAP_SYS_BOOT"
+            error = InvalidArgError("poweroff_on_exit cannot be used here: this VM's daemon cannot power it off", hint)
+            error.reason = "poweroff_unavailable"
+            raise error
         if not self._may_have("login"):
             return request
         return request | {"login": request["inherit_image_env"], "linger_sec": LINGER_SEC}
@@ -14041,13 +13965,6 @@ class Dialect:
         if max_output is None or not self._has("ends"):
             return {}
         return {"keep_ends": max_output // 2 + 1}
-
-    def _require_power_off(self) -> None:
-        if self._health_header("microvm-poweroff-on-exit") != "1":
-            hint = "terminate the VM instead; on AWS, build the image again with --repair-identity, for CAP_SYS_BOOT"
-            error = InvalidArgError("poweroff_on_exit cannot be used here: this VM's daemon cannot power it off", hint)
-            error.reason = "poweroff_unavailable"
-            raise error
 
     def discovery(self) -> Discovery | None:
         """How the image has set the daemon up, or None if the daemon is too old to say."""
@@ -14119,22 +14036,19 @@ class Dialect:
         """Send a body of any size, with retries, and return the daemon's last answer."""
         find_total = chunks.find_size if isinstance(chunks, Measured) else None
         with Meter(self._transport.link.platform.on_progress, "upload", query["path"], find_total) as meter:
-            return self._upload(method, route, query, chunks, meter)
-
-    def _upload(self, method: str, route: str, query: Json, chunks: Iterable[bytes], meter: Meter) -> Json:
-        start = partial(PiecewiseUpload, self._transport, method, route, query, meter.reach)
-        if self._has("bulk-up") and self._has("gzip-members"):
-            size, chunks = peeked(chunks, len, LEAST_SHARED_BYTES)
-            store = self._transport.link.bulk if size >= LEAST_SHARED_BYTES else None
-            if store and store.is_usable and not self._transport.s3_is_unreachable:
-                return BulkUpload(self._transport, start(MEMBERS), store).send(chunks)
-        if self._has("pieces"):
-            return start(self._upload_encoding()).send(chunks)
-        with local_files("stage the upload"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
-            for chunk in chunks:
-                file.write(chunk)
-            meter.follow(file)
-            return self._transport.call(method, route, query, file, RAW_BYTES)
+            start = partial(PiecewiseUpload, self._transport, method, route, query, meter.reach)
+            if self._has("bulk-up") and self._has("gzip-members"):
+                size, chunks = peeked(chunks, len, LEAST_SHARED_BYTES)
+                store = self._transport.link.bulk if size >= LEAST_SHARED_BYTES else None
+                if store and store.is_usable and not self._transport.s3_is_unreachable:
+                    return BulkUpload(self._transport, start(MEMBERS), store).send(chunks)
+            if self._has("pieces"):
+                return start(self._upload_encoding()).send(chunks)
+            with local_files("stage the upload"), tempfile.SpooledTemporaryFile(8 * MIB) as file:
+                for chunk in chunks:
+                    file.write(chunk)
+                meter.follow(file)
+                return self._transport.call(method, route, query, file, RAW_BYTES)
 
     def _upload_encoding(self) -> str | None:
         if not self._transport.compression.is_on:
@@ -14350,13 +14264,7 @@ def unseen_part(event: OutputChunk | Gap, offset: int) -> list[OutputChunk | Gap
     return [Gap(offset, event.offset), event]
 
 
-def _excerpt_within(max_output: int | None) -> Excerpt:
-    if max_output is None:
-        return Excerpt(MAX_RESULT_BYTES, MIB)
-    tail_bytes = max_output // 2
-    return Excerpt(max_output - tail_bytes, tail_bytes, heads_apart=True)
-
-
+@record
 class Transcript:
     """A command's events on their way to a listener and into a result. It makes no request.
 
@@ -14364,36 +14272,30 @@ class Transcript:
     from the first gap until then, so that it gets the output in order.
     """
 
-    def __init__(
-        self,
-        exec_id: str,
-        on_event: Callable[[ExecEvent], object],
-        *,
-        offset: int,
-        joiner: CharacterJoiner,
-        keep_output: bool,
-        max_output: int | None,
-        mender: GapMender | None,
-        holds_back: bool,
-    ) -> None:
-        self.offset = offset  # where reading goes on
-        self.heard_until = offset  # and up to where the listener has been told
+    exec_id: str
+    on_event: Callable[[ExecEvent], object]
+    offset: int  # where reading goes on
+    joiner: CharacterJoiner
+    keep_output: bool
+    max_output: int | None
+    mender: GapMender | None
+    holds_back: bool
+
+    def __post_init__(self) -> None:
+        self.heard_until = self.offset  # up to where the listener has been told
         self.listener_seconds = 0.0
         self.listener_failed = False
-        self._exec_id = exec_id
-        self._on_event = on_event
-        self._joiner = joiner
-        self._kept = _excerpt_within(max_output) if keep_output else None
-        self._cut_cause = RESULT_CAP_CAUSE if max_output is None else _MAX_OUTPUT_CAUSE
-        self._mender = mender
-        self._holds_back = holds_back
+        if self.max_output is None:
+            self._kept = Excerpt(MAX_RESULT_BYTES, MIB)
+        else:
+            self._kept = Excerpt(self.max_output - self.max_output // 2, self.max_output // 2, heads_apart=True)
         self._lost = 0
         self._exit = Exit(-1)
 
     @property
     def needs_mending(self) -> bool:
         """Whether output was lost that the poll route may have."""
-        return bool(self._mender and self._mender.held)
+        return bool(self.mender and self.mender.held)
 
     def add(self, event: ExecEvent) -> None:
         """Take the next event."""
@@ -14401,55 +14303,55 @@ class Transcript:
             self._exit = event
         else:
             self.offset = event.end
-            if self._mender:
-                self._mender.add(event)
+            if self.mender:
+                self.mender.add(event)
         if not self.needs_mending:
             self._keep(event)
-        if not (self.needs_mending and self._holds_back):
+        if not (self.needs_mending and self.holds_back):
             self._tell(event)
-        if self._mender and self._mender.is_full:
-            self._release(self._mender.held)
+        if self.mender and self.mender.is_full:
+            self._release(self.mender.held)
 
     def _keep(self, event: ExecEvent) -> None:
         if isinstance(event, Gap):
             self._lost += event.size
-        elif self._kept:
+        elif self.keep_output:
             self._kept.add(event)
 
     def _tell(self, event: ExecEvent) -> None:
         if not isinstance(event, Exit):
             self.heard_until = event.end
-        if self._on_event is do_nothing:  # so that an interrupt is never taken for its failure
+        if self.on_event is do_nothing:  # so that an interrupt is never taken for its failure
             return
-        for joined in self._joiner.join(event):
+        for joined in self.joiner.join(event):
             began = monotonic()
             try:
-                self._on_event(joined)
+                self.on_event(joined)
             except BaseException as error:
                 self.listener_failed = not isinstance(error, Cancelled)
                 raise
             self.listener_seconds += monotonic() - began
 
     def _release(self, events: Sequence[ExecEvent]) -> None:
-        self._mender = None
+        self.mender = None
         for event in events:
             self._keep(event)
-            if self._holds_back:
+            if self.holds_back:
                 self._tell(event)
 
     def mend(self, polled: ExecResult) -> None:
         """Fill the gaps from the poll route's answer, and give the listener what was held back."""
-        assert self._mender
-        self._release([*self._mender.mended(polled), self._exit])
+        assert self.mender
+        self._release([*self.mender.mended(polled), self._exit])
 
     def take_result(self, phase: str, dialect: Dialect) -> ExecResult:
         """The result so far, which takes the kept output with it."""
-        if self._mender and not self._holds_back:
-            self._release(self._mender.held)
-        result = result_of_exit(self._exec_id, phase, self._exit)
-        if self._kept:
+        if self.mender and not self.holds_back:
+            self._release(self.mender.held)
+        result = result_of_exit(self.exec_id, phase, self._exit)
+        if self.keep_output:
             if any(map(self._kept.is_cut, STREAMS)):
-                result.mark_cut(self._cut_cause)
+                result.mark_cut(RESULT_CAP_CAUSE if self.max_output is None else _MAX_OUTPUT_CAUSE)
             result.stdout_bytes = self._kept.take("stdout")
             result.stderr_bytes = self._kept.take("stderr")
         if self._lost:
@@ -14665,7 +14567,18 @@ class ExecHandle:
             while True:
                 response = None
                 try:
-                    response = self._open_stream(offset, silence, deadline(), reconnects > 0 and not ends_at_cut)
+                    start = self._unsent_start
+                    can_resume = reconnects > 0 and not ends_at_cut
+                    with cancel_spares("requests") if start else nullcontext():
+                        response = self._dialect.open_stream(
+                            self.exec_id,
+                            offset,
+                            start=start,
+                            silence=silence,
+                            deadline=deadline(),
+                            can_resume=can_resume,
+                        )
+                    self._unsent_start = None
                     for event in _events_in(response, offset, backoff, deadline):
                         if isinstance(event, Exit):
                             yield from unseen_part(Gap(offset, event.offset), offset)
@@ -14686,19 +14599,6 @@ class ExecHandle:
                     reconnects -= 1
                     has_started = self._unsent_start is None
                     self._transport.recover(error, backoff, deadline(), through_suspend=has_started)
-
-    def _open_stream(self, offset: int, silence: float | None, deadline: float, can_resume: bool) -> Response:
-        with cancel_spares("requests") if self._unsent_start else nullcontext():
-            response = self._dialect.open_stream(
-                self.exec_id,
-                offset,
-                start=self._unsent_start,
-                silence=silence,
-                deadline=deadline,
-                can_resume=can_resume,
-            )
-        self._unsent_start = None
-        return response
 
     def _gave_up(self) -> TimeoutError:
         message = f"gave up waiting for the command {self.exec_id}"
@@ -14736,9 +14636,19 @@ class ExecHandle:
             timeout = check_seconds("timeout", timeout, allow_zero=True) or 0.001
         check_offset("offset", offset)
         check_callback("on_event", on_event)
-        transcript = self._new_transcript(on_event, offset=offset, keep_output=keep_output, mend_gaps=mend_gaps)
+        transcript = self._new_transcript(on_event, offset, keep_output, mend_gaps)
+
+        def see_out(seconds: float) -> ExecResult:
+            try:
+                self._read_to_end(partial(self._read_into, transcript), lambda: transcript.offset, seconds)
+                return self._conclude(transcript, ack=ack)
+            except BaseException:
+                if stop_on_error and transcript.listener_failed:
+                    self.discard()
+                raise
+
         try:
-            return self._see_out(transcript, timeout, ack=ack, stop_on_error=stop_on_error)
+            return see_out(timeout)
         except TimeoutError as error:
             if transcript.listener_failed:
                 raise
@@ -14748,13 +14658,10 @@ class ExecHandle:
                 error.data["stderr"] = text_of_start(so_far.stderr_bytes)
                 error.data["nextOffset"] = transcript.heard_until
                 raise
-        return self._kill_and_see_out(transcript, kill_grace, ack=ack, stop_on_error=stop_on_error)
-
-    def _kill_and_see_out(self, transcript: Transcript, grace: float, *, ack: bool, stop_on_error: bool) -> ExecResult:
         with suppress(MicrovmError):  # it may end all the same
             self.kill()
         try:
-            result = self._see_out(transcript, grace, ack=ack, stop_on_error=stop_on_error)
+            result = see_out(kill_grace)
         except MicrovmError:
             if transcript.listener_failed:
                 raise
@@ -14773,36 +14680,14 @@ class ExecHandle:
         return monotonic() >= self._cutoff
 
     def _new_transcript(
-        self,
-        on_event: Callable[[ExecEvent], object] = do_nothing,
-        *,
-        offset: int = 0,
-        keep_output: bool = True,
-        mend_gaps: bool = False,
+        self, on_event: Callable[[ExecEvent], object], offset: int, keep_output: bool, mend_gaps: bool
     ) -> Transcript:
         mender = None
         is_from_start = offset == 0  # the poll route's two streams cannot be lined up with any other offset
         if is_from_start and (keep_output or mend_gaps) and not self._dialect.streams_all_output:
             mender = GapMender()
-        return Transcript(
-            self.exec_id,
-            on_event,
-            offset=offset,
-            joiner=self._new_joiner(offset),
-            keep_output=keep_output,
-            max_output=self._max_output,
-            mender=mender,
-            holds_back=mend_gaps,
-        )
-
-    def _see_out(self, transcript: Transcript, seconds: float, *, ack: bool, stop_on_error: bool = True) -> ExecResult:
-        try:
-            self._read_to_end(partial(self._read_into, transcript), lambda: transcript.offset, seconds)
-            return self._conclude(transcript, ack=ack)
-        except BaseException:
-            if stop_on_error and transcript.listener_failed:
-                self.discard()
-            raise
+        joiner = self._new_joiner(offset)
+        return Transcript(self.exec_id, on_event, offset, joiner, keep_output, self._max_output, mender, mend_gaps)
 
     def _read_into(self, transcript: Transcript, seconds: float) -> None:
         """Read on until the Exit, or raise TimeoutError. The listener's time is not counted."""
@@ -14886,7 +14771,7 @@ class ExecHandle:
         return result
 
     def _read_exited(self) -> ExecResult:
-        transcript = self._new_transcript()
+        transcript = self._new_transcript(do_nothing, 0, keep_output=True, mend_gaps=False)
         self._read_rest(partial(self._read_into, transcript), lambda: transcript.offset)
         return self._conclude(transcript, ack=False)
 
@@ -14898,11 +14783,11 @@ class ExecHandle:
         result = self.poll()
         if result.phase != "exited":  # the daemon words the refusal, unless the command has just exited
             result = exec_result_from(self._transport.call("POST", exec_route(self.exec_id) + "/ack"))
-            if _may_be_altered(result):
-                result = self._read_exited()
-                result.phase = "acked"
-            return result
-        self._dialect.ack_now(self.exec_id)
+            if not _may_be_altered(result):
+                return result
+            result = self._read_exited()
+        else:
+            self._dialect.ack_now(self.exec_id)
         result.phase = "acked"
         return result
 
@@ -15039,19 +14924,14 @@ def _events_in(response: Response, offset: int, backoff: Backoff, deadline: Call
         for chunk in chunks:
             for event in parser.feed(chunk):
                 if isinstance(event, Exit):
-                    _read_end_marker(response, chunks)
+                    # Only the body's end marker is left, and reading it saves the connection.
+                    response.wire.deadline = monotonic() + 0.25
+                    with suppress(MicrovmError):
+                        list(itertools.islice(chunks, 8))
                 yield event
             if chunk:
                 backoff.reset()
             response.wire.limit(response.wire.silence, deadline())
-
-
-def _read_end_marker(response: Response, chunks: Iterator[bytes]) -> None:
-    """After the Exit only the body's end marker is left, and reading it saves the connection."""
-    response.wire.deadline = monotonic() + 0.25
-    with suppress(MicrovmError):
-        for _ in itertools.islice(chunks, 8):
-            pass
 
 
 class _Backlog(ForkAware):
@@ -15238,18 +15118,18 @@ class _ProcessOutput(ForkAware):
         return result
 
 
+@record
 class _OutputClaim:
     """What a process and its iterators hold, so that the fetching ends once they have all been dropped."""
 
-    def __init__(self, output: _ProcessOutput) -> None:
-        self._output = output
+    output: _ProcessOutput
 
     def __del__(self) -> None:
-        self._output.is_wanted = False
+        self.output.is_wanted = False
 
     def read(self, stream: str) -> Generator[bytes, None, None]:
         """A stream's bytes as they come."""
-        while data := self._output.take(stream):
+        while data := self.output.take(stream):
             yield data
 
 
@@ -15306,36 +15186,36 @@ class ExecProcess:
     kill_async = async_twin(kill, finishes=True)
 
 
+@record
 class Commands:
     """The ways to run a command in one VM. Any thread may use it."""
 
-    def __init__(self, transport: Transport, dialect: Dialect) -> None:
-        self._transport = transport
-        self._dialect = dialect
+    transport: Transport
+    dialect: Dialect
 
     def start(self, options: RunOptions) -> ExecHandle:
         """Start a command, and return at once."""
         request = self._request(options)
         with cancel_spares("requests"):
-            self._transport.call("POST", _START_ROUTE, body=request)
+            self.transport.call("POST", _START_ROUTE, body=request)
         return self.handle(request["exec_id"])
 
     def prepare(self, options: RunOptions, max_output: int | None = None) -> ExecHandle:
         """A command that starts when its handle is first followed, which saves a round trip; or now, if it must."""
-        handle = self._unstarted(self._request(options) | self._dialect.max_output_fields(max_output), max_output)
-        if options.stdin or not self._dialect.starts_with_stream:  # stdin may be written before the first read
+        handle = self._unstarted(self._request(options) | self.dialect.max_output_fields(max_output), max_output)
+        if options.stdin or not self.dialect.starts_with_stream:  # stdin may be written before the first read
             handle.start()
         return handle
 
     def _unstarted(self, request: Json, max_output: int | None = None) -> ExecHandle:
-        return ExecHandle(self._transport, self._dialect, request["exec_id"], request, max_output)
+        return ExecHandle(self.transport, self.dialect, request["exec_id"], request, max_output)
 
     def _request(self, options: RunOptions) -> Json:
         """A start request. A cancel of this call ends its command, unless the caller knows the id.
 
         The request is sent under `cancel_spares`, or the kill could overtake it.
         """
-        request = self._dialect.extend_start_request(start_request(options))
+        request = self.dialect.extend_start_request(start_request(options))
         check_cancelled()
         if not options.exec_id:
             undo_if_cancelled(self.handle(request["exec_id"])._kill_and_release)
@@ -15368,13 +15248,18 @@ class Commands:
         """
         request = self._request(options)
         if not is_heard:
-            request |= self._dialect.max_output_fields(options.max_output)
-        to_feed = self._put_input_in(request, options)
+            request |= self.dialect.max_output_fields(options.max_output)
+        to_feed = []
+        if options.input is not None:  # the request carries it, or else asks for a pipe
+            data = input_bytes("input", options.input)
+            fields = self.dialect.input_fields(data)
+            request.update(fields, stdin=not fields)
+            to_feed = [] if fields else [data]
         handle = self._unstarted(request, options.max_output)
         try:
-            if request["stdin"] or not self._dialect.is_known_to_start_with_stream:
+            if request["stdin"] or not self.dialect.is_known_to_start_with_stream:
                 handle.start()
-            feeder = StdinFeeder(handle, to_feed, self._transport.on_warning) if to_feed else None
+            feeder = StdinFeeder(handle, to_feed, self.transport.on_warning) if to_feed else None
             yield handle
         except (KeyboardInterrupt, SystemExit):
             if not options.exec_id:
@@ -15382,15 +15267,6 @@ class Commands:
             raise
         if feeder:
             feeder.check()
-
-    def _put_input_in(self, request: Json, options: ResultOptions) -> list[bytes]:
-        """Have a start request carry the input, or else ask for a pipe. Returns what is to be written to that."""
-        if options.input is None:
-            return []
-        data = input_bytes("input", options.input)
-        fields = self._dialect.input_fields(data)
-        request.update(fields, stdin=not fields)
-        return [] if fields else [data]
 
     def run_to_completion(self, options: CompletionOptions) -> ExecResult:
         """Run a command, passing on its output as it comes. Even a daemon that ignores `timeout_sec` gives a result."""
@@ -15408,15 +15284,15 @@ class Commands:
         """Start a command as a process with `stdout` and `stderr` iterators."""
         handle = self._unstarted(self._request(options))
         handle.start()
-        return ExecProcess(handle, self._dialect, options)
+        return ExecProcess(handle, self.dialect, options)
 
     def handle(self, exec_id: str) -> ExecHandle:
         """A handle for a command that was started earlier, by any process. It makes no request."""
-        return ExecHandle(self._transport, self._dialect, exec_id)
+        return ExecHandle(self.transport, self.dialect, exec_id)
 
     def procs(self) -> list[ProcGroup]:
         """Each command that the daemon knows, with the live pids of all that it started."""
-        answer = self._transport.call("GET", "/v1/procs")
+        answer = self.transport.call("GET", "/v1/procs")
         groups: list[ProcGroup] = conform(answer.get("procs"), "list[ProcGroup]", "procs")
         return groups
 
@@ -15506,20 +15382,20 @@ def _senseless_output(program: str) -> ProtocolError:
     return ProtocolError(f"`{program}` in the VM printed what makes no sense")
 
 
+@record
 class FileCommands:
     """Runs commands on any number of paths, of which the relative ones start at `folder`. Any thread may use it.
 
     A command that fails, or whose output is not whole, raises ProtocolError: no answer is ever a part.
     """
 
-    def __init__(self, commands: Commands, folder: str | None = None, timeout: float | None = None) -> None:
-        self._commands = commands
-        self._folder = folder
-        self._timeout = timeout
+    commands: Commands
+    folder: str | None = None
+    timeout: float | None = None
 
     def _run_once(self, argv: Sequence[str]) -> ExecResult:
         env = {"LC_ALL": "C"}
-        return self._commands.run_or_discard(RunSyncOptions(argv, cwd=self._folder, env=env, timeout=self._timeout))
+        return self.commands.run_or_discard(RunSyncOptions(argv, cwd=self.folder, env=env, timeout=self.timeout))
 
     def run(self, argv: Sequence[str], paths: Sequence[str]) -> Iterator[ExecResult]:
         """Run a command as often as it takes to give it every path. The results are not judged."""
