@@ -28178,21 +28178,18 @@ class Flag:
             return None
         return str(self.default)
 
-    @property
-    def _manifest_type(self) -> str:
-        if self.choices:
-            return "enum"
-        if self.kind is bool:
-            return "boolean"
-        if self.value_name in _PATH_VALUE_NAMES:
-            return "path"
-        return "string"
-
     def describe(self) -> Json:
         """Its row in the manifest."""
+        kind = "string"
+        if self.choices:
+            kind = "enum"
+        elif self.kind is bool:
+            kind = "boolean"
+        elif self.value_name in _PATH_VALUE_NAMES:
+            kind = "path"
         return {
             "name": self.name,
-            "type": self._manifest_type,
+            "type": kind,
             "default": self._default_text,
             "choices": [str(choice) for choice in self.choices] or None,
             "required": self.is_required,
@@ -28660,7 +28657,10 @@ class Command:
 
     def _collect(self, words: Sequence[str]) -> Json:
         """The text of each parameter, by name. A word that is left over may be a secret, so only flags are named."""
-        words, trailing = self._split_off_trailing(words)
+        trailing = None
+        if "--" in words and any(flag.is_trailing for flag in self.flags):
+            mark = words.index("--")
+            words, trailing = words[:mark], words[mark + 1 :]
         collected = _collect_plain_words(self._all_flags, words)
         extra: list[str] = []
         if collected is None:
@@ -28676,13 +28676,6 @@ class Command:
             shown = [quoted_word(word) if re.match(r"--|-\w$", word) else HIDDEN for word in extra]
             self._refuse(f"unrecognized arguments: {' '.join(shown)}")
         return collected
-
-    def _split_off_trailing(self, words: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
-        """The words for the parser, and those for a `Trailing` row."""
-        if "--" not in words or not any(flag.is_trailing for flag in self.flags):
-            return words, ()
-        mark = words.index("--")
-        return words[:mark], words[mark + 1 :]
 
     def _parser(self) -> argparse.ArgumentParser:
         # The width is fixed, since asking the terminal would import shutil.
@@ -29391,16 +29384,6 @@ class ExecArguments:
     vm: Group[VmFlags] = Group(VmFlags)
 
 
-def _command_and_options(arguments: ExecArguments) -> tuple[str | Sequence[str] | None, ExecOptions]:
-    command = command_from(arguments.argv) if arguments.argv else arguments.command
-    options = arguments.options
-    if not isinstance(command, list):
-        return command, replace(options, shell=options.shell or True)
-    if options.shell:
-        raise InvalidArgError("--shell takes a script, and no shell reads the words after --", "quote them as one word")
-    return command, options
-
-
 @Command(
     "exec",
     "Run a command in a running VM.",
@@ -29422,8 +29405,18 @@ def _command_and_options(arguments: ExecArguments) -> tuple[str | Sequence[str] 
 )
 def _exec(arguments: ExecArguments, console: Console) -> Reply[ExecData] | Reply[ExecStreamData]:
     if arguments.poll:
-        return _poll(arguments.poll, arguments.vm, console)
-    command, options = _command_and_options(arguments)
+        with attached(arguments.vm, console) as session:
+            result = session.exec(arguments.poll).poll()
+        reply = _earlier_reply(console, session, result)
+        if result.phase != "exited":
+            console.say(f"{arguments.poll} is {result.phase}")
+        return reply
+    command = command_from(arguments.argv) if arguments.argv else arguments.command
+    options = arguments.options
+    if not isinstance(command, list):
+        options = replace(options, shell=options.shell or True)
+    elif options.shell:
+        raise InvalidArgError("--shell takes a script, and no shell reads the words after --", "quote them as one word")
     if command is None and not (options.exec_id and arguments.stream):
         raise InvalidArgError("give a command, or --poll ID, or --stream --exec-id ID")
     with attached(arguments.vm, console) as session:
@@ -29445,15 +29438,6 @@ def _exec(arguments: ExecArguments, console: Console) -> Reply[ExecData] | Reply
         next_offset=stream.next_offset,
     )
     return _exec_reply(summary, result)
-
-
-def _poll(exec_id: str, vm: VmFlags, console: Console) -> Reply[ExecData]:
-    with attached(vm, console) as session:
-        result = session.exec(exec_id).poll()
-    reply = _earlier_reply(console, session, result)
-    if result.phase != "exited":
-        console.say(f"{exec_id} is {result.phase}")
-    return reply
 
 
 def _earlier_reply(console: Console, session: Session, result: ExecResult) -> Reply[ExecData]:
@@ -29666,16 +29650,11 @@ def _upload_one(arguments: CopyArguments, session: Session, remote: str) -> int:
         if arguments.tar:
             session.upload_tar(remote, chunks, owner=arguments.owner, user=arguments.user)
         else:
-            mode = arguments.mode or _mode_if_executable(file)
+            mode = arguments.mode or None
+            if not mode and stat.S_ISREG(bits := os.fstat(file.fileno()).st_mode) and bits & stat.S_IXUSR:
+                mode = f"{bits & 0o755:o}"
             session.upload_file(remote, chunks, mode=mode, owner=arguments.owner, user=arguments.user)
     return counter.total
-
-
-def _mode_if_executable(file: IO[bytes]) -> str | None:
-    mode = os.fstat(file.fileno()).st_mode
-    if stat.S_ISREG(mode) and mode & stat.S_IXUSR:
-        return f"{mode & 0o755:o}"
-    return None
 
 
 def _copy_out(arguments: CopyArguments, console: Console, session: Session, remote: str) -> CopyData:
@@ -30141,12 +30120,6 @@ def _shell_session(vm: VmFlags, console: Console) -> Iterator[Session]:
         yield session
 
 
-def _own_terminal_size() -> os.terminal_size:
-    if os.isatty(0) and os.name != "nt":
-        return os.get_terminal_size(0)
-    return shutil.get_terminal_size()
-
-
 @contextmanager
 def _raw_mode(terminal: Terminal) -> Iterator[None]:
     """Pass each key, and each change of size, straight to the VM's terminal, if we have one of our own."""
@@ -30186,7 +30159,7 @@ def _has_agent_to_open(session: Session) -> bool:
 
 
 def _open_terminal(session: Session, arguments: ShellArguments) -> Terminal:
-    size = _own_terminal_size()
+    size = os.get_terminal_size(0) if os.isatty(0) and os.name != "nt" else shutil.get_terminal_size()
     columns = size.columns or 80
     rows = size.lines or 24
     term = os.environ.get("TERM")
@@ -30262,9 +30235,9 @@ def _change_rows(changes: Iterable[Change]) -> list[list[str]]:
     return [[change.change, change.path] for change in changes]
 
 
-def _change_text(changes: Iterable[Change]) -> str:
+def _changes_reply(data: T, changes: Sequence[Change]) -> Reply[T]:
     lines = [f"{change.change:9}{printable(change.path, keep='')}" for change in changes]
-    return "\n".join(lines) or "nothing changed"
+    return Reply(data, "\n".join(lines) or "nothing changed", _change_rows(changes))
 
 
 def mention_left_out(console: Console, reasons: Mapping[str, str] | None) -> None:
@@ -30310,7 +30283,7 @@ def _sync(arguments: _SyncArguments, console: Console) -> Reply[_SyncData]:
     )
     if arguments.how.dry_run:
         data.changes = first.changes
-        return Reply(data, _change_text(first.changes), _change_rows(first.changes))
+        return _changes_reply(data, first.changes)
     text = "nothing changed"
     if not data.unchanged:
         text = f"uploaded {data.uploaded_members} paths ({data.uploaded_bytes} bytes), deleted {data.deleted}"
@@ -30430,7 +30403,7 @@ def _pull(arguments: _PullArguments, console: Console) -> Reply[_PullData]:
             report = session.pull_dir(project_from(arguments.filters, arguments.folder), force=arguments.force)
         pulled = show_pull(console, report, arguments.folder, state_dir)
         data = _PullData(**given(pulled), microvm_id=session.microvm_id)
-    return Reply(data, _change_text(data.changes), _change_rows(data.changes))
+    return _changes_reply(data, data.changes)
 
 
 # ── Launching from the CLI ──────────────────────────────────────────────────────────────────────
@@ -30782,8 +30755,15 @@ def _build(arguments: _BuildArguments, console: Console) -> Reply[_BuildData]:
 # ── Image commands ──────────────────────────────────────────────────────────────────────────────
 # A reply holds each version and build as AWS describes it.
 
-_IMAGE_HELP = "An image's name or ARN"
-_VERSION_HELP = "One of its versions, such as 1.0"
+
+@option_record
+class _ImageArgument:
+    image: Option[str] = Positional("An image's name or ARN", "IMAGE")
+
+
+@option_record
+class _VersionArguments(_ImageArgument):
+    version: Option[str] = Positional("One of its versions, such as 1.0", "IMAGE_VERSION")
 
 
 def _aws_image(image: str, place: PlaceFlags, console: Console) -> tuple[AwsPlatform, str]:
@@ -30802,8 +30782,7 @@ def _versions_reply(data: T, versions: Sequence[ImageVersion]) -> Reply[T]:
 
 
 @option_record
-class _ImageVersionsArguments:
-    image: Option[str] = Positional(_IMAGE_HELP, "IMAGE")
+class _ImageVersionsArguments(_ImageArgument):
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
 
@@ -30821,9 +30800,7 @@ def _image_versions(arguments: _ImageVersionsArguments, console: Console) -> Rep
 
 
 @option_record
-class _ImageStatusArguments:
-    image: Option[str] = Positional(_IMAGE_HELP, "IMAGE")
-    version: Option[str] = Positional(_VERSION_HELP, "IMAGE_VERSION")
+class _ImageStatusArguments(_VersionArguments):
     status: Option[str] = Positional(" or ".join(VERSION_STATUSES), "STATUS")
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
@@ -30844,9 +30821,7 @@ def _image_set_status(arguments: _ImageStatusArguments, console: Console) -> Rep
 
 
 @option_record
-class _ImageBuildsArguments:
-    image: Option[str] = Positional(_IMAGE_HELP, "IMAGE")
-    version: Option[str] = Positional(_VERSION_HELP, "IMAGE_VERSION")
+class _ImageBuildsArguments(_VersionArguments):
     build_id: Option[str | None] = Option(None, "Show only this build, with the sizes of its snapshots", value="ID")
     place: Group[PlaceFlags] = Group(PlaceFlags)
 
@@ -30985,7 +30960,10 @@ class RunPlan:
             if "preserve_user" not in self.platform.refusals(preserving):
                 self.launch = preserving
 
-        self.items = _read_items(arguments.each)
+        self.items = None
+        if arguments.each:
+            text = read_text("/dev/stdin" if arguments.each == "-" else arguments.each)
+            self.items = [line for line in text.split("\n") if line.strip()]
         if (arguments.pull and not self.folder) or (arguments.each and arguments.settings.command is None):
             raise InvalidArgError("--pull needs a directory, and --each needs --exec or a command after --")
         if self.folder and not self.launch.wait:
@@ -31112,13 +31090,6 @@ def _split_off_folder(typed: RunArguments) -> tuple[str | None, RunArguments]:
     if not os.path.exists(path):
         raise PreconditionError(f"there is no directory or file {path}", "a command goes in --exec, or after --")
     return None, replace(typed, settings=replace(typed.settings, daemon=os.path.abspath(path)))
-
-
-def _read_items(path: str | None) -> list[str] | None:
-    if not path:
-        return None
-    text = read_text("/dev/stdin" if path == "-" else path)
-    return [line for line in text.split("\n") if line.strip()]
 
 
 def _build_flags_in(typed: RunArguments) -> list[str]:
@@ -31791,7 +31762,10 @@ class _ItemRuns:
         self._console.say(f"{self._passed.count(True)} of {count} succeeded")
 
     def _run_item(self, session: Session, index: int) -> ExecResult:
-        job = Job(self._plan, self._console, session, self._rows[index], self._deadline_of(session))
+        ledger = None
+        if self._plan.brings_files_home:  # or its deadline would change nothing
+            ledger = Ledger.for_vm(self._plan.platform.root, session.microvm_id)
+        job = Job(self._plan, self._console, session, self._rows[index], ledger.ends_at if ledger else None)
         job.upload()
         file = self._envelope_file if self._console.json else SpoolFile(self._plan.platform.root)
         output = self._outputs[index] = _ItemOutput(file)
@@ -31814,12 +31788,6 @@ class _ItemRuns:
             job.collect_artifacts(item_folder(index))
         except SyncError as error:
             self._console.warn(f"{self._items[index]}: {failure_text(error)}")
-
-    def _deadline_of(self, session: Session) -> float | None:
-        if not self._plan.brings_files_home:
-            return None  # it would change nothing, so no ledger is read
-        ledger = Ledger.for_vm(self._plan.platform.root, session.microvm_id)
-        return ledger.ends_at if ledger else None
 
     def _show_progress(self, outcome: ItemOutcome) -> None:
         passed = self._passed
@@ -31985,19 +31953,14 @@ class _Run:
             with self._console.step("finding or building the image"):
                 ensured = self._sandbox.share_image(recipe, order)
         except KeyboardInterrupt:
-            self._mention_unfinished(recipe)
+            ledger = self._sandbox.ledger
+            if (image := ledger.image_identifier) and ledger.shelf(image, ledger.image_name).is_kept:
+                self._console.say(f"a build that has started goes on; {self._bill.keeping(image, recipe)}")
             raise
         if not ensured.reused:
             self._console.say(self._bill.keeping(ensured.image.identifier, recipe))
         mention_retired(self._console, self._plan.platform, ensured)
         return ensured
-
-    def _mention_unfinished(self, recipe: Recipe) -> None:
-        ledger = self._sandbox.ledger
-        if ledger.image_identifier and ledger.shelf(ledger.image_identifier, ledger.image_name).is_kept:
-            self._console.say(
-                f"a build that has started goes on; {self._bill.keeping(ledger.image_identifier, recipe)}"
-            )
 
     def _launch(self, launch: LaunchOptions) -> Session:
         try:
@@ -33412,13 +33375,6 @@ class SetupData:
     agent_policy: Json
 
 
-def _removal_text(removal: SetupRemoval, dry_run: bool) -> str:
-    verb = "would remove" if dry_run else "removed"
-    lines = [f"{verb} {name}" for name in removal.removed]
-    lines += [f"left {reason}" for reason in removal.left]
-    return "\n".join(lines) or "there was nothing to remove"
-
-
 def _billing_warning(resource: BilledResource, platform: AwsPlatform) -> str:
     if resource.in_ledger:
         command = pasteable(platform.root, "gc", "--all", "--yes")
@@ -33432,7 +33388,7 @@ def _billing_warning(resource: BilledResource, platform: AwsPlatform) -> str:
     return printable(f"the {resource.kind} {resource.identifier} still bills; {remedy}")
 
 
-def _plan_text(bucket: str, plan: SetupPlan) -> str:
+def _plan_lines(bucket: str, plan: SetupPlan) -> list[str]:
     lines = [f"would create the private bucket {bucket}"]
     for name, role in plan.roles.items():
         lines.append(f"would create the role {name}: {json.dumps(role, indent=2)}")
@@ -33443,16 +33399,7 @@ def _plan_text(bucket: str, plan: SetupPlan) -> str:
     }
     for use, policy in policies.items():
         lines.append(f"{use}, the caller needs this policy: {json.dumps(policy, indent=2)}")
-    return "\n".join(lines)
-
-
-def _creation_text(setup: AccountSetup, created: Sequence[str]) -> str:
-    lines = []
-    for name in (setup.bucket, setup.build_role, setup.execution_role):
-        verb = "created" if name in created else "already had"
-        lines.append(f"{verb} {name}")
-    lines.append("next: microvm quickstart")
-    return "\n".join(lines)
+    return lines
 
 
 @Command(
@@ -33468,15 +33415,19 @@ def _setup(arguments: SetupArguments, console: Console) -> Reply[SetupData]:
     removal = SetupRemoval(removed=[], left=[])
     if arguments.destroy:
         removal = setup.destroy(arguments.dry_run)
-        text = _removal_text(removal, arguments.dry_run)
+        verb = "would remove" if arguments.dry_run else "removed"
+        lines = [f"{verb} {name}" for name in removal.removed]
+        lines += [f"left {reason}" for reason in removal.left]
         for resource in removal.billing:
             console.warn(_billing_warning(resource, platform))
     elif arguments.dry_run:
-        text = _plan_text(setup.bucket, plan)
+        lines = _plan_lines(setup.bucket, plan)
     else:
         with console.step(f"setting up account {setup.account} in {platform.place}"):
             created = setup.create()
-        text = _creation_text(setup, created)
+        names = (setup.bucket, setup.build_role, setup.execution_role)
+        lines = [f"{'created' if name in created else 'already had'} {name}" for name in names]
+        lines.append("next: microvm quickstart")
     data = copied_as(
         SetupData,
         setup,
@@ -33488,7 +33439,7 @@ def _setup(arguments: SetupArguments, console: Console) -> Reply[SetupData]:
         billing=removal.billing,
         **given(plan),
     )
-    return Reply(data, text)
+    return Reply(data, "\n".join(lines) or "there was nothing to remove")
 
 
 @option_record
@@ -33640,12 +33591,10 @@ class CostData:
 
 
 def _cost_report(arguments: CostArguments) -> CostReport:
+    duration = Duration.projected if arguments.estimate else Duration.measured
+
     def phase(seconds: float) -> Duration | None:
-        if not seconds:
-            return None
-        if arguments.estimate:
-            return Duration.projected(seconds)
-        return Duration.measured(seconds)
+        return duration(seconds) if seconds else None
 
     cycles = arguments.cycles
     if cycles is None:
