@@ -15791,7 +15791,17 @@ class Files:
         with local_files(f"write {os.fspath(local)}"):
             if os.path.exists(local) and not os.path.isfile(local):
                 return self._download_into_special(route, query, local, max_bytes)
-            return self._download_replacing(route, query, os.path.realpath(local), max_bytes)
+            local = os.path.realpath(local)
+            is_new = not os.path.exists(local)
+            mode = 0o666 if is_new else os.stat(local).st_mode & 0o777
+            with replacing(local, mode) as file:
+                headers = self._download_whole(route, query, file, max_bytes)
+                size = file.tell()
+            if not is_new:
+                os.chmod(local, mode)  # which the umask may have narrowed
+            elif re.search("[1357]..$", headers.get("agentd-mode", "")):  # its owner may run it in the VM
+                _let_readers_execute(local)
+            return size
 
     def _download_into_special(self, route: str, query: Json, local: PathLike, max_bytes: int | None) -> int:
         """A pipe or a device can be neither replaced nor rewound, so it gets the download once that is whole."""
@@ -15800,18 +15810,6 @@ class Files:
             size = staged.tell()
             staged.seek(0)
             shutil.copyfileobj(staged, target)
-        return size
-
-    def _download_replacing(self, route: str, query: Json, local: str, max_bytes: int | None) -> int:
-        is_new = not os.path.exists(local)
-        mode = 0o666 if is_new else os.stat(local).st_mode & 0o777
-        with replacing(local, mode) as file:
-            headers = self._download_whole(route, query, file, max_bytes)
-            size = file.tell()
-        if not is_new:
-            os.chmod(local, mode)  # which the umask may have narrowed
-        elif re.search("[1357]..$", headers.get("agentd-mode", "")):  # its owner may run it in the VM
-            _let_readers_execute(local)
         return size
 
     # Paths
@@ -16206,14 +16204,6 @@ class DownloadedFile:
     size: int
 
 
-@record
-class Unpacked:
-    """The files that an archive gave, and the names in it that were not safe to write."""
-
-    files: list[DownloadedFile]
-    skipped: list[str]
-
-
 class Destination:
     """A local folder that the VM's files are written into, never through a link.
 
@@ -16286,8 +16276,8 @@ class Destination:
         reached_name = reached[len(root) :].strip("/")
         return not reached_name or is_safe_name(reached_name)
 
-    def unpack(self, members: Members) -> Unpacked:
-        """Write the members that are safe, links last."""
+    def unpack(self, members: Members) -> tuple[list[DownloadedFile], list[str]]:
+        """Write the members that are safe, links last. Returns the files, and the names that were not safe."""
         files = []
         skipped = []
         links = {}
@@ -16306,8 +16296,7 @@ class Destination:
                 links[name] = info.linkname
             elif not info.isdir():
                 skipped.append(name)
-        skipped += self.make_links(links)
-        return Unpacked(files, skipped)
+        return files, skipped + self.make_links(links)
 
     def make_links(self, links: Mapping[str, str]) -> list[str]:
         """Make the links that are allowed, given by name and target, and return the names of the others."""
@@ -16433,7 +16422,7 @@ def download_tree(
     match = None if globs is None else any_glob(globs)
     limit = byte_limit(max_bytes)
 
-    def unpack(members: Members) -> Unpacked:
+    def unpack(members: Members) -> tuple[list[DownloadedFile], list[str]]:
         os.makedirs(local_dir, exist_ok=True)
         return Destination(os.path.realpath(local_dir)).unpack(_members_within(wanted_members(members, match), limit))
 
@@ -16441,11 +16430,10 @@ def download_tree(
     if match:
         selection = {"match": match.pattern, "skip": ANY_GIT}
     with local_files(f"write into {os.fspath(local_dir)}"):
-        unpacked = read_archive(files, remote, selection, unpack, max_bytes)
-    if unpacked.skipped:
-        names = some_of(unpacked.skipped)
-        files.transport.on_warning(f"not copied, being .git or a link that leaves the folder: {names}")
-    return unpacked.files
+        written, skipped = read_archive(files, remote, selection, unpack, max_bytes)
+    if skipped:
+        files.transport.on_warning(f"not copied, being .git or a link that leaves the folder: {some_of(skipped)}")
+    return written
 
 
 # ── Line matching ───────────────────────────────────────────────────────────────────────────────
@@ -16574,10 +16562,7 @@ class _Matcher:
         line_count = len(old) + len(new)
         self._steps_left = _SEARCH_STEPS + _SEARCH_STEPS_PER_LINE * line_count
         self._reach = min(max(_SEARCH_STEPS // (line_count + 1), _MIN_REACH), _MAX_REACH)
-
-    def match(self) -> None:
-        """Fill in `old_kept` and `new_kept`. Blocks that the budget does not cover are left as replaced."""
-        blocks = [LineBlock(0, len(self._old), 0, len(self._new))]
+        blocks = [LineBlock(0, len(old), 0, len(new))]  # those that the budget does not cover are left as replaced
         while blocks:
             block = self._keep_ends(blocks.pop())
             if self._is_worth_searching(block):
@@ -16690,7 +16675,6 @@ def _kept_pairs(old: list[bytes], new: list[bytes], block: LineBlock) -> Iterato
     old_places = [at for at, line in enumerate(old_lines, block.old_start) if line in numbers]
     new_places = [at for at, line in enumerate(new_lines, block.new_start) if line in numbers]
     matcher = _Matcher([numbers[old[at]] for at in old_places], [numbers[new[at]] for at in new_places])
-    matcher.match()
     return zip(itertools.compress(old_places, matcher.old_kept), itertools.compress(new_places, matcher.new_kept))
 
 
@@ -16815,9 +16799,8 @@ def _index_line(old: PatchSide | None, new: PatchSide | None, hash_name: str) ->
 
 def _name_line(marker: str, name: str) -> str:
     """A `---` or `+++` line. A tab shows where a name with spaces ends."""
-    if " " in name:
-        return f"{marker} {name}\t\n"
-    return f"{marker} {name}\n"
+    tab = "\t" if " " in name else ""
+    return f"{marker} {name}{tab}\n"
 
 
 def _hunk_range(start: int, count: int) -> bytes:
@@ -19234,8 +19217,9 @@ class Baseline:
         self.staging_folder = os.path.join(state, "patches", f"incoming-{folder_key(self.name)}")
         self._state = state
         self._root = root
-        self._path = os.path.join(sync_folder(state, microvm_id), f"{key}.json")
-        self._pending_path = os.path.join(sync_folder(state, microvm_id), f"{key}.pending")
+        stem = os.path.join(sync_folder(state, microvm_id), key)
+        self._path = f"{stem}.json"
+        self._pending_path = f"{stem}.pending"
         self._read_stamp: object = "never read"
         self.opened_at_ns = 0  # when the last sync's project was opened, which is when its run began
         self.pending: dict[str, str | None] = {}
@@ -21548,7 +21532,7 @@ class Duplex(ForkAware):
         self._closed = threading.Event()
         self._closed.set()
 
-    def _when_ready(self, call: Callable[[S], T], argument: S, *, write: bool) -> T:
+    def _when_ready(self, call: Callable[[S], T], argument: S, write: bool) -> T:
         """Make a socket call under the lock, and do all waiting outside it."""
         while monotonic() < self.deadline:
             with self._lock, suppress(BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
@@ -21640,11 +21624,7 @@ def guest_stream(
     With `identity` it is encrypted end to end, and PreconditionError says that the VM did not prove that identity.
     With `half_close`, which the daemon must support, each direction ends by itself.
     """
-    query: Json = {"port": port}
-    if identity:
-        query["identity"] = True
-    if half_close:
-        query["half_close"] = True
+    query = {"port": port, "identity": bool(identity) or None, "half_close": half_close or None}
     with closing(upgrade_to_websocket(transport, "/v1/tcp", query)) as connection:
         stream = agentd.Tunnel(connection.websocket(), half_close)
         if identity:
@@ -21983,7 +21963,7 @@ def _next_request(client: Wire, stopping: threading.Event) -> _ForwardedRequest 
         words, headers, raw = client.head()
     except OSError:
         return None
-    return _ForwardedRequest(method=words[0], version=words[-1], headers=headers, raw_head=raw)
+    return _ForwardedRequest(words[0], words[-1], headers, raw)
 
 
 def _refuse_request(client: Wire, status: int, phrase: str, reason: str) -> ConnectionFault:
