@@ -959,15 +959,12 @@ def takes(cls: Callable[P, R]) -> Callable[[Callable[[S, R], T]], Callable[Conca
 
         for name in ("__name__", "__qualname__", "__doc__"):
             setattr(call, name, getattr(method, name))
-        vars(call)["__text_signature__"] = _signature_text(cls)
+        record_class: Any = cls
+        keywords = [f"{name}={row.default!r}" for name, row in options_of(record_class).items()]
+        vars(call)["__text_signature__"] = f"({', '.join(['self', *record_class.__match_args__, '*', *keywords])})"
         return call
 
     return decorate
-
-
-def _signature_text(cls: Any) -> str:
-    keywords = [f"{name}={row.default!r}" for name, row in options_of(cls).items()]
-    return f"({', '.join(['self', *cls.__match_args__, '*', *keywords])})"
 
 
 # ── Cancellation ────────────────────────────────────────────────────────────────────────────────
@@ -1310,16 +1307,13 @@ class ForkAware:
         raise NotImplementedError
 
 
-def _renew_cached_property_locks() -> None:
-    """Before Python 3.12, each `cached_property` has one lock for all its instances."""
+def _leave_the_parent() -> None:
+    # Before Python 3.12, each `cached_property` has one lock for all its instances.
     classes = [value for value in globals().values() if type(value) is type]
     for member in [member for each in classes for member in vars(each).values()]:
         if type(member) is cached_property and hasattr(member, "lock"):
             vars(member)["lock"] = threading.RLock()
 
-
-def _leave_the_parent() -> None:
-    _renew_cached_property_locks()
     for lock in list(_LOCKS):
         if lock.locked():
             lock.release()
@@ -3121,9 +3115,7 @@ class Backoff:
     @property
     def elapsed(self) -> float:
         """Seconds since the first failure or `restart_clock`, and 0 before either."""
-        if not self.began:
-            return 0.0
-        return monotonic() - self.began
+        return monotonic() - self.began if self.began else 0.0
 
     def pause(
         self, error: MicrovmError, deadline: float = FOREVER, line: Callable[[float, float], object] | None = None
@@ -3133,12 +3125,20 @@ class Backoff:
         The monotonic `deadline` only cuts the wait short. Stopping there is left to the caller.
         After a throttle, `line` does the waiting: it is given the usual seconds, and the latest moment to return.
         """
-        self._note(error)
+        if not self.began:
+            self.restart_clock()
+        self.count += 1
+        if not error.throttled:
+            self.failures += 1
+        self.maybe_done |= error.maybe_done
+
+        # The error gets the story so far, in case it is the one raised.
+        error.maybe_done = self.maybe_done
+        error.attempt_count = self.count
+        error.backoff_seconds = self.slept
 
         # Give up: the count is used up, or the time is.
-        if self.failures >= self.attempts:
-            raise error
-        if self.elapsed > self.seconds and self.count >= _LEAST_ATTEMPTS:
+        if self.failures >= self.attempts or (self.elapsed > self.seconds and self.count >= _LEAST_ATTEMPTS):
             raise error
 
         # Retry at once: a first failure may be no more than a pooled connection that had gone stale.
@@ -3159,19 +3159,6 @@ class Backoff:
             cancellable_sleep(wait)
         self.slept += wait
         RetryCount.add(wait)
-
-    def _note(self, error: MicrovmError) -> None:
-        """Count a failure, and write the story so far on its error, in case that is the one raised."""
-        if not self.began:
-            self.restart_clock()
-        self.count += 1
-        if not error.throttled:
-            self.failures += 1
-        if error.maybe_done:
-            self.maybe_done = True
-        error.maybe_done = self.maybe_done
-        error.attempt_count = self.count
-        error.backoff_seconds = self.slept
 
 
 # ── Signing ─────────────────────────────────────────────────────────────────────────────────────
@@ -3201,15 +3188,22 @@ class Credentials:
                 raise CredentialsError(message, "copy it again; in a file, do not indent the line after it")
 
 
-def _canonical_request(method: str, target: str, headers: Mapping[str, str], digest: str, service: str) -> str:
-    """The text that SigV4 hashes. `headers` are in their signed form and order already."""
+def _signature(
+    method: str, target: str, headers: Mapping[str, str], digest: str, timestamp: str, scope: str, secret: str
+) -> str:
+    """SigV4's signature of a request. `headers` are in their signed form and order already."""
     path, _, query = target.partition("?")
-    if service != "s3":
+    if not scope.endswith("/s3/aws4_request"):
         path = url_quote(path, safe="/")  # every other service wants its path quoted a second time
     pairs = [pair.partition("=")[::2] for pair in query.split("&") if pair]
     sorted_query = "&".join(f"{name}={value}" for name, value in sorted(pairs))
     header_lines = "".join(f"{name}:{value}\n" for name, value in headers.items())
-    return "\n".join([method, path, sorted_query, header_lines, ";".join(headers), digest])
+    canonical_request = "\n".join([method, path, sorted_query, header_lines, ";".join(headers), digest])
+    text_to_sign = "\n".join([_ALGORITHM, timestamp, scope, sha256_hex(canonical_request.encode())])
+    key = f"AWS4{secret}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return hmac.digest(key, text_to_sign.encode(), "sha256").hex()
 
 
 def _canonical_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -3219,14 +3213,6 @@ def _canonical_headers(headers: Mapping[str, str]) -> dict[str, str]:
 def _signing_scope(timestamp: str, region: str, service: str) -> str:
     day = timestamp[:8]
     return f"{day}/{region}/{service}/aws4_request"
-
-
-def _signature(canonical_request: str, timestamp: str, scope: str, credentials: Credentials) -> str:
-    text_to_sign = "\n".join([_ALGORITHM, timestamp, scope, sha256_hex(canonical_request.encode())])
-    key = f"AWS4{credentials.secret}".encode()
-    for part in scope.split("/"):
-        key = hmac.digest(key, part.encode(), "sha256")
-    return hmac.digest(key, text_to_sign.encode(), "sha256").hex()
 
 
 def sign_v4(
@@ -3245,7 +3231,7 @@ def sign_v4(
     signed = _canonical_headers(headers)
     timestamp = signed["x-amz-date"]
     scope = _signing_scope(timestamp, region, service)
-    signature = _signature(_canonical_request(method, target, signed, digest, service), timestamp, scope, credentials)
+    signature = _signature(method, target, signed, digest, timestamp, scope, credentials.secret)
     names = ";".join(signed)
     return f"{_ALGORITHM} Credential={credentials.key_id}/{scope}, SignedHeaders={names}, Signature={signature}"
 
@@ -3271,8 +3257,8 @@ def presign_s3(
         "X-Amz-SignedHeaders": ";".join(signed),
     }
     target += ("&" if "?" in target else "?") + query_string(fields)
-    canonical = _canonical_request(method, target, signed, UNSIGNED_PAYLOAD, "s3")
-    return f"{target}&X-Amz-Signature={_signature(canonical, timestamp, scope, credentials)}"
+    signature = _signature(method, target, signed, UNSIGNED_PAYLOAD, timestamp, scope, credentials.secret)
+    return f"{target}&X-Amz-Signature={signature}"
 
 
 # ── AWS calls ───────────────────────────────────────────────────────────────────────────────────
@@ -3327,12 +3313,11 @@ def xml_values(document: bytes, tag: str) -> list[str]:
 
 def xml_value(document: bytes, tag: str) -> str:
     """The first of `xml_values`, or an empty string."""
-    values = xml_values(document, tag)
-    return values[0] if values else ""
+    return next(iter(xml_values(document, tag)), "")
 
 
-def _code_and_message(response: Response, body: bytes) -> tuple[str, str]:
-    """What a refusal says, in JSON or in XML. Either may be empty."""
+def _aws_error(action: str, response: Response, body: bytes) -> MicrovmError:
+    """AWS's refusal, in JSON or XML, as one of our errors. Those that are a RetryableError are retried."""
     try:
         fields = parse_json(body)
     except ProtocolError:
@@ -3343,13 +3328,9 @@ def _code_and_message(response: Response, body: bytes) -> tuple[str, str]:
         message = str(fields.get("message") or fields.get("Message") or "")
     code = response.headers.get("x-amzn-errortype") or code
     code = code.partition(":")[0]  # in full it is `namespace#Code:url`
-    return code.rpartition("#")[2], message
+    code = code.rpartition("#")[2]
 
-
-def _aws_error(action: str, response: Response, body: bytes) -> MicrovmError:
-    """AWS's refusal as one of our errors. Those that are given the class RetryableError here are retried."""
     status = response.status
-    code, message = _code_and_message(response, body)
     text = f"{action} failed with HTTP {status} {code}".strip()
     if message:
         # AWS quotes a member that it finds invalid, and the whole of a request whose signature is wrong.
@@ -3887,11 +3868,17 @@ def _from_instance(config: AwsConfig) -> Credentials | None:
 
 
 def _instance_role(endpoint: str, needs_token: bool) -> Credentials | None:
-    token = _metadata_token(endpoint)
+    """Raises RetryableError if the service cannot be reached."""
     headers = {}
-    if token is not None:
-        headers["X-aws-ec2-metadata-token"] = token
-    elif needs_token:
+    try:
+        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": _METADATA_TOKEN_SEC}
+        status, token = _fetch(f"{endpoint}/latest/api/token", "PUT", lifetime, seconds=1)
+        if status == 200:
+            headers["X-aws-ec2-metadata-token"] = token.decode("latin-1")
+    except RetryableError as error:
+        if not error.maybe_done:  # in a container, the token's reply may run out of hops
+            raise
+    if needs_token and not headers:
         return None
     folder = f"{endpoint}/latest/meta-data/iam/security-credentials/"
     status, listing = _fetch(folder, "GET", headers, seconds=1)
@@ -3900,18 +3887,6 @@ def _instance_role(endpoint: str, needs_token: bool) -> Credentials | None:
     role = listing.decode("latin-1").strip()
     _, document = _fetch(folder + url_quote(role), "GET", headers, seconds=1)
     return _document_credentials("the instance role", document)
-
-
-def _metadata_token(endpoint: str) -> str | None:
-    """An IMDSv2 token, or None if the service gives none. Raises RetryableError if it cannot be reached."""
-    headers = {"X-aws-ec2-metadata-token-ttl-seconds": _METADATA_TOKEN_SEC}
-    try:
-        status, token = _fetch(f"{endpoint}/latest/api/token", "PUT", headers, seconds=1)
-    except RetryableError as error:
-        if error.maybe_done:  # in a container, the token's reply may run out of hops
-            return None
-        raise
-    return token.decode("latin-1") if status == 200 else None
 
 
 def _role_credentials(sts: AwsClient, action: str, role: str, session: str | None, **fields: object) -> Credentials:
@@ -4124,9 +4099,7 @@ class Instruction:
     def operands(self) -> list[str]:
         """The words that follow the flags, in either form."""
         words = self.json_operands()
-        if words is None:
-            return _instruction_words(self._after_flags())
-        return words
+        return _instruction_words(self._after_flags()) if words is None else words
 
     def _after_flags(self) -> str:
         return re.sub(r"^(--\S+\s*)+", "", self.arguments)
@@ -4282,7 +4255,13 @@ class Dockerfile:
         stage = None
         for instruction in self.instructions:
             if instruction.keyword == "FROM" and instruction.operands():
-                stage = _start_stage(instruction, values, named)
+                base, *naming = instruction.operands()  # of `FROM [--platform=P] BASE [AS NAME]`
+                base = _expand_build_variables(base, values)
+                platform = _expand_build_variables(instruction.flag("platform") or "", values) or None
+                earlier = named.get(base.lower()) or Stage(base, platform, [])
+                stage = Stage(earlier.base, earlier.platform or platform, earlier.inherited())
+                if naming:
+                    named[naming[-1].lower()] = stage
             elif stage:
                 stage.instructions.append(instruction)
             elif instruction.keyword == "ARG":  # only those before the first FROM count in a FROM
@@ -4293,20 +4272,6 @@ class Dockerfile:
         if not stage:
             raise InvalidArgError(f"the Dockerfile, which starts {self.text[:30].rstrip()!r}, has no FROM line")
         return stage
-
-
-def _start_stage(instruction: Instruction, values: Mapping[str, str], named: dict[str, Stage]) -> Stage:
-    """The stage that `FROM [--platform=P] BASE [AS NAME]` starts, which is added to `named` if it has a name."""
-    base, *naming = instruction.operands()
-    base = _expand_build_variables(base, values)
-    platform = _expand_build_variables(instruction.flag("platform") or "", values) or None
-    if earlier := named.get(base.lower()):
-        stage = Stage(earlier.base, earlier.platform or platform, earlier.inherited())
-    else:
-        stage = Stage(base, platform, [])
-    if naming:
-        named[naming[-1].lower()] = stage
-    return stage
 
 
 # ── Dockerfiles ─────────────────────────────────────────────────────────────────────────────────
@@ -4828,15 +4793,6 @@ def _parse_ignore_rules(path: str) -> list[_IgnoreRule]:
     return rules
 
 
-def _find_ignore_file(folder: PathLike, dockerfile_path: str) -> str | None:
-    """The one ignore file that applies: the Dockerfile's own, else the folder's. A Containerfile prefers Podman's."""
-    endings = [".dockerignore", ".containerignore"]
-    if "Containerfile" in os.path.basename(dockerfile_path):
-        endings.reverse()
-    paths = [dockerfile_path + ending for ending in endings] + [os.path.join(folder, ending) for ending in endings]
-    return next(filter(os.path.isfile, paths), None)
-
-
 def _holds_secret(name: str, path: str) -> bool:
     with open(path, "rb") as file:
         start = file.read(KEY_SEARCH_BYTES)
@@ -4855,7 +4811,15 @@ class BuildContext:
     def __init__(self, folder: PathLike, dockerfile_path: PathLike | None, copied: Iterable[str]) -> None:
         self.files: dict[str, str] = {}
         self._folder = folder
-        ignore_file = _find_ignore_file(folder, os.fspath(dockerfile_path or os.path.join(folder, "Dockerfile")))
+
+        # One ignore file applies: the Dockerfile's own, else the folder's. A Containerfile prefers Podman's.
+        dockerfile = os.fspath(dockerfile_path or os.path.join(folder, "Dockerfile"))
+        endings = [".dockerignore", ".containerignore"]
+        if "Containerfile" in os.path.basename(dockerfile):
+            endings.reverse()
+        paths = [start + ending for start in (dockerfile, os.path.join(folder, "")) for ending in endings]
+        ignore_file = next(filter(os.path.isfile, paths), None)
+
         self.ignore_file_name = os.path.basename(ignore_file or ".dockerignore")
         self._rules = _parse_ignore_rules(ignore_file) if ignore_file else []
         self._copied = set(copied)
@@ -5816,11 +5780,11 @@ class NameRecord:
     @property
     def tunnel_identity(self) -> TunnelIdentity | None:
         """The keys that verify the VM, if it was launched with any. One without the other is an InvalidArgError."""
-        if bool(self.identity_host_seed) != bool(self.identity_vm_public_key):  # None would turn verifying off
-            hint = "a record needs both identityHostSeed and identityVmPublicKey, or neither"
-            raise InvalidArgError(f"the record of {self.name} has only one half of its identity", hint)
         if self.identity_host_seed and self.identity_vm_public_key:
             return TunnelIdentity(self.identity_host_seed, self.identity_vm_public_key)
+        if self.identity_host_seed or self.identity_vm_public_key:  # None would turn verifying off
+            hint = "a record needs both identityHostSeed and identityVmPublicKey, or neither"
+            raise InvalidArgError(f"the record of {self.name} has only one half of its identity", hint)
         return None
 
     @staticmethod
@@ -5883,10 +5847,7 @@ class NameRegistry:
 
     def find_by_vm(self, microvm_id: str) -> NameRecord | None:
         """A record of this VM, if it has a name."""
-        for found in self.list():
-            if found.microvm_id == microvm_id:
-                return found
-        return None
+        return next((found for found in self.list() if found.microvm_id == microvm_id), None)
 
     def chosen_name(self, microvm_id: str) -> str | None:
         """The name that someone gave this VM, if anyone did."""
@@ -6359,7 +6320,14 @@ class Launch:
         self.identity: TunnelIdentity | None = None
 
         self.gateway = gateway_plan(options)
-        self._identity_fields = self._make_identity() if options.identity else {}
+        self._identity_fields: Json = {}
+        if options.identity:  # we keep our half of two key pairs, and the VM gets the other
+            ours = os.urandom(32)
+            theirs = os.urandom(32)
+            keys = (ours, agentd.x25519(ours), theirs, agentd.x25519(theirs))
+            host_seed, host_key, vm_seed, vm_key = (base64.b64encode(key).decode() for key in keys)
+            self.identity = TunnelIdentity(host_seed, vm_key)
+            self._identity_fields = {"identity_seed": vm_seed, "identity_host_public_key": host_key}
         self.payload = self.payload_with({})
         if len(self.payload) > MAX_PAYLOAD_BYTES:
             sizes = f"{len(self.payload)} bytes, {len(json.dumps(dict(options.launch_env)))} of them variables"
@@ -6380,17 +6348,6 @@ class Launch:
         env |= {**self.options.launch_env, **gateway_variables}
         fields = without_none(agent_token=self.agent_token, env=env or None) | self._identity_fields
         return json.dumps(fields, separators=(",", ":"))
-
-    def _make_identity(self) -> Json:
-        """Keep our half of two key pairs, and return the VM's."""
-
-        def encode(key: bytes) -> str:
-            return base64.b64encode(key).decode()
-
-        ours = os.urandom(32)
-        theirs = os.urandom(32)
-        self.identity = TunnelIdentity(encode(ours), encode(agentd.x25519(theirs)))
-        return {"identity_seed": encode(theirs), "identity_host_public_key": encode(agentd.x25519(ours))}
 
 
 # ── Bulk store ──────────────────────────────────────────────────────────────────────────────────
@@ -7001,43 +6958,38 @@ class VmState:
 
     def __init__(self, state: str = "RUNNING") -> None:
         self._lock = fork_safe(threading.Lock())
-        self._state = state
+        self.current = state  # PENDING, RUNNING, SUSPENDING, SUSPENDED, TERMINATING or TERMINATED
         self._since = 0.0
-
-    @property
-    def current(self) -> str:
-        """PENDING, RUNNING, SUSPENDING, SUSPENDED, TERMINATING or TERMINATED."""
-        return self._state
 
     @property
     def has_ended(self) -> bool:
         """Whether the VM is gone, or on its way."""
-        return self._state in ENDED
+        return self.current in ENDED
 
     @property
     def is_frozen(self) -> bool:
         """Whether the VM is suspended, or on its way. A request might wake it."""
-        return self._state in ("SUSPENDING", "SUSPENDED")
+        return self.current in ("SUSPENDING", "SUSPENDED")
 
     def become(self, state: str) -> None:
         """Take the platform's word, or our own. No late news brings back a VM that has ended."""
         with self._lock:
-            if self._state == "TERMINATED" or (self._state == "TERMINATING" and state != "TERMINATED"):
+            if self.current == "TERMINATED" or (self.current == "TERMINATING" and state != "TERMINATED"):
                 return
-            self._state = state
+            self.current = state
             self._since = monotonic()
 
     def restore(self, state: str) -> None:
         """Take back our own TERMINATING, once the platform has refused to end the VM."""
         with self._lock:
-            if self._state == "TERMINATING":
-                self._state = state
+            if self.current == "TERMINATING":
+                self.current = state
 
     def note_answer(self, asked_at: float) -> None:
         """The daemon answered a request sent at this monotonic time, so since then the VM has started or woken."""
         with self._lock:
-            if self._state in ("PENDING", "SUSPENDED") and asked_at > self._since:
-                self._state = "RUNNING"
+            if self.current in ("PENDING", "SUSPENDED") and asked_at > self._since:
+                self.current = "RUNNING"
 
 
 @record
@@ -7612,13 +7564,12 @@ class Newcomers:
 
     def __contains__(self, name: str) -> bool:
         with self._lock:
-            return name in self._still_new(self._made_at) or name in self._shared() or self._was_just_launched(name)
-
-    def _was_just_launched(self, microvm_id: str) -> bool:
-        ledger = Ledger.for_vm(self._root, microvm_id)
-        if not ledger or microvm_id not in ledger.leaked or "launchedAt" not in ledger.shown():
-            return False
-        return 0 <= ledger.launch_age < self.lag_sec
+            if name in self._still_new(self._made_at) or name in self._shared():
+                return True
+            ledger = Ledger.for_vm(self._root, name)  # it may be a VM that was just launched
+            if not ledger or name not in ledger.leaked or "launchedAt" not in ledger.shown():
+                return False
+            return 0 <= ledger.launch_age < self.lag_sec
 
     def until_visible(self, name: str, call: Callable[[], T], *, deletes: bool = False) -> T:
         """Make a call about one thing, repeating it while AWS does not find the thing, and it is new.
@@ -7708,13 +7659,6 @@ class MicrovmsApi:
     def version_builds(self, arn: str, version: str) -> list[Json]:
         """The builds of one version of an image."""
         return list(self.items("ListMicrovmImageBuilds", VERSION_PATH + "/builds", arn, version))
-
-    def builds(self, arn: str) -> list[Json]:
-        """The builds of all of an image's versions."""
-        builds: list[Json] = []
-        for version in self.image_versions(arn):
-            builds += self.version_builds(arn, str(version.get("imageVersion")))
-        return builds
 
     def log_events(self, group: str, since: float | None = None) -> Iterator[Json]:
         """A CloudWatch log group's events, from a Unix time on."""
@@ -7841,7 +7785,8 @@ class AwsBuild:
         if not self._recipe.options.log_group:
             image_parts.append(self._log_group)
         uploads = [] if self._order.artifact_uri else [self._artifact_uri]
-        ledger.intend([*image_parts, *uploads], imageIdentifier=self._arn, imageName=self._order.name)
+        everything = [*image_parts, *uploads]
+        ledger.intend(everything, imageIdentifier=self._arn, imageName=self._order.name)
 
         def strike_out(items: Sequence[str]) -> None:
             ledger.note(gone=items, imageIdentifier=None, imageName=None)
@@ -7851,7 +7796,7 @@ class AwsBuild:
                 self._upload()
         except MicrovmError as error:
             if not error.maybe_done:
-                strike_out([*image_parts, *uploads])
+                strike_out(everything)
             raise
         try:
             self._request_build()
@@ -7859,7 +7804,7 @@ class AwsBuild:
             if error.status == 402:
                 error.hint = _BUILD_QUOTA_HINT
             if isinstance(error, PlatformError) and self._api.image(self._arn):
-                strike_out([*image_parts, *uploads])  # all of it is the other builder's, the zip's key included
+                strike_out(everything)  # all of it is the other builder's, the zip's key included
                 if self._order.reuse:
                     return False
             elif not error.maybe_done:
@@ -7920,11 +7865,11 @@ class AwsBuild:
         raise TimeoutError(message, "`microvm ls --remote` shows its state")
 
     def _listed_builds(self) -> list[Json]:
-        """The image's builds, or none if they cannot be listed."""
-        try:
-            return self._api.builds(self._arn)
-        except MicrovmError:
-            return []
+        """The builds of all of the image's versions, or none if they cannot be listed."""
+        with suppress(MicrovmError):
+            versions = [str(item.get("imageVersion")) for item in self._api.image_versions(self._arn)]
+            return [build for version in versions for build in self._api.version_builds(self._arn, version)]
+        return []
 
     def _is_unscheduled(self, for_sec: float = 0) -> bool:
         """Whether AWS says that no build has started in so long. It may list none at all while a healthy one runs."""
@@ -7999,21 +7944,17 @@ class SweepReport:
     failures: list[SweepFailure]
 
 
-def _check_keep_list(keep: Iterable[str] | None) -> set[str]:
-    """An entry that no image could have would spare nothing, so it is refused."""
-    if isinstance(keep, str):
-        raise InvalidArgError("keep must be a list of image names or ARNs, not one string")
-    name, _ = SHAPES["image name"]
-    shape = "an image's whole name or ARN"
-    return {check_text("each entry of keep", entry, f"{name}|{IMAGE_ARN}", shape) for entry in keep or ()}
-
-
 class Sweep:
     """One sweep. Making one lists all that it would delete, so that no deletion moves a page, and changes nothing."""
 
     def __init__(self, platform: Platform, api: MicrovmsApi, prefix: str, keep: Iterable[str] | None) -> None:
         check_text("the prefix", prefix, *SHAPES["image name"])
-        spared = _check_keep_list(keep)
+        if isinstance(keep, str):
+            raise InvalidArgError("keep must be a list of image names or ARNs, not one string")
+        possible = f"{SHAPES['image name'][0]}|{IMAGE_ARN}"  # any other entry would spare nothing
+        spared = {
+            check_text("each entry of keep", item, possible, "an image's whole name or ARN") for item in keep or ()
+        }
         self._platform = platform
         self._api = api
 
@@ -8186,13 +8127,6 @@ def _warn_through_python(text: str) -> None:
     warnings.warn(text, stacklevel=2)
 
 
-def _check_retry(retry: object) -> None:
-    if not isinstance(retry, (tuple, list)) or len(retry) != 2:
-        raise InvalidArgError(f"retry must be a pair of attempts and seconds, not {retry!r:.120}")
-    whole(1)("retry's attempts", retry[0])
-    check_seconds("retry's seconds", retry[1])
-
-
 class AwsPlatform(Platform):
     """The Lambda MicroVMs control plane of one region. `retry` is each call's attempts and seconds.
 
@@ -8211,7 +8145,10 @@ class AwsPlatform(Platform):
         self, region: Region | str, *, state_dir: PathLike | None = None, retry: tuple[int, float] | None = None
     ) -> None:
         if retry is not None:
-            _check_retry(retry)
+            if not isinstance(retry, (tuple, list)) or len(retry) != 2:
+                raise InvalidArgError(f"retry must be a pair of attempts and seconds, not {retry!r:.120}")
+            whole(1)("retry's attempts", retry[0])
+            check_seconds("retry's seconds", retry[1])
         is_bulk_allowed()  # so that a wrong value shows before anything bills
         super().__init__(Region.parse(region), state_dir)
         self.place = self.region.name
@@ -8532,18 +8469,15 @@ class AwsPlatform(Platform):
         """Upload a recipe's zip, have AWS build it, and wait. Whatever that makes is put in the ledger first."""
         self.bulk_bucket = order.bucket or self.bulk_bucket
         role = self.required_setting("build_role_arn", order.build_role_arn)
-        artifact_uri = order.artifact_uri or self._artifact_uri(order)
+        key = f"{order.name}/artifact.zip" if order.reuse else f"{order.name}.zip"
+        if prefix := (order.key_prefix or "").strip("/"):
+            key = f"{prefix}/{key}"
+        artifact_uri = order.artifact_uri or f"s3://{self.required_setting('bucket', order.bucket)}/{key}"
         build = AwsBuild(self._api, recipe, order, role, artifact_uri)
         build.on_progress = self.on_progress
         if build.logging_obstacle:
             self.on_warning(build.logging_obstacle)
         return build.run(ledger, self.hurry, self.wedge_after_sec)
-
-    def _artifact_uri(self, order: BuildOrder) -> str:
-        key = f"{order.name}/artifact.zip" if order.reuse else f"{order.name}.zip"
-        if prefix := (order.key_prefix or "").strip("/"):
-            key = f"{prefix}/{key}"
-        return f"s3://{self.required_setting('bucket', order.bucket)}/{key}"
 
     def log_events(self, group: str, since: float | None = None) -> Iterator[Json]:
         """A log group's events, from a Unix time on."""
