@@ -8988,10 +8988,6 @@ def _hideable(paths: Iterable[str]) -> set[str]:
     }
 
 
-def _moved(path: str, old: str, new: str) -> str:
-    return new + path.removeprefix(old)
-
-
 def _checked_mount(spec: str, state_folder: str) -> tuple[str, str]:
     """The real path here, and the path in the sandbox. Raises InvalidArgError if it cannot be shown."""
     typed, guest = split_mount(spec)
@@ -9041,7 +9037,13 @@ class HostView:
         self._hidden = _hideable(private)
 
         self._etc = EtcListing(self._hidden)
-        self._covers = self._cleaned([*settings, *self._etc.linked_settings]) | dict.fromkeys(self._hidden, b"")
+        self._covers = {}  # by real path, the content to show in place of what is hidden or holds a secret
+        for path in [*settings, *self._etc.linked_settings]:
+            with suppress(OSError):
+                content = read_settings(path)
+                if (clean := cleaned_settings(path, content)) != content:
+                    self._covers[os.path.realpath(path)] = clean
+        self._covers |= dict.fromkeys(self._hidden, b"")
         self._first, self._later = self._split_etc()
 
     def _split_etc(self) -> tuple[list[tuple[str, int]], list[tuple[str, int]]]:
@@ -9056,17 +9058,6 @@ class HostView:
             else:
                 later.append((path, mode))
         return first, later
-
-    @staticmethod
-    def _cleaned(settings: Iterable[str]) -> dict[str, bytes]:
-        """By real path, the content to show in place of each of these files that holds a secret."""
-        cleaned = {}
-        for path in settings:
-            with suppress(OSError):
-                content = read_settings(path)
-                if (clean := cleaned_settings(path, content)) != content:
-                    cleaned[os.path.realpath(path)] = clean
-        return cleaned
 
     def _is_shown_anyway(self, path: str) -> bool:
         return is_within(path, _SYSTEM_FOLDERS) and not is_within(path, self._hidden)
@@ -9088,7 +9079,7 @@ class HostView:
         borrowed: list[agentd.Borrowed] = []
         for host, guest in [*places, *self._mounts]:
             within = sorted(path for path in self._covers if path.startswith(f"{host}/"))
-            covers = {_moved(path, host, guest): self._covers[path] for path in within}
+            covers = {guest + path.removeprefix(host): self._covers[path] for path in within}
             borrowed.append({"host": host, "guest": guest, "covers": covers})
         return borrowed
 
@@ -9113,7 +9104,7 @@ class HostView:
         real = os.path.realpath(folder)
         for host, guest in self._mounts:
             if is_within(real, [host]):
-                return _moved(real, host, guest)
+                return guest + real.removeprefix(host)
         if not self._is_shown_anyway(real):
             return None
         return folder if self._is_shown_anyway(folder) else real
@@ -9323,26 +9314,21 @@ def _why_namespaces_are_denied() -> tuple[str, str]:
     return "a chroot or a security policy denies user namespaces", "run it outside that"
 
 
-def _cause_and_remedy(said: str) -> tuple[str, str] | None:
-    if said.startswith("unshare: No space"):
-        return _why_namespaces_ran_out()
-    if said.startswith("unshare: Invalid argument"):
-        return "this kernel lacks a kind of namespace", "boot one that has CONFIG_USER_NS and the other kinds"
-    if re.fullmatch(_DENIED_A_NAMESPACE, said):
-        return _why_namespaces_are_denied()
-    if re.fullmatch(r"mount \S*/proc: Operation not permitted", said):
-        return "parts of /proc are covered, as in a container, so no new one may be mounted", _UNCONFINE_CONTAINER
-    if said.startswith("Resource temporarily unavailable"):
-        return "this user has too few processes left", "end some, raise `ulimit -u`"
-    return None
-
-
 def local_launch_failure(said: str) -> PreconditionError:
     """The error for what a supervisor said in place of "started". It names a cause only where it finds one."""
-    found = _cause_and_remedy(said)
-    if not found:
+    if said.startswith("unshare: No space"):
+        cause, remedy = _why_namespaces_ran_out()
+    elif said.startswith("unshare: Invalid argument"):
+        cause, remedy = "this kernel lacks a kind of namespace", "boot one that has CONFIG_USER_NS and the other kinds"
+    elif re.fullmatch(_DENIED_A_NAMESPACE, said):
+        cause, remedy = _why_namespaces_are_denied()
+    elif re.fullmatch(r"mount \S*/proc: Operation not permitted", said):
+        cause = "parts of /proc are covered, as in a container, so no new one may be mounted"
+        remedy = _UNCONFINE_CONTAINER
+    elif said.startswith("Resource temporarily unavailable"):
+        cause, remedy = "this user has too few processes left", "end some, raise `ulimit -u`"
+    else:
         return PreconditionError(f"cannot make a local sandbox: {said}", "use --docker")
-    cause, remedy = found
     return PreconditionError(f"cannot make a local sandbox: {cause} ({said})", f"{remedy}, or use --docker")
 
 
@@ -9353,16 +9339,12 @@ _PYC_HEADER_BYTES = 16
 _CACHE_MODE = 0o1600  # no file from a VM or from git ever has the sticky bit, wherever it is made to land
 
 
-def _is_own_cache(file: IO[bytes]) -> bool:
-    facts = os.fstat(file.fileno())
-    return sys.platform == "linux" and facts.st_uid == os.geteuid() and stat.S_IMODE(facts.st_mode) == _CACHE_MODE
-
-
 def _compiled(source: bytes, name: str, state_folder: str) -> bytes:
     """The marshalled code of some source. A cache that is stale, damaged or not of our making is passed over."""
     path = os.path.join(state_folder, "bytecode", f"{name}.{sys.implementation.cache_tag}")
     with suppress(OSError, EOFError, ValueError, TypeError), open(path, "rb") as file:
-        if _is_own_cache(file):
+        facts = os.fstat(file.fileno())
+        if sys.platform == "linux" and facts.st_uid == os.geteuid() and stat.S_IMODE(facts.st_mode) == _CACHE_MODE:
             code, version, cached_source = marshal.load(file)
             if version == sys.version and cached_source == source:
                 return bytes(code)
@@ -10145,7 +10127,6 @@ class ContainerImages:
         self.on_daemon_added: Callable[[str, str], object] = do_nothing
         self._engine = engine
         self._state = state
-        self._architecture: str | None = None
         self._ready: dict[str, _EngineImage] = {}  # by name, since one launch asks about its image several times
 
     # What the engine has
@@ -10286,23 +10267,21 @@ class ContainerImages:
 
     # Building
 
-    @property
+    @cached_property
     def architecture(self) -> str:
         """The engine's own, which on macOS and Windows is that of its VM."""
-        if self._architecture is None:
-            printed = self._engine.call("version", "--format", "{{json .}}", action="ask the engine for its version")
-            try:
-                version = json.loads(printed)
-                engine = version.get("Server") or version["Client"]
-                platform = engine.get("OsArch") or f"{engine['Os']}/{engine['Arch']}"
-            except (ValueError, LookupError, TypeError, AttributeError):
-                raise self._engine.not_understood("version") from None
-            architecture = _ENGINE_ARCHITECTURES.get(platform.removeprefix("linux/"))
-            if not architecture:
-                hint = "use an engine for linux/amd64 or linux/arm64; in Docker Desktop, switch to Linux containers"
-                raise PreconditionError(f"the engine runs {printable(platform)} containers", hint)
-            self._architecture = architecture
-        return self._architecture
+        printed = self._engine.call("version", "--format", "{{json .}}", action="ask the engine for its version")
+        try:
+            version = json.loads(printed)
+            engine = version.get("Server") or version["Client"]
+            platform = engine.get("OsArch") or f"{engine['Os']}/{engine['Arch']}"
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._engine.not_understood("version") from None
+        architecture = _ENGINE_ARCHITECTURES.get(platform.removeprefix("linux/"))
+        if not architecture:
+            hint = "use an engine for linux/amd64 or linux/arm64; in Docker Desktop, switch to Linux containers"
+            raise PreconditionError(f"the engine runs {printable(platform)} containers", hint)
+        return architecture
 
     def refusals(self, options: ImageOptions) -> dict[str, str]:
         """Why the engine cannot honour some of these options, by field name."""
@@ -10646,15 +10625,17 @@ class _Bridge:
         self._process.kill()
 
 
+@record
 class _Keeper:
     """Serves one container until it ends. One thread accepts, and each connection has two."""
 
-    def __init__(self, container: ContainerRecord) -> None:
-        self._container = container
+    container: ContainerRecord
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
         self._bridge: _Bridge | None = None
         self._bridge_ended = threading.Event()
-        self._gateway = KeepersGateway(container.gateway, f"{container.folder}/refused")
+        self._gateway = KeepersGateway(self.container.gateway, f"{self.container.folder}/refused")
         self._next_unasked_bridge = 0.0
 
     def accept(self, listener: socket.socket) -> None:
@@ -10672,23 +10653,23 @@ class _Keeper:
 
     def _carry(self, sock: socket.socket) -> None:
         with sock:
-            self._container.door.admit(sock)
+            self.container.door.admit(sock)
             opening = sock.recv(1, socket.MSG_PEEK)  # which a mere knock lacks
             if opening == KEYS_FOLLOW:
                 for name in self._gateway.receive_keys(sock):
-                    self._container.set_mark(lacking_mark(name), False)
-            elif opening and not self._container.has_mark("suspended"):
+                    self.container.set_mark(lacking_mark(name), False)
+            elif opening and not self.container.has_mark("suspended"):
                 self._open_bridge().streams.carry(sock, agentd.DAEMON_SERVICE)
 
     def _open_bridge(self) -> _Bridge:
         with self._lock:
             if not self._bridge or self._bridge.is_over:
-                self._bridge = _Bridge(self._container, self._gateway, self._bridge_ended)
+                self._bridge = _Bridge(self.container, self._gateway, self._bridge_ended)
             return self._bridge
 
     def _keep_gateway_open(self) -> None:
         """A detached command needs the bridge although nobody calls from outside."""
-        container = self._container
+        container = self.container
         if not self._gateway.services() or monotonic() < self._next_unasked_bridge:
             return
         if container.has_mark("created") and not container.has_mark("suspended"):
@@ -10698,7 +10679,7 @@ class _Keeper:
 
     def watch(self) -> None:
         """Return once the container and its folder are gone. Raises if the engine cannot remove it."""
-        container = self._container
+        container = self.container
         state = "RUNNING"  # at the last look
         next_look = monotonic() + _KEEPER_INSPECT_SEC
         while container.exists and not container.is_overdue and not self._is_abandoned():
@@ -10720,7 +10701,7 @@ class _Keeper:
 
     def _is_abandoned(self) -> bool:
         """Whether its launcher has died and left it neither kept nor named."""
-        container = self._container
+        container = self.container
         return not (container.has_mark("kept") or container.is_held("launcher") or container.is_kept)
 
     def close(self) -> None:
@@ -12650,17 +12631,14 @@ class Excerpt:
         if not isinstance(event, OutputChunk):
             return
         self._sizes[event.stream] += len(event.data)
-        for_head = event.data[: self._head_room(event.stream)]
+        sharing = [self._heads[event.stream]] if self._heads_apart else self._heads.values()
+        for_head = event.data[: max(self._head_bytes - sum(map(len, sharing)), 0)]
         self._heads[event.stream] += for_head
         if len(for_head) == len(event.data):
             return
         tail = self._tails[event.stream]
         tail += event.data[len(for_head) :]
         del tail[: max(len(tail) - self._tail_bytes, 0)]
-
-    def _head_room(self, stream: str) -> int:
-        sharing = [self._heads[stream]] if self._heads_apart else self._heads.values()
-        return max(self._head_bytes - sum(map(len, sharing)), 0)
 
     def _size(self, stream: str) -> int:
         """A gap does not say whose bytes it held, so they count for the stream that gave the most."""
@@ -13269,20 +13247,19 @@ class PiecewiseUpload:
         except ProtocolError as error:
             if error.slug != "upload_offset" and error.status not in ENCODING_REFUSALS:
                 raise
-            return self._send_after_failed_gzip(piece, error)
+            failure = error
 
-    def _send_after_failed_gzip(self, piece: Piece, error: ProtocolError) -> Json:
-        """If the daemon saw the piece, that upload is spoilt, and only one that had just begun can begin again."""
+        # If the daemon saw the piece, that upload is spoilt, and only one that had just begun can begin again.
         if piece.offset == 0:
             self._id = fresh_id()
-        elif error.slug == "upload_offset" or "gzip body" in str(error):
-            self._compression.give_up(error)
+        elif failure.slug == "upload_offset" or "gzip body" in str(failure):
+            self._compression.give_up(failure)
             hint = "send it again, or build the image with this project's agentd.py"
-            raise RetryableError(f"part of the upload was altered on its way: {error}", hint) from error
-        elif not may_refuse_compression(error):
-            raise error
+            raise RetryableError(f"part of the upload was altered on its way: {failure}", hint) from failure
+        elif not may_refuse_compression(failure):
+            raise failure
         answer = self._send_inflated(piece)
-        self._compression.give_up(error)  # only now, since the content itself may have been what was refused
+        self._compression.give_up(failure)  # only now, since the content itself may have been what was refused
         return answer
 
 
@@ -13627,10 +13604,11 @@ class BulkUpload:
             self.upload.send_piece(Piece(self._landed, self._landed, [], has_more=True))
 
     def _is_ready(self, load: _Load, seconds: float) -> bool:
+        by_proxy = self._bytes_made * self._proxy_sec_per_byte  # a slow line slows both ways alike
         if self._uses_bucket and self.transport.s3_is_unreachable:
             self._leave_the_bucket()
             self._shared.clear_the_line()
-        elif self._is_bucket_slow:
+        elif self._bytes_made and self._sec_waited > _SLOW_BUCKET_GRACE_SEC + 2 * by_proxy:
             self._leave_the_bucket()
         if not (self._uses_bucket and load.parcel):
             return True
@@ -13638,12 +13616,6 @@ class BulkUpload:
         is_ready = load.parcel.wait(seconds)
         self._sec_waited += monotonic() - began
         return is_ready
-
-    @property
-    def _is_bucket_slow(self) -> bool:
-        """Whether it has taken twice what the proxy would have. A slow line slows both, so that is not the cause."""
-        by_proxy = self._bytes_made * self._proxy_sec_per_byte
-        return bool(self._bytes_made) and self._sec_waited > _SLOW_BUCKET_GRACE_SEC + 2 * by_proxy
 
     def _send_some(self) -> tuple[list[_Load], Json]:
         """Send the first loads in hand in one request, and return them with its answer."""
@@ -14482,8 +14454,7 @@ class ExecHandle:
                 yield from joiner.join(event)
 
     def _new_joiner(self, offset: int) -> CharacterJoiner:
-        joiner = CharacterJoiner(offset, self._last_joiner)
-        self._last_joiner = joiner
+        joiner = self._last_joiner = CharacterJoiner(offset, self._last_joiner)
         return joiner
 
     def _events(
@@ -14522,11 +14493,11 @@ class ExecHandle:
                         offset = max(offset, event.end)
                     raise connection_lost("the stream ended before the command did")
                 except MicrovmError as error:
-                    if error.retryable and ends_at_cut and response:
-                        return
-                    if error.retryable and monotonic() >= deadline():
-                        raise self._gave_up() from None
                     if error.retryable:
+                        if ends_at_cut and response:
+                            return
+                        if monotonic() >= deadline():
+                            raise self._gave_up() from None
                         error.data["execId"] = self.exec_id  # by which to rejoin it, if this error is the last
                     if reconnects <= 0:
                         raise
@@ -14626,11 +14597,8 @@ class ExecHandle:
     def _read_into(self, transcript: Transcript, seconds: float) -> None:
         """Read on until the Exit, or raise TimeoutError. The listener's time is not counted."""
         end = monotonic() + seconds - transcript.listener_seconds
-
-        def deadline() -> float:
-            return min(end + transcript.listener_seconds, self._cutoff)
-
-        with closing(self._events(transcript.offset, deadline=deadline)) as events:
+        events = self._events(transcript.offset, deadline=lambda: min(end + transcript.listener_seconds, self._cutoff))
+        with closing(events):
             for event in events:
                 transcript.add(event)
 
