@@ -13709,7 +13709,7 @@ class BulkUpload:
 #   fs            stat, list, mkdir, move and remove         commands stand in for stat and list; the rest are refused
 #   file-user     a file call can have a user's permissions  `user` is refused
 #   max-bytes     what is too large is refused unsent        the download stops at the limit
-#   expect        a sync is one request, whose every write   `guest_workspace` gives one that checks beforehand, with
+#   expect        a sync is one request, whose every write   `Workspace.guest` gives one that checks beforehand, with
 #                 is checked at its moment                   commands, and then uploads
 #   sync          it lists a workspace, for diff and pull    commands list it
 #   half-close    a tunnel passes on the end of one side     the first end closes both
