@@ -22017,7 +22017,7 @@ def _connect_to_platform_shell(transport: Transport) -> Duplex:
     return upgrade_to_websocket(transport, "/", {}, subprotocols)
 
 
-class Terminal(AsyncWith):
+class Terminal(ForkAware, AsyncWith):
     """An interactive shell in the VM, which is held awake until `close`. `Session.shell` makes one.
 
     One thread of yours reads, while others write or resize. `session_id` is the far end's name for
@@ -22055,6 +22055,11 @@ class Terminal(AsyncWith):
         self._staying_awake.enter_context(transport.awake())
         self._output = Stream(self._receive)
         undo_if_cancelled(self.close)
+        self.watch_for_forks()
+
+    def after_fork(self) -> None:
+        """The shell is the parent's, and so is what has arrived from it."""
+        self.close_code = self.close_code or 1006  # WebSocket's for a connection that was cut
 
     def read(self) -> bytes:
         """Wait for the next output. Once the shell has ended there is none."""
