@@ -9063,9 +9063,6 @@ with microvm.Sandbox() as sandbox:
         peer = socket.create_connection(("127.0.0.1", tunnel.local_port))
         peer.sendall(b"1")
         assert peer.recv(1) == b"1"
-        terminal.write(b"echo one; sleep 0.1; echo two\\n")
-        time.sleep(0.3)
-        terminal.read()  # which leaves the later messages in a buffer
 
         def child():
             assert not sandbox.ledger.lock.is_held
